@@ -1,0 +1,5 @@
+"""The server: its library of releases, its Flower ServerApp and its commands."""
+
+from dpvger.offline import forbid_calls_home
+
+forbid_calls_home()

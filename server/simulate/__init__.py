@@ -1,0 +1,1 @@
+"""A simulated consortium. This is the only part of the server that imports sites."""

@@ -1,0 +1,5 @@
+"""One hospital: its records, its ledger and its Flower ClientApp."""
+
+from dpvger.offline import forbid_calls_home
+
+forbid_calls_home()
