@@ -1,0 +1,66 @@
+"""Files that survive a crash, and folders that one process holds at a time."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from dpvger.errors import InputError
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """After a crash, `path` holds either what it held before or all of `data`."""
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's new, renamed and deleted entries durable."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clears what a killed `write_atomically` left. Only the folder's sole writer may call this."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        path.unlink(missing_ok=True)
+
+
+def read_limited(path: Path, limit: int) -> bytes:
+    """The file's bytes, unless there are more than `limit` of them."""
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > limit else file.read((size or limit) + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    if max(size, len(data)) > limit:
+        raise InputError(f"{path}: is over the limit of {limit >> 20} MiB. Check that it is the right file.")
+    return data
+
+
+@contextmanager
+def exclusive(lock: Path, refusal: str, wait: float = 0) -> Iterator[None]:
+    """Holds `lock` or raises `refusal`. The system frees the lock when its holder dies."""
+    try:
+        held = FileLock(lock).acquire(timeout=wait)
+    except Timeout:
+        raise InputError(refusal) from None
+    with held:
+        yield

@@ -1,0 +1,50 @@
+"""The base of everything that users configure."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+from pydantic_core import PydanticCustomError
+
+from dpvger.errors import suggest
+
+_WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+
+class Settings(BaseModel):
+    """Immutable, and strict about keys: a misspelt privacy setting must never be ignored."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            for key in given:
+                if key not in cls.model_fields:
+                    raise problem_at(str(key), f"unknown key. {suggest(str(key), cls.model_fields)}")
+        return given
+
+
+def problem_at(key: str, text: str) -> PydanticCustomError:
+    """For a validator to raise about one key under its own; `key` may be dotted, as in `sites.1.share`."""
+    return PydanticCustomError("at_key", "{key}: {text}", {"key": key, "text": text})
+
+
+def kind_alone(given: Any) -> Any:
+    """Reads `encoder: dct` as `encoder: {kind: dct}`."""
+    return {"kind": given} if isinstance(given, str) else given
+
+
+def _folder_safe(name: str) -> str:
+    fits = re.fullmatch(r"\w([\w .-]*[\w-])?", name) and len(name.encode()) <= 100
+    if not fits or _WINDOWS_DEVICES.fullmatch(name):
+        raise ValueError(
+            f"{name!r} is not safe as a folder name. Use up to 100 letters, digits, '_', '-', '.' and "
+            "spaces, starting and ending with a letter or digit."
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(_folder_safe)]
+"""A study's or a site's name, which becomes part of a path."""
