@@ -1,0 +1,1 @@
+"""Budgets, accounting, clipping and secret noise. Neighbouring data sets differ by one added record."""

@@ -1,0 +1,47 @@
+"""What a site is willing to pay, and the mechanisms that it pays for."""
+
+from pydantic import Field, field_validator
+
+from dpvger.settings import Settings
+
+
+class Budget(Settings):
+    """An (epsilon, delta) bound on all that leaves a site. It has no default."""
+
+    epsilon: float
+    delta: float
+
+    @field_validator("epsilon")
+    @classmethod
+    def _sensible_epsilon(cls, epsilon: float) -> float:
+        if not 1e-3 <= epsilon <= 1000:
+            raise ValueError(f"{epsilon:g} is no usable epsilon. Choose from 0.001 to 1000; 1 is common.")
+        return epsilon
+
+    @field_validator("delta")
+    @classmethod
+    def _sensible_delta(cls, delta: float) -> float:
+        if not 1e-15 <= delta <= 0.01:
+            raise ValueError(
+                f"{delta:g} is no usable delta. Choose from 1e-15 to 0.01, and well under one over the "
+                "number of records; 1e-6 is common."
+            )
+        return delta
+
+
+class Mechanism(Settings):
+    """`steps` Gaussian mechanisms, each on a Poisson sample. One object drives noise, sampling and account.
+
+    Every field must come from settings or from earlier noisy outputs, since receipts publish it.
+    """
+
+    name: str = Field(max_length=100)
+    sensitivity: float = Field(gt=0)
+    noise_multiplier: float = Field(gt=0)
+    sample_rate: float = Field(default=1.0, gt=0, le=1)
+    steps: int = Field(default=1, ge=1)
+
+    @property
+    def sigma(self) -> float:
+        """The standard deviation of the noise on each entry."""
+        return self.sensitivity * self.noise_multiplier

@@ -1,0 +1,51 @@
+"""The exact privacy curve of the Gaussian mechanism (Balle and Wang, 2018).
+
+A mechanism whose noise is 1 / mu times its sensitivity is mu-Gaussian DP, and under composition the squares
+of mu add (Dong, Roth and Su, 2022). Every search here rounds towards more privacy.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from scipy.special import log_ndtr
+
+from dpvger.privacy.budget import Budget, Mechanism
+
+_MARGIN = 1e-7  # Covers rounding in the curve, and in shares of mu^2 that should sum to one.
+
+
+def gaussian_delta(mu: float, epsilon: float) -> float:
+    first = float(log_ndtr(mu / 2 - epsilon / mu))
+    second = epsilon + float(log_ndtr(-mu / 2 - epsilon / mu))
+    return -math.exp(first) * math.expm1(min(second - first, 0.0))
+
+
+@cache
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """The largest mu that is (epsilon, delta)-DP."""
+    return _boundary(lambda mu: gaussian_delta(mu, epsilon) <= delta, 1e-12, 1e4) * (1 - _MARGIN)
+
+
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    """The smallest epsilon at which mu-Gaussian DP gives this delta."""
+    return _boundary(lambda epsilon: gaussian_delta(mu, epsilon) <= delta, 1e9, 1e-12)
+
+
+def share_of(budget: Budget, share: float, name: str, sensitivity: float) -> Mechanism:
+    """A mechanism that spends `share` of the budget's mu^2. Shares that sum to one spend the budget."""
+    mu = gaussian_mu(budget.epsilon, budget.delta) * math.sqrt(share)
+    return Mechanism(name=name, sensitivity=sensitivity, noise_multiplier=1 / mu)
+
+
+def composed_mu(mechanisms: Iterable[Mechanism]) -> float:
+    """Exact without sampling; with it, an upper bound that takes no credit for the sampling."""
+    return math.sqrt(sum(each.steps / each.noise_multiplier**2 for each in mechanisms))
+
+
+def _boundary(holds: Callable[[float], bool], safe: float, unsafe: float) -> float:
+    """Bisects on a log scale, and returns a point at which `holds` is true."""
+    for _ in range(64):
+        middle = math.sqrt(safe * unsafe)
+        safe, unsafe = (middle, unsafe) if holds(middle) else (safe, middle)
+    return safe
