@@ -1,0 +1,1 @@
+"""Schemas, readers, encoders and named data sets."""

@@ -1,0 +1,1 @@
+"""Fixed maps from a record to a vector. No encoder learns from, or mixes, private records."""

@@ -1,0 +1,16 @@
+"""From a study to its encoder."""
+
+from dpvger.data.encoders.base import Encoder
+from dpvger.data.encoders.images import Dct, Gradients, Pixels
+from dpvger.data.encoders.table import Table
+from dpvger.study import Study
+
+
+def encoder_of(study: Study) -> Encoder:
+    """Cheap to call: an encoder loads anything heavy on its first use."""
+    shape = study.data.image
+    if shape is None:
+        return Table(study.data.columns)
+    if study.encoder.kind == "gradients":
+        return Gradients(shape)
+    return Dct(shape) if study.encoder.kind == "dct" else Pixels(shape)

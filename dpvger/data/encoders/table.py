@@ -1,0 +1,53 @@
+"""The encoder for rows of a table."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dpvger.data.encoders.base import Encoder
+from dpvger.data.schema import Column
+from dpvger.files import Array
+
+
+class Table(Encoder):
+    """Numbers scaled by their public bounds, categories as centred one-hots, and missing values as zero."""
+
+    def __init__(self, columns: dict[str, Column]) -> None:
+        self._columns = list(columns.values())
+        self._widths = [len(column.categories) or 1 for column in self._columns]
+        self.dimension = sum(self._widths)
+
+    def _encode(self, chunk: Tensor) -> Tensor:
+        parts = [
+            (_category if column.categories else _number)(column, cells[:, None])
+            for column, cells in zip(self._columns, chunk.T, strict=True)
+        ]
+        return torch.cat(parts, 1)
+
+    def decode(self, vectors: Tensor) -> Array:
+        cells = []
+        for column, part in zip(self._columns, vectors.split(self._widths, 1), strict=True):
+            if column.categories:
+                cells.append(part.argmax(1).float())
+            else:
+                low, high, centre = _bounds(column)
+                cells.append((part[:, 0] * (high - low) / 6 + centre).clamp(low, high))
+        return torch.stack(cells, 1).cpu().numpy()
+
+
+def _bounds(column: Column) -> tuple[float, float, float]:
+    assert column.min is not None
+    assert column.max is not None
+    return column.min, column.max, (column.min + column.max) / 2 if column.typical is None else column.typical
+
+
+def _number(column: Column, cells: Tensor) -> Tensor:
+    low, high, centre = _bounds(column)
+    return ((cells.clamp(low, high) - centre) * 6 / (high - low)).nan_to_num(0.0)
+
+
+def _category(column: Column, cells: Tensor) -> Tensor:
+    size = len(column.categories)
+    hot = (cells == torch.arange(size, device=cells.device)).float()
+    return hot if size == 1 else (hot - hot.mean(1, keepdim=True)) / math.sqrt(1 - 1 / size)
