@@ -1,0 +1,89 @@
+"""The method as plain functions, for programs. See docs/python.md."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dpvger.data.reading import as_records
+from dpvger.data.records import NO_LABEL
+from dpvger.devices import pick_device
+from dpvger.errors import InputError, suggest
+from dpvger.files import Array
+from dpvger.fit_job import FitJob, Plan
+from dpvger.fitting import fit_batch
+from dpvger.learning.model import Model
+from dpvger.learning.replay import Replay
+from dpvger.learning.settings import ClassifierSettings
+from dpvger.learning.training import train_model
+from dpvger.privacy.budget import Budget
+from dpvger.release import Release, parse_release
+from dpvger.study import Study
+from dpvger.yaml_file import validated
+
+
+def fit_release(
+    study: Study,
+    records: Any,
+    labels: Any,
+    budget: Budget,
+    *,
+    patients: Any = None,
+    declared: Sequence[str] | None = None,
+    generator: str | Mapping[str, Any] = "gaussian",
+    site: str = "site",
+    round: int = 1,
+    device: str = "cpu",
+) -> Release:
+    """Fits a generator for each `declared` label (by default, all of the study's) with secret noise.
+
+    The release is (epsilon, delta)-DP for adding or removing one record, or one patient if the study names
+    a patient column. No ledger stands behind this call: a record that you pass twice pays twice. Choose
+    `declared` without looking at the records.
+    """
+    if (patients is None) != (study.data.patient is None):
+        raise InputError("patients: give one id per record if, and only if, the study sets `data.patient`.")
+    names = study.labels if declared is None else tuple(dict.fromkeys(str(name) for name in declared))
+    for name in names:
+        if name not in study.labels:
+            raise InputError(f"declared: {name!r} is not a label of the study. {suggest(name, study.labels)}")
+    given = {"study": study, "site": site, "round": round, "labels": names, "budget": budget}
+    plan = validated(Plan, {**given, "generator": generator}, "fit_release")
+    batch = as_records(study.data, records, labels, patients).records
+    if unknown := int((batch.labels == NO_LABEL).sum()):
+        warnings.warn(f"{unknown} records are left out: their labels are not the study's.", stacklevel=2)
+    return parse_release(fit_batch(FitJob(plan, batch), pick_device(device)), "the new release")
+
+
+def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tuple[Array, Array]:
+    """Synthetic vectors in the encoder's space, and the name of each one's label."""
+    if per_label < 1:
+        raise InputError(f"per_label: is {per_label}. Ask for at least 1.")
+    pooled = _pooled(releases)
+    vectors, targets = pooled.sampler(pick_device("cpu"))(per_label, torch.Generator().manual_seed(seed))
+    return vectors.numpy(), np.array(pooled.labels)[targets.numpy()]
+
+
+def train(
+    releases: Iterable[Release],
+    *,
+    classifier: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+) -> Model:
+    """A classifier from replay alone. `classifier` takes the keys that a scenario's does."""
+    settings = validated(ClassifierSettings, dict(classifier or {}), "classifier")
+    return train_model(_pooled(releases), settings, seed, pick_device(device))
+
+
+def _pooled(releases: Iterable[Release]) -> Replay:
+    distinct = {release.sha256: release for release in releases}.values()
+    if not any(release.generators for release in distinct):
+        raise InputError("releases: holds no generator. Fit or load at least one release.")
+    pooled = Replay(max((release.header.study for release in distinct), key=lambda study: len(study.labels)))
+    for release in sorted(distinct, key=lambda each: (each.header.round, each.header.site, each.sha256)):
+        pooled.check(release, repr(release))
+        pooled.add(release)
+    return pooled

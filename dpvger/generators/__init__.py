@@ -1,0 +1,1 @@
+"""The kinds of generator. Each is a module that fits `dpvger.generators.kinds.Kind`."""

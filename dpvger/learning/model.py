@@ -1,0 +1,133 @@
+"""A trained classifier with its study: predicts, saves and loads."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from dpvger import files
+from dpvger.data.encoders.choice import encoder_of
+from dpvger.data.reading import as_records
+from dpvger.devices import CPU, pick_device
+from dpvger.disk import read_limited, write_atomically
+from dpvger.errors import InputError
+from dpvger.files import Array
+from dpvger.learning.network import Network
+from dpvger.settings import Settings
+from dpvger.study import Study
+from dpvger.yaml_file import validated
+
+FORMAT = 1
+MAX_BYTES = 256 << 20
+CHUNK_ROWS = 16384
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`probabilities` has a row per record and a column per label; a label yet to arrive has 0."""
+
+    labels: tuple[str, ...]
+    probabilities: Array
+
+    @property
+    def predictions(self) -> Array:
+        """The name of each row's most probable label."""
+        names: Array = np.array(self.labels)[self.probabilities.argmax(1)]
+        return names
+
+    @property
+    def uncertainty(self) -> Array:
+        """Predictive entropy, from 0 (certain) to 1 (all labels equally likely)."""
+        logs = np.log(self.probabilities.clip(min=1e-30))
+        entropy: Array = -(self.probabilities * logs).sum(1) / math.log(len(self.labels))
+        return entropy.clip(0, 1) + 0.0
+
+
+class _Header(Settings):
+    study: Study
+    sizes: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=2, max_length=10)
+    counts: dict[str, Annotated[int, Field(ge=1, le=10**15)]]
+    private: bool
+    releases: tuple[tuple[str, int, str], ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    """`counts` holds the noisy count of each label that has arrived, in the order of the network's outputs.
+
+    `releases` maps (site, round) to the SHA-256 of each release that the model was trained on.
+    """
+
+    study: Study
+    network: Network = field(repr=False)
+    counts: dict[str, int]
+    private: bool
+    releases: dict[tuple[str, int], str] = field(repr=False)
+
+    def predict(self, records: Any) -> Prediction:
+        """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
+        return self.predict_values(as_records(self.study.data, records).records.values)
+
+    def predict_values(self, values: Array) -> Prediction:
+        encoder, device = encoder_of(self.study), self.network.centre.device
+        parts = [
+            self.predict_vectors(encoder.encode(values[start : start + CHUNK_ROWS], device)).probabilities
+            for start in range(0, max(len(values), 1), CHUNK_ROWS)
+        ]
+        return Prediction(self.study.labels, np.concatenate(parts))
+
+    def predict_vectors(self, vectors: Tensor) -> Prediction:
+        device = self.network.centre.device
+        log_prior = torch.tensor(list(self.counts.values()), dtype=torch.float32, device=device).log()
+        parts = [self.network.probabilities(part.to(device), log_prior) for part in vectors.split(CHUNK_ROWS)]
+        probabilities = np.zeros((len(vectors), len(self.study.labels)))
+        probabilities[:, [self.study.labels.index(label) for label in self.counts]] = torch.cat(parts).cpu()
+        return Prediction(self.study.labels, probabilities / probabilities.sum(1, keepdims=True))
+
+    def to_bytes(self) -> bytes:
+        header = _Header(
+            study=self.study,
+            sizes=self.network.sizes,
+            counts=self.counts,
+            private=self.private,
+            releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
+        )
+        arrays = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
+        return files.pack("model", FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self.to_bytes())
+
+
+def load_model(path: str | os.PathLike[str], device: str = "cpu") -> Model:
+    """Opens a model file, or the one in a run's folder. Raises InputError if it is damaged or foreign."""
+    file = Path(path) / "model.safetensors" if Path(path).is_dir() else Path(path)
+    return parse_model(read_limited(file, MAX_BYTES), str(file), pick_device(device))
+
+
+def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
+    contents = files.unpack(data, "model", FORMAT, source)
+    header = validated(_Header, contents.header, source)
+    study, sizes = header.study, header.sizes
+    try:
+        ends = (encoder_of(study).dimension, len(header.counts))
+        known = set(header.counts) <= set(study.labels)
+        if contents.digest != study.digest or (sizes[0], sizes[-1]) != ends or not known:
+            raise ValueError("it does not agree with the study that it names")
+        if sum(a * b for a, b in pairwise(sizes)) > len(data):
+            raise ValueError("it is too short for the network that it describes")
+        network = Network(sizes, torch.Generator())
+        shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+        files.check_arrays(contents.arrays, shapes, 1e12)
+    except ValueError as error:
+        raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
+    network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
+    releases = {(site, number): sha256 for site, number, sha256 in header.releases}
+    return Model(study, network.to(device), dict(header.counts), header.private, releases)

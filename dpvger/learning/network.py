@@ -1,0 +1,79 @@
+"""A Bayesian network with a mean-field Gaussian posterior and a fixed Gaussian prior."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+INITIAL_LOG_VARIANCE = -9.0
+PRIOR_VARIANCE = 1.0
+
+
+class Layer(nn.Module):
+    """The last row of `mean` and `log_variance` is the bias."""
+
+    def __init__(self, inputs: int, outputs: int, random: torch.Generator) -> None:
+        super().__init__()
+        start = torch.randn(inputs + 1, outputs, generator=random, device=random.device) / math.sqrt(inputs)
+        self.mean = nn.Parameter(start)
+        self.log_variance = nn.Parameter(torch.full_like(start, INITIAL_LOG_VARIANCE))
+
+    def forward(self, inputs: Tensor, random: torch.Generator) -> Tensor:
+        """Local reparameterisation: samples each row's activations, not the weights."""
+        variance = self.log_variance.exp()
+        centre = torch.addmm(self.mean[-1], inputs, self.mean[:-1])
+        spread = torch.addmm(variance[-1], inputs.square(), variance[:-1]).sqrt()
+        return centre + spread * torch.randn(centre.shape, generator=random, device=centre.device)
+
+    def draw(self, random: torch.Generator) -> Tensor:
+        noise = torch.randn(self.mean.shape, generator=random, device=random.device).to(self.mean.device)
+        return self.mean + (self.log_variance / 2).exp() * noise
+
+    def divergence(self) -> Tensor:
+        """KL(posterior || prior)."""
+        second_moment = (self.log_variance.exp() + self.mean.square()) / PRIOR_VARIANCE
+        return (second_moment - 1 - self.log_variance + math.log(PRIOR_VARIANCE)).sum() / 2
+
+
+class Network(nn.Module):
+    """`sizes` runs from the inputs to the labels. Inputs are first standardised by `centre` and `scale`."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, sizes: Sequence[int], random: torch.Generator) -> None:
+        super().__init__()
+        self.sizes = tuple(sizes)
+        self.layers = [Layer(inputs, outputs, random) for inputs, outputs in pairwise(sizes)]
+        self.stack = nn.ModuleList(self.layers)
+        self.register_buffer("centre", torch.zeros(sizes[0], device=random.device))
+        self.register_buffer("scale", torch.ones(1, device=random.device))
+
+    def forward(self, vectors: Tensor, random: torch.Generator) -> Tensor:
+        """Logits under an independent draw of the weights for each row."""
+        hidden: Tensor = self.layers[0]((vectors - self.centre) / self.scale, random)
+        for layer in self.layers[1:]:
+            hidden = layer(hidden.relu(), random)
+        return hidden
+
+    def divergence(self) -> Tensor:
+        return torch.stack([layer.divergence() for layer in self.layers]).sum()
+
+    @torch.no_grad()
+    def probabilities(self, vectors: Tensor, log_prior: Tensor, draws: int = 16) -> Tensor:
+        """The Monte Carlo predictive distribution.
+
+        Every call uses the same draws of the weights, so a row's answer does not depend on the other rows.
+        """
+        random = torch.Generator().manual_seed(0)
+        inputs = (vectors - self.centre) / self.scale
+        total = vectors.new_zeros(len(vectors), self.sizes[-1])
+        for _ in range(draws):
+            hidden = inputs
+            for depth, layer in enumerate(self.layers):
+                weights = layer.draw(random)
+                hidden = torch.addmm(weights[-1], hidden.relu() if depth else hidden, weights[:-1])
+            total += (hidden + log_prior).softmax(1)
+        return total / draws

@@ -1,0 +1,67 @@
+"""Minimises the variational free energy."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dpvger.data.encoders.choice import encoder_of
+from dpvger.learning.model import Model
+from dpvger.learning.network import Network
+from dpvger.learning.replay import Draw, Replay
+from dpvger.learning.settings import ClassifierSettings
+
+STEPS_PER_DRAW = 50
+
+
+def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
+    """A fresh model from replay alone, so it is a function of the releases, the settings and the seed."""
+    default = () if replay.study.encoder.kind == "table" else (256, 256)
+    hidden = default if settings.hidden is None else settings.hidden
+    sizes = (encoder_of(replay.study).dimension, *hidden, len(replay.labels))
+    examples = sum(replay.counts.values())
+    network = train_network(replay.sampler(device), sizes, examples, settings, seed, device)
+    return Model(replay.study, network, replay.counts, replay.private, dict(replay.releases))
+
+
+def train_network(
+    draw: Draw,
+    sizes: tuple[int, ...],
+    examples: int,
+    settings: ClassifierSettings,
+    seed: int,
+    device: torch.device,
+) -> Network:
+    """Trains on label-balanced draws, which stand for `examples` records."""
+    random = torch.Generator(device).manual_seed(seed)
+    network = Network(sizes, random)
+    vectors, _ = draw(math.ceil(2000 / sizes[-1]), random)
+    network.centre = vectors.mean(0)
+    network.scale = (vectors - network.centre).square().mean().sqrt().clamp(min=1e-6).view(1)
+    optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
+    for step, (vectors, targets) in enumerate(_batches(draw, sizes[-1], settings, random)):
+        optimiser.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
+        optimiser.zero_grad()
+        free_energy(network, vectors, targets, examples, random).backward()
+        optimiser.step()
+    return network
+
+
+def free_energy(
+    network: Network, vectors: Tensor, targets: Tensor, examples: int, random: torch.Generator
+) -> Tensor:
+    """The expected negative log-likelihood of a batch, plus each example's share of the KL term."""
+    return functional.cross_entropy(network(vectors, random), targets) + network.divergence() / examples
+
+
+def _batches(
+    draw: Draw, labels: int, settings: ClassifierSettings, random: torch.Generator
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for start in range(0, settings.steps, STEPS_PER_DRAW):
+        size = min(STEPS_PER_DRAW, settings.steps - start) * settings.batch_size
+        vectors, targets = draw(math.ceil(size / labels), random)
+        order = torch.randperm(len(targets), generator=random, device=random.device)[:size]
+        for rows in order.split(settings.batch_size):
+            yield vectors[rows], targets[rows]

@@ -1,0 +1,107 @@
+"""A release: one site's generators for one batch, with noisy counts and a privacy receipt."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from dpvger import files
+from dpvger.disk import read_limited, write_atomically
+from dpvger.errors import InputError
+from dpvger.files import Array
+from dpvger.privacy.budget import Mechanism
+from dpvger.settings import Name, Settings
+from dpvger.study import Study
+from dpvger.yaml_file import validated
+
+FORMAT = 1
+MAX_BYTES = 256 << 20
+MAX_COUNT = 10**10
+MAX_ROUND = 10**9
+
+
+@dataclass(frozen=True)
+class Generator:
+    """One label's generator. `form` holds the public or noisy facts needed to rebuild it from `arrays`."""
+
+    count: int
+    arrays: dict[str, Array]
+    form: dict[str, str | int | float] = field(default_factory=dict)
+    mechanisms: tuple[Mechanism, ...] = ()
+
+
+class Entry(Settings):
+    count: int = Field(ge=-MAX_COUNT, le=MAX_COUNT)
+    form: dict[str, int | float | str]
+    mechanisms: tuple[Mechanism, ...] = Field(min_length=1, max_length=64)
+
+
+class Header(Settings):
+    """Configured or noisy values only. Labels partition a batch, so each label may spend the whole budget."""
+
+    study: Study
+    site: Name
+    round: int = Field(ge=1, le=MAX_ROUND)
+    generator: str = Field(max_length=40)
+    private: bool
+    epsilon: float = Field(gt=0)
+    delta: float = Field(gt=0, lt=1)
+    unit: Literal["record", "patient"]
+    labels: dict[str, Entry]
+
+
+@dataclass(frozen=True, repr=False)
+class Release:
+    """Immutable. `header` says whose it is and what it cost; `data` is the file's bytes."""
+
+    header: Header
+    generators: dict[str, Generator]
+    data: bytes
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self.data)
+
+    def __repr__(self) -> str:
+        return f"Release(site={self.header.site!r}, round={self.header.round})"
+
+
+def pack_release(header: Header, arrays: dict[str, dict[str, Array]]) -> bytes:
+    """`arrays` holds each label's arrays by name."""
+    flat = {
+        f"{i}/{name}": array for i, label in enumerate(header.labels) for name, array in arrays[label].items()
+    }
+    return files.pack("release", FORMAT, header.study.digest, header.model_dump(mode="json"), flat)
+
+
+def parse_release(data: bytes, source: str) -> Release:
+    """Checks the container and the header. `Replay.add` checks the generators against a study."""
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{source}: is over the limit of {MAX_BYTES >> 20} MiB. Use a smaller encoder.")
+    contents = files.unpack(data, "release", FORMAT, source)
+    header = validated(Header, contents.header, source)
+    if contents.digest != header.study.digest or not set(header.labels) <= set(header.study.labels):
+        raise InputError(f"{source}: does not agree with the study that it names. Get a fresh copy.")
+    arrays: dict[str, dict[str, Array]] = {str(index): {} for index in range(len(header.labels))}
+    for key, array in contents.arrays.items():
+        index, _, name = key.partition("/")
+        if index not in arrays:
+            raise InputError(f"{source}: holds an array of no label. Get a fresh copy.")
+        arrays[index][name] = array
+    generators = {
+        label: Generator(entry.count, own, dict(entry.form), entry.mechanisms)
+        for (label, entry), own in zip(header.labels.items(), arrays.values(), strict=True)
+    }
+    return Release(header, generators, data)
+
+
+def load_release(path: str | os.PathLike[str]) -> Release:
+    """Opens a release file. Raises InputError if it is damaged, oversized or of a later format."""
+    return parse_release(read_limited(Path(path), MAX_BYTES), str(path))
