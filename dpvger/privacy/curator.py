@@ -26,9 +26,22 @@ class Curator:
         return tuple(self._uses)
 
     def sample(self, mechanism: Mechanism, size: int) -> Tensor:
-        """The indices, on the CPU, of a fresh Poisson sample of `size` records for one step."""
+        """The indices, on the CPU, of a fresh Poisson sample of `size` records for one step.
+
+        The step must then run, even on an empty sample: drawing again would bias the sampling.
+        """
+        if mechanism in self._sampled:
+            raise RuntimeError(f"The mechanism {mechanism.name!r} has a sample that it has not used.")
         self._sampled.add(mechanism)
         return (self._randomness.uniform(size) <= mechanism.sample_rate).nonzero().squeeze(1)
+
+    def companions(self, rows: int, width: int) -> Tensor:
+        """Secret standard normal draws, float64 on the CPU: one row for each record of the latest sample.
+
+        For whatever is paired with a record inside its clipped term, such as a GAN's fake. From a known
+        stream, an added record would shift the partners of all later ones, and so move more than one term.
+        """
+        return self._randomness.normal(rows * width).view(rows, width)
 
     def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
         """`exact` plus noise, in float64, rounded to a public grid so that low bits tell nothing.
