@@ -28,13 +28,14 @@ def fit_batch(
     records = job.records.first_per_id()
     randomness = _randomness(plan)
     encoder, kind = encoder_of(study), kind_of(plan.generator.kind)
+    public = None if job.public is None else encoder.encode(job.public.values, device)
     entries, arrays = {}, {}
     for label in plan.labels:
         index = study.labels.index(label)
         curator = curator_for(randomness)
         vectors = encoder.encode(records.values[records.labels == index], device)
-        generator = kind.fit(vectors, _task(job, index, device), curator)
-        if spent_epsilon(curator.mechanisms, plan.budget.delta) > plan.budget.epsilon:
+        generator = kind.fit(vectors, _task(job, index, public), curator)
+        if not spent_epsilon(curator.mechanisms, plan.budget.delta) <= plan.budget.epsilon:
             raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
         entries[label] = Entry(count=generator.count, form=generator.form, mechanisms=curator.mechanisms)
         arrays[label] = generator.arrays
@@ -56,11 +57,10 @@ def _randomness(plan: Plan) -> Randomness:
     return Randomness.seeded(plan.seed, plan.site, plan.round) if plan.reproducible else Randomness.secret()
 
 
-def _task(job: FitJob, label: int, device: torch.device) -> Task:
+def _task(job: FitJob, label: int, public: torch.Tensor | None) -> Task:
     plan = job.plan
     seed = int(np.random.SeedSequence([plan.seed, plan.round, label]).generate_state(1)[0])
-    if job.public is None:
+    if job.public is None or public is None:
         return Task(plan.study, plan.generator, plan.budget, seed)
-    vectors = encoder_of(plan.study).encode(job.public.values, device)
-    own = torch.from_numpy(job.public.labels == label).to(device)
-    return Task(plan.study, plan.generator, plan.budget, seed, vectors[own], vectors[~own])
+    own = torch.from_numpy(job.public.labels == label).to(public.device)
+    return Task(plan.study, plan.generator, plan.budget, seed, public[own], public[~own])

@@ -29,6 +29,10 @@ def gaussian_mu(epsilon: float, delta: float) -> float:
 
 def gaussian_epsilon(mu: float, delta: float) -> float:
     """The smallest epsilon at which mu-Gaussian DP gives this delta."""
+    if mu == 0:
+        return 0.0
+    if not gaussian_delta(mu, 1e9) <= delta:
+        return math.inf
     return _boundary(lambda epsilon: gaussian_delta(mu, epsilon) <= delta, 1e9, 1e-12)
 
 
