@@ -18,7 +18,10 @@ from safetensors import SafetensorError
 from dpvger.errors import InputError
 
 Array = NDArray[Any]
+MAX_BYTES = 256 << 20  # Of a release or a model.
 MAX_HEADER_BYTES = 16 << 20
+MODEL_FORMAT = 1
+MODEL_FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)

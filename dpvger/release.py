@@ -12,14 +12,13 @@ from pydantic import Field
 from dpvger import files
 from dpvger.disk import read_limited, write_atomically
 from dpvger.errors import InputError
-from dpvger.files import Array
+from dpvger.files import MAX_BYTES, Array
 from dpvger.privacy.budget import Mechanism
 from dpvger.settings import Name, Settings
 from dpvger.study import Study
 from dpvger.yaml_file import validated
 
 FORMAT = 1
-MAX_BYTES = 256 << 20
 MAX_COUNT = 10**10
 MAX_ROUND = 10**9
 

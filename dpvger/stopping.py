@@ -10,14 +10,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+_listening = False
 _requested = False
 _shielded = False
 
 
 def listen() -> None:
     """From now on, SIGINT and SIGTERM raise KeyboardInterrupt in the main thread."""
+    global _listening
+    _listening = True
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _handle)
+
+
+def relisten() -> None:
+    """Takes the signals back from a library that installed its own handlers, if they were ours before."""
+    if _listening:
+        listen()
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

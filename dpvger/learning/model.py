@@ -18,14 +18,12 @@ from dpvger.data.reading import as_records
 from dpvger.devices import CPU, pick_device
 from dpvger.disk import read_limited, write_atomically
 from dpvger.errors import InputError
-from dpvger.files import Array
+from dpvger.files import MAX_BYTES, MODEL_FILE, MODEL_FORMAT, Array
 from dpvger.learning.network import Network
 from dpvger.settings import Settings
 from dpvger.study import Study
 from dpvger.yaml_file import validated
 
-FORMAT = 1
-MAX_BYTES = 256 << 20
 CHUNK_ROWS = 16384
 
 
@@ -100,7 +98,7 @@ class Model:
             releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
         )
         arrays = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
-        return files.pack("model", FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
+        return files.pack("model", MODEL_FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), self.to_bytes())
@@ -108,12 +106,12 @@ class Model:
 
 def load_model(path: str | os.PathLike[str], device: str = "cpu") -> Model:
     """Opens a model file, or the one in a run's folder. Raises InputError if it is damaged or foreign."""
-    file = Path(path) / "model.safetensors" if Path(path).is_dir() else Path(path)
+    file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
     return parse_model(read_limited(file, MAX_BYTES), str(file), pick_device(device))
 
 
 def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
-    contents = files.unpack(data, "model", FORMAT, source)
+    contents = files.unpack(data, "model", MODEL_FORMAT, source)
     header = validated(_Header, contents.header, source)
     study, sizes = header.study, header.sizes
     try:

@@ -1,0 +1,182 @@
+"""A site's durable table of its releases and of the ids that they used. It never holds a record."""
+
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from dpvger.errors import Failure, InputError
+from dpvger.release import Release
+
+FORMAT = 1
+FILE = "ledger.sqlite"
+
+_TABLES = (
+    "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    """CREATE TABLE releases (round INTEGER PRIMARY KEY, sha256 TEXT NOT NULL, epsilon REAL NOT NULL,
+        delta REAL NOT NULL, data BLOB NOT NULL)""",
+    "CREATE TABLE used (hash BLOB PRIMARY KEY) WITHOUT ROWID",
+    """CREATE TABLE deliveries (id TEXT PRIMARY KEY, round INTEGER NOT NULL, records INTEGER NOT NULL,
+        held INTEGER NOT NULL)""",
+    "CREATE INDEX held_deliveries ON deliveries (held)",
+    """CREATE TABLE events (number INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL,
+        round INTEGER NOT NULL, records INTEGER NOT NULL, note TEXT NOT NULL)""",
+    *(
+        f"CREATE TRIGGER no_{verb}_{table} BEFORE {verb} ON {table} "
+        f"BEGIN SELECT RAISE(ABORT, '{table} is append-only'); END"
+        for table in ("releases", "events")
+        for verb in ("update", "delete")
+    ),
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    round: int
+    sha256: str
+    epsilon: float
+    delta: float
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line of the site's log. Its count is exact, so it stays at the site."""
+
+    time: str
+    kind: str
+    round: int
+    records: int
+    note: str
+
+
+class Ledger:
+    """Facts are JSON values by name: `site`, `study`, `key`, `first round`, and `halted` with a reason."""
+
+    def __init__(self, folder: Path, facts: dict[str, Any] | None = None) -> None:
+        """Opens the folder's ledger. Only with `facts` may it be created, and then holds them."""
+        self.path = folder / FILE
+        if facts is None and not self.path.exists():
+            raise InputError(f"{self.path}: does not exist. Check the folder, or start the site first.")
+        if not self.path.exists():
+            self.path.touch(0o600)
+        self._db = sqlite3.connect(self.path, timeout=60, isolation_level=None)
+        try:
+            self._prepare(facts)
+        except BaseException:
+            self._db.close()
+            raise
+
+    def _prepare(self, facts: dict[str, Any] | None) -> None:
+        try:
+            self._db.execute("PRAGMA synchronous = EXTRA")
+            self._db.execute("PRAGMA secure_delete = ON")
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError:
+            raise InputError(f"{self.path}: is damaged, or no ledger. Restore the newest backup.") from None
+        if version == 0 and facts is not None:
+            with self.transaction():
+                for statement in _TABLES:
+                    self._db.execute(statement)
+                for name, value in {**facts, "key": os.urandom(32).hex()}.items():
+                    self.set_fact(name, value)
+        elif version != FORMAT:
+            remedy = "Upgrade dpvger." if version else "Restore the newest backup."
+            raise InputError(f"{self.path}: has format {version}; this dpvger reads {FORMAT}. {remedy}")
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
+
+    def fact(self, name: str) -> Any:
+        row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return row and json.loads(row[0])
+
+    def set_fact(self, name: str, value: Any) -> None:
+        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+    def halt(self, reason: str) -> None:
+        """Stops all releasing until the operator acts. Expiry goes on."""
+        if not self.fact("halted"):
+            with self.transaction():
+                self.set_fact("halted", reason)
+                self.log("halted", self.closed_round(), 0, reason)
+
+    def hashed(self, ids: Iterable[str]) -> list[bytes]:
+        """Keyed 16-byte hashes: without the ledger, they say nothing about an id."""
+        key = bytes.fromhex(self.fact("key"))
+        return [hashlib.blake2b(each.encode(), key=key, digest_size=16).digest() for each in ids]
+
+    def used_among(self, hashes: Sequence[bytes]) -> set[bytes]:
+        found: set[bytes] = set()
+        for start in range(0, len(hashes), 500):
+            some = hashes[start : start + 500]
+            query = f"SELECT hash FROM used WHERE hash IN ({','.join('?' * len(some))})"
+            found.update(row[0] for row in self._db.execute(query, some))
+        return found
+
+    def commit(self, release: Release, used: Iterable[bytes], records: int) -> None:
+        """One transaction: a crash before its end leaks nothing, and one after it loses nothing."""
+        header = release.header
+        with self.transaction():
+            if header.round <= self.closed_round() or self.fact("halted"):
+                raise Failure(f"{self.path}: round {header.round} is closed. Its new fit was destroyed.")
+            row = (header.round, release.sha256, header.epsilon, header.delta, release.data)
+            self._db.execute("INSERT INTO releases VALUES (?, ?, ?, ?, ?)", row)
+            self._db.executemany("INSERT INTO used VALUES (?)", ((each,) for each in sorted(used)))
+            self.log("released", header.round, records, release.sha256)
+
+    def closed_round(self) -> int:
+        """No record can join this round or an earlier one, whatever the clock says."""
+        latest = self._db.execute("SELECT MAX(round) FROM releases").fetchone()[0]
+        return int(max(latest or 0, self.fact("first round") - 1))
+
+    def receipts(self) -> list[Receipt]:
+        rows = self._db.execute("SELECT round, sha256, epsilon, delta FROM releases ORDER BY round")
+        return [Receipt(*row) for row in rows]
+
+    def release(self, round: int) -> bytes:
+        return bytes(self._db.execute("SELECT data FROM releases WHERE round = ?", (round,)).fetchone()[0])
+
+    def knows_delivery(self, delivery: str) -> bool:
+        return self._db.execute("SELECT 1 FROM deliveries WHERE id = ?", (delivery,)).fetchone() is not None
+
+    def held_deliveries(self) -> dict[str, int]:
+        """How many records each holds."""
+        return dict(self._db.execute("SELECT id, records FROM deliveries WHERE held = 1"))
+
+    def note_arrival(self, delivery: str, round: int, records: int) -> None:
+        with self.transaction():
+            self._db.execute("REPLACE INTO deliveries VALUES (?, ?, ?, 1)", (delivery, round, records))
+            self.log("arrived", round, records)
+
+    def note_deletion(self, delivery: str, round: int) -> None:
+        with self.transaction():
+            query = "UPDATE deliveries SET held = 0 WHERE id = ? RETURNING round, records"
+            [(arrival, records)] = self._db.execute(query, (delivery,)).fetchall()
+            unused = "" if arrival <= self.closed_round() else ", unreleased"
+            self.log("deleted", round, records, f"arrived in round {arrival}{unused}")
+
+    def log(self, kind: str, round: int, records: int, note: str = "") -> None:
+        """`note` must never quote a patient's value or a file's name."""
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        self._db.execute(
+            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", (time, kind, round, records, note)
+        )
+
+    def events(self) -> list[Event]:
+        rows = self._db.execute("SELECT time, kind, round, records, note FROM events ORDER BY number")
+        return [Event(*row) for row in rows]

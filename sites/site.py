@@ -1,0 +1,190 @@
+"""One hospital. Records arrive, wait, feed one release, and are deleted when retention ends."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from dpvger.data.records import Records, joined
+from dpvger.disk import remove_partial_files
+from dpvger.errors import InputError
+from dpvger.files import MODEL_FILE
+from dpvger.fit_job import FitJob, Plan
+from dpvger.release import parse_release
+from dpvger.study import Study, disagreement
+from dpvger.timetable import Moment, Timetable
+from sites.ledger import Ledger
+from sites.policy import Policy
+from sites.store import Parcel, Store, as_ids
+
+
+class Fit(Protocol):
+    """A fit that runs somewhere: in place, in a child process, or on another node."""
+
+    def result(self) -> bytes | None:
+        """The release, or None while it is still running. Never waits."""
+
+    def cancel(self) -> None:
+        """Destroys the work unseen."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`first_round` counts only for a new ledger. `reproducible` exists for simulations alone."""
+
+    study: Study
+    policy: Policy
+    timetable: Timetable
+    first_round: int = 1
+    public: Records | None = None
+    seed: int = 0
+    reproducible: bool = False
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    round: int
+    parcels: list[Parcel]
+    used: list[bytes]
+    records: int
+    fit: Fit
+
+
+class Site:
+    """The caller holds the folder exclusively."""
+
+    def __init__(self, folder: Path, setup: Setup, start_fit: Callable[[FitJob], Fit]) -> None:
+        self.folder, self.setup = folder, setup
+        self._start_fit = start_fit
+        self._attempt: _Attempt | None = None
+        self.store = Store(folder)
+        remove_partial_files(folder)
+        facts = {"site": setup.policy.name, "study": setup.study.terms(), "first round": setup.first_round}
+        if self.store.parcels() or (folder / MODEL_FILE).exists():
+            facts["halted"] = "the folder was in use before, but its ledger is gone"
+        self.ledger = Ledger(folder, facts)
+        try:
+            self._check_identity()
+        except BaseException:
+            self.ledger.close()
+            raise
+
+    def _check_identity(self) -> None:
+        name, known, terms = self.ledger.fact("site"), self.ledger.fact("study"), self.setup.study.terms()
+        if name != self.setup.policy.name:
+            raise InputError(
+                f"{self.ledger.path}: belongs to the site {name!r}. Use that name, or a new folder."
+            )
+        field = disagreement(terms, known) or (len(terms["labels"]) < len(known["labels"]) and "labels")
+        if field:
+            raise InputError(
+                f"{self.ledger.path}: belongs to a study whose {field} differs. Restore the study as it "
+                "was; only labels may be appended."
+            )
+        if terms != known:
+            self.ledger.set_fact("study", terms)
+
+    def close(self) -> None:
+        self._abandon()
+        self.ledger.close()
+
+    def deliver(self, name: str, records: Records, round: int) -> None:
+        """Stores records that arrive in `round`, or in the first open one. A repeated `name` is ignored."""
+        delivery = hashlib.sha256(name.encode()).hexdigest()[:32]
+        if self.ledger.knows_delivery(delivery) or any(p.delivery == delivery for p in self.store.parcels()):
+            return
+        round = max(round, self.ledger.closed_round() + 1)
+        if records.ids is not None:
+            records = replace(records, ids=as_ids(self.ledger.hashed(records.ids.tolist())))
+        self.store.write(round, delivery, records, self.setup.study.digest)
+        self.ledger.note_arrival(delivery, round, len(records))
+
+    def advance(self, now: Moment) -> bool:
+        """Deletes what is overdue, then commits what is due. False while a fit is still running.
+
+        It never waits for a fit, so a stuck one cannot hold up deletion. Call it again and again.
+        """
+        self.store.expire(now.ended - self.setup.policy.retention + 1)
+        while True:
+            round = self._due(now)
+            parcels = self._waiting(round) if round else []
+            if self._attempt and (self._attempt.round, self._attempt.parcels) != (round, parcels):
+                self._abandon()
+            self._reconcile(now)
+            if round is None:
+                return True
+            self._attempt = self._attempt or self._start(round, parcels)
+            if not self._commit_if_done(self._attempt):
+                return False
+
+    def _due(self, now: Moment) -> int | None:
+        round = self.setup.timetable.next_release(self.ledger.closed_round(), self.setup.policy.release_every)
+        return round if round and round <= now.closed and not self.ledger.fact("halted") else None
+
+    def _waiting(self, round: int) -> list[Parcel]:
+        closed = self.ledger.closed_round()
+        return [parcel for parcel in self.store.parcels() if closed < parcel.round <= round]
+
+    def _reconcile(self, now: Moment) -> None:
+        """Brings the log up to date with the store, which a crash can leave one step ahead."""
+        held = self.ledger.held_deliveries()
+        present = {parcel.delivery: parcel for parcel in self.store.parcels()}
+        for delivery in sorted(present.keys() - held.keys()):
+            self.ledger.note_arrival(delivery, present[delivery].round, len(self._read([present[delivery]])))
+        for delivery in sorted(held.keys() - present.keys()):
+            self.ledger.note_deletion(delivery, now.ended)
+
+    def _read(self, parcels: list[Parcel]) -> Records:
+        parts = []
+        for parcel in parcels:
+            try:
+                parts.append(self.store.read(parcel, self.setup.study.digest))
+            except InputError:
+                self.ledger.log("unreadable", parcel.round, 0, "a stored delivery is damaged and is left out")
+        return joined(self.setup.study.data, parts)
+
+    def _start(self, round: int, parcels: list[Parcel]) -> _Attempt:
+        setup = self.setup
+        records = self._fresh(self._read(parcels).first_per_id())
+        plan = Plan(
+            study=setup.study,
+            site=setup.policy.name,
+            round=round,
+            labels=setup.timetable.declared(self.ledger.closed_round() + 1, round, setup.study.labels),
+            budget=setup.policy.privacy,
+            generator=setup.policy.generator,
+            seed=setup.seed,
+            reproducible=setup.reproducible,
+        )
+        used = [] if records.ids is None else records.ids.tolist()
+        return _Attempt(
+            round, parcels, used, len(records), self._start_fit(FitJob(plan, records, setup.public))
+        )
+
+    def _fresh(self, records: Records) -> Records:
+        """Leaves out every id that an earlier release used."""
+        if records.ids is None:
+            return records
+        hashes = records.ids.tolist()
+        used = self.ledger.used_among(hashes)
+        return records.take(np.array([each not in used for each in hashes], bool)) if used else records
+
+    def _commit_if_done(self, attempt: _Attempt) -> bool:
+        try:
+            data = attempt.fit.result()
+            if data is None:
+                return False
+            self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
+        except BaseException:
+            self._abandon()
+            raise
+        self._attempt = None
+        return True
+
+    def _abandon(self) -> None:
+        if self._attempt:
+            attempt, self._attempt = self._attempt, None
+            attempt.fit.cancel()

@@ -1,0 +1,73 @@
+"""The records that a site holds: one file per delivery, named by its round of arrival.
+
+Expiry reads names only, so it works with a full disk, a damaged file or a lost ledger.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dpvger import files
+from dpvger.data.records import Records
+from dpvger.disk import remove_partial_files, sync_folder, write_atomically
+from dpvger.errors import InputError
+from dpvger.files import Array
+
+FORMAT = 1
+_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.safetensors")
+
+
+@dataclass(frozen=True, order=True)
+class Parcel:
+    """Sorts by arrival. Two parcels are equal only if the file was not rewritten in between."""
+
+    round: int
+    written: int
+    delivery: str
+    size: int
+    path: Path
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / "records"
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def parcels(self) -> list[Parcel]:
+        found = []
+        for path in self.folder.iterdir():
+            if name := _NAME.fullmatch(path.name):
+                status = path.stat()
+                found.append(Parcel(int(name[1]), status.st_mtime_ns, name[2], status.st_size, path))
+        return sorted(found)
+
+    def write(self, round: int, delivery: str, records: Records, digest: str) -> None:
+        """`records.ids` holds keyed hashes: a site stores no id as it was given."""
+        arrays = {"values": records.values, "labels": records.labels}
+        if records.ids is not None:
+            arrays["ids"] = np.ascontiguousarray(records.ids).view(np.uint8).reshape(-1, 16)
+        data = files.pack("records", FORMAT, digest, {}, arrays)
+        write_atomically(self.folder / f"{round:06d}-{delivery}.safetensors", data, 0o600)
+
+    def read(self, parcel: Parcel, digest: str) -> Records:
+        contents = files.unpack(parcel.path.read_bytes(), "records", FORMAT, str(parcel.path))
+        if contents.digest != digest:
+            raise InputError(f"{parcel.path}: was stored for another study. Deliver its records again.")
+        arrays = contents.arrays
+        ids = arrays["ids"].reshape(-1).view("V16") if "ids" in arrays else None
+        return Records(arrays["values"], arrays["labels"], ids)
+
+    def expire(self, through: int) -> None:
+        """Deletes what arrived in round `through` or before, and any half-written copy."""
+        remove_partial_files(self.folder)
+        if overdue := [parcel for parcel in self.parcels() if parcel.round <= through]:
+            for parcel in overdue:
+                parcel.path.unlink(missing_ok=True)
+            sync_folder(self.folder)
+
+
+def as_ids(hashes: list[bytes]) -> Array:
+    """Hashes as `Records.ids`; `tolist` gives them back."""
+    return np.frombuffer(b"".join(hashes), "V16")
