@@ -1,0 +1,51 @@
+"""The Flower ServerApp. Tests, simulations and deployments differ only in their Grid and their Host."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from server.exchange import Exchange
+from server.library import Library
+from server.trainer import Trainer
+
+
+class Host(Protocol):
+    """The clock, and all else that the ServerApp is given. A turn waits `patience` seconds for replies."""
+
+    library: Library
+    trainer: Trainer
+    patience: float
+
+    def turns(self) -> Iterator[int]:
+        """Yields the round each time that the server should talk to the sites. A round may repeat."""
+
+    def site_of(self, node: int) -> str | None:
+        """The admitted site behind a node."""
+
+    def after_turn(self, round: int) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+def serve(grid: Grid, host: Host) -> None:
+    exchange = Exchange(grid, host.library, host.site_of, host.warn)
+    for round in host.turns():
+        exchange.ask_for_releases()
+        exchange.settle(host.patience)
+        host.trainer.update(host.library.replay)
+        if host.trainer.model:
+            exchange.offer_model(host.trainer.data)
+            exchange.settle(0)
+        host.after_turn(round)
+
+
+def server_app(host: Host) -> ServerApp:
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        serve(grid, host)
+
+    return app

@@ -1,0 +1,108 @@
+"""The simulated sites, and the rounds that pass for them."""
+
+from collections import Counter, deque
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from dpvger import stopping
+from dpvger.errors import Failure
+from dpvger.timetable import Moment
+from server.results import Json
+from server.simulate.backend import Backend
+from server.simulate.grid import SERVER_NODE, LocalGrid
+from server.simulate.scenario import Scenario
+from server.simulate.sources import Stream
+from sites.site import Setup, Site
+
+
+class Consortium:
+    def __init__(
+        self, folder: Path, scenario: Scenario, stream: Stream, backend: Backend, reproducible: bool
+    ) -> None:
+        self._scenario, self._stream, self._backend = scenario, stream, backend
+        self.sites: list[Site] = []
+        timetable = scenario.timetable
+        with ExitStack() as opened:
+            for each in scenario.sites:
+                policy = scenario.policy(each)
+                public = None if policy.generator.kind == "gaussian" else stream.public
+                setup = Setup(stream.study, policy, timetable, 1, public, scenario.seed, reproducible)
+                self.sites.append(
+                    opened.enter_context(closing(Site(folder / each.name, setup, backend.start)))
+                )
+            self.close = opened.pop_all().close
+        self.nodes = {SERVER_NODE + 1 + index: each for index, each in enumerate(scenario.sites)}
+        self.grid = LocalGrid({node: folder / each.name for node, each in self.nodes.items()})
+
+    def pass_round(self, round: int) -> None:
+        """Records arrive, sites release what is due, and the round ends. Doing it twice changes nothing."""
+        self.check_ledgers()
+        closing_time = Moment(closed=round, ended=round - 1)
+        waiting, busy = deque(enumerate(self.sites)), list[Site]()
+        while waiting or busy:
+            stopping.check()
+            if waiting and len(busy) < self._backend.slots:
+                index, site = waiting.popleft()
+                if (
+                    len(records := self._stream.arrivals.at(index, round))
+                    and round > site.ledger.closed_round()
+                ):
+                    site.deliver(f"round {round}", records, round)
+                busy += [] if site.advance(closing_time) else [site]
+            else:
+                self._backend.wait()
+                busy = [site for site in busy if not site.advance(closing_time)]
+        for site in self.sites:
+            site.advance(Moment(closed=round, ended=round))
+        self.grid.offline = {node for node, each in self.nodes.items() if round in each.offline}
+
+    def check_ledgers(self) -> None:
+        for site in self.sites:
+            if reason := site.ledger.fact("halted"):
+                raise Failure(
+                    f"{site.folder}: has stopped releasing: {reason}. Start anew with another --out."
+                )
+
+    def finish(self) -> None:
+        """The study is over, so no record is kept for the rest of its retention."""
+        for site in self.sites:
+            end = len(self._scenario.rounds) + site.setup.policy.retention - 1
+            site.advance(Moment(closed=end, ended=end))
+
+    def accounts(self) -> dict[str, Json]:
+        """What each site did, from its own ledger. The counts are exact, and so not private."""
+        return {
+            each.name: self._account(site, each.offline)
+            for each, site in zip(self._scenario.sites, self.sites, strict=True)
+        }
+
+    def _account(self, site: Site, offline: tuple[int, ...]) -> Json:
+        policy, last = site.setup.policy, len(self._scenario.rounds)
+        totals: Counter[str] = Counter()
+        by_round: Counter[tuple[str, int]] = Counter()
+        for event in site.ledger.events():
+            totals[event.kind] += event.records
+            by_round[event.kind, min(event.round, last)] += event.records
+        released = [receipt.round for receipt in site.ledger.receipts()]
+        timeline = [
+            {
+                "round": round,
+                "arrived": by_round["arrived", round],
+                "released": round in released,
+                "deleted": by_round["deleted", round],
+                "offline": round in offline,
+            }
+            for round in range(1, last + 1)
+        ]
+        return {
+            **policy.privacy.model_dump(),
+            "unit": self._stream.study.data.unit,
+            "generator": policy.generator.kind,
+            "retention": policy.retention,
+            "release_every": policy.release_every,
+            "releases": released,
+            "arrived": totals["arrived"],
+            "used": totals["released"],
+            "deleted": totals["deleted"],
+            "timeline": timeline,
+        }

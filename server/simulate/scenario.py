@@ -1,0 +1,166 @@
+"""A scenario: a study, plus a data set and how it arrives at simulated sites."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dpvger.data.encoders.settings import EncoderSettings
+from dpvger.data.schema import Schema
+from dpvger.errors import InputError, suggest
+from dpvger.generators.settings import GaussianSettings, GeneratorSettings
+from dpvger.learning.settings import ClassifierSettings
+from dpvger.privacy.budget import Budget
+from dpvger.settings import Name, Settings, problem_at
+from dpvger.timetable import Timetable
+from dpvger.yaml_file import load_settings
+from sites.policy import Keeping, Policy
+
+MAX_ROUNDS = 10_000
+MAX_SITES = 1000
+
+
+class Data(Schema):
+    source: str
+    test_share: float = Field(default=0.2, gt=0, lt=1)
+    public_share: float = Field(default=0.0, ge=0, lt=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("source") == "mnist":
+            return {"labels": list(range(10)), **given}
+        return given
+
+
+class Round(Settings):
+    """Without `labels`, all of them arrive."""
+
+    labels: tuple[str, ...] | None = None
+
+
+class Resources(Settings):
+    """What one fit reserves. Without `gpus`, the sites share whatever GPUs there are."""
+
+    cpus: float = Field(default=1.0, ge=0.01)
+    gpus: float | None = Field(default=None, ge=0)
+
+    @model_validator(mode="after")
+    def _whole_above_one(self) -> Self:
+        for key, amount in (("cpus", self.cpus), ("gpus", self.gpus or 0)):
+            if (amount > 1 and amount % 1) or 0 < amount < 0.001:
+                raise problem_at(key, f"is {amount:g}. Use a fraction from 0.01 to 1, or a whole number.")
+        return self
+
+
+class SiteSettings(Keeping):
+    """Sites without a `share` divide evenly what the others leave."""
+
+    share: float | None = Field(default=None, ge=0, le=1)
+    offline: tuple[Annotated[int, Field(ge=1)], ...] = ()
+    privacy: Budget | None = None
+    generator: GeneratorSettings | None = None
+    resources: Resources | None = None
+
+
+def _how_many(given: Any, most: int) -> int | None:
+    if isinstance(given, list | tuple):
+        return None
+    if not str(given).isdecimal() or not 1 <= int(given) <= most:
+        raise ValueError(f"should be a list, or a whole number from 1 to {most:,}, but is {given!r:.80}.")
+    return int(given)
+
+
+def _rounds(given: Any) -> Any:
+    return [{}] * count if (count := _how_many(given, MAX_ROUNDS)) else given
+
+
+def _sites(given: Any) -> Any:
+    count = _how_many(given, MAX_SITES)
+    return [{"name": f"site{n + 1:0{len(str(count))}d}"} for n in range(count)] if count else given
+
+
+class Scenario(Settings):
+    name: Name
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    data: Data
+    encoder: EncoderSettings
+    generator: GeneratorSettings = GaussianSettings()
+    privacy: Budget
+    rounds: Annotated[tuple[Round, ...], BeforeValidator(_rounds), Field(min_length=1, max_length=MAX_ROUNDS)]
+    sites: Annotated[
+        tuple[SiteSettings, ...], BeforeValidator(_sites), Field(min_length=1, max_length=MAX_SITES)
+    ]
+    classifier: ClassifierSettings = ClassifierSettings()
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _known_labels(self) -> Self:
+        for number, round in enumerate(self.rounds):
+            for label in round.labels or ():
+                if label not in self.data.labels:
+                    remedy = suggest(label, self.data.labels)
+                    raise problem_at(
+                        f"rounds.{number}.labels", f"{label!r} is not one of the labels. {remedy}"
+                    )
+        if all(round.labels == () for round in self.rounds):
+            raise problem_at("rounds", "no label ever arrives. List some under `labels`.")
+        return self
+
+    @model_validator(mode="after")
+    def _sites_fit_together(self) -> Self:
+        names = [site.name.casefold() for site in self.sites]
+        for index, site in enumerate(self.sites):
+            if names.index(names[index]) < index:
+                raise problem_at(f"sites.{index}.name", f"{site.name!r} is used twice. Rename one site.")
+            if max(site.offline, default=0) > len(self.rounds):
+                text = f"names round {max(site.offline)}, but the last is {len(self.rounds)}. Remove it."
+                raise problem_at(f"sites.{index}.offline", text)
+        total = sum(site.share or 0 for site in self.sites)
+        if total > 1 + 1e-9:
+            raise problem_at(
+                "sites", f"the shares add up to {total:g}. Lower a `share` until they make 1 or less."
+            )
+        return self
+
+    @property
+    def timetable(self) -> Timetable:
+        return Timetable(len(self.rounds), tuple(round.labels for round in self.rounds))
+
+    @property
+    def shares(self) -> list[float]:
+        given = [site.share for site in self.sites if site.share is not None]
+        rest = max(0.0, 1 - sum(given)) / max(1, len(self.sites) - len(given))
+        return [rest if site.share is None else site.share for site in self.sites]
+
+    def policy(self, site: SiteSettings) -> Policy:
+        return Policy(
+            name=site.name,
+            retention=site.retention,
+            release_every=site.release_every,
+            privacy=site.privacy or self.privacy,
+            generator=site.generator or self.generator,
+        )
+
+
+def shipped() -> dict[str, Path]:
+    """A wheel carries the scenarios beside this file; a clone has them at its root."""
+    here = Path(__file__).parent
+    folder = here / "shipped" if (here / "shipped").is_dir() else here.parents[1] / "scenarios"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_scenario(given: str) -> Path:
+    """A path, or the bare name of a shipped scenario."""
+    if Path(given).is_file():
+        return Path(given)
+    if path := shipped().get(given.removesuffix(".yaml")):
+        return path
+    raise InputError(
+        f"{given}: is neither a file nor a shipped scenario. {suggest(Path(given).stem, shipped())}"
+    )
+
+
+def load_scenario(path: Path, overrides: Sequence[str] = ()) -> Scenario:
+    return load_settings(path, Scenario, overrides)

@@ -1,0 +1,113 @@
+"""Runs a scenario to its end, or resumes it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+
+import torch
+
+from dpvger.console import say, working
+from dpvger.devices import pick_device
+from server import results
+from server.app import server_app
+from server.library import Library
+from server.results import Json
+from server.scoring import Scorer
+from server.simulate.backend import Backend, LocalBackend, check_gpus
+from server.simulate.consortium import Consortium
+from server.simulate.ray_backend import RayBackend
+from server.simulate.ray_session import joined_ray, private_ray
+from server.simulate.run_folder import RunFolder, identity_of, open_run
+from server.simulate.scenario import Scenario
+from server.simulate.sources import Stream
+from server.trainer import Trainer
+
+
+@contextmanager
+def backend_for(scenario: Scenario, kind: str = "local", address: str | None = None) -> Iterator[Backend]:
+    wanted = {site.name: site.resources or scenario.resources for site in scenario.sites}
+    if kind == "local":
+        yield LocalBackend(wanted)
+        return
+    if address is None:
+        check_gpus(wanted, torch.cuda.device_count())
+    with joined_ray(address) if address else private_ray(torch.cuda.device_count()) as ray:
+        yield RayBackend(ray, wanted)
+
+
+def simulate(
+    scenario: Scenario,
+    stream: Stream,
+    out: Path,
+    backend: AbstractContextManager[Backend] | None = None,
+    reproducible: bool = False,
+) -> Json:
+    """Writes the run's folder and returns its results. By default, fits run in this process."""
+    with open_run(out, identity_of(scenario, stream, reproducible)) as run:
+        finished = len(run.rounds) == len(scenario.rounds)
+        if finished:
+            say(f"{out} already holds this run, finished. For a run with fresh noise, choose another --out.")
+        elif run.rounds:
+            say(f"Resuming {out} after round {len(run.rounds)}.")
+        with (
+            backend_for(scenario) if backend is None else backend as fits,
+            closing(Consortium(out / "sites", scenario, stream, fits, reproducible)) as consortium,
+        ):
+            host = _SimulatedHost(scenario, stream, run, consortium)
+            server_app(host)(consortium.grid, consortium.grid.context())
+            consortium.check_ledgers()
+            consortium.finish()
+            outcome = host.results()
+        results.write_json(out / results.FILE, outcome)
+    return outcome
+
+
+class _SimulatedHost:
+    """The ServerApp's clock: each turn is a round. It holds the test records, which the app never sees."""
+
+    patience = 0.0
+
+    def __init__(self, scenario: Scenario, stream: Stream, run: RunFolder, consortium: Consortium) -> None:
+        self._scenario, self._stream, self._run, self._consortium = scenario, stream, run, consortium
+        self.library = Library(run.path / "releases", stream.study, self.warn)
+        self.trainer = Trainer(run.path, scenario.classifier, scenario.seed, pick_device(), self.warn)
+        self.scorer = Scorer(stream.study, stream.test)
+
+    def turns(self) -> Iterator[int]:
+        last = len(self._scenario.rounds)
+        for round in range(min(len(self._run.rounds) + 1, last), last + 1):
+            with working(f"Round {round} of {last}: sites take in records and fit generators"):
+                self._consortium.pass_round(round)
+            yield round
+
+    def site_of(self, node: int) -> str:
+        return self._consortium.nodes[node].name
+
+    def warn(self, message: str) -> None:
+        say(f"Warning: {message}")
+
+    def _seen(self, round: int) -> tuple[str, ...]:
+        return self._scenario.timetable.declared(1, round, self._stream.study.labels)
+
+    def after_turn(self, round: int) -> None:
+        scores = self.scorer.score(self.trainer.model, self._seen(round))
+        facts = {
+            "round": round,
+            "seen": list(self._seen(round)),
+            "releases": len(self.library.replay.releases),
+        }
+        self._run.rounds[round - 1 :] = [{**facts, **scores}]
+        self._run.save()
+
+    def results(self) -> Json:
+        outcome = results.results_of(self.library, self._run.rounds)
+        outcome["private"] &= not self._run.identity["--reproducible"]
+        outcome["sites"] = self._consortium.accounts()
+        seen = self._seen(len(self._scenario.rounds))
+        for index, (name, site) in enumerate(outcome["sites"].items()):
+            site["scores"] = self.scorer.score(self.trainer.model, seen, self._stream.test_sites == index)
+            if unsent := set(site["releases"]) - set(self.library.known(name)):
+                self.warn(
+                    f"{name} was offline at the end, so {len(unsent)} of its releases are not in the model."
+                )
+        return {**outcome, "scenario": self._scenario.model_dump(mode="json", exclude_none=True)}

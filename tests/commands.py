@@ -1,0 +1,51 @@
+"""Runs the product's commands, in this process or in one of their own."""
+
+import os
+import runpy
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+from dpvger import stopping
+
+ROOT = Path(__file__).parents[1]
+
+
+def line(module, *arguments):
+    return [sys.executable, "-m", module, *map(str, arguments)]
+
+
+def environment(**more):
+    """For a child process that must import this checkout from any folder."""
+    return {**os.environ, "PYTHONPATH": str(ROOT), **more}
+
+
+def run_here(module, *arguments):
+    """The exit status of `python -m module`, without the seconds that a new process spends on imports."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with (
+            mock.patch.object(sys, "argv", [module, *map(str, arguments)]),
+            mock.patch.object(stopping, "_listening", False),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", ".*found in sys.modules", RuntimeWarning)
+            runpy.run_module(module, run_name="__main__")
+    except SystemExit as leaving:
+        return leaving.code or 0
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    return 0
+
+
+def wait_until(condition, seconds=180):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
