@@ -11,6 +11,8 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
+TAIL = 2.0**-20
+
 
 class Randomness:
     """Make one with `secret()` for each attempt at a release, and let it go afterwards."""
@@ -37,9 +39,22 @@ class Randomness:
     def normal(self, size: int) -> Tensor:
         """Float64 standard normal draws by the Box-Muller transform, on the CPU."""
         pairs = (size + 1) // 2
-        radius = self.uniform(pairs).log_().mul_(-2).sqrt_()
+        radius = self._exponential(pairs).mul_(2).sqrt_()
         angle = self.uniform(pairs).mul_(2 * math.pi)
         return torch.cat([radius * angle.cos(), radius * angle.sin()])[:size]
+
+    def _exponential(self, size: int) -> Tensor:
+        """Draws with no upper end: noise that stopped at some size would give away any record beyond it.
+
+        The distribution is memoryless, so a draw in the tail starts afresh from where the tail begins.
+        """
+        draws = self.uniform(size)
+        if not size or draws.min() > TAIL:
+            return draws.log_().neg_()
+        tail = draws <= TAIL
+        draws.log_().neg_()
+        draws[tail] = self._exponential(int(tail.sum())) - math.log(TAIL)
+        return draws
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Randomness cannot be copied or sent: two users of one key would share their noise.")
