@@ -1,11 +1,14 @@
 """Everything that one fit needs, wherever it runs."""
 
 from dataclasses import dataclass
+from typing import Self
+
+from pydantic import model_validator
 
 from dpvger.data.records import Records
 from dpvger.generators.settings import GeneratorSettings
 from dpvger.privacy.budget import Budget
-from dpvger.settings import Name, Settings
+from dpvger.settings import Name, Settings, problem_at
 from dpvger.study import Study
 
 
@@ -23,6 +26,14 @@ class Plan(Settings):
     generator: GeneratorSettings
     seed: int = 0
     reproducible: bool = False
+
+    @model_validator(mode="after")
+    def _generator_suits_study(self) -> Self:
+        try:
+            self.generator.check_suits(self.study)
+        except ValueError as error:
+            raise problem_at("generator", str(error)) from None
+        return self
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dpvger.privacy.curator import Curator
 from dpvger.release import Generator
 from dpvger.study import Study
 
-KINDS = {"gaussian": "dpvger.generators.gaussian"}
+KINDS = {"gaussian": "dpvger.generators.gaussian", "dp-gan": "dpvger.generators.dp_gan"}
 
 Sampler = Callable[[int, torch.Generator], Tensor]
 """Draws so many float32 vectors, on the device of the torch.Generator."""

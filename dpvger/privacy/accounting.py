@@ -1,25 +1,85 @@
-"""What a list of mechanisms costs."""
+"""What a list of mechanisms costs, and the noise that DP-SGD needs to stay within a budget.
 
+DP-SGD takes its sampling rate and steps from a noisy count. Numerical accountants are proven only for
+mechanisms that are fixed beforehand, so the two are not composed in one: the count gets a fixed share of
+epsilon and of delta, the training gets the rest whatever the count was, and the two costs are added.
+"""
+
+import math
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 
-from dpvger.privacy.budget import Mechanism
-from dpvger.privacy.calibration import composed_mu, gaussian_epsilon
+from dpvger.privacy.budget import Budget, Mechanism
+from dpvger.privacy.calibration import composed_mu, gaussian_epsilon, gaussian_mu
+
+COUNT_SHARE = 0.05
+
+_ORDERS = sorted({round(2 ** (step / 4)) for step in range(4, 37)})
+_FRACTIONAL_ORDERS = [1.1, 1.25, 1.5, 1.75, 2.5]  # Slow under heavy noise, and of use only under light.
+_TOLERANCE = 0.01  # Calibration may leave this share of epsilon unspent.
+
+History = tuple[tuple[float, float, int], ...]
+"""Noise multiplier, sample rate and steps of each mechanism, as Opacus lists them."""
 
 
 def spent_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
     """An upper bound on the epsilon of one label's mechanisms; exact if none of them samples."""
-    unsampled = gaussian_epsilon(composed_mu(mechanisms), delta)
-    if all(each.sample_rate == 1 for each in mechanisms):
-        return unsampled
-    return min(unsampled, _opacus_epsilon(mechanisms, delta))
+    whole = [each for each in mechanisms if each.sample_rate == 1]
+    history = tuple((m.noise_multiplier, m.sample_rate, m.steps) for m in mechanisms if m.sample_rate < 1)
+    if not history:
+        return gaussian_epsilon(composed_mu(whole), delta)
+    if not whole:
+        return _sampled_epsilon(history, delta)
+    counting = gaussian_epsilon(composed_mu(whole), delta * COUNT_SHARE)
+    return counting + _sampled_epsilon(history, delta * (1 - COUNT_SHARE))
 
 
-def _opacus_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
-    from opacus.accountants import RDPAccountant  # Takes seconds to import; `gaussian` never needs it.
+def count_mechanism(budget: Budget) -> Mechanism:
+    """The noisy count that precedes DP-SGD."""
+    mu = gaussian_mu(budget.epsilon * COUNT_SHARE, budget.delta * COUNT_SHARE)
+    return Mechanism(name="count", sensitivity=1, noise_multiplier=1 / mu)
 
-    accountant = RDPAccountant()
-    accountant.history = [(each.noise_multiplier, each.sample_rate, each.steps) for each in mechanisms]
+
+@lru_cache(maxsize=1024)
+def training_multiplier(budget: Budget, sample_rate: float, steps: int) -> float:
+    """The noise multiplier at which DP-SGD spends what `count_mechanism` leaves, and never more."""
+    epsilon, delta = budget.epsilon * (1 - COUNT_SHARE), budget.delta * (1 - COUNT_SHARE)
+    mu = gaussian_mu(epsilon, delta)
+    safe = math.sqrt(steps) / mu  # Enough even with no credit for sampling.
+    if sample_rate == 1:
+        return safe
+    # The central limit of Bu et al. (2020) is only the first guess; the accountant has the last word.
+    guess = 1.02 / math.sqrt(math.log1p((mu / sample_rate) ** 2 / steps))
+    unsafe = 0.0
+    for _ in range(12):
+        if not unsafe < guess < safe:
+            guess = (unsafe + safe) / 2
+        used = _sampled_epsilon(((guess, sample_rate, steps),), delta) / epsilon
+        safe, unsafe = (guess, unsafe) if used <= 1 else (safe, guess)
+        if 1 - _TOLERANCE <= used <= 1 or safe - unsafe < safe * 1e-3:
+            break
+        guess *= min(max(used + _TOLERANCE / 2, 0.5), 2) ** (0.9 if guess > 2 else 0.4)
+    return safe
+
+
+@lru_cache(maxsize=4096)
+def _sampled_epsilon(history: History, delta: float) -> float:
+    """The least of three upper bounds: Opacus's PRV and RDP accountants, and no credit for sampling."""
+    from opacus.accountants import PRVAccountant, RDPAccountant  # Slow to import; `gaussian` never needs it.
+
+    mu = math.sqrt(sum(steps / multiplier**2 for multiplier, _, steps in history))
+    rdp, prv = RDPAccountant(), PRVAccountant()
+    rdp.history, prv.history = list(history), list(history)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return float(accountant.get_epsilon(delta))
+        loose = float(rdp.get_epsilon(delta, alphas=_ORDERS + (_FRACTIONAL_ORDERS if mu > 2 else [])))
+        bound = min(gaussian_epsilon(mu, delta), max(loose, 0.0))
+        # Outside this range the PRV accountant's grid outgrows memory, or rounding outweighs delta.
+        if not 0.1 <= loose <= 50 or delta < 1e-10:
+            return bound
+        try:
+            tight = float(prv.get_epsilon(delta, eps_error=max(loose / 100, 0.005)))
+        except (ArithmeticError, RuntimeError, ValueError):
+            return bound
+    return tight if 0 < tight < bound else bound

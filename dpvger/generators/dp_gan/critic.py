@@ -1,0 +1,53 @@
+"""What training needs of a critic, the only part of a GAN that sees records."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dpvger.generators.dp_gan.groups import Groups
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`coins` has two uniform draws in [0, 1] per real example. The number of `fakes` is public."""
+
+    real: Tensor
+    fakes: Tensor
+    coins: Tensor
+
+
+class Critic(Protocol):
+    weights: Tensor
+    """All parameters in one vector. Gradients have its layout."""
+
+    block_sizes: list[int]
+    """How many parameters are in each block that can be clipped apart."""
+
+    def generator_loss(self, fakes: Tensor) -> Tensor: ...
+
+    def gradient(self, batch: Batch, groups: Groups | None) -> Tensor:
+        """The sum over examples of the loss's gradients, each clipped by `groups` if given.
+
+        With groups, adding a real example moves the sum by at most `group_sensitivity(groups.weights)`.
+        """
+
+    def squares(self, batch: Batch) -> Tensor:
+        """Squared norms of the real examples' gradients, in float64, as examples x blocks."""
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """TF32 or half precision, which a host program may have switched on, would understate norms."""
+    matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        with torch.autocast(device.type, enabled=False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        torch.backends.cudnn.allow_tf32 = convolution

@@ -1,0 +1,63 @@
+"""At the server: a label's GANs form a mixture, weighted by their noisy counts."""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dpvger.data.encoders.choice import encoder_of
+from dpvger.files import check_arrays
+from dpvger.generators.dp_gan.network import Network, layer_shapes
+from dpvger.generators.kinds import Sampler
+from dpvger.generators.settings import MAX_LAYERS, MAX_WIDTH
+from dpvger.release import Generator
+from dpvger.study import Study
+
+MAX_WEIGHT = 1e6
+MAX_VALUE = 1e4
+
+
+def check(generator: Generator, study: Study) -> None:
+    if generator.form.get("output") not in ("sigmoid", "linear"):
+        raise ValueError("its GAN has an output that is unknown to this version of dpvger")
+    weights = [generator.arrays.get(f"weight{depth}") for depth in range(len(generator.arrays) // 2)]
+    widths = [each.shape[1] if each is not None and each.ndim == 2 else 0 for each in weights]
+    if not 1 <= len(widths) <= MAX_LAYERS + 1 or not all(1 <= width <= MAX_WIDTH for width in widths):
+        raise ValueError("its GAN has layers that are missing, too many or too wide")
+    check_arrays(generator.arrays, layer_shapes([*widths, encoder_of(study).dimension]), MAX_WEIGHT)
+
+
+class GanPool:
+    def __init__(self, study: Study) -> None:
+        self._generators: defaultdict[str, list[Generator]] = defaultdict(list)
+
+    def add(self, label: str, generator: Generator) -> None:
+        self._generators[label].append(generator)
+
+    def samplers(self, device: torch.device) -> dict[str, Sampler]:
+        return {
+            label: partial(_draw, [Network.of(each, device) for each in own], _weights(own).to(device))
+            for label, own in self._generators.items()
+        }
+
+
+def _weights(generators: list[Generator]) -> Tensor:
+    """Each count less twice its noise, since the GAN of an empty batch yields only noise."""
+    margins = [2 * each.mechanisms[0].sigma if each.mechanisms else 0 for each in generators]
+    counts = torch.tensor([each.count for each in generators], dtype=torch.float64)
+    sure = (counts - torch.tensor(margins, dtype=torch.float64)).clamp(min=0)
+    return sure if sure.any() else counts.clamp(min=1)
+
+
+def _draw(networks: list[Network], weights: Tensor, size: int, random: torch.Generator) -> Tensor:
+    picks = torch.multinomial(weights, size, replacement=True, generator=random)
+    sizes = picks.bincount(minlength=len(networks)).tolist()
+    vectors = torch.cat([network.sample(own, random) for network, own in zip(networks, sizes, strict=True)])
+    # Weights that are each within the limit can still overflow together, and one NaN would ruin a model.
+    vectors = vectors.nan_to_num_(0).clamp_(-MAX_VALUE, MAX_VALUE)
+    return (
+        vectors
+        if len(networks) == 1
+        else vectors[torch.randperm(size, generator=random, device=picks.device)]
+    )

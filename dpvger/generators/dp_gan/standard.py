@@ -1,0 +1,96 @@
+"""A critic with the standard GAN loss, whose per-example norms come from Opacus.
+
+Dense layers use ghost clipping. Convolutions form their gradients, one layer and one chunk at a time.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from opacus.grad_sample import GradSampleModuleFastGradientClipping
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from dpvger.data.schema import ImageShape
+from dpvger.generators.dp_gan.critic import Batch
+from dpvger.generators.dp_gan.groups import Groups
+from dpvger.generators.dp_gan.network import SLOPE
+
+CHUNK_ROWS = 256
+ROUNDING = 1e-5
+
+
+def dense(sizes: Sequence[int]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(SLOPE)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], 1))
+
+
+def convolutional(image: ImageShape, channels: Sequence[int]) -> nn.Sequential:
+    """Each convolution halves the image. Nothing is normalised by batch, which would mix the examples."""
+    layers: list[nn.Module] = [nn.Unflatten(1, (image.channels, image.height, image.width))]
+    for inputs, outputs in pairwise([image.channels, *channels]):
+        layers += [nn.Conv2d(inputs, outputs, 5, stride=2, padding=2), nn.LeakyReLU(SLOPE)]
+    cells = math.prod(math.ceil(side / 2 ** len(channels)) for side in (image.height, image.width))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(cells * channels[-1], 1))
+
+
+class StandardCritic:
+    """All its parameters are one block. Fakes are clipped like real examples, to keep the two in balance."""
+
+    def __init__(self, layers: nn.Sequential, random: torch.Generator) -> None:
+        self.layers = layers.to(random.device)
+        self._parameters = list(layers.parameters())
+        for each in self._parameters:
+            spread = each[0].numel() ** -0.5 if each.ndim > 1 else 0
+            each.data.normal_(std=spread, generator=random)
+        self.weights = parameters_to_vector(self._parameters).detach()
+        vector_to_parameters(self.weights, self._parameters)  # Makes them views of `weights`.
+        self.block_sizes = [len(self.weights)]
+        self._opacus = GradSampleModuleFastGradientClipping(layers, loss_reduction="sum")
+        self._opacus.disable_hooks()
+
+    def generator_loss(self, fakes: Tensor) -> Tensor:
+        return self._losses(fakes, 1).mean()
+
+    def squares(self, batch: Batch) -> Tensor:
+        return torch.cat([self._measured(chunk, 1)[1] for chunk in batch.real.split(CHUNK_ROWS)])
+
+    def gradient(self, batch: Batch, groups: Groups | None) -> Tensor:
+        total = torch.zeros_like(self.weights)
+        for vectors, sign in (batch.real, 1), (batch.fakes, -1):
+            for chunk in vectors.split(CHUNK_ROWS):
+                total += self._sum(chunk, sign, groups)
+        return total
+
+    def _sum(self, vectors: Tensor, sign: int, groups: Groups | None) -> Tensor:
+        if not len(vectors):
+            return torch.zeros_like(self.weights)
+        if groups is None:
+            losses = self._losses(vectors, sign)
+        else:
+            losses, squares = self._measured(vectors, sign)
+            finite = squares[:, 0].isfinite() & losses.isfinite()
+            if not finite.all():  # Zero times NaN is NaN, so a factor of zero would not do.
+                return self._sum(vectors[finite], sign, groups)
+            losses = losses * groups.factors(squares)[:, 0].to(losses.dtype)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook")
+            return torch.cat([each.flatten() for each in torch.autograd.grad(losses.sum(), self._parameters)])
+
+    def _measured(self, vectors: Tensor, sign: int) -> tuple[Tensor, Tensor]:
+        """Each example's loss, still differentiable, and its gradient's squared norm."""
+        self._opacus.enable_hooks()
+        losses = self._losses(vectors, sign)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook")
+            torch.autograd.grad(losses.sum(), self._parameters, retain_graph=True)
+        self._opacus.disable_hooks()
+        return losses, self._opacus.get_norm_sample().double().square().view(-1, 1) * (1 + ROUNDING)
+
+    def _losses(self, vectors: Tensor, sign: int) -> Tensor:
+        return functional.softplus(-sign * self.layers(vectors)[:, 0])
