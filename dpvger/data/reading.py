@@ -1,49 +1,162 @@
-"""Turns a user's file, or arrays in memory, into records."""
+"""Turns a user's file, or arrays in memory, into records.
+
+A bad row is dropped or mended by itself, and counted. Only a fault of the whole file raises an error.
+"""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dpvger.data.records import NO_LABEL, Records
+from dpvger import stopping
+from dpvger.data import cells
+from dpvger.data.readers import arrays, folders, limits
+from dpvger.data.readers.chunks import Chunk, Request
+from dpvger.data.readers.memory import read_memory
+from dpvger.data.readers.tables import read_table
+from dpvger.data.records import NO_LABEL, Records, joined
 from dpvger.data.schema import Schema
 from dpvger.errors import InputError
+from dpvger.files import Array
+
+DROPPED = "dropped: "
+MAX_PLACES = 5
 
 
 @dataclass(frozen=True)
 class Reading:
     """`tally` counts the rows that were dropped or changed, by cause. It is exact, so it stays local.
 
-    Its keys never quote a value from the file.
+    Its keys never quote a value from the file; those of dropped rows start with DROPPED. `places` gives the
+    first few lines or files of each cause. A file's name may be a patient's: show `places`, never log it.
+    `extras` holds the text of further columns. Where rows keep their places, `usable` marks the good ones.
     """
 
     records: Records
     tally: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    extras: dict[str, Array] = field(default_factory=dict, repr=False)
+    usable: Array | None = field(default=None, repr=False)
+
+    @property
+    def dropped(self) -> int:
+        return sum(count for cause, count in self.tally.items() if cause.startswith(DROPPED))
 
 
-def read_records(path: Path, schema: Schema, part: str = "train") -> Reading:
-    """Labelled records. `part` picks among the splits of a file that has several."""
-    with np.load(path) as file:
-        prefix = f"{part}_" if f"{part}_images" in file else ""
-        return as_records(schema, file[f"{prefix}images"], file[f"{prefix}labels"], file.get(f"{prefix}ids"))
+def read_records(path: Path, schema: Schema, part: str = "train", extra: Sequence[str] = ()) -> Reading:
+    """Labelled records, with ids if the schema names any. `part` picks among a source's splits."""
+    return _read(path, Request(schema, part, extra=tuple(extra)))
+
+
+def read_unlabelled(
+    path: Path, schema: Schema, extra: Sequence[str] = (), optional: Sequence[str] = ()
+) -> Reading:
+    """Every row, in its place, for prediction. A source that has splits gives its test split."""
+    return _read(path, Request(schema, "test", False, tuple(extra), tuple(optional)))
 
 
 def as_records(schema: Schema, values: Any, labels: Any = None, ids: Any = None) -> Reading:
-    """Records from memory. Rows keep their places; an unknown label becomes NO_LABEL."""
-    values = np.asarray(values)
-    if image := schema.image:
-        if values.dtype.kind == "f":
-            values = (np.nan_to_num(values).clip(0, 1) * 65535).round().astype(np.uint16)
-        values = values.reshape(len(values), image.height, image.width, image.channels)
+    """Records from memory. Rows keep their places; one that a file would lose gets NO_LABEL."""
+    chunks = read_memory(schema, values, labels, ids)
+    return _collected(chunks, Request(schema, labelled=False), "records", ids is not None)
+
+
+def _read(path: Path, request: Request) -> Reading:
+    if not path.exists():
+        raise InputError(f"{path}: does not exist. Check the path.")
+    chunks: Iterator[Chunk]
+    if request.schema.image is None:
+        chunks = read_table(path, request)
     else:
-        values = values.astype(np.float32)
-    positions = {raw: index for index, group in enumerate(schema.labels.values()) for raw in group}
-    given = [None] * len(values) if labels is None else np.asarray(labels).reshape(-1).tolist()
-    if len(given) != len(values):
-        raise InputError(
-            f"There are {len(values)} records but {len(given)} labels. Give one label per record."
-        )
-    found = np.array([positions.get(str(label), NO_LABEL) for label in given], np.int64)
-    return Reading(Records(values, found, None if ids is None else np.asarray(ids).astype(str)))
+        chunks = (arrays.read_arrays if arrays.holds_arrays(path) else folders.read_folder)(path, request)
+    return _collected(chunks, request, str(path), request.labelled and bool(request.schema.identifier))
+
+
+def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: bool) -> Reading:
+    tally, places = Counter[str](), dict[str, list[str]]()
+    parts, usable, size, weight = [], [np.zeros(0, bool)], 0, 0
+    extras: dict[str, list[Array]] = {name: [np.zeros(0, object)] for name in request.extra}
+    for chunk in chunks:
+        stopping.check()
+        rows = _Rows(chunk, request.schema, tally, places)
+        chosen = rows.kept if request.labelled and not rows.kept.all() else slice(None)
+        parts.append(rows.records.take(chosen))
+        usable.append(rows.kept)
+        for name in dict.fromkeys((*request.extra, *request.optional)):
+            if name in chunk.cells or name in extras:
+                texts = cells.each(chunk.cells.get(name, [""] * chunk.size), str, object)[chosen]
+                extras.setdefault(name, [np.full(size, "", object)]).append(texts)
+        size, weight = size + len(parts[-1]), weight + parts[-1].values.nbytes
+        limits.check_rows(source, size, weight // max(size, 1))
+    records = joined(request.schema, parts)
+    if has_ids and records.ids is None:
+        records = Records(records.values, records.labels, np.zeros(0, str))
+    columns = {name: np.concatenate(texts) for name, texts in extras.items()}
+    return Reading(records, tally, places, columns, None if request.labelled else np.concatenate(usable))
+
+
+class _Rows:
+    """Reads one chunk. A dropped row counts under its first cause only."""
+
+    def __init__(
+        self, chunk: Chunk, schema: Schema, tally: Counter[str], places: dict[str, list[str]]
+    ) -> None:
+        self._chunk, self._schema, self._tally, self._places = chunk, schema, tally, places
+        decimal = schema.decimal or chunk.usual_decimal
+        self._numbers = cells.Numbers(decimal, schema.decimal is not None, schema.missing)
+        self.kept = np.ones(chunk.size, bool)
+        for cause, rows in chunk.faults.items():
+            self._drop(cause, rows)
+        labels, ids = self._labels(), self._ids()
+        for cause, rows in chunk.remarks.items():
+            self._count(cause, rows)
+        values = self._table() if chunk.images is None else chunk.images
+        self.records = Records(values, np.where(self.kept, labels, NO_LABEL), ids)
+
+    def _labels(self) -> Array:
+        chunk, schema = self._chunk, self._schema
+        if chunk.labels is None:
+            return np.full(chunk.size, NO_LABEL, np.int64)
+        for key, conditions in (("keep", schema.keep), ("drop", schema.drop)):
+            for name, condition in conditions.items():
+                met = cells.meets(chunk.cells[name], condition, schema.columns.get(name), self._numbers)
+                self._drop(f"filtered out by data.{key}.{name}", met if key == "drop" else ~met)
+        labels = cells.read_labels(chunk.labels, schema, chunk.labels_by_name)
+        self._drop("no label", labels == -2)
+        self._drop("a label that is not in data.labels", labels == -1)
+        return labels
+
+    def _ids(self) -> Array | None:
+        if self._chunk.ids is None:
+            return None
+        ids = cells.read_ids(self._chunk.ids, self._schema)
+        self._drop(f"no id; see data.{'patient' if self._schema.patient else 'id'}", ids == "")
+        self._drop("an id that a spreadsheet rounded; export ids as text", ids == cells.ROUNDED_ID)
+        return ids
+
+    def _table(self) -> Array:
+        values = np.empty((self._chunk.size, len(self._schema.columns)), np.float32)
+        for index, (name, column) in enumerate(self._schema.columns.items()):
+            values[:, index], remarks = cells.read_column(self._chunk.cells[name], column, self._numbers)
+            for code in np.unique(remarks[remarks > 0]):
+                self._count(column_cause(name, cells.REMARKS[code]), remarks == code)
+        return values
+
+    def _drop(self, cause: str, rows: Array) -> None:
+        self._count(DROPPED + cause, rows)
+        self.kept &= ~rows
+
+    def _count(self, cause: str, rows: Array) -> None:
+        found = np.flatnonzero(rows & self.kept)
+        if len(found):
+            self._tally[cause] += len(found)
+            places = self._places.setdefault(cause, [])
+            places += [self._chunk.place(row) for row in found[: MAX_PLACES - len(places)]]
+
+
+def column_cause(name: str, remark: str) -> str:
+    """The tally's key for one of `cells.REMARKS` in a column."""
+    return f"column {name}: {remark}"

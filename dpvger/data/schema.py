@@ -1,9 +1,11 @@
 """The public description of a record. Nothing in it may be read off private data."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from dpvger.data.spelling import name_key
 from dpvger.settings import Settings, problem_at
 
 
@@ -29,23 +31,89 @@ Groups = Annotated[dict[str, tuple[str, ...]], BeforeValidator(_as_groups), Afte
 """Names, in order, each with the values in a file that stand for it. A list means one value per name."""
 
 
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str | int | float) else given
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression ({error}). Put it in single quotes.") from None
+    return pattern
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b"ab\0\0".decode(name, "replace")
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding. Use a name such as utf-8 or cp1250.") from None
+    return name
+
+
+def _as_mark(given: Any) -> Any:
+    words = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "bar": "|", "point": "."}
+    return words.get(given, given) if isinstance(given, str) else given
+
+
+def _names_only(given: Any) -> Any:
+    if isinstance(given, str | bool):
+        raise ValueError("is for files with no header. List all their columns in order, or leave it out.")
+    return given
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Pattern = Annotated[str, AfterValidator(_compiles)]
+
+
+class Condition(Settings):
+    """A test of one cell: it is among `values`, or it is a number from `min` to `max`."""
+
+    values: Texts | None = None
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _values_or_bounds(self) -> Self:
+        if (self.values is None) == (self.min is None and self.max is None):
+            raise ValueError("should be values such as [a, b], or bounds such as {min: 18}.")
+        return self
+
+
+Conditions = dict[
+    str,
+    Annotated[
+        Condition, BeforeValidator(lambda it: it if isinstance(it, dict | Condition) else {"values": it})
+    ],
+]
+
+
 class Column(Settings):
-    """A number with public bounds, or a category with public values."""
+    """A number with public bounds, or a category with public values. `codes` are texts for numbers."""
 
     min: float | None = None
     max: float | None = None
     typical: float | None = None
     values: Groups | None = None
     other: bool = False
-    missing: tuple[str, ...] = ()
+    missing: Texts = ()
+    codes: dict[str, float] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _number_or_category(self) -> Self:
         if self.values is not None:
             if (self.min, self.max, self.typical) != (None, None, None):
                 raise ValueError("has both values and bounds. Keep `values`, or `min` and `max`.")
+            if not self.values:
+                raise problem_at("values", "is empty. List the categories, from public knowledge.")
+            if self.codes:
+                raise problem_at("codes", "is for numbers. Merge categories as in {values: {a: [1, 2]}}.")
+            if self.other and "other" in self.values:
+                raise problem_at("other", "clashes with the category named other. Keep one of the two.")
         elif self.min is None or self.max is None:
             raise ValueError("needs `min` and `max`, or `values`. Take them from public knowledge.")
+        elif self.other:
+            raise problem_at("other", "is for categories. Remove it, or list `values`.")
         elif self.min >= self.max:
             raise problem_at("max", f"{self.max:g} is not above min, {self.min:g}. Correct the bounds.")
         elif self.typical is not None and not self.min <= self.typical <= self.max:
@@ -73,15 +141,46 @@ class ImageShape(Settings):
 
 
 class Schema(Settings):
-    """A table has `columns`; images have `image`."""
+    """A table has `columns`; images have `image`. The keys after those say how files spell things."""
 
     labels: Groups = Field(min_length=2, max_length=1000)
     label: str | None = None
     patient: str | None = None
     id: str | None = None
-    missing: tuple[str, ...] = ("",)
+    missing: Texts = ("",)
     columns: dict[str, Column] = Field(default_factory=dict)
     image: ImageShape | None = None
+    keep: Conditions = Field(default_factory=dict)
+    drop: Conditions = Field(default_factory=dict)
+    header: Annotated[tuple[str, ...] | None, BeforeValidator(_names_only)] = None
+    delimiter: Annotated[Literal[",", ";", "\t", "|"] | None, BeforeValidator(_as_mark)] = None
+    decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_as_mark)] = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    sheet: str | None = None
+    id_pattern: Pattern | None = None
+    pixel_range: tuple[float, float] | None = None
+
+    @model_validator(mode="after")
+    def _roles_are_apart(self) -> Self:
+        ids = {name_key(name) for name in (self.patient, self.id) if name}
+        for name in self.columns:
+            if name_key(name) in ids or (self.label and name_key(name) == name_key(self.label)):
+                raise problem_at(f"columns.{name}", "is the label or an id. Remove it from `columns`.")
+        for key, conditions in (("keep", self.keep), ("drop", self.drop)):
+            if conditions and not self.columns:
+                raise problem_at(key, "is for tables. Leave the unwanted images out of the folder or file.")
+            if name := next((name for name in conditions if name_key(name) in ids), None):
+                raise problem_at(
+                    f"{key}.{name}", "would publish ids, as a study is public. Filter the export instead."
+                )
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise problem_at("pixel_range", "should be [black, white], the lower value first.")
+        return self
+
+    @property
+    def identifier(self) -> str | None:
+        """The column whose values become `Records.ids`."""
+        return self.patient or self.id
 
     @property
     def unit(self) -> Literal["record", "patient"]:

@@ -1,0 +1,127 @@
+"""A folder per label of PNG, JPEG or DICOM files."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from dpvger import stopping
+from dpvger.data.readers import limits, pixels
+from dpvger.data.readers.chunks import Chunk, Request
+from dpvger.data.readers.pictures import Picture, Unusable, is_picture, open_picture
+from dpvger.data.schema import Schema
+from dpvger.errors import InputError
+
+FILE = "file"
+NOT_AN_IMAGE = "not a PNG, JPEG or DICOM file"
+CHUNK_FILES = 256
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Relative paths in order, without hidden files and what systems and editors leave behind."""
+
+    def unreadable(error: OSError) -> None:
+        raise InputError(f"{folder}: part of it cannot be read ({error.strerror}). Check its permissions.")
+
+    def wanted(name: str) -> bool:
+        return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
+
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        real, here = Path(parent).resolve(), Path(parent).relative_to(folder)
+        above = {real, *real.parents, *((folder / step).resolve() for step in here.parents)}
+        folders[:] = [name for name in folders if wanted(name) and (real / name).resolve() not in above]
+        found += [here / name for name in names if wanted(name) and (real / name).is_file()]
+        limits.check_rows(folder, len(found))
+    return sorted(found, key=lambda file: file.parts)
+
+
+def parts_of(folder: Path) -> dict[str, Path]:
+    """The sub-folders named train, val and test."""
+    children = sorted(folder.iterdir()) if folder.is_dir() else []
+    return {
+        it.name.lower(): it for it in children if it.name.lower() in ("train", "val", "test") and it.is_dir()
+    }
+
+
+def listing(path: Path, part: str) -> tuple[Path, list[Path]]:
+    """The folder that holds the images of `part`, and its files."""
+    if not path.is_dir():
+        return path.parent, [Path(path.name)]
+    root = parts_of(path).get(part, path)
+    return root, files_under(root)
+
+
+def read_folder(path: Path, request: Request) -> Iterator[Chunk]:
+    shape = pixels.shape_of(request.schema)
+    if not path.is_dir() and (request.labelled or not is_picture(path)):
+        raise InputError(
+            f"{path}: the study is of images. Give an .npz, IDX files, or a folder that has a sub-folder "
+            "of PNG, JPEG or DICOM files for each label."
+        )
+    if request.extra:
+        raise InputError(f"{path}: a folder of images has no column {request.extra[0]!r}. Use an .npz.")
+    root, files = listing(path, request.part)
+    if request.labelled:
+        # A patient's first image should not depend on how the labels are spelt.
+        files.sort(key=lambda file: file.parts[1:])
+    else:
+        files = [file for file in files if is_picture(root / file)]
+    limits.check_rows(path, len(files), shape.height * shape.width * shape.channels)
+    for start in range(0, len(files), CHUNK_FILES):
+        yield _chunk(root, files[start : start + CHUNK_FILES], request)
+
+
+def _chunk(root: Path, files: list[Path], request: Request) -> Chunk:
+    schema, shape = request.schema, pixels.shape_of(request.schema)
+    images = np.zeros((len(files), shape.height, shape.width, shape.channels), np.uint16)
+    faults, clamped, ids = np.full(len(files), "", object), np.zeros(len(files), bool), [""] * len(files)
+    for row, file in enumerate(files):
+        stopping.check()
+        try:
+            if not is_picture(root / file):
+                raise Unusable(NOT_AN_IMAGE)
+            picture = open_picture(root / file, schema.pixel_range)
+        except Unusable as error:
+            faults[row] = str(error)
+            continue
+        values, outside = pixels.conformed(picture.pixels[None], schema, picture.span)
+        images[row], clamped[row] = values[0] * np.uint16(257 if values.dtype == np.uint8 else 1), outside[0]
+        ids[row] = _id(file, picture, schema)
+    labels = [file.parts[0] if len(file.parts) > 1 else root.name for file in files]
+    return Chunk(
+        len(files),
+        lambda row: str(root / files[row]),
+        {FILE: [file.as_posix() for file in files]},
+        images=images if (images % 257).any() else (images // 257).astype(np.uint8),
+        labels=labels if request.labelled else None,
+        ids=ids if request.labelled and schema.identifier else None,
+        faults={cause: faults == cause for cause in set(faults) - {""}},
+        remarks={pixels.CLAMPED: clamped},
+        labels_by_name=True,
+    )
+
+
+def _id(file: Path, picture: Picture, schema: Schema) -> str:
+    """No id holds the label's folder, or an image that is moved to another label would count twice.
+
+    A patient's id falls back on nothing: were it the file's name, each image would pass for a patient.
+    """
+    name = schema.identifier
+    if name is None:
+        return ""
+    if name[0].isupper() and _is_dicom_keyword(name):
+        return picture.tag(name)
+    below = Path(*file.parts[1:] or file.parts)
+    below = below.with_suffix("") if below.suffix[1:].isalpha() else below
+    if name == "folder" or (schema.patient and name != FILE):
+        return below.parts[0] if len(below.parts) > 1 else ""
+    return below.name if schema.patient else below.as_posix()
+
+
+def _is_dicom_keyword(name: str) -> bool:
+    from pydicom.datadict import tag_for_keyword
+
+    return tag_for_keyword(name) is not None

@@ -1,0 +1,76 @@
+"""How much input is taken, and how files are opened. docs/data.md states these limits."""
+
+import gzip
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from dpvger.errors import InputError
+
+MAX_BYTES = 4 << 30
+MAX_WORKBOOK_BYTES = 1 << 30
+MAX_RECORD_BYTES = 2 << 30
+MAX_IMAGE_BYTES = 256 << 20
+MAX_ROWS = 10_000_000
+MAX_SIDE = 8192
+MAX_LINE = 1 << 20
+MAX_RATIO = 200
+ANY_RATIO_BYTES = 512 << 20
+
+GZIP = b"\x1f\x8b"
+ZIP = b"PK\x03\x04"
+
+
+def first_bytes(path: Path, size: int = 8) -> bytes:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: is not an ordinary file. Save the data to a file first.")
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+
+
+def open_unpacked(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if first_bytes(path).startswith(GZIP) else path.open("rb")
+
+
+def check_size(path: Path, unpacked: int, limit: int = MAX_BYTES) -> None:
+    if unpacked > limit:
+        raise InputError(f"{path}: holds more than the limit of {limit >> 20:,} MiB, unpacked. Split it.")
+    if unpacked > max(ANY_RATIO_BYTES, MAX_RATIO * path.stat().st_size):
+        raise InputError(
+            f"{path}: unpacks to over {MAX_RATIO} times its size, the limit for a large file, as a "
+            "decompression bomb does. If you trust it, save it without compression."
+        )
+
+
+def check_rows(source: Path | str, rows: int, bytes_per_row: int = 0) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"{source}: has more than the limit of {MAX_ROWS:,} rows. Split it.")
+    if rows * bytes_per_row > MAX_RECORD_BYTES:
+        raise InputError(
+            f"{source}: its records would take more than the limit of {MAX_RECORD_BYTES >> 20:,} MiB. "
+            "Split it, or choose a smaller `data.image` or fewer columns."
+        )
+
+
+def check_archive(path: Path, limit: int) -> None:
+    """zipfile never unpacks more than a member declares, so the declared sizes can be trusted."""
+    with zipfile.ZipFile(path) as archive:
+        check_size(path, sum(member.file_size for member in archive.infolist()), limit)
+
+
+@contextmanager
+def decoding(path: Path, kind: str) -> Iterator[None]:
+    """Replaces a library's errors and drops its warnings, since both may quote the file."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (InputError, MemoryError):
+        raise
+    except Exception:
+        raise InputError(f"{path}: is damaged, cut short, or not {kind}. Export it again.") from None

@@ -1,0 +1,131 @@
+"""The many ways in which people and programs write one value. Each function sees a single cell."""
+
+import codecs
+import hashlib
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+OR_WINDOWS = "dpvger-or-cp1252"
+"""An error handler: bytes that are not UTF-8 read as Windows-1252, so no row sets the encoding of another."""
+
+MAX_ID_LENGTH = 64
+
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|[.,]\d{1,40})(e[+-]?\d\d?)?", re.ASCII)
+_GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([,. '\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?", re.ASCII)
+_THREE_PLACES = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?e\+(\d\d)", re.ASCII)
+_TRUTH = {"true": "1", "false": "0"}
+
+
+def _as_windows(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(OR_WINDOWS, _as_windows)
+
+
+def as_text(value: Any) -> str:
+    """A typed cell as a text file would hold it. None and NaN are empty."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode("utf-8", OR_WINDOWS)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    text = "" if value is None else str(value)
+    return "" if text in ("nan", "NaN", "NaT", "<NA>") else text
+
+
+def tidy(text: str) -> str:
+    """Without stray spaces, invisible characters or a spreadsheet's ="..." wrapper; accents composed."""
+    if not (text.isascii() and text.isprintable()):
+        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+        text = "".join(c for c in text if c.isprintable() or c.isspace())
+    text = " ".join(text.split())
+    return text[2:-1].strip() if text.startswith('="') and text.endswith('"') else text
+
+
+def name_key(name: str) -> str:
+    """Equal for `Weight (kg)` and `weight_kg`."""
+    folded = tidy(name).casefold()
+    return "".join(filter(str.isalnum, folded)) or folded
+
+
+def value_key(text: str) -> str:
+    """Equal for `Home` and `home`, and for `1`, `01`, `1.0`, `1,0` and `TRUE`."""
+    text = tidy(text).casefold()
+    if not _PLAIN_NUMBER.fullmatch(text):
+        return _TRUTH.get(text, text)
+    number = Decimal(text.replace(",", "."))
+    digits = f"{number:f}" if number else "0"
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def id_key(text: str) -> str | None:
+    """One spelling per id, or None if a spreadsheet has rounded digits away, as in 1.23457E+11.
+
+    Taking two ids for one costs a record, while taking one for two would break the guarantee. So this
+    merges freely. Sites keep hashes of these keys: a change here makes returning patients look new.
+    """
+    if text.isascii() and text.isdigit() and len(text) <= MAX_ID_LENGTH:
+        return text.lstrip("0") or "0"
+    text = tidy(text).casefold().removeprefix("'")
+    if (found := _SCIENTIFIC.fullmatch(text)) and int(found[2]) > max(10, len(found[1] or "")):
+        return None
+    key = value_key(_ungrouped(text) or text)
+    return key if len(key) <= MAX_ID_LENGTH else hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def number_readings(text: str, decimal: str, certain: bool) -> tuple[float, ...]:
+    """What `text` may mean: nothing, one number, or for the likes of `1,234` two, the smaller first.
+
+    `decimal` is the file's usual decimal mark. Unless that is `certain`, the other mark may be one too.
+    """
+    text = tidy(text).casefold()
+    if _THREE_PLACES.fullmatch(text):
+        small, large = float(text.replace(",", ".")), float(text[:-4] + text[-3:])
+        return (small,) if text[-4] == decimal else (large,) if certain else (small, large)
+    try:
+        number = float(_ungrouped(text) or _TRUTH.get(text, text).replace(",", "."))
+    except ValueError:
+        return ()
+    return () if math.isnan(number) or "_" in text else (number,)
+
+
+def _ungrouped(text: str) -> str | None:
+    found = _GROUPED.fullmatch(text)
+    return found and f"{found[1].replace(found[2], '')}.{found[3] or 0}"
+
+
+class Lookup:
+    """Finds the group that a text belongs to.
+
+    The exact spelling comes first, so a schema may tell `a` from `A`, or `250.1` from `250.10`.
+    """
+
+    def __init__(self, groups: Iterable[Iterable[str]]) -> None:
+        self._exact = {tidy(text): index for index, group in enumerate(groups) for text in group}
+        self._loose: dict[str, int | None] = {}
+        for text, index in self._exact.items():
+            key = value_key(text)
+            self._loose[key] = index if self._loose.get(key, index) == index else None
+
+    def find(self, text: str) -> int | None:
+        if not self._exact:
+            return None
+        found = self._exact.get(tidy(text))
+        return self._loose.get(value_key(text)) if found is None else found
+
+    def __contains__(self, text: str) -> bool:
+        return self.find(text) is not None
+
+
+def captured(pattern: str, text: str) -> str:
+    """The pattern's first group, or its whole match if it has none; empty if it does not match."""
+    found = re.search(pattern, text, re.IGNORECASE)
+    return (found[min(1, found.re.groups)] or "") if found else ""
