@@ -34,7 +34,7 @@ def fit_batch(
         index = study.labels.index(label)
         curator = curator_for(randomness)
         vectors = encoder.encode(records.values[records.labels == index], device)
-        generator = kind.fit(vectors, _task(job, index, public), curator)
+        generator = kind.fit(vectors, task_of(job, index, public), curator)
         if not spent_epsilon(curator.mechanisms, plan.budget.delta) <= plan.budget.epsilon:
             raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
         entries[label] = Entry(count=generator.count, form=generator.form, mechanisms=curator.mechanisms)
@@ -57,7 +57,8 @@ def _randomness(plan: Plan) -> Randomness:
     return Randomness.seeded(plan.seed, plan.site, plan.round) if plan.reproducible else Randomness.secret()
 
 
-def _task(job: FitJob, label: int, public: torch.Tensor | None) -> Task:
+def task_of(job: FitJob, label: int, public: torch.Tensor | None) -> Task:
+    """The public side of one label's fit. `public` holds the vectors of `job.public`."""
     plan = job.plan
     seed = int(np.random.SeedSequence([plan.seed, plan.round, label]).generate_state(1)[0])
     if job.public is None or public is None:

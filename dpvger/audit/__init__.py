@@ -1,0 +1,1 @@
+"""Tests the shipped fitting code for leaks. It can expose one; it cannot prove that there is none."""

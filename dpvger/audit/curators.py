@@ -1,0 +1,177 @@
+"""Curators that keep a log of a fit, and that answer a second fit from that log."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from dpvger import stopping
+from dpvger.privacy.budget import Mechanism
+from dpvger.privacy.curator import Curator
+from dpvger.privacy.randomness import Randomness
+
+Fit = Callable[[Callable[[Randomness], Curator]], bytes]
+"""Fits fixed data, with one new Curator for each label, and returns all that would be released."""
+
+T = TypeVar("T")
+
+
+class Diverged(Exception):
+    """A replayed fit asked for something that the recorded one did not."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of a mechanism. The fit received `answer`, which is `noisy` unless a count was held."""
+
+    mechanism: Mechanism
+    exact: Tensor
+    noisy: Tensor
+    answer: Tensor
+    is_count: bool
+
+    @property
+    def noise(self) -> Tensor:
+        """Flat, and in units of the standard deviation that the receipt states."""
+        return ((self.noisy - self.exact) / self.mechanism.sigma).flatten()
+
+
+@dataclass(frozen=True)
+class Sample:
+    mechanism: Mechanism
+    size: int
+    rows: Tensor
+
+
+class Recorder(Curator):
+    """The real Curator, with a log.
+
+    It can hold the noisy count at a chosen value, and put the first record into every sample. The guarantee
+    must hold for any count and any sample, so neither gives correct code a reason to fail.
+    """
+
+    def __init__(self, randomness: Randomness, count: int | None = None, with_first: bool = False) -> None:
+        super().__init__(randomness)
+        self.steps: list[Step] = []
+        self.samples: list[Sample] = []
+        self.companion_rows: list[Tensor] = []
+        self._held, self._with_first = count, with_first
+        self._counting = False
+
+    def sample(self, mechanism: Mechanism, size: int) -> Tensor:
+        rows = super().sample(mechanism, size)
+        if self._with_first and size:
+            rows = torch.cat([rows.new_zeros(1), rows[rows > 0]])
+        self.samples.append(Sample(mechanism, size, rows.clone()))
+        return rows
+
+    def companions(self, rows: int, width: int) -> Tensor:
+        drawn = super().companions(rows, width)
+        self.companion_rows.append(drawn.clone())
+        return drawn
+
+    def count(self, mechanism: Mechanism, size: int) -> int:
+        self._counting = True
+        try:
+            return super().count(mechanism, size)
+        finally:
+            self._counting = False
+
+    def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
+        given = exact.detach().to("cpu", torch.float64, copy=True)
+        noisy = super().release(mechanism, exact).detach().cpu()
+        held = self._held if self._counting else None
+        answer = noisy if held is None else torch.full_like(noisy, held)
+        self.steps.append(Step(mechanism, given, noisy, answer, self._counting))
+        return answer.to(exact.device, copy=True)
+
+
+class Replayer(Curator):
+    """Gives a fit the recorded answers, whatever it puts in.
+
+    The two data sets may differ by records at the front, where they displace all others. Shared records keep
+    their samples and companions. An added record joins every `every`-th sample, starting with the first.
+    """
+
+    def __init__(self, recorded: Recorder, randomness: Randomness, every: int) -> None:
+        super().__init__(randomness)
+        self.inputs: list[Tensor] = []
+        self.left_out: list[bool] = []  # For each input: whether its sample lacks the added record.
+        self._steps, self._samples = deque(recorded.steps), deque(enumerate(recorded.samples))
+        self._companions = deque(recorded.companion_rows)
+        self._every = every
+        self._lacking: dict[Mechanism, bool] = {}
+        self._gained = 0  # Rows at the front of the latest sample that the recorded one lacks, or minus.
+
+    @property
+    def finished(self) -> bool:
+        return not self._steps
+
+    def sample(self, mechanism: Mechanism, size: int) -> Tensor:
+        super().sample(mechanism, size)
+        number, recorded = _next(self._samples, "a sample")
+        added = size - recorded.size
+        self._lacking[mechanism] = number % self._every != 0
+        rows = recorded.rows[recorded.rows + added >= 0] + added
+        if added > 0 and not self._lacking[mechanism]:
+            rows = torch.cat([torch.arange(added), rows])
+        self._gained = len(rows) - len(recorded.rows)
+        return rows
+
+    def companions(self, rows: int, width: int) -> Tensor:
+        recorded = _next(self._companions, "companions")
+        if (rows, width) != (len(recorded) + self._gained, recorded.shape[1]):
+            raise Diverged("the companions are not one for each sampled record")
+        return torch.cat([super().companions(max(self._gained, 0), width), recorded[max(-self._gained, 0) :]])
+
+    def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
+        step = _next(self._steps, f"the mechanism {mechanism.name!r}")
+        if (mechanism, exact.shape) != (step.mechanism, step.exact.shape):
+            raise Diverged(f"the mechanism {mechanism.name!r} changed its settings or its shape")
+        self._charge(mechanism)
+        self.inputs.append(exact.detach().to("cpu", torch.float64, copy=True))
+        self.left_out.append(self._lacking.pop(mechanism, False))
+        return step.answer.to(exact.device, copy=True)
+
+
+def _next(queue: deque[T], what: str) -> T:
+    if not queue:
+        raise Diverged(f"only one of the two fits asked for {what}")
+    return queue.popleft()
+
+
+def record(
+    fit: Fit, *, count: int | None = None, with_first: bool = False, seed: int | None = None
+) -> tuple[bytes, list[Recorder]]:
+    """The released bytes and each label's log. Without a `seed`, the noise is the fit's own."""
+    stopping.check()
+    logs: list[Recorder] = []
+
+    def curator_for(randomness: Randomness) -> Curator:
+        source = randomness if seed is None else Randomness.seeded("audit", seed, len(logs))
+        logs.append(Recorder(source, count, with_first))
+        return logs[-1]
+
+    return fit(curator_for), logs
+
+
+def replay(
+    fit: Fit, logs: Sequence[Recorder], *, every: int = 1, seed: int | None = None
+) -> tuple[bytes, list[Replayer]]:
+    """Runs `fit` on the answers in `logs`. Raises Diverged unless it asks for just what they hold."""
+    stopping.check()
+    waiting = deque(logs)
+    replayers: list[Replayer] = []
+
+    def curator_for(randomness: Randomness) -> Curator:
+        source = randomness if seed is None else Randomness.seeded("replay", seed, len(replayers))
+        replayers.append(Replayer(_next(waiting, "another label"), source, every))
+        return replayers[-1]
+
+    released = fit(curator_for)
+    if waiting or not all(each.finished for each in replayers):
+        raise Diverged("one of the two fits left out a label or a mechanism")
+    return released, replayers

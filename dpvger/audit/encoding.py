@@ -1,0 +1,34 @@
+"""Checks that a record's vector depends on that record alone, which every sensitivity assumes."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from dpvger.audit.cases import Case
+from dpvger.audit.finding import Finding
+from dpvger.audit.replaying import ROUNDING
+from dpvger.data.encoders.choice import encoder_of
+
+_ROWS = 400  # Of the larger images, more than an encoder takes in one chunk.
+_IMAGES = ({"height": 28, "width": 28}, {"height": 29, "width": 43, "channels": 3})
+
+
+def check_encoder(case: Case) -> Finding:
+    shapes = _IMAGES if case.plan.study.data.image else ()
+    cases = [case, *(replace(case, data={"image": shape}) for shape in shapes)]
+    moved = float(torch.tensor([_movement(each) for each in cases]).max())
+    evidence = f"other rows moved a vector by {moved:.1e} of the usual length"
+    return Finding("own row alone", case.encoder, moved <= ROUNDING, evidence)
+
+
+def _movement(case: Case) -> float:
+    """Encodes rows in a crowd, in the same crowd with a row less, and alone by a new encoder."""
+    values = np.concatenate([*case.unusual().values(), case.ordinary(_ROWS)])
+    encoder = encoder_of(case.plan.study)
+    crowd = encoder.encode(values, case.device)
+    shifted = encoder.encode(values[1:], case.device)
+    rows = [*range(8), len(values) - 1]
+    alone = torch.cat([case.encode(values[[row]]) for row in rows])
+    changes = torch.cat([crowd[1:] - shifted, crowd[rows] - alone])
+    return float(changes.norm(dim=1).max() / crowd.norm(dim=1).median())

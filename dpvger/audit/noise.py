@@ -1,0 +1,120 @@
+"""Measures the noise that real fits add: its size, its independence, its grid, and the samples."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+
+import torch
+from scipy.special import bdtr, bdtrc, chdtr, chdtrc, ndtri
+from torch import Tensor
+
+from dpvger.audit.cases import BATCH_ROWS, Case
+from dpvger.audit.curators import Recorder, Sample, Step, record
+from dpvger.audit.finding import LEVEL, Finding
+
+_STEPS_COMPARED, _ENTRIES_COMPARED = 6, 16
+
+
+class _Spread:
+    """The running sum of one statistic's squared noise, entry by entry."""
+
+    def __init__(self) -> None:
+        self.squares, self.draws = torch.zeros(1, dtype=torch.float64), 0
+
+    def add(self, noise: Tensor) -> None:
+        self.squares, self.draws = self.squares + noise**2, self.draws + 1
+
+    @property
+    def scale(self) -> float:
+        return math.sqrt(float(self.squares.mean()) / self.draws)
+
+    @property
+    def chance(self) -> float:
+        """A p-value for the scale of all entries together, and for that of the quietest one."""
+        entries, total = len(self.squares), float(self.squares.sum())
+        freedom = entries * self.draws
+        # Rounding to the grid takes at most sigma / 2000 off a draw.
+        quietest = (math.sqrt(float(self.squares.min())) + math.sqrt(self.draws) / 2000) ** 2
+        tails = chdtr(freedom, total), chdtrc(freedom, total), entries * chdtr(self.draws, quietest)
+        return 3 * float(torch.tensor(tails).min())
+
+
+def check_noise(case: Case, releases: int) -> Iterator[Finding]:
+    """The count is held, so that all releases have one form; its noise is drawn and measured all the same."""
+    fit = case.fit(case.batch())
+    spreads: dict[tuple[str, int], _Spread] = defaultdict(_Spread)
+    excerpts, samples = [], []
+    off_grid: set[str] = set()
+    for _ in range(releases):
+        logs = record(fit, count=BATCH_ROWS)[1]
+        excerpts.append([excerpt(log) for log in logs])
+        samples += [log.samples for log in logs if log.samples]
+        for step in (step for log in logs for step in log.steps):
+            spreads[step.mechanism.name, step.exact.numel()].add(step.noise)
+            if not _on_grid(step):
+                off_grid.add(step.mechanism.name)
+    scales = ", ".join(f"{name} {spread.scale:.3f}" for (name, _), spread in spreads.items())
+    passed = all(spread.chance >= LEVEL / len(spreads) for spread in spreads.values())
+    yield Finding("noise scale", case.name, passed, f"measured over stated: {scales}", LEVEL)
+    yield _independence(case, excerpts)
+    evidence = f"low bits survive in {', '.join(sorted(off_grid))}" if off_grid else "every output is rounded"
+    yield Finding("grid", case.name, not off_grid, evidence)
+    if samples:
+        yield _sampling(case, samples)
+
+
+def excerpt(log: Recorder) -> Tensor:
+    """The first entries of the noise of a label's first steps."""
+    return torch.cat([step.noise[:_ENTRIES_COMPARED] for step in log.steps[:_STEPS_COMPARED]])
+
+
+def _on_grid(step: Step) -> bool:
+    """Outputs must be multiples of a power of two above sigma / 2000, and no zero may carry a sign."""
+    cells = step.noisy / 2.0 ** math.ceil(math.log2(step.mechanism.sigma / 2000))
+    return bool((cells == cells.round()).all()) and not bool(cells[cells == 0].signbit().any())
+
+
+def agreement(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The size of a standard normal draw if each pair's second noise is independent of all first ones."""
+    cut = [(first[: len(second)], second[: len(first)]) for first, second in pairs]
+    first, second = (torch.cat(side) for side in zip(*cut, strict=True))
+    return abs(float(first @ second / first.norm()))
+
+
+def limit(comparisons: int) -> float:
+    """What the largest of so many agreements exceeds with a chance under LEVEL."""
+    return -float(ndtri(LEVEL / 2 / comparisons))
+
+
+def _independence(case: Case, excerpts: Sequence[Sequence[Tensor]]) -> Finding:
+    whole = [torch.cat(list(labels)) for labels in excerpts]
+    width = min(len(each) for each in whole)
+    table = torch.stack([each[:width] for each in whole])
+    scores = {
+        "labels": agreement((labels[0], labels[-1]) for labels in excerpts),
+        "releases": agreement(zip(whole[::2], whole[1::2], strict=False)),
+        "entries": float((table.T @ table / table.norm(dim=0)).triu(1).abs().max()),
+    }
+    most = limit(2 + width * (width - 1) // 2)
+    evidence = ", ".join(f"{name} {score:.1f}" for name, score in scores.items())
+    passed = all(score <= most for score in scores.values())
+    return Finding("independence", case.name, passed, f"z across {evidence}; limit {most:.1f}", LEVEL)
+
+
+def _sampling(case: Case, fits: Sequence[Sequence[Sample]]) -> Finding:
+    """Each record must be drawn at the stated rate, also when it was drawn for the step before."""
+    tallies: dict[tuple[str, float], Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.int64))
+    for samples in fits:
+        for sample in samples:
+            tallies["overall", sample.mechanism.sample_rate] += torch.tensor([len(sample.rows), sample.size])
+        for before, sample in list(pairwise(samples))[::2]:
+            again = int(torch.isin(sample.rows, before.rows).sum())
+            tallies["again", sample.mechanism.sample_rate] += torch.tensor([again, len(before.rows)])
+    passed, rates = True, []
+    for (name, rate), tally in tallies.items():
+        drawn, offered = tally.tolist()
+        chance = 2 * min(bdtr(drawn, offered, rate), bdtrc(drawn - 1, offered, rate))
+        passed &= bool(chance >= LEVEL / len(tallies))
+        rates.append(f"{name} {drawn / max(offered, 1):.3f} for {rate:.3f}")
+    return Finding("sampling", case.name, passed, f"drawn {', '.join(rates)}", LEVEL)
