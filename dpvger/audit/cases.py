@@ -39,13 +39,18 @@ DATA: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Case:
-    """`counts` are the noisy counts at which the replay holds a fit, since its form may follow them."""
+    """`counts` are the noisy counts at which the replay holds a fit, since its form may follow them.
+
+    `noise` and `canary` say whether the checks that need hundreds of fits run too.
+    """
 
     name: str
     generator: Mapping[str, Any]
     encoder: str
     counts: tuple[int, ...] = (-5, 0, 1, BATCH_ROWS, 300, 10_000, 1_000_000)
     public: bool = False
+    noise: bool = True
+    canary: bool = False
     data: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device = CPU
 
@@ -122,9 +127,27 @@ def with_patient(batch: Records, values: Array, labels: Sequence[int]) -> Record
 
 
 def all_cases(device: torch.device = CPU) -> list[Case]:
-    """Every kind of generator in KINDS, so that a new one cannot go unaudited."""
+    """Every kind in KINDS. One with no cases of its own meets every encoder with its default settings."""
+    cases = []
+    for kind in KINDS:
+        plain = [Case(f"{kind}, {each}", {"kind": kind}, each, canary=each == "table") for each in DATA]
+        cases += _gan_cases() if kind == "dp-gan" else plain
+    return [replace(case, device=device) for case in cases]
+
+
+def _gan_cases() -> list[Case]:
+    """Small networks and few steps. Between them they take each loss, critic and way to clip."""
+    narrow = {"kind": "dp-gan", "latent": 2, "hidden": [4], "critic_hidden": [6, 4], "warm_steps": 2}
+    short = {**narrow, "steps": 4, "critic_steps": 2, "batch_size": 16}
+    standard = {**short, "loss": "standard"}
+    convolutional = {**standard, "critic": "convolutional", "critic_hidden": [2]}
+    case = partial(Case, counts=(-5, 300))
     return [
-        Case(f"{kind}, {encoder}", {"kind": kind}, encoder, device=device)
-        for kind in KINDS
-        for encoder in DATA
+        case("dp-gan, table", short, "table", canary=True),
+        case("dp-gan, public data, pixels", short, "pixels", public=True),
+        case("dp-gan, two groups, gradients", {**short, "clip_groups": 2}, "gradients", public=True),
+        case("dp-gan, standard loss, dct", standard, "dct"),
+        case("dp-gan, convolutional, public data, pixels", convolutional, "pixels", public=True),
+        # Here the steps and the batch size follow the noisy count, which makes for long fits.
+        Case("dp-gan, own schedule, table", {**narrow, "critic_steps": 20}, "table", (0,), noise=False),
     ]

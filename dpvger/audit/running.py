@@ -12,12 +12,11 @@ from dpvger.audit.replaying import check_receipt, check_replay
 
 
 def audit_case(case: Case, trials: int) -> Iterator[Finding]:
-    """The canary needs many fits and gains nothing from dimensions, so it runs on tables alone."""
-    few_dimensions = case.encoder == "table"
     yield from _guarded("replay", case, lambda: [check_replay(case)])
     yield from _guarded("receipt", case, lambda: [check_receipt(case)])
-    yield from _guarded("noise", case, partial(check_noise, case, trials if few_dimensions else trials // 5))
-    if few_dimensions:
+    if case.noise:
+        yield from _guarded("noise", case, partial(check_noise, case, trials if case.canary else trials // 5))
+    if case.canary:
         yield from _guarded("canary", case, partial(check_canary, case, trials))
 
 
