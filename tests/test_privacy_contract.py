@@ -10,7 +10,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from tests.test_privacy_accounting import independent_epsilon
 
 from dpvger.audit.cases import Case, all_cases, with_patient
 from dpvger.audit.curators import record, replay
@@ -23,6 +22,7 @@ from dpvger.privacy.budget import Budget
 from dpvger.privacy.calibration import share_of
 from dpvger.privacy.curator import Curator
 from dpvger.release import parse_release
+from tests.test_privacy_accounting import independent_epsilon
 
 TABLES = {
     kind: next(c for c in all_cases() if (c.generator["kind"], c.encoder) == (kind, "table"))

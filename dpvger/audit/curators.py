@@ -104,7 +104,6 @@ class Replayer(Curator):
         self._companions = deque(recorded.companion_rows)
         self._every = every
         self._lacking: dict[Mechanism, bool] = {}
-        self._gained = 0  # Rows at the front of the latest sample that the recorded one lacks, or minus.
 
     @property
     def finished(self) -> bool:
@@ -118,14 +117,14 @@ class Replayer(Curator):
         rows = recorded.rows[recorded.rows + added >= 0] + added
         if added > 0 and not self._lacking[mechanism]:
             rows = torch.cat([torch.arange(added), rows])
-        self._gained = len(rows) - len(recorded.rows)
         return rows
 
     def companions(self, rows: int, width: int) -> Tensor:
         recorded = _next(self._companions, "companions")
-        if (rows, width) != (len(recorded) + self._gained, recorded.shape[1]):
-            raise Diverged("the companions are not one for each sampled record")
-        return torch.cat([super().companions(max(self._gained, 0), width), recorded[max(-self._gained, 0) :]])
+        if width != recorded.shape[1]:
+            raise Diverged("the companions changed their width")
+        gained = rows - len(recorded)
+        return torch.cat([super().companions(max(gained, 0), width), recorded[max(-gained, 0) :]])
 
     def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
         step = _next(self._steps, f"the mechanism {mechanism.name!r}")

@@ -1,0 +1,147 @@
+"""The audit passes the real code and catches planted bugs. Keys come from a counter, so runs repeat."""
+
+import sys
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from dpvger.audit import processes, running
+from dpvger.audit.canary import mu_lower_bound
+from dpvger.audit.cases import DATA, all_cases
+from dpvger.audit.finding import Finding
+from dpvger.audit.running import audit_case, audit_encoders
+from dpvger.data.encoders.settings import EncoderSettings
+from dpvger.generators.kinds import KINDS
+from tests import planted
+from tests.commands import run_here
+
+CASES = {case.name: case for case in all_cases()}
+TABLE, IMAGES = "gaussian, table", "gaussian, pixels"
+GAN, GROUPS, OPACUS = "dp-gan, table", "dp-gan, public data, pixels", "dp-gan, standard loss, dct"
+TOO_FAR, BYTES = "times its sensitivity", "released bytes changed"
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    planted.repeating_keys(monkeypatch)
+
+
+def test_the_command_passes_the_gaussian_generator_with_every_encoder(capsys):
+    assert run_here("dpvger.audit", "--generator", "gaussian", "--trials", 500) == 0
+    screen = capsys.readouterr().out
+    for expected in (*(f"gaussian, {encoder}" for encoder in DATA), "canary", "two processes", "no proof"):
+        assert expected in screen
+    assert "FAILED" not in screen
+    assert float(screen.split("at most")[-1].split()[0]) < 1e-10
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("gaussian")])
+def test_other_generators_pass(name):
+    case = CASES[name]
+    findings = list(audit_case(replace(case, counts=case.counts[-1:]), trials=30))
+    assert len(findings) >= 2
+    assert [each for each in findings if not each.passed] == []
+
+
+def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
+    encoders = {each.model_fields["kind"].default for each in get_args(get_args(EncoderSettings)[0])}
+    for kind in KINDS:
+        audited = {case.encoder for case in CASES.values() if case.generator["kind"] == kind}
+        assert audited == encoders - {"pretrained"}
+
+
+@pytest.mark.parametrize(
+    ("bug", "case", "check", "evidence", "trials"),
+    [
+        (planted.no_clipping, TABLE, "replay", TOO_FAR, 0),
+        (planted.no_clipping, GAN, "replay", TOO_FAR, 0),
+        (planted.no_clipping, OPACUS, "replay", TOO_FAR, 0),
+        (planted.halved_noise, TABLE, "noise scale", "count 0.", 100),
+        (planted.halved_noise, TABLE, "canary", "guesses right", 600),
+        (planted.halved_noise, GAN, "noise scale", "critic 0.", 10),
+        (planted.exact_count, TABLE, "replay", "", 0),
+        (planted.exact_count, GAN, "replay", BYTES, 0),
+        (planted.exact_divisor, TABLE, "replay", BYTES, 0),
+        (planted.exact_batch_size_as_divisor, GAN, "replay", "", 0),
+        (planted.exact_mean_for_centring, IMAGES, "replay", TOO_FAR, 0),
+        (planted.unsplit_budget, TABLE, "receipt", "costs", 0),
+        (planted.unsplit_budget_that_the_account_misses, TABLE, "canary", "guesses right", 1000),
+        (planted.noise_reused_across_labels, TABLE, "independence", "labels", 100),
+        (planted.noise_reused_across_releases, TABLE, "independence", "releases", 100),
+        (planted.noise_reused_across_entries, TABLE, "independence", "entries", 150),
+        (planted.one_entry_without_noise, GAN, "noise scale", "critic 0.9", 10),
+        (planted.float32_noise_without_rounding, TABLE, "grid", "count", 10),
+        (planted.float32_noise_without_rounding, TABLE, "count from low bits", "100.0%", 100),
+        (planted.patient_counted_twice, TABLE, "replay", "a patient with rows of a and a", 0),
+        (planted.patient_counted_once_for_each_label, TABLE, "replay", "two labels", 0),
+        (planted.absent_label_left_out, TABLE, "replay", "another label", 0),
+        (planted.clip_groups_charged_separately, GROUPS, "replay", "outside its sample", 0),
+        (planted.clip_groups_charged_as_one_group, GROUPS, "replay", TOO_FAR, 0),
+        (planted.penalty_outside_the_clip, GAN, "replay", TOO_FAR, 0),
+        (planted.fakes_paired_by_position, GAN, "replay", TOO_FAR, 0),
+        (planted.steps_from_the_exact_count, "dp-gan, own schedule, table", "replay", "its settings", 0),
+        (planted.sampling_above_the_stated_rate, GAN, "sampling", "overall", 20),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_a_planted_bug_is_caught(monkeypatch, bug, case, check, evidence, trials):
+    bug(monkeypatch)
+    case = CASES[case]
+    if check != "replay":  # Spares the work of the checks that come before.
+        monkeypatch.setattr(running, "check_replay", lambda case: Finding("", "", True, ""))
+        case = replace(case, noise=check not in ("canary", "count from low bits"))
+    found = next(each for each in audit_case(case, trials) if each.check == check)
+    assert not found.passed
+    assert evidence in found.evidence
+    assert "Error" not in found.evidence  # A bug that only crashes shows nothing about the audit.
+
+
+def test_a_record_that_makes_the_fit_fail_is_caught(monkeypatch):
+    planted.a_record_that_fails_the_fit(monkeypatch)
+    found = next(audit_case(CASES[TABLE], 0))
+    assert not found.passed
+    assert "FloatingPointError" in found.evidence
+
+
+def test_an_encoder_that_looks_at_other_rows_is_caught(monkeypatch):
+    planted.encoder_scaled_by_its_batch(monkeypatch)
+    findings = list(audit_encoders(all_cases()))
+    assert [(each.subject, each.passed) for each in findings] == [(encoder, False) for encoder in DATA]
+    assert all("other rows moved" in each.evidence for each in findings)
+
+
+def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, capsys):
+    program = (
+        "import itertools, os; from dpvger.audit.processes import write_noise; numbers = itertools.count(); "
+        "os.urandom = lambda size: next(numbers).to_bytes(size); write_noise()"
+    )
+    monkeypatch.setattr(processes, "COMMAND", [sys.executable, "-c", program])
+    monkeypatch.setattr("dpvger.audit.cases.all_cases", lambda device: [])
+    assert run_here("dpvger.audit") == 1
+    screen = capsys.readouterr().out
+    assert "z across processes" in screen
+    assert "1 of 1 checks FAILED" in screen
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        (["--generator", "gausian"], "Did you mean 'gaussian'?"),
+        (["--trials", "20"], "500"),
+        (["--device", "abacus"], "Use auto, cpu"),
+    ],
+)
+def test_bad_options_are_refused(capsys, arguments, remedy):
+    assert run_here("dpvger.audit", *arguments) == 2
+    assert remedy in capsys.readouterr().err
+
+
+def test_the_bound_on_mu_holds_at_its_level_and_closes_in():
+    """For the best test between two normal distributions that are 2 apart."""
+    errors = np.random.default_rng(0).binomial(300, stats.norm.cdf(-1), (2000, 2))
+    assert np.mean([mu_lower_bound(each, 300, level=0.05) > 2 for each in errors]) < 0.05
+    assert 1.99 < mu_lower_bound([round(stats.norm.cdf(-1) * 10**7)] * 2, 10**7) < 2
+    assert mu_lower_bound([0, 300], 300) == 0
