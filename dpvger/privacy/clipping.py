@@ -11,6 +11,6 @@ def clip_rows(rows: Tensor, bound: float) -> Tensor:
     """
     rows = rows.double()
     norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    clipped = rows * (bound / norms.clamp(min=bound))
+    clipped: Tensor = rows * (bound / norms.clamp(min=bound))
     clipped[~norms.isfinite().squeeze(1)] = 0
     return clipped
