@@ -2,12 +2,18 @@
 
 import os
 import runpy
+import shutil
 import signal
+import subprocess
 import sys
 import time
 import warnings
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 from dpvger import stopping
 
@@ -49,3 +55,28 @@ def wait_until(condition, seconds=180):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return value
+
+
+@cache
+def loopback_only():
+    """A prefix that runs a command in a network namespace of its own, or None where that is not allowed."""
+    prefix = [
+        "unshare",
+        "-n" if os.geteuid() == 0 else "-rn",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "sh",
+    ]
+    works = shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    return prefix if works else None
+
+
+def alive(processes):
+    """Those that still run. A zombie has ended, even if nobody has collected it yet."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found

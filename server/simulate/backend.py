@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
-
 from dpvger.devices import CPU, pick_device
 from dpvger.errors import InputError
 from dpvger.fit_job import FitJob
@@ -41,7 +39,6 @@ class LocalBackend:
     slots = 1
 
     def __init__(self, wanted: dict[str, Resources]) -> None:
-        check_gpus(wanted, torch.cuda.device_count())
         self._wanted = wanted
 
     def start(self, job: FitJob) -> Fit:

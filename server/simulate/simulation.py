@@ -1,7 +1,7 @@
 """Runs a scenario to its end, or resumes it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -18,19 +18,23 @@ from server.simulate.consortium import Consortium
 from server.simulate.ray_backend import RayBackend
 from server.simulate.ray_session import joined_ray, private_ray
 from server.simulate.run_folder import RunFolder, identity_of, open_run
-from server.simulate.scenario import Scenario
+from server.simulate.scenario import Resources, Scenario
 from server.simulate.sources import Stream
 from server.trainer import Trainer
 
 
-@contextmanager
-def backend_for(scenario: Scenario, kind: str = "local", address: str | None = None) -> Iterator[Backend]:
+def backend_for(
+    scenario: Scenario, kind: str = "local", address: str | None = None
+) -> AbstractContextManager[Backend]:
+    """Refuses a missing GPU at once. Nothing starts until the result is entered."""
     wanted = {site.name: site.resources or scenario.resources for site in scenario.sites}
-    if kind == "local":
-        yield LocalBackend(wanted)
-        return
     if address is None:
         check_gpus(wanted, torch.cuda.device_count())
+    return nullcontext(LocalBackend(wanted)) if kind == "local" else _on_ray(wanted, address)
+
+
+@contextmanager
+def _on_ray(wanted: dict[str, Resources], address: str | None) -> Iterator[Backend]:
     with joined_ray(address) if address else private_ray(torch.cuda.device_count()) as ray:
         yield RayBackend(ray, wanted)
 
