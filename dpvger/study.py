@@ -57,7 +57,8 @@ def disagreement(ours: dict[str, Any], theirs: Any) -> str | None:
     if not isinstance(theirs, dict) or not isinstance(theirs.get("labels"), list):
         return "labels"
     shared = min(len(ours["labels"]), len(theirs["labels"]))
-    return first_difference(*({**terms, "labels": terms["labels"][:shared]} for terms in (ours, theirs)))
+    ours, theirs = ({**terms, "labels": terms["labels"][:shared]} for terms in (ours, theirs))
+    return first_difference(ours, theirs)
 
 
 def first_difference(ours: Any, theirs: Any, place: str = "") -> str | None:

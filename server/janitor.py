@@ -29,7 +29,8 @@ def janitor() -> Iterator[tuple[Path, dict[str, str]]]:
     command = [sys.executable, "-P", __file__, mark, scratch]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
-        yield Path(scratch), {MARK: mark}
+        # A process that sets its title overwrites its environment, and so the mark, unless told not to.
+        yield Path(scratch), {MARK: mark, "SPT_NOENV": "1"}
 
 
 def _marked(mark: str) -> list[psutil.Process]:

@@ -45,7 +45,7 @@ class Prediction:
         """Predictive entropy, from 0 (certain) to 1 (all labels equally likely)."""
         logs = np.log(self.probabilities.clip(min=1e-30))
         entropy: Array = -(self.probabilities * logs).sum(1) / math.log(len(self.labels))
-        return entropy.clip(0, 1) + 0.0
+        return np.abs(entropy).clip(max=1)
 
 
 class _Header(Settings):

@@ -19,6 +19,8 @@ from server.janitor import janitor
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 _SETTINGS = {
+    # Without this, Ray aims a socket at a public address to find its own, and listens beyond loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_DISABLE_IMPORT_WARNING": "1",
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
@@ -28,8 +30,7 @@ _SETTINGS = {
 @contextmanager
 def private_ray(gpus: int) -> Iterator[ModuleType]:
     """A Ray of our own, which talks to nothing but loopback and leaves nothing behind."""
-    # Without this, Ray aims a socket at a public address to find its own, and listens beyond loopback.
-    os.environ.update(_SETTINGS, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.update(_SETTINGS)
     import ray
 
     with janitor() as (scratch, mark):
@@ -61,8 +62,6 @@ def joined_ray(address: str) -> Iterator[ModuleType]:
             "printed, from a machine of that cluster."
         ) from None
     os.environ.update(_SETTINGS)
-    if host in ("127.0.0.1", "localhost"):
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
     try:

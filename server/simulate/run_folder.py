@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -47,16 +47,17 @@ class RunFolder:
 
 def default_folder(identity: Json) -> Path:
     """runs/NAME, unless another scenario has it; then runs/NAME-2, and so on."""
-    for number in count(1):
-        path = Path("runs") / (identity["name"] + (f"-{number}" if number > 1 else ""))
-        try:
-            _stored_rounds(path, identity)
-        except InputError:
-            if not Path("runs").is_dir():
-                raise
-        else:
-            return path
-    raise AssertionError
+    first = Path("runs", identity["name"])
+    paths = chain([first], (first.with_name(f"{first.name}-{number}") for number in count(2)))
+    return next(path for path in paths if _is_free(path, identity))
+
+
+def _is_free(path: Path, identity: Json) -> bool:
+    try:
+        _stored_rounds(path, identity)
+    except InputError:
+        return False
+    return True
 
 
 @contextmanager
