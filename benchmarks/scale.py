@@ -115,7 +115,8 @@ def cores(steps: int = 300) -> None:
 
 def idle() -> None:
     """A round at a site with records, at one that owes an empty release, and at one that owes nothing."""
-    listed = "[{name: busy, share: 0.5}, {name: empty, share: 0}, {name: idle, share: 0, retention: 9, release_every: 9}]"
+    waiting = "{name: idle, share: 0, retention: 9, release_every: 9}"
+    listed = f"[{{name: busy, share: 0.5}}, {{name: empty, share: 0}}, {waiting}]"
     with consortium("local", f"sites={listed}") as opened:
         seconds: dict[str, list[float]] = {site.setup.policy.name: [] for site in opened.sites}
         arrivals = mnist(f"sites={listed}")[1].arrivals
