@@ -1,0 +1,88 @@
+"""The data sets that a scenario can name. docs/data.md has their credits and licences."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class File:
+    """`sha256` covers the unpacked bytes, so a copy may be gzipped or not.
+
+    With `columns`, it covers just those columns' cells, for a table whose copies differ in spelling.
+    `aliases` are other names of such copies. A `url` that ends in .zip holds the file under its `name`.
+    """
+
+    name: str
+    url: str
+    sha256: str
+    aliases: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """`installed` is where a package puts the files. `test_every` fixes a published table's test split."""
+
+    files: tuple[File, ...]
+    labels: tuple[str, ...] | None = None
+    installed: Path | None = None
+    test_every: int | None = None
+
+
+_TEN = tuple("0123456789")
+_UCI = "https://archive.ics.uci.edu"
+_FASHION = {
+    "train-images-idx3-ubyte.gz": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+    "train-labels-idx1-ubyte.gz": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+    "t10k-images-idx3-ubyte.gz": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+    "t10k-labels-idx1-ubyte.gz": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+}
+_HEART = {
+    "cleveland": "a74b7efa387bc9d108d7d0115d831fe9b414b29ae7124f331b622b4efa0427c8",
+    "hungarian": "d1ad108f785768cd3d7e82dc522e6f5a61eea93cccfb3a46ee8076f73fc3d796",
+    "switzerland": "834a405ccf5b66ab4056bb77794adc8df0b7125186454c0a1d002d33c6c3b314",
+    "va": "e7c93d8d0d2acdadfa4c5e8de768e2191e7f618b952e29623f1f0d5949ff6b8f",
+}
+
+_MNIST = File("mnist.npz", "", "39b9b1ffaa0ba4d8995a616551f0966941fe02a3fe79ba4a9db7373db16d53ad")
+_PNEUMONIA = File(
+    "pneumoniamnist.npz",
+    "https://zenodo.org/records/10519652/files/pneumoniamnist.npz?download=1",
+    "e1792d3f03751cb101e99f19a63b3c1941436c988665f47853417b05be250cd8",
+)
+_STROKE = File(
+    "IST_corrected.csv",
+    "https://datashare.ed.ac.uk/bitstream/handle/10283/124/IST_corrected.csv",
+    "43ef78aaa888cefdf9f41f7521ebb016ee1b7f7ad63691cdd40a85ada9dd7b95",
+    aliases=("IST.csv",),
+    columns=(
+        *("AGE", "RSBP", "RDELAY", "RCONSC", "SEX", "RATRIAL", "RVISINF", "STYPE", "COUNTRY", "OCCODE"),
+        *(f"RDEF{number}" for number in range(1, 9)),
+    ),
+)
+_DIABETES = File(
+    "diabetic_data.csv",
+    f"{_UCI}/static/public/296/diabetes+130-us+hospitals+for+years+1999-2008.zip",
+    "0689e7ec031237dc63031b938805c48377748761a3b26acab621567afa24df97",
+)
+
+
+def _fashion(name: str) -> File:
+    url = f"https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/{name}"
+    return File(name, url, _FASHION[name])
+
+
+def _heart(site: str) -> File:
+    name = f"processed.{site}.data"
+    url = f"{_UCI}/ml/machine-learning-databases/heart-disease/{name}"
+    return File(f"heart_disease/{name}", url, _HEART[site], aliases=(name,))
+
+
+DATA_SETS = {
+    "mnist": DataSet((_MNIST,), _TEN, Path(__file__).parent / "embedded"),
+    "fashion_mnist": DataSet(tuple(map(_fashion, _FASHION)), _TEN, Path("/usr/share/datasets/fashion-mnist")),
+    "pneumoniamnist": DataSet((_PNEUMONIA,), ("0", "1")),
+    "stroke_trial": DataSet((_STROKE,), test_every=5),
+    "diabetes": DataSet((_DIABETES,)),
+    **{f"heart_disease/{site}": DataSet((_heart(site),)) for site in _HEART},
+}

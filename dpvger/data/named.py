@@ -1,0 +1,120 @@
+"""Finds a named data set on this machine, or downloads it. Every use verifies its checksums."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from dpvger.console import say
+from dpvger.data.catalogue import DataSet, File
+from dpvger.data.readers import limits
+from dpvger.data.readers.chunks import Request
+from dpvger.data.readers.delimited import read_delimited
+from dpvger.data.schema import Schema
+from dpvger.errors import InputError
+
+VARIABLE = "DPVGER_DATA_DIR"
+TIMEOUT_SECONDS = 20
+
+
+def own_folder() -> Path | None:
+    return Path(given).expanduser() if (given := os.environ.get(VARIABLE)) else None
+
+
+def _cache() -> Path:
+    import pooch
+
+    return Path(pooch.os_cache("dpvger"))
+
+
+def _folders(data_set: DataSet) -> Iterator[Path]:
+    yield from filter(None, (own_folder(), data_set.installed))
+    yield _cache()
+
+
+def _copy_in(folder: Path, file: File) -> Path | None:
+    stems = [name.removesuffix(".gz") for name in (file.name, *file.aliases)]
+    paths = (folder / (stem + suffix) for stem in stems for suffix in ("", ".gz"))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def local_folder(data_set: DataSet) -> Path | None:
+    """The first place that has all the files. Never downloads."""
+    whole = (it for it in _folders(data_set) if all(_copy_in(it, file) for file in data_set.files))
+    return next(whole, None)
+
+
+def fetch(data_set: DataSet) -> Path:
+    """The data set's one file, or the folder of its several."""
+    folder = local_folder(data_set)
+    if folder is None:
+        own = own_folder()
+        folder = own if own and (not own.exists() or os.access(own, os.W_OK)) else _cache()
+    paths = []
+    for file in data_set.files:
+        path = _copy_in(folder, file)
+        if path and checksum(path, file) != file.sha256:
+            raise InputError(
+                f"{path}: does not match the data set's checksum. Remove it to download a fresh copy; "
+                "or, to use it as it is, give its path as `data.source`."
+            )
+        paths.append(path or _download(file, folder / file.name))
+    return paths[0] if len(paths) == 1 else folder
+
+
+def checksum(path: Path, file: File) -> str:
+    """Empty for a file that cannot be read."""
+    digest = hashlib.sha256()
+    try:
+        if file.columns:
+            request = Request(Schema.model_construct(), labelled=False, extra=file.columns)
+            for chunk in read_delimited(path, request):
+                for row in zip(*chunk.cells.values(), strict=True):
+                    digest.update(",".join(row).encode() + b"\n")
+        else:
+            with limits.decoding(path, "the data set"), limits.open_unpacked(path) as stream:
+                while block := stream.read(1 << 20):
+                    digest.update(block)
+                    limits.check_size(path, stream.tell())
+    except InputError:
+        return ""
+    return digest.hexdigest()
+
+
+def _download(file: File, target: Path) -> Path:
+    import pooch
+
+    zipped = file.url.endswith(".zip")
+    by_hand = (
+        f"Get {f'{target.name} out of ' if zipped else ''}{file.url} on any machine and save it as {target}, "
+        f"or as {file.name} in a folder that {VARIABLE} names."
+    )
+    say(f"Downloading {file.url}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as scratch:
+            fresh = Path(scratch) / "download"
+            pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)(file.url, str(fresh), None)
+            fresh = _unzipped(fresh, target.name) if zipped else fresh
+            if checksum(fresh, file) != file.sha256:
+                raise InputError(
+                    f"{file.url}: the download does not match the data set's checksum, and was discarded. "
+                    "Try again; or get the file yourself and give its path as `data.source`."
+                )
+            return fresh.replace(target)
+    except (OSError, zipfile.BadZipFile) as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise InputError(
+            f"{target.name}: is not here and could not be downloaded ({cause}). {by_hand}"
+        ) from None
+
+
+def _unzipped(path: Path, name: str) -> Path:
+    limits.check_archive(path, limits.MAX_BYTES)
+    with zipfile.ZipFile(path) as archive, path.with_name("member").open("wb") as out:
+        for member in [each for each in archive.namelist() if Path(each).name == name][:1]:
+            shutil.copyfileobj(archive.open(member), out)
+    return path.with_name("member")
