@@ -2,6 +2,7 @@
 
 from dpvger.data.encoders.base import Encoder
 from dpvger.data.encoders.images import Dct, Gradients, Pixels
+from dpvger.data.encoders.pretrained import Pretrained
 from dpvger.data.encoders.table import Table
 from dpvger.study import Study
 
@@ -11,6 +12,8 @@ def encoder_of(study: Study) -> Encoder:
     shape = study.data.image
     if shape is None:
         return Table(study.data.columns)
+    if study.encoder.kind == "pretrained":
+        return Pretrained(study.encoder)
     if study.encoder.kind == "gradients":
         return Gradients(shape)
     return Dct(shape) if study.encoder.kind == "dct" else Pixels(shape)

@@ -23,8 +23,18 @@ class TableSettings(Settings):
     kind: Literal["table"] = "table"
 
 
+class PretrainedSettings(Settings):
+    """`model` is a hub name or a folder. It sees images at `side` pixels; `dimension` values are kept."""
+
+    kind: Literal["pretrained"] = "pretrained"
+    model: str = Field(default="facebook/dinov2-small", min_length=1, max_length=500)
+    revision: str | None = None
+    side: int = Field(default=224, ge=14, le=1024)
+    dimension: int = Field(default=128, ge=2, le=1024)
+
+
 EncoderSettings = Annotated[
-    GradientsSettings | DctSettings | PixelsSettings | TableSettings,
+    GradientsSettings | DctSettings | PixelsSettings | TableSettings | PretrainedSettings,
     Field(discriminator="kind"),
     BeforeValidator(kind_alone),
 ]
