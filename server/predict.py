@@ -10,20 +10,27 @@ from dpvger import console
 
 def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, or a model file.")],
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="The records.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A table, an .npz or IDX file, an image, or a folder.")
+    ],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where to write.")],
+    keep: Annotated[
+        list[str] | None,
+        typer.Option("--id", metavar="COLUMN", help="Copy this column too, besides the study's id columns."),
+    ] = None,
 ) -> None:
     """Writes a row per input row, in order: prediction, p_<label> for each label, and uncertainty."""
-    import numpy as np
-    import pandas as pd
-
+    from dpvger.data.predictions import write_predictions
     from dpvger.learning.model import load_model
 
-    with np.load(source) as file:
-        result = load_model(run).predict(file["test_images" if "test_images" in file else "images"])
-    table = pd.DataFrame(result.probabilities, columns=[f"p_{label}" for label in result.labels])
-    table.insert(0, "prediction", result.predictions)
-    table.assign(uncertainty=result.uncertainty).to_csv(out, index=False)
+    model = load_model(run)
+    if not model.private:
+        console.say("Warning: this model is NOT PRIVATE: its run seeded the noise with --reproducible.")
+    with console.working("Predicting"):
+        rows, notes = write_predictions(model, source, out, keep or ())
+    for note in notes:
+        console.say(note)
+    console.show(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from dpvger.errors import InputError
 from dpvger.files import Array
 
 DROPPED = "dropped: "
-MAX_PLACES = 5
+MAX_PLACES = 3
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,25 @@ class Reading:
 
     Its keys never quote a value from the file; those of dropped rows start with DROPPED. `places` gives the
     first few lines or files of each cause. A file's name may be a patient's: show `places`, never log it.
-    `extras` holds the text of further columns. Where rows keep their places, `usable` marks the good ones.
+    `extras` holds the text of further columns, and `rows` the positions in the input of the usable records.
     """
 
     records: Records
     tally: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=dict, repr=False)
     extras: dict[str, Array] = field(default_factory=dict, repr=False)
-    usable: Array | None = field(default=None, repr=False)
+    rows: Array = field(default_factory=lambda: np.zeros(0, np.int64), repr=False)
 
     @property
     def dropped(self) -> int:
         return sum(count for cause, count in self.tally.items() if cause.startswith(DROPPED))
 
 
-def read_records(path: Path, schema: Schema, part: str = "train", extra: Sequence[str] = ()) -> Reading:
+def read_records(
+    path: Path, schema: Schema, part: str = "train", extra: Sequence[str] = (), optional: Sequence[str] = ()
+) -> Reading:
     """Labelled records, with ids if the schema names any. `part` picks among a source's splits."""
-    return _read(path, Request(schema, part, extra=tuple(extra)))
+    return _read(path, Request(schema, part, True, tuple(extra), tuple(optional)))
 
 
 def read_unlabelled(
@@ -95,7 +97,7 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
     if has_ids and records.ids is None:
         records = Records(records.values, records.labels, np.zeros(0, str))
     columns = {name: np.concatenate(texts) for name, texts in extras.items()}
-    return Reading(records, tally, places, columns, None if request.labelled else np.concatenate(usable))
+    return Reading(records, tally, places, columns, np.flatnonzero(np.concatenate(usable)))
 
 
 class _Rows:
@@ -160,3 +162,23 @@ class _Rows:
 def column_cause(name: str, remark: str) -> str:
     """The tally's key for one of `cells.REMARKS` in a column."""
     return f"column {name}: {remark}"
+
+
+def rows_in_words(count: int) -> str:
+    return f"{count:,} {'row' if count == 1 else 'rows'}"
+
+
+def where(reading: Reading, cause: str) -> str:
+    places = reading.places.get(cause, [])
+    return ", ".join(places) + (", ..." if reading.tally[cause] > len(places) else "")
+
+
+def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[str]:
+    """For the screen, a line per cause. Cells that were missing anyway have not been changed."""
+    notes = []
+    for cause, count in sorted(reading.tally.items(), key=lambda item: not item[0].startswith(DROPPED)):
+        if not cause.endswith(f": {cells.MISSING}"):
+            verb = f"{dropped} " if cause.startswith(DROPPED) else ""
+            text = cause.removeprefix(DROPPED)
+            notes.append(f"{source}: {verb}{rows_in_words(count)}: {text} ({where(reading, cause)})")
+    return notes
