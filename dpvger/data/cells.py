@@ -86,6 +86,7 @@ def _numeric(codes: dict[str, float]) -> dict[float, float]:
 def read_column(cells: Cells, column: Column, numbers: Numbers) -> tuple[Array, Array]:
     """The column of `Records.values`, and each cell's position in REMARKS."""
     if column.values is None:
+        assert column.min is not None
         values, remarks = numbers.read(cells, column)
         clamped = values.clip(column.min, column.max)
         return clamped, np.where((clamped != values) & ~np.isnan(values), _CODE[CLAMPED], remarks)

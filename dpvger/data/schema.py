@@ -169,9 +169,9 @@ class Schema(Settings):
         for key, conditions in (("keep", self.keep), ("drop", self.drop)):
             if conditions and not self.columns:
                 raise problem_at(key, "is for tables. Leave the unwanted images out of the folder or file.")
-            if name := next((name for name in conditions if name_key(name) in ids), None):
+            if named := [name for name in conditions if name_key(name) in ids]:
                 raise problem_at(
-                    f"{key}.{name}", "would publish ids, as a study is public. Filter the export instead."
+                    f"{key}.{named[0]}", "would publish ids, as a study is public. Filter the export instead."
                 )
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise problem_at("pixel_range", "should be [black, white], the lower value first.")
@@ -189,8 +189,8 @@ class Schema(Settings):
 
     def meaning(self) -> dict[str, Any]:
         """What fixes the meaning of a vector. How files spell things is left out, and so are the labels."""
-        columns = {
-            name: list(column.categories) or [column.min, column.max, column.typical]
+        columns: dict[str, list[Any]] = {
+            name: [*(column.categories or (column.min, column.max, column.typical))]
             for name, column in self.columns.items()
         }
         image = self.image and [self.image.height, self.image.width, self.image.channels]

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from dpvger.data.encoders.settings import EncoderSettings
-from dpvger.data.schema import Schema
+from dpvger.data.schema import Texts
+from dpvger.data.source import Data
 from dpvger.errors import InputError, suggest
 from dpvger.generators.settings import GaussianSettings, GeneratorSettings
 from dpvger.learning.settings import ClassifierSettings
@@ -15,29 +16,10 @@ from dpvger.privacy.budget import Budget
 from dpvger.settings import Name, Settings, problem_at
 from dpvger.timetable import Timetable
 from dpvger.yaml_file import load_settings
+from server.simulate.rounds import MAX_ROUNDS, Calendar, Round, check_apart, check_rounds
 from sites.policy import Keeping, Policy
 
-MAX_ROUNDS = 10_000
 MAX_SITES = 1000
-
-
-class Data(Schema):
-    source: str
-    test_share: float = Field(default=0.2, gt=0, lt=1)
-    public_share: float = Field(default=0.0, ge=0, lt=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _named_defaults(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("source") == "mnist":
-            return {"labels": list(range(10)), **given}
-        return given
-
-
-class Round(Settings):
-    """Without `labels`, all of them arrive."""
-
-    labels: tuple[str, ...] | None = None
 
 
 class Resources(Settings):
@@ -55,13 +37,23 @@ class Resources(Settings):
 
 
 class SiteSettings(Keeping):
-    """Sites without a `share` divide evenly what the others leave."""
+    """A site gets a `share` of the data, the rows with its `values` in the site column, or its own `source`.
+
+    Sites without a `share` divide evenly what the others leave.
+    """
 
     share: float | None = Field(default=None, ge=0, le=1)
+    values: Texts | None = None
+    source: str | None = Field(default=None, min_length=1)
     offline: tuple[Annotated[int, Field(ge=1)], ...] = ()
     privacy: Budget | None = None
     generator: GeneratorSettings | None = None
     resources: Resources | None = None
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        """The values of `data.site_column` that stand for this site."""
+        return (self.name,) if self.values is None else self.values
 
 
 def _how_many(given: Any, most: int) -> int | None:
@@ -73,6 +65,8 @@ def _how_many(given: Any, most: int) -> int | None:
 
 
 def _rounds(given: Any) -> Any:
+    if isinstance(given, dict):
+        return Calendar.model_validate(given).rounds()
     return [{}] * count if (count := _how_many(given, MAX_ROUNDS)) else given
 
 
@@ -122,6 +116,26 @@ class Scenario(Settings):
             raise problem_at(
                 "sites", f"the shares add up to {total:g}. Lower a `share` until they make 1 or less."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_deal(self) -> Self:
+        data = self.data
+        for index, site in enumerate(self.sites):
+            if bool(site.source) == bool(data.source):
+                key = f"sites.{index}.source" if any(each.source for each in self.sites) else "data.source"
+                cause = "is set beside `data.source`" if site.source else "is missing"
+                raise problem_at(key, f"{cause}. Give either `data.source`, or a `source` for every site.")
+            if site.source and data.site_column:
+                raise problem_at("data.site_column", "is set, but each site has a `source`. Remove it.")
+            if site.share is not None and (site.source or data.site_column):
+                way = "its `source`" if site.source else "`data.site_column`"
+                raise problem_at(f"sites.{index}.share", f"is set, but {way} decides its records. Remove it.")
+            if site.values is not None and not data.site_column:
+                raise problem_at(f"sites.{index}.values", "needs `data.site_column`. Name that column.")
+        if data.site_column:
+            check_apart("sites", [site.takes for site in self.sites])
+        check_rounds(self.rounds, data.round_column)
         return self
 
     @property

@@ -94,8 +94,7 @@ def _encoding(start: bytes, pinned: str | None) -> str:
         return marked
     if pinned and codecs.lookup(pinned).name not in ("utf-16", "utf-32"):
         return pinned
-    zeros = [byte == 0 for byte in start]
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(tuple(zeros), "utf-8")
+    return "utf-16-le" if start[1::2] == b"\0\0" else "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
 
 
 def split_rows(lines: Iterable[Line], delimiter: str, width: int = 0, below: int = 0) -> Iterator[Row]:

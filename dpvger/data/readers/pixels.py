@@ -55,10 +55,10 @@ def conformed(images: Array, schema: Schema, span: tuple[float, float] | None = 
     if images.shape[1:] == (shape.height, shape.width, shape.channels) and images.dtype == depth and not span:
         return images, np.zeros(len(images), bool)
     scaled = _scaled(images, span)
-    clamped = ~((scaled >= 0) & (scaled <= 1)).all((1, 2, 3))
+    clamped = np.asarray(~((scaled >= 0) & (scaled <= 1)).all((1, 2, 3)))
     scaled = np.nan_to_num(scaled, copy=False).clip(0, 1, out=scaled)
     if scaled.shape[3] > shape.channels:
-        scaled = sum(scaled[..., index, None] * weight for index, weight in enumerate(_LUMA))
+        scaled = (scaled * _LUMA).sum(3, keepdims=True)
     planes = np.ascontiguousarray(scaled.transpose(0, 3, 1, 2))
     if planes.shape[2:] != (shape.height, shape.width):
         planes = _weights(planes.shape[2], shape.height) @ planes @ _weights(planes.shape[3], shape.width).T
@@ -87,4 +87,5 @@ def _weights(given: int, wanted: int) -> Array:
     centres = (np.arange(wanted, dtype=np.float32) + 0.5) * given / wanted
     distances = abs(np.arange(given, dtype=np.float32) + 0.5 - centres[:, None]) / max(1, given / wanted)
     weights: Array = (1 - distances).clip(min=0)
-    return weights / weights.sum(1, keepdims=True)  # type: ignore[no-any-return]
+    weights /= weights.sum(1, keepdims=True)
+    return weights
