@@ -11,6 +11,7 @@ from dpvger.devices import pick_device
 from server import results
 from server.app import server_app
 from server.library import Library
+from server.report import write_report
 from server.results import Json
 from server.scoring import Scorer
 from server.simulate.backend import Backend, LocalBackend, check_gpus
@@ -63,6 +64,7 @@ def simulate(
             consortium.finish()
             outcome = host.results()
         results.write_json(out / results.FILE, outcome)
+        write_report(out, outcome, host.library, host.scorer)
     return outcome
 
 

@@ -1,11 +1,13 @@
 """What a finished simulation prints."""
 
-from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
 from dpvger.console import show, show_table
+from server import report
+from server.figures import counted, decimal, exact, percent, ranges
 from server.results import Json
+
+MOST_SITES = 20
 
 
 def show_results(results: Json, out: Path) -> None:
@@ -16,46 +18,33 @@ def show_results(results: Json, out: Path) -> None:
                 each["round"],
                 len(each["seen"]),
                 each["releases"],
-                _as(each["accuracy"], ".1%"),
-                _as(each["auc"], ".3f"),
+                percent(each["accuracy"]),
+                decimal(each["auc"]),
             ]
             for each in results["rounds"]
         ),
     )
+    # Where the list is cut, the sites that spend most stay on it.
+    sites = sorted(results["sites"].items(), key=lambda pair: -pair[1]["epsilon"])
     show_table(
         ["Site", "Epsilon", "Delta", "Per", "Released in rounds", "Records deleted"],
-        (_site_row(name, site) for name, site in results["sites"].items()),
+        (_site_row(name, site) for name, site in sites[:MOST_SITES]),
     )
+    if rest := sites[MOST_SITES:]:
+        show(f"The report lists {counted(len(rest), 'more site')}, none with a larger epsilon.")
     final = results["final"]
     show(
-        f"\nFinal accuracy {_as(final['accuracy'], '.1%')}, calibration error {_as(final['ece'], '.3f')}, "
-        f"forgetting {_as(final['forgetting'], '.1%')}."
+        f"\nFinal accuracy {percent(final['accuracy'])}, calibration error {decimal(final['ece'])}, "
+        f"forgetting {percent(final['forgetting'])}."
     )
     if results["private"]:
         show("The releases and the model are private; the scores and counts above are not.")
     else:
         show("NOT PRIVATE: --reproducible seeded the noise, so no epsilon above holds.")
     show(f"The results, model and releases are in {out}")
+    show(f"Open the report: {out / report.FILE}")
 
 
 def _site_row(name: str, site: Json) -> list[str]:
-    deleted = f"{site['deleted']:,} of {site['arrived']:,}"
-    return [
-        name,
-        f"{site['epsilon']:g}",
-        f"{site['delta']:g}",
-        site["unit"],
-        _ranges(site["releases"]),
-        deleted,
-    ]
-
-
-def _as(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
-
-
-def _ranges(rounds: Sequence[int]) -> str:
-    runs = (
-        [round for _, round in run] for _, run in groupby(enumerate(rounds), lambda pair: pair[1] - pair[0])
-    )
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    budget = [exact(site["epsilon"]), exact(site["delta"]), site["unit"]]
+    return [name, *budget, ranges(site["releases"]), f"{site['deleted']:,} of {site['arrived']:,}"]

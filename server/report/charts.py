@@ -1,0 +1,77 @@
+"""Line charts, laid out for the SVG in `templates/parts.html`. The browser draws all text, in any script."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+LEFT, RIGHT, TOP, BOTTOM = 48, 288, 10, 170
+MOST_LINES = 8  # As many as the style sheet has colours.
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    ticks: Sequence[tuple[float, str]]
+
+    @classmethod
+    def over(cls, title: str, low: float, high: float, form: str = "g", least_step: float = 0) -> Self:
+        """With up to six ticks at round values between the two ends."""
+        if high <= low:
+            low, high = low - 0.5, high + 0.5
+        step = max(_round_step(high - low), least_step)
+        marks = range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
+        return cls(title, low, high, [(mark * step, format(mark * step, form)) for mark in marks])
+
+    @classmethod
+    def shares(cls, title: str, values: Iterable[float] = (0.0,)) -> Self:
+        """Up to 100%, from a round value under the smallest of `values`."""
+        low = min(0.95, *values)
+        step = _round_step(1 - low)
+        return cls.over(title, math.floor(low / step) * step, 1, ".0%")
+
+    def place(self, value: float, start: int, end: int) -> float:
+        return round(start + (end - start) * (value - self.low) / (self.high - self.low), 1)
+
+
+def _round_step(span: float) -> float:
+    power = 10.0 ** math.floor(math.log10(span / 5))
+    return next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= span * (1 - 1e-9))
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    xs: Sequence[float]
+    ys: Sequence[float]
+    dots: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`diagonal` draws the reference line from corner to corner."""
+
+    title: str
+    x: Axis
+    y: Axis
+    lines: Sequence[Line]
+    diagonal: bool = False
+
+    frame = (LEFT, RIGHT, TOP, BOTTOM)
+
+    def across(self, value: float) -> float:
+        return self.x.place(value, LEFT, RIGHT)
+
+    def up(self, value: float) -> float:
+        return self.y.place(value, BOTTOM, TOP)
+
+    def points(self, line: Line) -> list[tuple[float, float]]:
+        """Without those that fall within half a unit of the one before, which keeps the page small."""
+        kept: list[tuple[float, float]] = []
+        for x, y in zip(line.xs, line.ys, strict=True):
+            point = (self.across(x), self.up(y))
+            if not kept or math.dist(point, kept[-1]) >= 0.5:
+                kept.append(point)
+        return kept

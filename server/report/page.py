@@ -1,0 +1,78 @@
+"""Gathers the parts of the report and fills in the templates."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from markupsafe import Markup
+
+from dpvger.console import plain
+from dpvger.disk import write_atomically
+from server import figures
+from server.library import Library
+from server.report import curves, grids, guarantee, samples
+from server.results import Json
+from server.scoring import Scorer
+
+FILE = "report.html"
+
+
+def write_report(folder: Path, results: Json, library: Library, scorer: Scorer | None = None) -> Path:
+    """Leaves out whatever is not known: a real server has no arrivals, and maybe no scores or releases.
+
+    `scorer` must have scored the final model last.
+    """
+    final, sites = results["final"], results["sites"]
+    page = _templates().get_template("report.html")
+    text = page.render(
+        results=results,
+        final=final if final.get("accuracy") is not None else None,
+        simulated="scenario" in results,
+        study=library.study,
+        written=datetime.now(UTC),
+        held=len(library.replay.releases),
+        unsent=sum(len(set(site["releases"]) - set(library.known(name))) for name, site in sites.items()),
+        timeline=grids.timeline(results),
+        forgetting=grids.forgetting_map(results["rounds"], library.study.labels),
+        by_round=curves.accuracy_by_round(results["rounds"]),
+        tested=scorer and curves.tested(scorer, list(final.get("labels", ()))),
+        replayed=samples.replayed(library.replay),
+        statements=guarantee.statements(sites),
+        overlaps=guarantee.overlaps(sites),
+        settings=_settings(results),
+    )
+    write_atomically(folder / FILE, text.encode())
+    return folder / FILE
+
+
+def _settings(results: Json) -> str:
+    settings = results.get("scenario") or {"study": results["study"], **results.get("settings", {})}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+
+
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("server.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        percent=figures.percent,
+        decimal=figures.decimal,
+        counted=figures.counted,
+        ranges=figures.ranges,
+        at_most=guarantee.at_most,
+        exact=figures.exact,
+        grouped="{:,}".format,
+    )
+    return environment
+
+
+def _as_text(value: Any) -> Any:
+    """Escaping stops markup; this also stops characters that reorder or hide the text around a name."""
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
