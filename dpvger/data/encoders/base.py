@@ -12,7 +12,10 @@ CHUNK_VALUES = 1 << 18
 
 
 class Encoder(ABC):
+    """`bound` is a public length that few vectors exceed. A fit clips to it, so it need not hold."""
+
     dimension: int
+    bound: float = 1.0
 
     def encode(self, values: Array, device: torch.device) -> Tensor:
         """Float32 vectors for `Records.values`, made in chunks. A vector depends on its own row alone."""

@@ -1,7 +1,8 @@
 """From a study to its encoder."""
 
 from dpvger.data.encoders.base import Encoder
-from dpvger.data.encoders.images import Dct, Gradients, Pixels
+from dpvger.data.encoders.gradients import Gradients
+from dpvger.data.encoders.images import Dct, Pixels
 from dpvger.data.encoders.pretrained import Pretrained
 from dpvger.data.encoders.table import Table
 from dpvger.study import Study

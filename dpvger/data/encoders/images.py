@@ -1,14 +1,19 @@
-"""Encoders for images of any size, grey or colour."""
+"""Encoders whose vectors decode to pictures, for images of any size, grey or colour."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dpvger.data.encoders.base import Encoder
+from dpvger.data.encoders.posture import resized, upright
 from dpvger.data.schema import ImageShape
 from dpvger.files import Array
+
+DCT_SIDE = 32
+HIGHEST_FREQUENCY = 14
 
 
 def _as_pictures(images: Tensor) -> Array:
@@ -21,6 +26,7 @@ class Pixels(Encoder):
     def __init__(self, shape: ImageShape) -> None:
         self._shape = (shape.channels, shape.height, shape.width)
         self.dimension = math.prod(self._shape)
+        self.bound = 0.6 * math.sqrt(self.dimension)
 
     def _encode(self, chunk: Tensor) -> Tensor:
         return chunk.flatten(1)
@@ -30,46 +36,38 @@ class Pixels(Encoder):
 
 
 class Dct(Encoder):
-    """The lowest frequencies of the two-dimensional cosine transform."""
+    """The lowest frequencies of the cosine transform of the upright image's square root.
+
+    Higher frequencies are amplified, so that privacy noise harms all of them about equally.
+    """
 
     def __init__(self, shape: ImageShape) -> None:
-        self._rows, self._columns = _cosines(shape.height), _cosines(shape.width)
-        self._shape = (shape.channels, len(self._rows), len(self._columns))
-        self._scale = 28 / math.sqrt(shape.height * shape.width * shape.channels)
-        self.dimension = math.prod(self._shape)
+        self._shape = shape
+        self._sides = (min(shape.height, DCT_SIDE), min(shape.width, DCT_SIDE))
+        self.dimension = shape.channels * len(_spectrum(*self._sides)[1])
 
     def _encode(self, chunk: Tensor) -> Tensor:
-        return (self._rows.to(chunk) @ chunk @ self._columns.to(chunk).T).flatten(1) * self._scale
+        basis, gains = _spectrum(*self._sides)
+        images = upright(resized(chunk, *self._sides).clamp(min=0).sqrt())
+        return (images.flatten(2) @ (basis.T * gains).to(chunk)).flatten(1) / math.sqrt(self._shape.channels)
 
     def decode(self, vectors: Tensor) -> Array:
-        spectrum = vectors.reshape(-1, *self._shape) / self._scale
-        return _as_pictures(self._rows.to(vectors).T @ spectrum @ self._columns.to(vectors))
+        basis, gains = _spectrum(*self._sides)
+        spectra = vectors.reshape(-1, len(gains)) * math.sqrt(self._shape.channels)
+        roots = (spectra @ (basis / gains[:, None]).to(vectors)).view(-1, self._shape.channels, *self._sides)
+        return _as_pictures(resized(roots.clamp(min=0).square(), self._shape.height, self._shape.width))
 
 
-def _cosines(size: int) -> Tensor:
-    angles = torch.outer(torch.arange(min(size, 13.0)), torch.arange(size) + 0.5) * math.pi / size
+def cosines(size: int, frequencies: int) -> Tensor:
+    """The first rows of the orthonormal cosine transform."""
+    angles = torch.outer(torch.arange(float(frequencies)), torch.arange(size) + 0.5) * math.pi / size
     return functional.normalize(angles.cos(), dim=1)
 
 
-class Gradients(Encoder):
-    """Edge strength in 8 directions, and intensity, pooled on a coarse grid."""
-
-    def __init__(self, shape: ImageShape) -> None:
-        self._rows, self._columns = _windows(shape.height), _windows(shape.width)
-        sobel = torch.outer(torch.tensor([1.0, 2, 1]), torch.tensor([-1.0, 0, 1])) / 4
-        angles = (torch.arange(8) * math.pi / 4).view(8, 1, 1, 1)
-        self._filters = angles.cos() * sobel + angles.sin() * sobel.T
-        self.dimension = (8 + shape.channels) * len(self._rows) * len(self._columns)
-
-    def _encode(self, chunk: Tensor) -> Tensor:
-        grey = functional.pad(chunk.mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
-        edges = functional.conv2d(grey, self._filters.to(chunk))
-        edges = (edges - 0.7 * edges.amax(1, keepdim=True)).relu()
-        maps = torch.cat([edges, 0.2 * chunk], 1)
-        pooled = (self._rows.to(chunk) @ maps @ self._columns.to(chunk).T).flatten(1).sqrt()
-        return functional.normalize(pooled - 0.8 * pooled.mean(1, keepdim=True), dim=1)
-
-
-def _windows(size: int, cells: int = 6) -> Tensor:
-    centres = (torch.arange(cells) + 0.5) * size / cells
-    return torch.softmax(-2 * ((torch.arange(size) + 0.5 - centres[:, None]) * cells / size) ** 2, dim=1)
+@cache
+def _spectrum(height: int, width: int) -> tuple[Tensor, Tensor]:
+    """An orthonormal row for each frequency that is kept, and its gain."""
+    squares = (torch.arange(height)[:, None] ** 2 + torch.arange(width) ** 2).flatten()
+    kept = squares <= HIGHEST_FREQUENCY**2
+    basis = torch.kron(cosines(height, height), cosines(width, width))[kept]
+    return basis, (2 + squares[kept].sqrt()).sqrt() / (1.1 * math.sqrt(height * width))

@@ -17,6 +17,8 @@ class Table(Encoder):
         self._columns = list(columns.values())
         self._widths = [len(column.categories) or 1 for column in self._columns]
         self.dimension = sum(self._widths)
+        # A little over the length of a row whose numbers are each a sixth of their range from typical.
+        self.bound = 1.15 * math.sqrt(sum(1 - 1 / width or 1 for width in self._widths))
 
     def _encode(self, chunk: Tensor) -> Tensor:
         parts = [
@@ -50,4 +52,4 @@ def _number(column: Column, cells: Tensor) -> Tensor:
 def _category(column: Column, cells: Tensor) -> Tensor:
     size = len(column.categories)
     hot = (cells == torch.arange(size, device=cells.device)).float()
-    return hot if size == 1 else (hot - hot.mean(1, keepdim=True)) / math.sqrt(1 - 1 / size)
+    return hot if size == 1 else hot - hot.mean(1, keepdim=True)
