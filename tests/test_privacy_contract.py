@@ -103,7 +103,7 @@ def test_a_patient_gives_their_first_row_alone_whatever_its_label(case, labels):
 def test_a_patients_row_is_chosen_before_undeclared_labels_are_left_out(case):
     records = with_patient(case.batch(0), case.ordinary(2), [1, 0])
     (log,) = record(case.fit(records, ["a"]), seed=0)[1]
-    assert [step.exact.item() for step in log.steps if step.is_count] == [0]
+    assert {step.exact.item() for step in log.steps if step.is_count} == {0}
 
 
 def test_a_study_of_patients_refuses_records_without_ids(case):
@@ -120,10 +120,18 @@ def test_just_the_declared_labels_get_generators_records_or_not(case, declared, 
 def test_the_form_of_a_release_follows_the_noisy_count_and_not_the_true_one(case):
     def form(size):
         release = parse_release(record(case.fit(case.batch(size)), count=40, seed=0)[0], "the release")
-        return release.header, len(release.data)
+        assert {generator.count for generator in release.generators.values()} == {40}
+        # A sensitivity may follow other noisy outputs, such as a radius, which are not held here.
+        return [
+            (
+                generator.form,
+                {name: array.shape for name, array in generator.arrays.items()},
+                [each.model_dump(exclude={"sensitivity"}) for each in generator.mechanisms],
+            )
+            for generator in release.generators.values()
+        ]
 
     assert form(0) == form(1) == form(500)
-    assert {entry.count for entry in form(500)[0].labels.values()} == {40}
 
 
 def test_the_count_is_noised_from_a_share_fixed_beforehand(case):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dpvger.errors import InputError
+from dpvger.generators.gaussian import Gaussian, GaussianPool
 from dpvger.generators.kinds import Pool, kind_of
 from dpvger.release import Release
 from dpvger.study import Study, disagreement
@@ -60,6 +61,12 @@ class Replay:
     def counts(self) -> dict[str, int]:
         """Each label's total noisy count, at least 1."""
         return {label: max(self._counts[label].total(), 1) for label in self.labels}
+
+    def gaussians(self) -> dict[str, Gaussian]:
+        """The pooled and denoised Gaussian of each label that has a release of that kind."""
+        pool = self._pools.get("gaussian")
+        found = pool.gaussians() if isinstance(pool, GaussianPool) else {}
+        return {label: found[label] for label in self.labels if label in found}
 
     def sampler(self, device: torch.device) -> Draw:
         """Kinds of generator share a label's samples by noisy count."""

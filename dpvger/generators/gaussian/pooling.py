@@ -1,4 +1,4 @@
-"""At the server: adds a label's releases up, then removes what is plainly noise."""
+"""At the server: running sums of each label's releases, weighted by their precision."""
 
 import math
 from dataclasses import dataclass
@@ -8,57 +8,97 @@ import torch
 from torch import Tensor
 
 from dpvger.data.encoders.choice import encoder_of
+from dpvger.generators.gaussian.denoising import Estimate, Gaussian, denoised
+from dpvger.generators.gaussian.recipe import recipe_of
+from dpvger.generators.gaussian.statistics import unpacked
 from dpvger.generators.kinds import Sampler
 from dpvger.release import Generator
 from dpvger.study import Study
 
+TYPICAL_VARIANCE = 0.4  # A label's total variance over the squared bound, where no release says better.
+
 
 @dataclass
 class _Totals:
-    sum: Tensor
-    moment: Tensor
+    """Weighted sums about the origin. `variance` is that of the noise on an entry of the highest moment."""
+
+    records: float = 0
     count: float = 0
+    count_variance: float = 0
     variance: float = 0
+    sum: Tensor | float = 0
+    moment: Tensor | float = 0
+
+    def add(self, weight: float, count: int, total: Tensor, count_sigma: float, sigma: float) -> None:
+        self.records += count
+        self.count += weight * count
+        self.count_variance += (weight * count_sigma) ** 2
+        self.variance += (weight * sigma) ** 2
+        self.sum = self.sum + weight * total
+
+    @property
+    def divisor(self) -> float:
+        """The count, but never less than its own noise."""
+        return max(self.count, math.sqrt(self.count_variance))
+
+    def estimate(self, value: Tensor) -> Estimate:
+        return Estimate(value, self.variance / self.divisor**2, max(self.records, 1))
+
+    def mean(self) -> Tensor:
+        return torch.as_tensor(self.sum) / self.divisor
+
+    def covariance(self) -> Tensor:
+        return self.moment / self.divisor - torch.outer(self.mean(), self.mean())
 
 
 class GaussianPool:
+    """Its size does not grow with the number of releases, and their order does not matter."""
+
     def __init__(self, study: Study) -> None:
-        self._size = encoder_of(study).dimension
-        self._shared, self._spread = (1.0, 1.0) if study.encoder.kind == "table" else (0.4, 1.5)
-        self._totals: dict[str, _Totals] = {}
+        encoder = encoder_of(study)
+        self._recipe = recipe_of(study)
+        self._variance = TYPICAL_VARIANCE * encoder.bound**2 / encoder.dimension
+        self._sums: dict[str, _Totals] = {}
+        self._moments: dict[str, _Totals] = {}
 
     def add(self, label: str, generator: Generator) -> None:
-        empty = _Totals(torch.zeros(self._size).double(), torch.zeros(self._size, self._size).double())
-        totals = self._totals.setdefault(label, empty)
-        totals.sum += torch.from_numpy(generator.arrays["sum"])
-        totals.moment += torch.from_numpy(generator.arrays["moment"])
-        totals.count += generator.count
-        totals.variance += generator.mechanisms[-1].sigma ** 2
+        sigmas = {each.name: each.sigma for each in generator.mechanisms}
+        arrays = {name: torch.tensor(array, dtype=torch.float64) for name, array in generator.arrays.items()}
+        count, residuals = generator.count, arrays["sum"]
+        centre = arrays.get("centre", torch.zeros_like(residuals))
+        total = residuals + count * centre
+        # Counts that the pilot cannot tell from zero get much the same small weight.
+        size = math.hypot(max(int(generator.form["pilot"]), 0), 2 * sigmas["pilot count"])
+        weight = _weight(size, sigmas["sum"], self._variance)
+        self._sums.setdefault(label, _Totals()).add(weight, count, total, sigmas["count"], sigmas["sum"])
+        if "moment" in arrays:
+            sigma = sigmas["moment"] / math.sqrt(2)
+            weight = _weight(size, sigma, self._variance**2)
+            moment = unpacked(arrays["moment"]).addr_(centre, total).addr_(residuals, centre)
+            totals = self._moments.setdefault(label, _Totals())
+            totals.add(weight, count, total, sigmas["count"], sigma)
+            totals.moment = totals.moment + weight * moment
+
+    def gaussians(self) -> dict[str, Gaussian]:
+        means = {label: each.estimate(each.mean()) for label, each in sorted(self._sums.items())}
+        covariances = {
+            label: each.estimate(each.covariance()) for label, each in sorted(self._moments.items())
+        }
+        return denoised(means, covariances, self._variance, self._recipe)
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
-        every = self._totals.values()
-        shared = _denoised(
-            torch.stack([t.moment for t in every]).sum(0),
-            sum(t.variance for t in every),
-            sum(t.count for t in every),
-        )
-        samplers: dict[str, Sampler] = {}
-        for label, totals in self._totals.items():
-            own = _denoised(totals.moment, totals.variance, totals.count)
-            values, vectors = torch.linalg.eigh(torch.lerp(own, shared, self._shared))
-            root = (vectors * values.clamp(min=0).sqrt() * self._spread).T
-            mean = totals.sum / max(totals.count, 1)
-            samplers[label] = partial(_draw, mean.float().to(device), root.float().to(device))
-        return samplers
+        return {
+            label: partial(
+                _draw, each.mean.float().to(device), (each.root * self._recipe.spread).float().to(device)
+            )
+            for label, each in self.gaussians().items()
+        }
 
 
-def _denoised(moment: Tensor, variance: float, count: float) -> Tensor:
-    edge = math.sqrt(variance * len(moment) / 2)
-    values, vectors = torch.linalg.eigh(moment)
-    kept = torch.where(values > 2 * edge, (values + (values**2 - 4 * edge**2).clamp(min=0).sqrt()) / 2, 0)
-    covariance: Tensor = (vectors * (kept + 0.3 * edge)) @ vectors.T / max(count, 1)
-    return covariance
+def _weight(size: float, sigma: float, variance: float) -> float:
+    """Makes a release's say in an average the inverse of its variance, from noise and from sampling."""
+    return 1 / (variance + sigma**2 / size)
 
 
 def _draw(mean: Tensor, root: Tensor, size: int, random: torch.Generator) -> Tensor:
-    return mean + torch.randn(size, len(root), generator=random, device=mean.device) @ root
+    return torch.addmm(mean, torch.randn(size, len(root), generator=random, device=mean.device), root)

@@ -1,0 +1,84 @@
+"""The defaults, and how a fit adapts them. All that is read here is public, or already noisy."""
+
+import math
+from dataclasses import dataclass
+
+from dpvger.data.encoders.choice import encoder_of
+from dpvger.privacy.budget import Budget
+from dpvger.privacy.calibration import gaussian_mu
+from dpvger.study import Study
+
+PILOT_SHARE = 0.02
+COUNT_SHARE = 0.05
+DROWNS_ABOVE = 0.5
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Shares of the budget's mu^2. A statistic with no share is not released; the sum gets what is left."""
+
+    centre: float = 0
+    radius: float = 0
+    moment: float = 0
+
+    @property
+    def sum(self) -> float:
+        return 1 - PILOT_SHARE - COUNT_SHARE - self.centre - self.radius - self.moment
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One for all images and one for all tables. docs/generator.md says what each number buys."""
+
+    tiers: dict[float, Shares]  # By the least batch size, in units of sqrt(dimension) / mu.
+    individuality: float  # How far a label's covariance is expected to stray from the shared one.
+    ridge: float  # Added to every variance, in units of the noise in the shared covariance's spectrum.
+    spread: float  # Samples are this much wider than the estimate.
+
+    def shares(self, count: float, dimension: int, budget: Budget) -> Shares:
+        size = max(count, 0) * gaussian_mu(budget.epsilon, budget.delta) / math.sqrt(dimension)
+        return self.tiers[max(least for least in self.tiers if least <= size)]
+
+
+IMAGES = Recipe(
+    tiers={
+        0: Shares(),
+        3.5: Shares(centre=0.2, radius=0.02, moment=0.33),
+        10: Shares(centre=0.07, radius=0.01, moment=0.67),
+    },
+    individuality=0.2,
+    ridge=0.25,
+    spread=1.2,
+)
+TABLES = Recipe(
+    tiers={
+        0: Shares(moment=0.2),
+        12: Shares(centre=0.08, radius=0.02, moment=0.25),
+    },
+    individuality=0,
+    ridge=1.5,
+    spread=1.2,
+)
+
+
+def recipe_of(study: Study) -> Recipe:
+    return TABLES if study.data.image is None else IMAGES
+
+
+def clip_norm(study: Study) -> float:
+    """The length to which a fit clips each vector. Large batches also clip residuals to their mean length."""
+    return encoder_of(study).bound
+
+
+def noise_ratio(study: Study, budget: Budget, count: float, releases: int = 1) -> float:
+    """The length of the noise in a label's pooled mean, over the length of a vector, from public sizes.
+
+    `count` is the label's expected number of records in each release. Above DROWNS_ABOVE the noise is about
+    as long as the distance between two labels' means.
+    """
+    if count <= 0 or releases <= 0:
+        return math.inf
+    dimension = encoder_of(study).dimension
+    # A large batch has a smaller share for its sum, but a tighter clip that about makes up for it.
+    mu = gaussian_mu(budget.epsilon, budget.delta) * math.sqrt(recipe_of(study).tiers[0].sum)
+    return math.sqrt(dimension / releases) / (mu * count)
