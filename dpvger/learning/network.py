@@ -7,8 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-INITIAL_LOG_VARIANCE = -9.0
-PRIOR_VARIANCE = 1.0
+# Variances of a weight, times the number of its layer's inputs. A prior on this scale keeps logits moderate.
+PRIOR_VARIANCE = 10.0
+INITIAL_VARIANCE = 0.1
 
 
 class Layer(nn.Module):
@@ -18,7 +19,8 @@ class Layer(nn.Module):
         super().__init__()
         start = torch.randn(inputs + 1, outputs, generator=random, device=random.device) / math.sqrt(inputs)
         self.mean = nn.Parameter(start)
-        self.log_variance = nn.Parameter(torch.full_like(start, INITIAL_LOG_VARIANCE))
+        self.log_variance = nn.Parameter(torch.full_like(start, math.log(INITIAL_VARIANCE / inputs)))
+        self.prior_variance = PRIOR_VARIANCE / inputs
 
     def forward(self, inputs: Tensor, random: torch.Generator) -> Tensor:
         """Local reparameterisation: samples each row's activations, not the weights."""
@@ -33,8 +35,8 @@ class Layer(nn.Module):
 
     def divergence(self) -> Tensor:
         """KL(posterior || prior)."""
-        second_moment = (self.log_variance.exp() + self.mean.square()) / PRIOR_VARIANCE
-        return (second_moment - 1 - self.log_variance + math.log(PRIOR_VARIANCE)).sum() / 2
+        second_moment = (self.log_variance.exp() + self.mean.square()) / self.prior_variance
+        return (second_moment - 1 - self.log_variance + math.log(self.prior_variance)).sum() / 2
 
 
 class Network(nn.Module):
@@ -47,6 +49,7 @@ class Network(nn.Module):
         super().__init__()
         self.sizes = tuple(sizes)
         self.layers = [Layer(inputs, outputs, random) for inputs, outputs in pairwise(sizes)]
+        nn.init.zeros_(self.layers[-1].mean)  # A short training cannot undo a random start.
         self.stack = nn.ModuleList(self.layers)
         self.register_buffer("centre", torch.zeros(sizes[0], device=random.device))
         self.register_buffer("scale", torch.ones(1, device=random.device))

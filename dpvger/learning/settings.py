@@ -8,7 +8,7 @@ from dpvger.settings import Settings
 
 
 class ClassifierSettings(Settings):
-    """Without `hidden`, images get two layers of 256 and tables a linear model."""
+    """Without `hidden`, images get one layer of 256 and tables a linear model."""
 
     hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] | None = Field(default=None, max_length=8)
     steps: int = Field(default=400, ge=1)

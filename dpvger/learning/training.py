@@ -14,16 +14,36 @@ from dpvger.learning.replay import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
 
 STEPS_PER_DRAW = 50
+LEAN = 0.5
 
 
 def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
     """A fresh model from replay alone, so it is a function of the releases, the settings and the seed."""
-    default = () if replay.study.encoder.kind == "table" else (256, 256)
+    default = () if replay.study.data.image is None else (256,)
     hidden = default if settings.hidden is None else settings.hidden
     sizes = (encoder_of(replay.study).dimension, *hidden, len(replay.labels))
     examples = sum(replay.counts.values())
-    network = train_network(replay.sampler(device), sizes, examples, settings, seed, device)
+    network = train_network(training_draw(replay, device), sizes, examples, settings, seed, device)
     return Model(replay.study, network, replay.counts, replay.private, dict(replay.releases))
+
+
+def training_draw(replay: Replay, device: torch.device) -> Draw:
+    """Replay, with each sample of an image moved less than halfway towards a random label's mean.
+
+    Synthetic labels lie further apart than real ones, which leaves the boundaries between them untrained.
+    The labels of a table overlap already.
+    """
+    draw = replay.sampler(device)
+
+    def leaning(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        vectors, targets = draw(per_label, random)
+        means = vectors.view(-1, per_label, vectors.shape[1]).mean(1)
+        others = torch.randint(len(means), targets.shape, generator=random, device=device)
+        amounts = LEAN * torch.rand(len(targets), 1, generator=random, device=device)
+        moves = functional.one_hot(others, len(means)) - functional.one_hot(targets, len(means))
+        return vectors.addmm_(moves * amounts, means), targets
+
+    return draw if replay.study.data.image is None else leaning
 
 
 def train_network(
