@@ -1,5 +1,6 @@
 """What all commands share: exit statuses, progress, tables, and users' text kept as text."""
 
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ def run(*commands: Callable[..., Any], about: str | None = None) -> NoReturn:
     app = typer.Typer(help=about, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     for command in commands:
         app.command()(_reporting(command))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash an ASCII terminal.
     stopping.listen()
     app()
     sys.exit(0)

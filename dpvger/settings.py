@@ -1,6 +1,7 @@
 """The base of everything that users configure."""
 
 import re
+import unicodedata
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
@@ -37,7 +38,9 @@ def kind_alone(given: Any) -> Any:
 
 
 def _folder_safe(name: str) -> str:
-    fits = re.fullmatch(r"\w([\w .-]*[\w-])?", name) and len(name.encode()) <= 100
+    name = unicodedata.normalize("NFC", name)
+    letters = "".join(c for c in name if not unicodedata.category(c).startswith("M"))
+    fits = re.fullmatch(r"\w([\w .-]*[\w-])?", letters) and len(name.encode()) <= 100
     if not fits or _WINDOWS_DEVICES.fullmatch(name):
         raise ValueError(
             f"{name!r} is not safe as a folder name. Use up to 100 letters, digits, '_', '-', '.' and "

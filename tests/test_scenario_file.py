@@ -74,6 +74,10 @@ def test_a_bad_scenario_exits_2_before_any_work(tmp_path, capsys, old, new, expe
     assert not (tmp_path / "run").exists()
 
 
+def test_a_name_is_the_same_however_its_accents_were_typed(tmp_path):
+    assert load(tmp_path, CLEAN.replace("north", "Zu\u0308rich")).sites[0].name == "Z\xfcrich"
+
+
 def test_set_reaches_nested_keys_and_sites_by_name(tmp_path):
     changes = [
         "privacy.epsilon=2",
