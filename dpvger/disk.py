@@ -64,3 +64,12 @@ def exclusive(lock: Path, refusal: str, wait: float = 0) -> Iterator[None]:
         raise InputError(refusal) from None
     with held:
         yield
+
+
+def is_held(lock: Path) -> bool:
+    """Takes a free lock for an instant, so whoever wants it for good should be ready to wait."""
+    try:
+        with FileLock(lock).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True
