@@ -1,6 +1,6 @@
 """The Flower ServerApp. Tests, simulations and deployments differ only in their Grid and their Host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from flwr.app import Context
@@ -9,6 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from server.exchange import Exchange
 from server.library import Library
 from server.trainer import Trainer
+from server.withdrawn import Withdrawn
 
 
 class Host(Protocol):
@@ -29,23 +30,27 @@ class Host(Protocol):
     def warn(self, message: str) -> None: ...
 
 
-def serve(grid: Grid, host: Host) -> None:
+def serve(grid: Grid, host: Host, watch: Callable[[Exchange], None] | None = None) -> None:
+    """Where withdrawals leave no model, the empty offer recalls the sites' copies."""
     exchange = Exchange(grid, host.library, host.site_of, host.warn)
     for round in host.turns():
         exchange.ask_for_releases()
         exchange.settle(host.patience)
         host.trainer.update(host.library.replay)
-        if host.trainer.model:
+        if host.trainer.model or host.library.withdrawn != Withdrawn():
             exchange.offer_model(host.trainer.data)
             exchange.settle(0)
         host.after_turn(round)
+        if watch:
+            watch(exchange)
 
 
-def server_app(host: Host) -> ServerApp:
+def server_app(host: Host, watch: Callable[[Exchange], None] | None = None) -> ServerApp:
+    """`watch` is shown the exchange after each turn."""
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        serve(grid, host)
+        serve(grid, host, watch)
 
     return app

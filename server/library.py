@@ -9,30 +9,57 @@ from dpvger.errors import InputError
 from dpvger.learning.replay import Replay
 from dpvger.release import Header, Release, load_release, parse_release
 from dpvger.study import Study
+from dpvger.study_file import StudyFile
+from server.withdrawn import Withdrawn, shelved
 
 
 class Library:
-    """`headers` holds what each release says of itself, by site and round. The caller holds the folder."""
+    """`headers` holds what each release says of itself, by site and round. The caller holds the folder.
+
+    A StudyFile makes it a real server's, which takes only private releases of the calendar's rounds.
+    """
 
     def __init__(self, folder: Path, study: Study, warn: Callable[[str], None]) -> None:
-        self.folder, self.study = folder, study
-        self.replay = Replay(study)
-        self.headers: defaultdict[str, dict[int, Header]] = defaultdict(dict)
+        self.folder, self._warn = folder, warn
+        self._real = study if isinstance(study, StudyFile) else None
+        self.study = self._real.study if self._real else study
+        self.terms = {**study.terms(), **(self._real.calendar_terms() if self._real else {})}
         folder.mkdir(parents=True, exist_ok=True)
         remove_partial_files(folder)
-        for path in sorted(folder.glob("*.safetensors")):
+        self._read(Withdrawn.load(folder))
+
+    def refresh(self) -> None:
+        """Acts on new withdrawals. Pools cannot forget, so they are built again."""
+        if (withdrawn := Withdrawn.load(self.folder)) != self.withdrawn:
+            self._read(withdrawn)
+
+    def _read(self, withdrawn: Withdrawn) -> None:
+        for site, round, path in shelved(self.folder):
+            if withdrawn.covers(site, round):
+                path.unlink(missing_ok=True)
+        self.replay = Replay(self.study)
+        self.headers: defaultdict[str, dict[int, Header]] = defaultdict(dict)
+        for path in sorted(self.folder.glob("*.safetensors")):
             try:
                 self._load(path)
             except InputError as error:
                 path.replace(path.with_name(f"{path.name}.refused"))
-                warn(f"{error} It is set aside as .refused; a site that has it will send it again.")
+                self._warn(f"{error} It is set aside as .refused; a site that has it will send it again.")
+        self.withdrawn = withdrawn
 
     def _load(self, path: Path) -> None:
         release = load_release(path)
-        self.replay.check(release, str(path))
+        self._check(release, str(path))
         if path != self.path_of(release.header.site, release.header.round):
             raise InputError(f"{path}: holds another site's or round's release than its name says.")
         self._pool(release)
+
+    def _check(self, release: Release, source: str) -> None:
+        self.replay.check(release, source)
+        if self._real and not release.header.private:
+            raise InputError(f"{source}: is marked not private. A real study takes only secret noise.")
+        if self._real and (last := self._real.timetable.last) and release.header.round > last:
+            raise InputError(f"{source}: is of a round after the study's last. Check the study's `rounds`.")
 
     def path_of(self, site: str, round: int) -> Path:
         return self.folder / f"{site}-{round:04d}.safetensors"
@@ -48,6 +75,8 @@ class Library:
         header = release.header
         if header.site != site:
             raise InputError(f"{source}: is in the name of {header.site!r}. A site may send only its own.")
+        if self.withdrawn.covers(site, header.round):
+            raise InputError(f"{source}: is of round {header.round}, which was withdrawn.")
         if (known := self.replay.releases.get((site, header.round))) == release.sha256:
             return
         if known:
@@ -55,7 +84,7 @@ class Library:
                 f"{source}: differs from the one already held for round {header.round}, which stays. "
                 "Check whether the site's ledger was rolled back."
             )
-        self.replay.check(release, source)
+        self._check(release, source)
         release.save(self.path_of(site, header.round))
         self._pool(release)
 

@@ -1,13 +1,15 @@
 """The Flower ClientApp. A reply depends on the ledger alone, and no message can start a fit.
 
-The node's own configuration names the site's `folder`.
+The node's own configuration names the site's `folder`. A real site adds the last round that has `ended`:
+a release waits for the end of its round, so that its time of departure does not tell how long the fit took.
 """
 
+import hashlib
 import json
 import logging
-import traceback
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from flwr.clientapp import ClientApp
 
 from dpvger import files, protocol
 from dpvger.disk import write_atomically
+from dpvger.logs import describe
 from dpvger.protocol import Status
+from dpvger.release import MAX_ROUND
 from dpvger.study import Study, disagreement
 from sites.ledger import Ledger
 
@@ -27,7 +31,8 @@ app = ClientApp()
 
 @app.query("releases")
 def releases(message: Message, context: Context) -> Message:
-    return _reply(message, context, _missing_releases)
+    through = int(context.node_config.get("ended", MAX_ROUND))
+    return _reply(message, context, partial(_missing_releases, through=through))
 
 
 @app.query("model")
@@ -42,16 +47,14 @@ def _reply(message: Message, context: Context, answer: Callable[[Ledger, Fields]
             fields = _refusal(ledger, request) or answer(ledger, request)
     except Exception as error:
         # Flower would send the exception's text to the server, and logs outlive retention.
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        log.error(
-            "A message failed: %s at %s:%s", type(error).__name__, Path(place.filename).name, place.lineno
-        )
+        log.error("A message failed: %s.", describe(error))
         fields = {"status": Status.FAILED.value}
     return Message(RecordDict({protocol.RECORD: ConfigRecord(fields)}), reply_to=message)
 
 
 def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
     if request.get("version") != protocol.VERSION:
+        log.error("The server speaks another version of the protocol. Upgrade dpvger on both sides.")
         return {"status": Status.OTHER_VERSION.value}
     terms = ledger.fact("study")
     if field := disagreement(terms, json.loads(request["study"])):
@@ -60,30 +63,42 @@ def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
     return None
 
 
-def _missing_releases(ledger: Ledger, request: Fields) -> Fields:
-    ours = {protocol.mention(each.round, each.sha256): each.round for each in ledger.receipts()}
-    theirs = set(request["have"])
-    if not theirs <= ours.keys():
+def _missing_releases(ledger: Ledger, request: Fields, through: int) -> Fields:
+    resumed = max(ledger.fact("resumed") or [0])
+    ours = {protocol.mention(each.round, each.sha256): each for each in ledger.receipts()}
+    theirs, skip = set(request["have"]), set(request.get("skip", ()))
+    if any(int(mention.partition(":")[0]) > resumed for mention in theirs - ours.keys()):
         ledger.halt("the server knows a release that this ledger does not, so it was lost or rolled back")
-    if ledger.fact("halted"):
-        return {"status": Status.HALTED.value}
-    missing = [round for mention, round in ours.items() if mention not in theirs]
+    missing = [
+        receipt
+        for mention, receipt in ours.items()
+        if mention not in theirs and receipt.sha256 not in skip and resumed < receipt.round <= through
+    ]
     found: list[bytes] = []
-    for round in missing:
-        data = ledger.release(round)
+    for receipt in missing:
+        data = ledger.release(receipt.round)
         if found and sum(map(len, found)) + len(data) > protocol.REPLY_BYTES:
             break
+        if hashlib.sha256(data).hexdigest() != receipt.sha256:
+            # Damaged bytes could be any page of the disk.
+            ledger.halt(f"the ledger's copy of the release of round {receipt.round} is damaged")
         found.append(data)
+    if ledger.fact("halted"):
+        return {"status": Status.HALTED.value}
     return {"status": Status.OK.value, "releases": found, "more": len(found) < len(missing)}
 
 
 def _keep_model(ledger: Ledger, request: Fields) -> Fields:
     """Checks the container and the study; the weights are checked whenever the model is loaded."""
-    data = request["model"]
+    data, path = request["model"], ledger.path.with_name(files.MODEL_FILE)
+    if data == b"":
+        path.unlink(missing_ok=True)
+        return {"status": Status.OK.value}
     if len(data) > files.MAX_BYTES:
         return {"status": Status.FAILED.value}
     header = files.unpack(data, "model", files.MODEL_FORMAT, "the server's model").header
-    if disagreement(ledger.fact("study"), Study.model_validate(header["study"]).terms()):
+    terms = ledger.fact("study")
+    if disagreement(terms, {**terms, **Study.model_validate(header["study"]).terms()}):
         return {"status": Status.FAILED.value}
-    write_atomically(ledger.path.with_name(files.MODEL_FILE), data)
+    write_atomically(path, data)
     return {"status": Status.OK.value}

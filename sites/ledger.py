@@ -5,7 +5,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -37,6 +37,10 @@ _TABLES = (
 )
 
 
+class DamagedLedger(InputError):
+    """A running site goes on deleting without its ledger."""
+
+
 @dataclass(frozen=True)
 class Receipt:
     round: int
@@ -57,7 +61,10 @@ class Event:
 
 
 class Ledger:
-    """Facts are JSON values by name: `site`, `study`, `key`, `first round`, and `halted` with a reason."""
+    """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key` and `first round`.
+
+    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes) and `closed` (the time).
+    """
 
     def __init__(self, folder: Path, facts: dict[str, Any] | None = None) -> None:
         """Opens the folder's ledger. Only with `facts` may it be created, and then holds them."""
@@ -66,7 +73,7 @@ class Ledger:
             raise InputError(f"{self.path}: does not exist. Check the folder, or start the site first.")
         if not self.path.exists():
             self.path.touch(0o600)
-        self._db = sqlite3.connect(self.path, timeout=60, isolation_level=None)
+        self._db = sqlite3.connect(self.path, timeout=10, isolation_level=None)
         try:
             self._prepare(facts)
         except BaseException:
@@ -81,7 +88,9 @@ class Ledger:
         except sqlite3.OperationalError:
             raise
         except sqlite3.DatabaseError:
-            raise InputError(f"{self.path}: is damaged, or no ledger. Restore the newest backup.") from None
+            raise DamagedLedger(
+                f"{self.path}: is damaged, or no ledger. Restore the newest backup."
+            ) from None
         if version == 0 and facts is not None:
             with self.transaction():
                 for statement in _TABLES:
@@ -90,7 +99,7 @@ class Ledger:
                     self.set_fact(name, value)
         elif version != FORMAT:
             remedy = "Upgrade dpvger." if version else "Restore the newest backup."
-            raise InputError(f"{self.path}: has format {version}; this dpvger reads {FORMAT}. {remedy}")
+            raise DamagedLedger(f"{self.path}: has format {version}; this dpvger reads {FORMAT}. {remedy}")
 
     def close(self) -> None:
         self._db.close()
@@ -115,6 +124,35 @@ class Ledger:
                 self.set_fact("halted", reason)
                 self.log("halted", self.closed_round(), 0, reason)
 
+    def resume(self, round: int) -> None:
+        """Starts afresh after `round`. Earlier releases never leave, as they may repeat lost ones."""
+        with self.transaction():
+            round = max(round, self.closed_round())
+            self.set_fact("resumed", [*(self.fact("resumed") or []), round])
+            self.set_fact("first round", round + 1)
+            self.set_fact("halted", None)
+            self.log("resumed", round, 0, "the ids that lost releases used are unknown")
+
+    def shut(self, time: str, round: int) -> None:
+        """Forgets every id and the key. Without them no repeat could be told, so this is final."""
+        with self.transaction():
+            self._db.execute("DELETE FROM used")
+            self._db.execute("DELETE FROM facts WHERE name IN ('key', 'erased')")
+            if not self.fact("closed"):
+                self.set_fact("halted", "the site is closed")
+                self.set_fact("closed", time)
+                self.log("closed", round, 0, "the id hashes and their key are removed")
+        self._db.execute("VACUUM")
+
+    def back_up(self, path: Path) -> None:
+        with closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+
+    @property
+    def key_mark(self) -> str:
+        """Tells this ledger's hashes from those of another."""
+        return hashlib.sha256(bytes.fromhex(self.fact("key"))).hexdigest()[:16]
+
     def hashed(self, ids: Iterable[str]) -> list[bytes]:
         """Keyed 16-byte hashes: without the ledger, they say nothing about an id."""
         key = bytes.fromhex(self.fact("key"))
@@ -128,6 +166,16 @@ class Ledger:
             found.update(row[0] for row in self._db.execute(query, some))
         return found
 
+    def used_count(self) -> int:
+        return int(self._db.execute("SELECT COUNT(*) FROM used").fetchone()[0])
+
+    def erased(self) -> set[bytes]:
+        """The hashes of ids whose records the site no longer takes."""
+        return {bytes.fromhex(each) for each in self.fact("erased") or ()}
+
+    def bar(self, hashes: Iterable[bytes]) -> None:
+        self.set_fact("erased", sorted(each.hex() for each in {*self.erased(), *hashes}))
+
     def commit(self, release: Release, used: Iterable[bytes], records: int) -> None:
         """One transaction: a crash before its end leaks nothing, and one after it loses nothing."""
         header = release.header
@@ -139,10 +187,13 @@ class Ledger:
             self._db.executemany("INSERT INTO used VALUES (?)", ((each,) for each in sorted(used)))
             self.log("released", header.round, records, release.sha256)
 
+    def released_round(self) -> int:
+        """That of the newest release, or 0."""
+        return int(self._db.execute("SELECT MAX(round) FROM releases").fetchone()[0] or 0)
+
     def closed_round(self) -> int:
         """No record can join this round or an earlier one, whatever the clock says."""
-        latest = self._db.execute("SELECT MAX(round) FROM releases").fetchone()[0]
-        return int(max(latest or 0, self.fact("first round") - 1))
+        return max(self.released_round(), int(self.fact("first round")) - 1)
 
     def receipts(self) -> list[Receipt]:
         rows = self._db.execute("SELECT round, sha256, epsilon, delta FROM releases ORDER BY round")
@@ -158,10 +209,15 @@ class Ledger:
         """How many records each holds."""
         return dict(self._db.execute("SELECT id, records FROM deliveries WHERE held = 1"))
 
-    def note_arrival(self, delivery: str, round: int, records: int) -> None:
+    def note_arrival(self, delivery: str, round: int, records: int, note: str = "") -> None:
         with self.transaction():
             self._db.execute("REPLACE INTO deliveries VALUES (?, ?, ?, 1)", (delivery, round, records))
-            self.log("arrived", round, records)
+            self.log("arrived", round, records, note)
+
+    def note_erasure(self, delivery: str, round: int, records: int) -> None:
+        with self.transaction():
+            self._db.execute("UPDATE deliveries SET records = records - ? WHERE id = ?", (records, delivery))
+            self.log("erased", round, records, "on request")
 
     def note_deletion(self, delivery: str, round: int) -> None:
         with self.transaction():

@@ -2,11 +2,9 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from dpvger.data.records import Records, joined
 from dpvger.disk import remove_partial_files
@@ -14,11 +12,12 @@ from dpvger.errors import InputError
 from dpvger.files import MODEL_FILE
 from dpvger.fit_job import FitJob, Plan
 from dpvger.release import parse_release
-from dpvger.study import Study, disagreement
+from dpvger.study import Study
+from dpvger.study_file import check_unchanged
 from dpvger.timetable import Moment, Timetable
 from sites.ledger import Ledger
 from sites.policy import Policy
-from sites.store import Parcel, Store, as_ids
+from sites.store import Parcel, Store, as_ids, without
 
 
 class Fit(Protocol):
@@ -33,7 +32,10 @@ class Fit(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """`first_round` counts only for a new ledger. `reproducible` exists for simulations alone."""
+    """`first_round` counts only for a new ledger. `reproducible` exists for simulations alone.
+
+    A real site has a `calendar` among its terms, and may know that its folder was `used_before`.
+    """
 
     study: Study
     policy: Policy
@@ -42,12 +44,18 @@ class Setup:
     public: Records | None = None
     seed: int = 0
     reproducible: bool = False
+    calendar: dict[str, Any] = field(default_factory=dict)
+    used_before: bool = False
+
+    def terms(self) -> dict[str, Any]:
+        return {**self.study.terms(), **self.calendar}
 
 
 @dataclass(frozen=True)
 class _Attempt:
     round: int
     parcels: list[Parcel]
+    erased: set[bytes]
     used: list[bytes]
     records: int
     fit: Fit
@@ -62,8 +70,13 @@ class Site:
         self._attempt: _Attempt | None = None
         self.store = Store(folder)
         remove_partial_files(folder)
-        facts = {"site": setup.policy.name, "study": setup.study.terms(), "first round": setup.first_round}
-        if self.store.parcels() or (folder / MODEL_FILE).exists():
+        facts = {
+            "site": setup.policy.name,
+            "study": setup.terms(),
+            "ids": _id_rule(setup.study),
+            "first round": setup.first_round,
+        }
+        if setup.used_before or self.store.parcels() or (folder / MODEL_FILE).exists():
             facts["halted"] = "the folder was in use before, but its ledger is gone"
         self.ledger = Ledger(folder, facts)
         try:
@@ -73,16 +86,16 @@ class Site:
             raise
 
     def _check_identity(self) -> None:
-        name, known, terms = self.ledger.fact("site"), self.ledger.fact("study"), self.setup.study.terms()
+        name, known, terms = self.ledger.fact("site"), self.ledger.fact("study"), self.setup.terms()
         if name != self.setup.policy.name:
             raise InputError(
                 f"{self.ledger.path}: belongs to the site {name!r}. Use that name, or a new folder."
             )
-        field = disagreement(terms, known) or (len(terms["labels"]) < len(known["labels"]) and "labels")
-        if field:
+        check_unchanged(known, terms, self.ledger.path)
+        if self.ledger.fact("ids") != _id_rule(self.setup.study):
             raise InputError(
-                f"{self.ledger.path}: belongs to a study whose {field} differs. Restore the study as it "
-                "was; only labels may be appended."
+                f"{self.ledger.path}: was filled under another data.patient, data.id or data.id_pattern, so "
+                "returning patients would pass for new ones. Restore those keys as they were."
             )
         if terms != known:
             self.ledger.set_fact("study", terms)
@@ -91,7 +104,7 @@ class Site:
         self._abandon()
         self.ledger.close()
 
-    def deliver(self, name: str, records: Records, round: int) -> None:
+    def deliver(self, name: str, records: Records, round: int, note: str = "") -> None:
         """Stores records that arrive in `round`, or in the first open one. A repeated `name` is ignored."""
         delivery = hashlib.sha256(name.encode()).hexdigest()[:32]
         if self.ledger.knows_delivery(delivery) or any(p.delivery == delivery for p in self.store.parcels()):
@@ -99,8 +112,9 @@ class Site:
         round = max(round, self.ledger.closed_round() + 1)
         if records.ids is not None:
             records = replace(records, ids=as_ids(self.ledger.hashed(records.ids.tolist())))
-        self.store.write(round, delivery, records, self.setup.study.digest)
-        self.ledger.note_arrival(delivery, round, len(records))
+            records = without(records, self.ledger.erased())
+        self.store.write(round, delivery, records, self.setup.study.digest, self.ledger.key_mark)
+        self.ledger.note_arrival(delivery, round, len(records), note)
 
     def advance(self, now: Moment) -> bool:
         """Deletes what is overdue, then commits what is due. False while a fit is still running.
@@ -111,7 +125,8 @@ class Site:
         while True:
             round = self._due(now)
             parcels = self._waiting(round) if round else []
-            if self._attempt and (self._attempt.round, self._attempt.parcels) != (round, parcels):
+            basis, attempt = (round, parcels, self.ledger.erased()), self._attempt
+            if attempt and (attempt.round, attempt.parcels, attempt.erased) != basis:
                 self._abandon()
             self._reconcile(now)
             if round is None:
@@ -141,7 +156,7 @@ class Site:
         parts = []
         for parcel in parcels:
             try:
-                parts.append(self.store.read(parcel, self.setup.study.digest))
+                parts.append(self.store.read(parcel, self.setup.study.digest, self.ledger.key_mark))
             except InputError:
                 self.ledger.log("unreadable", parcel.round, 0, "a stored delivery is damaged and is left out")
         return joined(self.setup.study.data, parts)
@@ -160,17 +175,14 @@ class Site:
             reproducible=setup.reproducible,
         )
         used = [] if records.ids is None else records.ids.tolist()
-        return _Attempt(
-            round, parcels, used, len(records), self._start_fit(FitJob(plan, records, setup.public))
-        )
+        fit = self._start_fit(FitJob(plan, records, setup.public))
+        return _Attempt(round, parcels, self.ledger.erased(), used, len(records), fit)
 
     def _fresh(self, records: Records) -> Records:
-        """Leaves out every id that an earlier release used."""
+        """Leaves out every id that an earlier release used, or that was erased."""
         if records.ids is None:
             return records
-        hashes = records.ids.tolist()
-        used = self.ledger.used_among(hashes)
-        return records.take(np.array([each not in used for each in hashes], bool)) if used else records
+        return without(records, self.ledger.used_among(records.ids.tolist()) | self.ledger.erased())
 
     def _commit_if_done(self, attempt: _Attempt) -> bool:
         try:
@@ -188,3 +200,7 @@ class Site:
         if self._attempt:
             attempt, self._attempt = self._attempt, None
             attempt.fit.cancel()
+
+
+def _id_rule(study: Study) -> list[str | None]:
+    return [study.data.identifier, study.data.id_pattern]

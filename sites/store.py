@@ -3,7 +3,9 @@
 Expiry reads names only, so it works with a full disk, a damaged file or a lost ledger.
 """
 
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,29 +41,37 @@ class Store:
         found = []
         for path in self.folder.iterdir():
             if name := _NAME.fullmatch(path.name):
-                status = path.stat()
-                found.append(Parcel(int(name[1]), status.st_mtime_ns, name[2], status.st_size, path))
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    found.append(Parcel(int(name[1]), status.st_mtime_ns, name[2], status.st_size, path))
         return sorted(found)
 
-    def write(self, round: int, delivery: str, records: Records, digest: str) -> None:
-        """`records.ids` holds keyed hashes: a site stores no id as it was given."""
+    def write(self, round: int, delivery: str, records: Records, digest: str, key_mark: str) -> None:
+        """`records.ids` holds hashes under the key that `key_mark` names: no id is stored as it was given."""
         arrays = {"values": records.values, "labels": records.labels}
         if records.ids is not None:
             arrays["ids"] = np.ascontiguousarray(records.ids).view(np.uint8).reshape(-1, 16)
-        data = files.pack("records", FORMAT, digest, {}, arrays)
+        data = files.pack("records", FORMAT, digest, {"key": key_mark}, arrays)
         write_atomically(self.folder / f"{round:06d}-{delivery}.safetensors", data, 0o600)
 
-    def read(self, parcel: Parcel, digest: str) -> Records:
+    def rewrite(self, parcel: Parcel, records: Records, digest: str, key_mark: str) -> None:
+        """Keeps the parcel's place in the order of arrival, which decides each patient's first record."""
+        self.write(parcel.round, parcel.delivery, records, digest, key_mark)
+        os.utime(parcel.path, ns=(parcel.written, parcel.written))
+
+    def read(self, parcel: Parcel, digest: str, key_mark: str) -> Records:
+        """Refuses ids that another ledger hashed: they would pass for new ones."""
         contents = files.unpack(parcel.path.read_bytes(), "records", FORMAT, str(parcel.path))
-        if contents.digest != digest:
-            raise InputError(f"{parcel.path}: was stored for another study. Deliver its records again.")
+        if (contents.digest, contents.header) != (digest, {"key": key_mark}):
+            raise InputError(f"{parcel.path}: is of another study or ledger. Deliver its records again.")
         arrays = contents.arrays
         ids = arrays["ids"].reshape(-1).view("V16") if "ids" in arrays else None
         return Records(arrays["values"], arrays["labels"], ids)
 
-    def expire(self, through: int) -> None:
-        """Deletes what arrived in round `through` or before, and any half-written copy."""
-        remove_partial_files(self.folder)
+    def expire(self, through: int, alone: bool = True) -> None:
+        """Deletes what arrived in round `through` or before, and if `alone`, any half-written copy."""
+        if alone:
+            remove_partial_files(self.folder)
         if overdue := [parcel for parcel in self.parcels() if parcel.round <= through]:
             for parcel in overdue:
                 parcel.path.unlink(missing_ok=True)
@@ -71,3 +81,9 @@ class Store:
 def as_ids(hashes: list[bytes]) -> Array:
     """Hashes as `Records.ids`; `tolist` gives them back."""
     return np.frombuffer(b"".join(hashes), "V16")
+
+
+def without(records: Records, hashes: set[bytes]) -> Records:
+    if records.ids is None or not hashes:
+        return records
+    return records.take(np.array([each not in hashes for each in records.ids.tolist()], bool))
