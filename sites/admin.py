@@ -1,0 +1,175 @@
+"""python -m sites.admin COMMAND"""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dpvger import console
+from dpvger.console import show
+from dpvger.errors import InputError
+
+if TYPE_CHECKING:
+    from sites.config import Config
+
+SiteYaml = Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Go ahead.")]
+
+
+def _config(path: Path) -> "Config":
+    from sites.config import load_config
+
+    return load_config(path)
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder, for all that the site holds.")],
+    name: Annotated[str, typer.Option(help="The site's name in the study.")],
+    study: Annotated[Path, typer.Option(metavar="FILE", help="The study.yaml that all parties share.")],
+    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's address.")],
+    certificate: Annotated[Path, typer.Option(metavar="FILE", help="The server's certificate.")],
+    epsilon: Annotated[float, typer.Option(help="The budget's epsilon; 1 is common.")],
+    delta: Annotated[float, typer.Option(help="The budget's delta; 1e-6 is common.")],
+    retention: Annotated[int, typer.Option(help="Rounds to keep a record, with that of its arrival.")] = 1,
+    release_every: Annotated[int, typer.Option(help="Rounds between two releases.")] = 1,
+    generator: Annotated[str, typer.Option(help="gaussian or dp-gan.")] = "gaussian",
+) -> None:
+    """Sets up a site. Its private key is made here, and stays here."""
+    from dpvger.credentials import fingerprint
+    from sites.set_up import PUBLIC_KEY, create_site
+
+    choices = {"name": name, "server": server, "privacy": {"epsilon": epsilon, "delta": delta}}
+    keeping = {"retention": retention, "release_every": release_every, "generator": generator}
+    path = create_site(folder, study, certificate, {**choices, **keeping})
+    show(f"Wrote {path}. Send {folder / PUBLIC_KEY} to the server's operator, and compare by phone:")
+    show(f"  the site's key            {fingerprint(folder / PUBLIC_KEY)}")
+    show(f"  the server's certificate  {fingerprint(certificate)}")
+
+
+def status(site: SiteYaml, as_json: AsJson = False) -> None:
+    """Shows what is held, due, released and deleted, and the budget spent."""
+    from sites import officer
+    from sites.witness import Clock
+
+    found = officer.status(_config(site), Clock())
+    show(json.dumps(found, indent=1) if as_json else "\n".join(_status_lines(found)))
+
+
+def _status_lines(found: dict[str, Any]) -> list[str]:
+    held, release, rounds = found["held"], found["due"]["release"], found["released"]["rounds"]
+    running = "running" if found["running"] else "NOT RUNNING, so nothing is released or deleted"
+    rows = [
+        ("Site", f"{found['site']}, in round {found['round']} of {found['study']}"),
+        ("State", "closed" if found["state"] == "closed" else running),
+        ("Halted", found["state"] == "halted" and found["reason"]),
+        ("Held", f"{held['records']} records" + (f", {held['overdue']} OVERDUE" if held["overdue"] else "")),
+        ("Files", f"{held['inbox_files']} in the inbox, {held['rejected_files']} rejected"),
+        ("Due", release and "release of round {round} at {time}; {records} records wait".format(**release)),
+        *(
+            ("Due", "deletion of {records} records at {time}".format(**each))
+            for each in found["due"]["deletions"]
+        ),
+        ("Released", f"{found['released']['records']} records in {len(rounds)} releases"),
+        ("Deleted", f"{found['deleted']} records, and {found['erased']} erased on request"),
+        ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
+        ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}, at most"),
+        ("Resumed", found["resumed"] and f"{found['resumed']} times after a lost ledger, which Spent counts"),
+        ("Model", "received" if found["model"] else "none"),
+    ]
+    return [f"{title:<10} {text}" for title, text in rows if text]
+
+
+def log(site: SiteYaml, as_json: AsJson = False) -> None:
+    """Shows the append-only log of arrivals, releases and deletions. It holds no patient's value."""
+    from sites.ledger import Ledger
+
+    with closing(Ledger(_config(site).folder)) as ledger:
+        events = [asdict(event) for event in ledger.events()]
+    if as_json:
+        show(json.dumps(events, indent=1))
+    else:
+        console.show_table(["time", "event", "round", "records", "note"], [list(e.values()) for e in events])
+
+
+def erase(
+    site: SiteYaml,
+    identifier: Annotated[str, typer.Argument(metavar="ID", help="The id, or - to read it from the input.")],
+) -> None:
+    """Erases one patient's stored records, and skips that patient in every later export."""
+    from sites import officer
+    from sites.witness import Clock
+
+    done = officer.erase(_config(site), sys.stdin.readline() if identifier == "-" else identifier, Clock())
+    show(f"Erased {done.records} stored records. Later exports will be taken in without this id.")
+    if done.released:
+        show("One record of this id is already in a release. Only withdrawing that release removes it.")
+    if done.unsearched:
+        show(f"Not searched: {done.unsearched} waiting, rejected or damaged files, which expire as usual.")
+
+
+def score(site: SiteYaml, as_json: AsJson = False) -> None:
+    """Scores the latest model on the records that the site holds. The scores are exact, and stay here."""
+    from dpvger.learning.metrics import scores
+    from dpvger.learning.model import load_model
+    from sites import officer
+
+    config = _config(site)
+    records = officer.held_records(config)
+    if not (config.folder / "model.safetensors").exists() or not len(records):
+        raise InputError(f"{config.folder}: needs both a model and records. See the status, and try later.")
+    model = load_model(config.folder)
+    records = records.take(records.labels < len(model.study.labels))
+    found = scores(model.predict_values(records.values), records.labels)
+    if as_json:
+        show(json.dumps(found, indent=1))
+        return
+    show(f"On {found['records']} held records. These scores are not private: keep them at the site.")
+    names = ("accuracy", "balanced_accuracy", "auc", "ece")
+    console.show_table(names, [["-" if found[name] is None else f"{found[name]:.3f}" for name in names]])
+
+
+def backup(site: SiteYaml, out: Annotated[Path, typer.Argument(metavar="FILE", help="The copy.")]) -> None:
+    """Copies the ledger, and no record. It is safe while the client runs."""
+    from sites import officer
+
+    officer.back_up(_config(site), out)
+    show(f"Copied the ledger to {out}.")
+
+
+def resume(site: SiteYaml, yes: Yes = False) -> None:
+    """Lets a site release again after its ledger was lost or rolled back.
+
+    Prefer restoring a ledger that holds every release. Without one, the site cannot know which patients the
+    lost releases used: one who returns pays the budget again. Releases and records of closed rounds that
+    have not left the site never will.
+    """
+    from sites import officer
+    from sites.witness import Clock
+
+    config = _config(site)
+    if not yes:
+        raise InputError("A patient of a lost release who returns would pay twice. Add --yes to accept that.")
+    show(f"The site releases again from round {officer.resume(config, Clock())}.")
+
+
+def close(site: SiteYaml, yes: Yes = False) -> None:
+    """Closes the site for good: deletes its records, inbox and id hashes. It never releases again."""
+    from sites import officer
+    from sites.witness import Clock
+
+    config = _config(site)
+    if not yes:
+        raise InputError(f"{config.folder}: closing cannot be undone. Add --yes to go ahead.")
+    officer.close(config, Clock())
+    show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")
+
+
+if __name__ == "__main__":
+    console.run(
+        init, status, log, erase, score, backup, resume, close, about="Sets up and looks after a site."
+    )

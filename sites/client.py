@@ -1,0 +1,23 @@
+"""python -m sites.client SITE.yaml"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpvger import console
+
+
+def main(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]) -> None:
+    """Runs a site until it is stopped: takes in the inbox, releases, deletes, and keeps the latest model."""
+    from sites.config import load_config
+    from sites.running import run_site
+    from sites.witness import Clock
+
+    with suppress(KeyboardInterrupt):
+        run_site(load_config(site), Clock())
+
+
+if __name__ == "__main__":
+    console.run(main)

@@ -1,0 +1,81 @@
+"""A real site's process: the keeper in the main thread, and the link in another."""
+
+import logging
+import os
+import resource
+import threading
+import time
+from contextlib import closing
+
+from flwr.app import Context, Message, RecordDict
+
+from dpvger import stopping
+from dpvger.credentials import load_private_key, trusting
+from dpvger.data.records import Records
+from dpvger.disk import exclusive
+from dpvger.errors import InputError
+from dpvger.logs import log_to_stderr
+from sites.app import app
+from sites.config import CLIENT_LOCK, CLOSED, Config
+from sites.keeper import Keeper
+from sites.link import Fleet, Link
+from sites.witness import Clock
+from sites.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+def run_site(config: Config, clock: Clock) -> None:
+    """Returns when the site is closed, and raises KeyboardInterrupt when it is stopped."""
+    settings, folder = config.settings, config.folder
+    if (folder / CLOSED).exists():
+        raise InputError(f"{folder}: the site is closed, and never releases again. Stop its service.")
+    key, trust = load_private_key(config.file(settings.key)), trusting(config.file(settings.certificate))
+    public = _public(config)
+    os.umask(0o077)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would be a copy of the records.
+    folder.mkdir(parents=True, exist_ok=True)
+    log_to_stderr("sites")
+    with (
+        exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
+        closing(Worker(settings.generator.kind)) as worker,
+        closing(Keeper(config, clock, worker, public)) as keeper,
+    ):
+
+        def answer(message: Message) -> Message:
+            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": keeper.now.ended}
+            return app(message, Context(0, 0, own, RecordDict(), {}))
+
+        log.info(
+            "%s is running, in round %d. Its inbox is %s.",
+            settings.name,
+            keeper.now.ended + 1,
+            folder / "inbox",
+        )
+        _keep(
+            keeper, Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll), config.poll
+        )
+    log.info("The site is closed.")
+
+
+def _keep(keeper: Keeper, link: Link, poll: float) -> None:
+    thread = threading.Thread(target=link.run, daemon=True)
+    thread.start()
+    try:
+        while keeper.tick():
+            time.sleep(min(poll, 0.1 if keeper.busy else 1.0))
+            stopping.check()
+    finally:
+        link.stop.set()
+        thread.join(2)
+
+
+def _public(config: Config) -> Records | None:
+    if config.settings.public is None:
+        return None
+    from dpvger.data.reading import read_records
+
+    path = config.file(config.settings.public)
+    if path.resolve().is_relative_to((config.folder / "inbox").resolve()):
+        raise InputError(f"{config.path}: public: is in the inbox. Name a file that is already published.")
+    return read_records(path, config.study.without_ids()).records

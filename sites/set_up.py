@@ -1,0 +1,28 @@
+"""Writes a new site's folder."""
+
+from pathlib import Path
+from typing import Any
+
+from dpvger import credentials, study_file
+from dpvger.disk import write_atomically
+from dpvger.set_up import new_folder, write_yaml
+from dpvger.yaml_file import validated
+from sites.config import FILE, Config, SiteFile
+from sites.inbox import INBOX
+
+PUBLIC_KEY = "site.pub"
+_PATHS = {"study": study_file.FILE, "folder": ".", "certificate": "server.crt", "key": "site.key"}
+
+
+def create_site(folder: Path, study: Path, certificate: Path, choices: dict[str, Any]) -> Path:
+    """`choices` holds the keys of site.yaml but for its paths. Returns the path of that file."""
+    settings = {**choices, **_PATHS}
+    Config(folder / FILE, validated(SiteFile, settings, "The options"), study_file.load_study(study)).check()
+    credentials.trusting(certificate)
+    new_folder(folder, (study, certificate))
+    for key, source in (("study", study), ("certificate", certificate)):
+        write_atomically(folder / _PATHS[key], source.read_bytes(), 0o644)
+    credentials.write_site_key(folder / _PATHS["key"], folder / PUBLIC_KEY)
+    (folder / INBOX).mkdir(0o700)
+    write_yaml(folder / FILE, settings, "This site's own decisions. Restart its client after a change.")
+    return folder / FILE
