@@ -1,0 +1,164 @@
+"""python -m server.admin COMMAND"""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dpvger import console
+from dpvger.console import show
+from dpvger.errors import InputError
+
+if TYPE_CHECKING:
+    from server.config import Config
+
+ServerYaml = Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The server's file.")]
+SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name, as in its own file.")]
+Hosts = Annotated[list[str], typer.Option("--host", help="A name or address that sites dial. Repeat it.")]
+Text = str | None
+
+
+def _config(path: Path) -> "Config":
+    from server.config import load_config
+
+    return load_config(path)
+
+
+def study(
+    out: Annotated[Path, typer.Argument(metavar="FILE", help="The study file to write.")],
+    start: Annotated[str, typer.Option(help="When round 1 begins, as in 2027-01-01. UTC unless it says.")],
+    period: Annotated[str, typer.Option(help="The length of a round, from '10 seconds' to '3 months'.")],
+    rounds: Annotated[int | None, typer.Option(min=1, help="How many.  [default: no end]")] = None,
+    like: Annotated[Path | None, typer.Option(metavar="RUN_DIR", help="Start from a run's study.")] = None,
+    name: Annotated[Text, typer.Option(help="The study's name.")] = None,
+    labels: Annotated[Text, typer.Option(metavar="A,B,...", help="The labels.")] = None,
+    label: Annotated[Text, typer.Option(metavar="COLUMN", help="The column that holds the label.")] = None,
+    patient: Annotated[Text, typer.Option(metavar="COLUMN", help="Patients' ids, to protect those.")] = None,
+    record: Annotated[Text, typer.Option("--id", metavar="COLUMN", help="Or else records' ids.")] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=MIN:MAX|A,B", help="A table's column. Repeat it.")
+    ] = None,
+    image: Annotated[Text, typer.Option(metavar="HxW[x3]", help="The size of an image.")] = None,
+    encoder: Annotated[Text, typer.Option(help="[default: table, or gradients for images]")] = None,
+) -> None:
+    """Writes the study that all parties share. Everything in it is public."""
+    from server import set_up
+
+    keys: dict[str, Any] = set_up.study_of_run(like) if like else {"data": {}}
+    data = {
+        "labels": labels and [each.strip() for each in labels.split(",")],
+        "label": label,
+        "patient": patient,
+        "id": record,
+        "columns": dict(map(set_up.column_of, column or ())),
+        "image": image and set_up.image_of(image),
+    }
+    keys["data"] |= {key: value for key, value in data.items() if value}
+    usual = keys.get("encoder") or ("gradients" if image else "table")
+    keys |= {"encoder": encoder or usual, "start": start, "period": period, "rounds": rounds}
+    made = set_up.create_study(out, {**keys, **({"name": name} if name else {})})
+    show(f"Wrote {out}. Round 1 begins at {made.start.isoformat()}, and lasts {made.period}.")
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder, for all that the server holds.")],
+    study: Annotated[Path, typer.Option(metavar="FILE", help="The study.yaml that all parties share.")],
+    hosts: Hosts,
+    port: Annotated[int, typer.Option(help="The one port that sites need.")] = 9092,
+    validation: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Public records to score on.")
+    ] = None,
+) -> None:
+    """Sets up a server, with a certificate of its own."""
+    from dpvger.credentials import fingerprint
+    from server.set_up import create_server
+
+    local = set(hosts) <= {"localhost", "127.0.0.1"}
+    choices = {"listen": f"{'127.0.0.1' if local else '0.0.0.0'}:{port}"}
+    if validation and not validation.exists():
+        raise InputError(f"--validation {validation}: does not exist. Check the path.")
+    choices |= {"validation": str(validation.absolute())} if validation else {}
+    path = create_server(folder, study, hosts, choices)
+    show(f"Wrote {path}. Send {folder / 'study.yaml'} and {folder / 'server.crt'} to each site.")
+    show(f"The certificate's fingerprint is {fingerprint(folder / 'server.crt')}")
+
+
+def certificate(server: ServerYaml, hosts: Hosts) -> None:
+    """Makes a new certificate and key, beside the old ones, which stay in use until you swap them."""
+    from dpvger import credentials
+    from server.set_up import check_hosts
+
+    config = _config(server)
+    check_hosts(hosts)
+    public, private = (
+        config.file(Path(f"{p}.new")) for p in (config.settings.certificate, config.settings.key)
+    )
+    if private.exists():
+        raise InputError(f"{private}: exists, and sites may already trust it. Swap it in, or delete it.")
+    credentials.write_certificate(public, private, hosts)
+    show(f"Wrote {public} and {private}. The fingerprint is {credentials.fingerprint(public)}")
+    show("Once every site has appended it to its certificate file, drop the .new from both and restart.")
+
+
+def admit(
+    server: ServerYaml,
+    site: SiteName,
+    key: Annotated[Path, typer.Argument(metavar="KEY.pub", help="The site's public key.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Change the key of a known site.")] = False,
+) -> None:
+    """Lists a site's key. A running server takes it up by itself."""
+    from dpvger.credentials import fingerprint
+    from server import upkeep
+
+    upkeep.admit(_config(server), site, key, replace)
+    show(f"Admitted {site}, whose key has the fingerprint {fingerprint(key)}")
+
+
+def withdraw(
+    server: ServerYaml,
+    site: SiteName,
+    rounds: Annotated[
+        list[int] | None, typer.Option("--round", help="Drop only this round's release. Repeat it.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False,
+) -> None:
+    """Drops a site with all its releases, or single releases, and retrains the model without them."""
+    from server import upkeep
+
+    config = _config(server)
+    if not yes:
+        raise InputError("The server never takes a withdrawn release again. Add --yes to go ahead.")
+    dropped = upkeep.withdraw(config, site, rounds or ())
+    console.say("Retraining. If you stop this command, the server still does it.")
+    upkeep.retrain(config)
+    show(f"Withdrew {len(dropped)} releases of {site}. The server's model never saw them.")
+    show("Each admitted site gets that model when it next connects; the status shows which have it.")
+
+
+def status(
+    server: ServerYaml, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Shows each site: whether it is connected and has the latest model, its releases, and any trouble."""
+    from server import upkeep
+
+    found = upkeep.status(_config(server))
+    if as_json:
+        show(json.dumps(found, indent=1))
+        return
+    show(f"{found['study']}, round {found['round']}. The server {'runs' if found['running'] else 'is off'}.")
+    rows = [
+        [
+            name,
+            *("yes" if site[key] else "no" for key in ("admitted", "connected", "has_model")),
+            *(len(site["releases"]), max(site["releases"], default="-"), len(site["withdrawn"])),
+            *(site["refused"], site["trouble"] or ""),
+        ]
+        for name, site in found["sites"].items()
+    ]
+    header = ["site", "admitted", "connected", "has model", "releases", "newest", "withdrawn", "refused", ""]
+    console.show_table(header, rows)
+
+
+if __name__ == "__main__":
+    console.run(study, init, certificate, admit, withdraw, status, about="Sets up and looks after a server.")

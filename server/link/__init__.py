@@ -1,0 +1,1 @@
+"""The way from the ServerApp to real sites. All imports of Flower's deployment internals are in here."""

@@ -1,0 +1,25 @@
+"""python -m server.serve SERVER.yaml"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpvger import console
+
+
+def main(server: Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The server's file.")]) -> None:
+    """Runs the server until it is stopped: collects releases, trains the model and sends it to the sites."""
+    from server.config import load_config
+
+    with suppress(KeyboardInterrupt):
+        config = load_config(server)
+
+        from server.running import run_server
+
+        run_server(config)
+
+
+if __name__ == "__main__":
+    console.run(main)
