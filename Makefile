@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo federation test lint
 
 demo: .venv/installed
 	$(BIN)/python -m server.simulate scenarios/three_hospitals.yaml
+
+federation: .venv/installed
+	$(BIN)/python -m server.simulate.federation
 
 test: .venv/installed
 	$(BIN)/python -m pytest
