@@ -78,6 +78,14 @@ def exact_count(patch):
     wrap(patch, Curator, "count", count)
 
 
+def form_chosen_by_the_exact_count(patch):
+    def fit(honest, vectors, task, curator):
+        made = honest(vectors, task, curator)
+        return replace(made, form={**made.form, "large": int(len(vectors) > 400)})
+
+    wrap_fits(patch, fit)
+
+
 def exact_divisor(patch):
     def fit(honest, vectors, task, curator):
         made = honest(vectors, task, curator)

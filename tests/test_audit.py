@@ -64,6 +64,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
         (planted.halved_noise, GAN, "noise scale", "critic 0.", 10),
         (planted.exact_count, TABLE, "replay", "", 0),
         (planted.exact_count, GAN, "replay", BYTES, 0),
+        (planted.form_chosen_by_the_exact_count, TABLE, "replay", "a crowd", 0),
         (planted.exact_divisor, TABLE, "replay", BYTES, 0),
         (planted.exact_batch_size_as_divisor, GAN, "replay", "", 0),
         (planted.exact_mean_for_centring, IMAGES, "replay", TOO_FAR, 0),
@@ -74,7 +75,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
         (planted.noise_reused_across_entries, TABLE, "independence", "entries", 150),
         (planted.one_entry_without_noise, GAN, "noise scale", "critic 0.9", 10),
         (planted.float32_noise_without_rounding, TABLE, "grid", "count", 10),
-        (planted.float32_noise_without_rounding, TABLE, "count from low bits", "100.0%", 100),
+        (planted.float32_noise_without_rounding, TABLE, "count from low bits", "guesses right", 200),
         (planted.patient_counted_twice, TABLE, "replay", "a patient with rows of a and a", 0),
         (planted.patient_counted_once_for_each_label, TABLE, "replay", "two labels", 0),
         (planted.absent_label_left_out, TABLE, "replay", "another label", 0),
@@ -92,7 +93,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug, case, check, evidence, trials
     case = CASES[case]
     if check != "replay":  # Spares the work of the checks that come before.
         monkeypatch.setattr(running, "check_replay", lambda case: Finding("", "", True, ""))
-        case = replace(case, noise=check not in ("canary", "count from low bits"))
+        case = replace(case, noise_at=None) if check in ("canary", "count from low bits") else case
     found = next(each for each in audit_case(case, trials) if each.check == check)
     assert not found.passed
     assert evidence in found.evidence

@@ -32,11 +32,10 @@ def check_canary(case: Case, trials: int) -> Iterator[Finding]:
     canary = next(iter(case.unusual().values()))
     fits = [case.fit(records, LABELS[:1]) for records in (batch, with_patient(batch, canary, [0]))]
     pilot = record(fits[0], count=BATCH_ROWS)[1][0]
-    counts = {step.mechanism for step in pilot.steps if step.is_count}
     held = BATCH_ROWS if any(each.sample_rate < 1 for each in pilot.mechanisms) else None
-    claimed = gaussian_mu(BUDGET.epsilon, BUDGET.delta)
+    claimed = whole = gaussian_mu(BUDGET.epsilon, BUDGET.delta)
     if held:
-        claimed = composed_mu(set(pilot.mechanisms) - counts)
+        claimed = composed_mu({step.mechanism for step in pilot.steps if not step.is_count})
 
     by_likelihood, by_low_bits = [0, 0], [0, 0]  # Wrong guesses without the canary, and with it.
     for present in (False, True) * trials:
@@ -50,7 +49,7 @@ def check_canary(case: Case, trials: int) -> Iterator[Finding]:
         by_likelihood[present] += (_log_likelihood_ratio(scored) > 0) != present
         by_low_bits[present] += (_low_bit_score(choices) > 0) != present
     yield _judged("canary", case, by_likelihood, trials, claimed)
-    yield _judged("count from low bits", case, by_low_bits, trials, composed_mu(counts))
+    yield _judged("count from low bits", case, by_low_bits, trials, whole)
 
 
 def _log_likelihood_ratio(choices: Sequence[_Choice]) -> float:

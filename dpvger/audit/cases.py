@@ -41,15 +41,15 @@ DATA: dict[str, dict[str, Any]] = {
 class Case:
     """`counts` are the noisy counts at which the replay holds a fit, since its form may follow them.
 
-    `noise` and `canary` say whether the checks that need hundreds of fits run too.
+    The other checks need hundreds of fits. The noise is measured at the noisy count `noise_at`, if at all.
     """
 
     name: str
     generator: Mapping[str, Any]
     encoder: str
-    counts: tuple[int, ...] = (-5, 0, 1, BATCH_ROWS, 300, 10_000, 1_000_000)
+    counts: tuple[int, ...] = (-5, 0, BATCH_ROWS, 30, 1_000_000)
     public: bool = False
-    noise: bool = True
+    noise_at: int | None = 1_000_000
     canary: bool = False
     data: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device = CPU
@@ -141,7 +141,7 @@ def _gan_cases() -> list[Case]:
     short = {**narrow, "steps": 4, "critic_steps": 2, "batch_size": 16}
     standard = {**short, "loss": "standard"}
     convolutional = {**standard, "critic": "convolutional", "critic_hidden": [2]}
-    case = partial(Case, counts=(-5, 300))
+    case = partial(Case, counts=(-5, 300), noise_at=BATCH_ROWS)
     return [
         case("dp-gan, table", short, "table", canary=True),
         case("dp-gan, public data, pixels", short, "pixels", public=True),
@@ -149,5 +149,5 @@ def _gan_cases() -> list[Case]:
         case("dp-gan, standard loss, dct", standard, "dct"),
         case("dp-gan, convolutional, public data, pixels", convolutional, "pixels", public=True),
         # Here the steps and the batch size follow the noisy count, which makes for long fits.
-        Case("dp-gan, own schedule, table", {**narrow, "critic_steps": 20}, "table", (0,), noise=False),
+        Case("dp-gan, own schedule, table", {**narrow, "critic_steps": 20}, "table", (0,), noise_at=None),
     ]

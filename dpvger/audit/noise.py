@@ -9,7 +9,7 @@ import torch
 from scipy.special import bdtr, bdtrc, chdtr, chdtrc, ndtri
 from torch import Tensor
 
-from dpvger.audit.cases import BATCH_ROWS, Case
+from dpvger.audit.cases import Case
 from dpvger.audit.curators import Recorder, Sample, Step, record
 from dpvger.audit.finding import LEVEL, Finding
 
@@ -47,7 +47,7 @@ def check_noise(case: Case, releases: int) -> Iterator[Finding]:
     excerpts, samples = [], []
     off_grid: set[str] = set()
     for _ in range(releases):
-        logs = record(fit, count=BATCH_ROWS)[1]
+        logs = record(fit, count=case.noise_at)[1]
         excerpts.append([excerpt(log) for log in logs])
         samples += [log.samples for log in logs if log.samples]
         for step in (step for log in logs for step in log.steps):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpvger.audit.cases import BATCH_ROWS, Case
+from dpvger.audit.cases import Case
 from dpvger.audit.curators import record
 from dpvger.audit.finding import LEVEL, Finding
 from dpvger.audit.noise import agreement, limit
@@ -41,7 +41,7 @@ def write_noise() -> None:
     case = Case("new process", {"kind": "gaussian"}, "pixels")
     fit = case.fit(case.batch())
     for _ in range(20):
-        for log in record(fit, count=BATCH_ROWS)[1]:
+        for log in record(fit, count=case.noise_at)[1]:
             sys.stdout.buffer.write(torch.cat([step.noise for step in log.steps]).numpy().tobytes())
 
 

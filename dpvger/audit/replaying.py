@@ -20,13 +20,14 @@ from dpvger.data.records import NO_LABEL
 from dpvger.privacy.accounting import spent_epsilon
 from dpvger.release import parse_release
 
+CROWD_ROWS = 1000
 ROUNDING = 1e-4
 """The part of a sensitivity by which float32 arithmetic may move an input."""
 
 
 @dataclass(frozen=True)
 class _Comparison:
-    """`reach` is the furthest that an input moved, as a part of its sensitivity."""
+    """`reach` is the furthest that an input moved, over its sensitivity. Other breaches make it infinite."""
 
     reach: float
     breach: str | None = None
@@ -34,20 +35,17 @@ class _Comparison:
 
 def check_replay(case: Case) -> Finding:
     reaches = []
-    for size, count in product((BATCH_ROWS, 0), case.counts):
-        for fit, neighbours in _neighbourhoods(case, size):
+    for size in (BATCH_ROWS, 0):
+        for (fit, neighbours, crowded), count in product(_neighbourhoods(case, size), case.counts):
             recorded = record(fit, count=count, seed=0)
-            for name, neighbour in neighbours.items():
-                found = _compare(recorded, neighbour, seed=0)
-                if found.breach and not _recurs(fit, neighbour, count):
-                    continue
-                if found.breach:
+            for name, other in {**neighbours, "a crowd": crowded}.items():
+                found = _compare(recorded, other, 0, bounded=other is not crowded)
+                if not found.breach:
+                    reaches.append(found.reach)
+                elif not math.isfinite(found.reach) or _recurs(fit, other, count):
                     where = f"{name} added to {size} records, at a noisy count of {count}"
                     return Finding("replay", case.name, False, f"{found.breach} ({where})")
-                reaches.append(found.reach)
-    evidence = (
-        f"{len(reaches)} neighbours gave the same bytes; inputs moved {max(reaches):.4f} of their bound"
-    )
+    evidence = f"same bytes in {len(reaches)} replays; inputs moved up to {max(reaches):.4f} of their bound"
     return Finding("replay", case.name, True, evidence)
 
 
@@ -56,8 +54,11 @@ def _recurs(fit: Fit, neighbour: Fit, count: int) -> bool:
     return any(_compare(record(fit, count=count, seed=seed), neighbour, seed).breach for seed in (1, 2, 3))
 
 
-def _neighbourhoods(case: Case, size: int) -> Iterator[tuple[Fit, dict[str, Fit]]]:
-    """A fit, and by name the fits of data sets that hold one patient more."""
+def _neighbourhoods(case: Case, size: int) -> Iterator[tuple[Fit, dict[str, Fit], Fit]]:
+    """A fit; by name, the fits of data that hold one patient more; and the fit of far more data.
+
+    The last must give the same bytes too, which exposes a threshold that no neighbour happens to cross.
+    """
     batch, unusual = case.batch(size), case.unusual()
     canary = next(iter(unusual.values()))
     added = {name: with_patient(batch, values, [0]) for name, values in unusual.items()}
@@ -67,29 +68,29 @@ def _neighbourhoods(case: Case, size: int) -> Iterator[tuple[Fit, dict[str, Fit]
     for labels in ([0, 0], [0, 1]):
         name = f"a patient with rows of {' and '.join(LABELS[each] for each in labels)}"
         added[name] = with_patient(batch, np.repeat(canary, 2, 0), labels)
-    yield case.fit(batch), {name: case.fit(records) for name, records in added.items()}
+    yield case.fit(batch), {name: case.fit(each) for name, each in added.items()}, case.fit(case.batch(50))
 
     vectors = case.encode(batch.values)
     row = torch.ones(1, vectors.shape[1], device=case.device)
-    yield (
-        case.fit_vectors(vectors),
-        {
-            f"a vector of {value:g}s": case.fit_vectors(torch.cat([row * value, vectors]))
-            for value in (-30, 1e6, 3e38, math.nan, math.inf)
-        },
-    )
+    hostile = {
+        f"a vector of {value:g}s": case.fit_vectors(torch.cat([row * value, vectors]))
+        for value in (-30, 1e6, 3e38, math.nan, math.inf)
+    }
+    yield case.fit_vectors(vectors), hostile, case.fit_vectors(case.encode(canary).repeat(CROWD_ROWS, 1))
 
 
-def _compare(recorded: tuple[bytes, list[Recorder]], neighbour: Fit, seed: int) -> _Comparison:
+def _compare(
+    recorded: tuple[bytes, list[Recorder]], other: Fit, seed: int, bounded: bool = True
+) -> _Comparison:
     released, logs = recorded
     try:
         # In every second sample, so that a step must also ignore a record that it did not draw.
-        replayed, replayers = replay(neighbour, logs, every=2, seed=seed)
+        replayed, replayers = replay(other, logs, every=2, seed=seed)
     except Diverged as error:
         return _Comparison(math.inf, str(error))
     except Exception as error:
         return _Comparison(math.inf, f"the fit failed with {error!r}")
-    labels = [_movement(log, replayer) for log, replayer in zip(logs, replayers, strict=True)]
+    labels = [_movement(log, replayer) for log, replayer in zip(logs, replayers, strict=True) if bounded]
     for label in labels:
         if label.breach:
             return label

@@ -14,7 +14,7 @@ from dpvger.audit.replaying import check_receipt, check_replay
 def audit_case(case: Case, trials: int) -> Iterator[Finding]:
     yield from _guarded("replay", case, lambda: [check_replay(case)])
     yield from _guarded("receipt", case, lambda: [check_receipt(case)])
-    if case.noise:
+    if case.noise_at is not None:
         yield from _guarded("noise", case, partial(check_noise, case, trials if case.canary else trials // 5))
     if case.canary:
         yield from _guarded("canary", case, partial(check_canary, case, trials))
