@@ -6,14 +6,17 @@ from typing import get_args
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 from dpvger.audit import processes, running
 from dpvger.audit.canary import mu_lower_bound
 from dpvger.audit.cases import DATA, all_cases
+from dpvger.audit.encoding import check_pretrained
 from dpvger.audit.finding import Finding
 from dpvger.audit.running import audit_case, audit_encoders
 from dpvger.data.encoders.settings import EncoderSettings
+from dpvger.devices import CPU
 from dpvger.generators.kinds import KINDS
 from tests import planted
 from tests.commands import run_here
@@ -114,6 +117,17 @@ def test_an_encoder_that_looks_at_other_rows_is_caught(monkeypatch):
     assert all("other rows moved" in each.evidence for each in findings)
 
 
+@pytest.mark.parametrize(("family", "passes"), [("ViT", True), ("ViTMAE", False)])
+def test_a_pretrained_model_that_masks_at_random_is_caught(tmp_path, family, passes):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = getattr(transformers, f"{family}Config")(patch_size=56, **sizes)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        getattr(transformers, f"{family}Model")(config).save_pretrained(tmp_path)
+        assert check_pretrained(str(tmp_path), CPU).passed == passes
+
+
 def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, capsys):
     program = (
         "import itertools, os; from dpvger.audit.processes import write_noise; numbers = itertools.count(); "
@@ -131,6 +145,7 @@ def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, ca
     ("arguments", "remedy"),
     [
         (["--generator", "gausian"], "Did you mean 'gaussian'?"),
+        (["--pretrained", ""], "name on the hub"),
         (["--trials", "20"], "500"),
         (["--device", "abacus"], "Use auto, cpu"),
     ],

@@ -17,6 +17,9 @@ def audit(
     trials: Annotated[
         int, typer.Option(min=FEWEST_TRIALS, help="Fits with the canary, and as many without.")
     ] = 1000,
+    pretrained: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Also check this model as a `pretrained` encoder.")
+    ] = None,
     device: Annotated[str, typer.Option(help="Where to fit: cpu, cuda, cuda:N or auto.")] = "cpu",
 ) -> None:
     """Tests the installed fitting code for privacy leaks, on made-up data. Exits with 1 if a check fails.
@@ -24,6 +27,7 @@ def audit(
     An audit can expose a leak. It cannot prove that there is none.
     """
     from dpvger.audit.cases import all_cases
+    from dpvger.audit.encoding import check_pretrained
     from dpvger.audit.processes import check_processes
     from dpvger.audit.running import audit_case, audit_encoders
     from dpvger.devices import pick_device
@@ -33,6 +37,9 @@ def audit(
         raise InputError(f"--generator: {generator!r} is no kind of generator. {suggest(generator, KINDS)}")
     cases = [case for case in all_cases(pick_device(device)) if generator in (None, case.generator["kind"])]
     findings: list[Finding] = []
+    if pretrained is not None:  # First, so that a wrong name costs no wait.
+        with console.working(f"Auditing the encoder {pretrained}"):
+            findings.append(check_pretrained(pretrained, pick_device(device)))
     for number, case in enumerate(cases, 1):
         with console.working(f"Auditing {case.name} ({number} of {len(cases)})"):
             findings += audit_case(case, trials)

@@ -52,12 +52,13 @@ class Case:
     noise_at: int | None = 1_000_000
     canary: bool = False
     data: Mapping[str, Any] = field(default_factory=dict)
+    encoder_settings: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device = CPU
 
     @cached_property
     def plan(self) -> Plan:
         data = {"labels": LABELS, "patient": "patient", **(self.data or DATA[self.encoder])}
-        study = {"name": "audit", "data": data, "encoder": self.encoder}
+        study = {"name": "audit", "data": data, "encoder": {"kind": self.encoder, **self.encoder_settings}}
         given = {"study": study, "labels": LABELS, "budget": BUDGET, "generator": dict(self.generator)}
         return Plan.model_validate({**given, "site": "audit", "round": 1})
 

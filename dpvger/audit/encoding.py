@@ -9,6 +9,8 @@ from dpvger.audit.cases import Case
 from dpvger.audit.finding import Finding
 from dpvger.audit.replaying import ROUNDING
 from dpvger.data.encoders.choice import encoder_of
+from dpvger.data.encoders.pretrained import BATCH
+from dpvger.errors import InputError
 
 _ROWS = 400  # Of the larger images, more than an encoder takes in one chunk.
 _IMAGES = ({"height": 28, "width": 28}, {"height": 29, "width": 43, "channels": 3})
@@ -17,14 +19,28 @@ _IMAGES = ({"height": 28, "width": 28}, {"height": 29, "width": 43, "channels": 
 def check_encoder(case: Case) -> Finding:
     shapes = _IMAGES if case.plan.study.data.image else ()
     cases = [case, *(replace(case, data={"image": shape}) for shape in shapes)]
-    moved = float(torch.tensor([_movement(each) for each in cases]).max())
+    return _judged(case.encoder, float(torch.tensor([_movement(each, _ROWS) for each in cases]).max()))
+
+
+def check_pretrained(model: str, device: torch.device) -> Finding:
+    """A model from elsewhere may mix a batch's rows, or draw random numbers."""
+    if not 0 < len(model) <= 500:
+        raise InputError("--pretrained: give the model's name on the hub, or its folder.")
+    data, settings = {"image": _IMAGES[0]}, {"model": model}
+    case = Case(
+        model, {"kind": "gaussian"}, "pretrained", data=data, encoder_settings=settings, device=device
+    )
+    return _judged(f"pretrained, {model}", _movement(case, BATCH))
+
+
+def _judged(subject: str, moved: float) -> Finding:
     evidence = f"other rows moved a vector by {moved:.1e} of the usual length"
-    return Finding("own row alone", case.encoder, moved <= ROUNDING, evidence)
+    return Finding("own row alone", subject, moved <= ROUNDING, evidence)
 
 
-def _movement(case: Case) -> float:
+def _movement(case: Case, size: int) -> float:
     """Encodes rows in a crowd, in the same crowd with a row less, and alone by a new encoder."""
-    values = np.concatenate([*case.unusual().values(), case.ordinary(_ROWS)])
+    values = np.concatenate([*case.unusual().values(), case.ordinary(size)])
     encoder = encoder_of(case.plan.study)
     crowd = encoder.encode(values, case.device)
     shifted = encoder.encode(values[1:], case.device)
