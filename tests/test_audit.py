@@ -17,6 +17,7 @@ from dpvger.audit.finding import Finding
 from dpvger.audit.running import audit_case, audit_encoders
 from dpvger.data.encoders.settings import EncoderSettings
 from dpvger.devices import CPU
+from dpvger.errors import InputError
 from dpvger.generators.kinds import KINDS
 from tests import planted
 from tests.commands import run_here
@@ -125,7 +126,11 @@ def test_a_pretrained_model_that_masks_at_random_is_caught(tmp_path, family, pas
     with torch.random.fork_rng():
         torch.manual_seed(0)
         getattr(transformers, f"{family}Model")(config).save_pretrained(tmp_path)
-        assert check_pretrained(str(tmp_path), CPU).passed == passes
+        try:
+            accepted = check_pretrained(str(tmp_path), CPU).passed
+        except InputError:  # An encoder that refuses the model is as good.
+            accepted = False
+    assert accepted == passes
 
 
 def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, capsys):
