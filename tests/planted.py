@@ -266,9 +266,9 @@ def a_record_that_fails_the_fit(patch):
     wrap_fits(patch, fit)
 
 
-def encoder_scaled_by_its_batch(patch):
+def encoder_centred_on_its_batch(patch):
     def encode(honest, *args):
         vectors = honest(*args)
-        return vectors / vectors.norm(dim=1).mean()
+        return vectors - vectors.mean(0)
 
     wrap(patch, Encoder, "encode", encode)

@@ -112,7 +112,7 @@ def test_a_record_that_makes_the_fit_fail_is_caught(monkeypatch):
 
 
 def test_an_encoder_that_looks_at_other_rows_is_caught(monkeypatch):
-    planted.encoder_scaled_by_its_batch(monkeypatch)
+    planted.encoder_centred_on_its_batch(monkeypatch)
     findings = list(audit_encoders(all_cases()))
     assert [(each.subject, each.passed) for each in findings] == [(encoder, False) for encoder in DATA]
     assert all("other rows moved" in each.evidence for each in findings)
