@@ -1,0 +1,39 @@
+"""python -m dpvger.data check | draft"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpvger import console
+
+
+def check(
+    settings: Annotated[Path, typer.Argument(metavar="YAML", help="A scenario, or a study.yaml.")],
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="Files or folders to read.  [default: the scenario's own]"),
+    ] = None,
+) -> None:
+    """Shows what would be dropped or changed. Spends no budget, and writes and sends nothing."""
+    from dpvger.data.check import check_files
+
+    check_files(settings, files or ())
+
+
+def draft(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CSV, TSV, Excel or Parquet file.")],
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="The patient's id.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.yaml", help="A new file.  [default: print]")
+    ] = None,
+) -> None:
+    """Drafts a scenario from a file's header. You fill in bounds and categories from public knowledge."""
+    from dpvger.data.draft import write_draft
+
+    write_draft(file, label, patient, out)
+
+
+if __name__ == "__main__":
+    console.run(check, draft, about="Prepares a study's data.")

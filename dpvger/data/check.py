@@ -1,0 +1,98 @@
+"""Reads data as a site would, and shows what would be dropped or changed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from dpvger.console import show, show_table, working
+from dpvger.data import cells
+from dpvger.data.encoders.choice import encoder_of
+from dpvger.data.encoders.settings import EncoderSettings
+from dpvger.data.reading import Reading, column_cause, notes_on, read_records, rows_in_words
+from dpvger.data.records import Records
+from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
+from dpvger.devices import CPU
+from dpvger.errors import InputError
+from dpvger.study import Study
+from dpvger.yaml_file import load_settings
+
+MOST_IMAGES_ENCODED = 500
+_COUNTED = {
+    "Missing": (cells.MISSING,),
+    "Clamped": (cells.CLAMPED,),
+    "Unknown": (cells.UNKNOWN, cells.NOT_A_NUMBER),
+    "As other": (cells.OTHER,),
+}
+
+
+class _Described(BaseModel):
+    """What a scenario and a study.yaml have in common. Their other keys are checked where they are used."""
+
+    data: Data
+    encoder: EncoderSettings
+    sites: Any = None
+
+    def sources(self) -> list[str]:
+        sites = self.sites if isinstance(self.sites, list) else []
+        own = [site.get("source") for site in sites if isinstance(site, dict)]
+        return [str(source) for source in (self.data.source, *own) if source]
+
+
+def check_files(settings: Path, files: Sequence[Path]) -> None:
+    """Raises InputError if a file cannot be read, or gives no record at all."""
+    described = load_settings(settings, _Described)
+    data, sources = described.data, [Source(str(file), file) for file in files]
+    sources = sources or [find_source(name, settings) for name in described.sources()]
+    if not sources:
+        raise InputError(f"{settings}: names no `data.source`. Add the file to check to the command.")
+    study = study_of("check", data, described.encoder, settings, sources[0].path)
+    parts = [(source, "train") for source in sources]
+    if data.test and not files:
+        parts.append((find_source(data.test, settings), "test"))
+    else:
+        parts += [(source, "test") for source in sources if has_test_part(source.path, study.data)]
+    empty = []
+    for source, part in parts:
+        name = source.name + (" (test)" if part == "test" else "")
+        extra = [column for column in (data.site_column, data.round_column) if column and part == "train"]
+        with working(f"Reading {name}"):
+            reading = read_records(source.path, study.data, part, () if files else extra)
+        _show(name, reading, study)
+        empty += [] if len(reading.records) else [name]
+    show("These counts are exact, and so not private. Keep them at the site, and set no bound from them.")
+    if empty:
+        raise InputError(f"{empty[0]}: gives no usable record. Check the causes above against {settings}.")
+
+
+def _show(name: str, reading: Reading, study: Study) -> None:
+    rows, records = len(reading.records), reading.records.first_per_id()
+    show(f"{name}: {rows_in_words(rows + reading.dropped)} read, {reading.dropped:,} dropped.")
+    for note in notes_on(reading, name):
+        show(f"  {note.removeprefix(f'{name}: ')}")
+    if rows > len(records):
+        show(f"Keeping the first row of each {study.data.unit} leaves {len(records):,}.")
+    if study.data.columns:
+        show_table(["Column", *_COUNTED], (_column_row(each, reading) for each in study.data.columns))
+    counts = np.bincount(records.labels, minlength=len(study.labels))
+    show_table(["Label", "Records"], zip(study.labels, (f"{count:,}" for count in counts), strict=True))
+    show(f"\n{_clipped(records, study)}\n")
+
+
+def _column_row(name: str, reading: Reading) -> list[str]:
+    counts = (sum(reading.tally[column_cause(name, it)] for it in remarks) for remarks in _COUNTED.values())
+    share = 1 / max(len(reading.records), 1)
+    return [name, *(f"{count:,} ({count * share:.1%})" if count else "0" for count in counts)]
+
+
+def _clipped(records: Records, study: Study) -> str:
+    encoder, values = encoder_of(study), records.values
+    if study.data.image:
+        values = values[:: 1 + len(values) // MOST_IMAGES_ENCODED]
+    parts = (encoder.encode(values[start : start + 16384], CPU) for start in range(0, len(values), 16384))
+    clipped = sum(int(part.norm(dim=1).gt(encoder.bound * 1.0001).sum()) for part in parts)
+    among = f", in a sample of {len(values)}" if len(values) < len(records) else ""
+    share = clipped / max(len(values), 1)
+    return f"Rows clipped: {share:.1%}{among} (longer than {encoder.bound:.3g} once encoded)."

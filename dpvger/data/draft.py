@@ -1,0 +1,101 @@
+"""Drafts a scenario from a table's header. No value of any record reaches the draft."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from dpvger.console import say, show
+from dpvger.data.readers import delimited, parquet, workbook
+from dpvger.data.readers.header import HEAD_ROWS, Header, Row
+from dpvger.data.readers.tables import format_of
+from dpvger.data.spelling import name_key, number_readings, tidy
+from dpvger.errors import InputError, suggest
+
+_TEMPLATE = """\
+# Fill in the blanks from public knowledge: a data dictionary, a protocol, what is physically possible.
+# Never take a bound or a category from the records: this file is shared, and that would leak them.
+name: {name}
+data:
+  source: {source}
+  label: {label}
+  labels: []  # its values, as in [home, readmitted]; or merged, as in {{dead: [1], alive: [2, 3]}}
+  {patient}
+  missing: [""]  # add codes such as "?"
+  # Make each {{min: 18, max: 100, typical: 70}} or {{values: [F, M]}}. Delete names, ids, free text,
+  # and whatever is not yet known at the time of the prediction.
+  columns:
+{columns}
+encoder: table
+privacy:
+  epsilon:  # such as 1
+  delta:  # such as 1e-6
+rounds: 1
+sites: 1
+"""
+
+
+def write_draft(file: Path, label: str | None, patient: str | None, out: Path | None) -> None:
+    names = list(dict.fromkeys(name for name in map(tidy, _header(file, label)) if name))
+    label, patient = (given and _column(file, names, given) for given in (label, patient))
+    source = os.path.relpath(file.parent.resolve() / file.name, (out.parent if out else Path()).resolve())
+    text = _TEMPLATE.format(
+        name="_".join(re.findall(r"[A-Za-z0-9]+", file.name.partition(".")[0]))[:60] or "study",
+        source=_quoted(source),
+        label=_quoted(label) if label else " # the column to predict; remove it from `columns`",
+        patient=f"patient: {_quoted(patient)}" if patient else "# patient: COLUMN, if one can have many rows",
+        columns="\n".join(f"    {_quoted(name)}: {{}}" for name in names if name not in (label, patient)),
+    )
+    if out is None:
+        show(text.rstrip())
+        return
+    try:
+        with out.open("x", encoding="utf-8") as draft:
+            draft.write(text)
+    except OSError as error:
+        raise InputError(f"{out}: cannot be created ({error.strerror}). Choose another --out.") from None
+    say(f"Wrote {out}. Fill in its blanks, then check it with: python -m dpvger.data check")
+
+
+def _quoted(text: str) -> str:
+    plain = re.fullmatch(r"\w[\w./-]*", text, re.ASCII) and text != "null"
+    return text if plain else json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _column(file: Path, names: list[str], given: str) -> str:
+    if found := Header(0, names).matches(given):
+        return names[found[0]]
+    raise InputError(f"{file}: has no column {given!r}. {suggest(given, names)}")
+
+
+def _header(file: Path, label: str | None) -> list[str]:
+    kind = format_of(file)
+    if kind == "parquet":
+        return [name for name in parquet.column_names(file) if not name.startswith("__index_level_")]
+    if kind == "workbook":
+        with workbook.sheets_of(file) as sheets:
+            found = [_candidate(workbook.sheet_rows(file, sheet), label) for sheet in sheets]
+    else:
+        with closing(delimited.lines_of(file, None)) as lines:
+            head = list(islice(lines, HEAD_ROWS))
+        found = [_candidate(delimited.split_rows(head, mark), label) for mark in delimited.DELIMITERS]
+    named, _, cells = max(found)
+    if len(cells) < 2 or (not named and any(number_readings(cell, ".", False) for cell in cells)):
+        raise InputError(
+            f"{file}: no line looks like a header. Name one of its columns with --label; or, if it has no "
+            "header, write the scenario by hand and list the columns under `data.header`."
+        )
+    return cells
+
+
+def _candidate(rows: Iterable[Row], label: str | None) -> tuple[bool, int, list[str]]:
+    """The first row that names the label, or else the first that is nearly as wide as the widest."""
+    filled = [[cell for cell in cells or () if cell.strip()] for _, cells in islice(rows, HEAD_ROWS)]
+    widest = max(map(len, filled), default=0)
+    wide = [cells for cells in filled if len(cells) > 0.6 * widest]
+    named = [cells for cells in wide if label and name_key(label) in map(name_key, cells)]
+    cells = next(iter(named or wide), [])
+    return bool(named), len(cells), cells
