@@ -7,7 +7,7 @@ data:
   label: num
   labels: {healthy: [0], disease: [1, 2, 3, 4]}
   missing: ["?"]
-  columns:  # slope, ca and thal are left out: three of the hospitals seldom recorded them.
+  columns:  # slope, ca and thal are left out: they come from tests that many patients did not have.
     age: {min: 25, max: 80, typical: 55}
     sex: {values: {female: [0], male: [1]}}
     cp: {values: {typical_angina: [1], atypical_angina: [2], other_pain: [3], no_pain: [4]}}

@@ -131,7 +131,8 @@ def read_labels(cells: Cells, schema: Schema, by_name: bool) -> Array:
 
 def read_ids(cells: Cells, schema: Schema) -> Array:
     """One spelling per id; empty where there is none, and ROUNDED_ID where digits are lost."""
-    missing = {id_key(code) for code in schema.missing}
+    # A code such as 999 is also somebody's id.
+    missing = {id_key(code) for code in schema.missing if not number_readings(code, ".", True)}
 
     def read(text: str) -> str:
         key = id_key(captured(schema.id_pattern, tidy(text)) if schema.id_pattern else text)

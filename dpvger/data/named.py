@@ -113,7 +113,7 @@ def _download(file: File, target: Path) -> Path:
 
 
 def _unzipped(path: Path, name: str) -> Path:
-    limits.check_archive(path, limits.MAX_BYTES)
+    limits.check_archive(path)
     with zipfile.ZipFile(path) as archive, path.with_name("member").open("wb") as out:
         for member in [each for each in archive.namelist() if Path(each).name == name][:1]:
             shutil.copyfileobj(archive.open(member), out)

@@ -62,6 +62,12 @@ def _names_only(given: Any) -> Any:
     return given
 
 
+def _enough_labels(labels: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    if not 2 <= len(labels) <= 1000:
+        raise ValueError(f"has {len(labels)} labels. List from 2 to 1,000, as in [home, readmitted].")
+    return labels
+
+
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Pattern = Annotated[str, AfterValidator(_compiles)]
 
@@ -143,7 +149,7 @@ class ImageShape(Settings):
 class Schema(Settings):
     """A table has `columns`; images have `image`. The keys after those say how files spell things."""
 
-    labels: Groups = Field(min_length=2, max_length=1000)
+    labels: Annotated[Groups, AfterValidator(_enough_labels)]
     label: str | None = None
     patient: str | None = None
     id: str | None = None

@@ -77,28 +77,32 @@ def study_of(name: str, data: Data, encoder: EncoderSettings, settings: Path, fi
     schema = {key: getattr(data, key) for key in Schema.model_fields}
     if encoder.kind != "table" and not data.columns and data.image is None:
         schema["image"] = _common_shape(first, settings)
+    if encoder.kind == "pretrained" and (settings.parent / encoder.model / "config.json").is_file():
+        encoder = encoder.model_copy(update={"model": str((settings.parent / encoder.model).resolve())})
     return validated(Study, {"name": name, "data": schema, "encoder": encoder}, str(settings))
 
 
 def _common_shape(path: Path, settings: Path) -> dict[str, int]:
-    shapes = set()
+    shapes: dict[tuple[int, int], int] = {}
     if arrays.holds_arrays(path):
         part = "train" if "train" in (parts := arrays.parts_of(path)) else min(parts, default="train")
         with arrays.streams_of(path, part, ()) as streams:
-            shapes.add(pixels.layout(streams["images"].shape, None, str(path))[:3])
+            height, width, channels, _ = pixels.layout(streams["images"].shape, None, str(path))
+            shapes[height, width] = channels
     else:
         root, files = folders.listing(path, "train")
         for file in (root / file for file in files if len(shapes) < 2 and is_picture(root / file)):
             try:
-                shapes.add(open_picture(file).pixels.shape)
+                height, width, channels = open_picture(file).pixels.shape
             except Unusable:
                 continue
+            shapes[height, width] = max(channels, shapes.get((height, width), 1))
     if not shapes:
         raise InputError(
             f"{path}: holds no image that can be read. Check the path; for a table, set `encoder: table` "
             f"and `data.columns` in {settings}."
         )
-    height, width, channels = min(shapes)
+    (height, width), channels = min(shapes.items())
     if len(shapes) > 1 or not 4 <= min(height, width) <= max(height, width) <= 1024:
         raise InputError(
             f"{settings}: data.image: is missing, and the images in {path} share no shape from 4 to 1024 "

@@ -56,6 +56,16 @@ def test_pickled_weights_are_refused_even_for_an_empty_batch(folder, tmp_path):
         encoder_of(study(tmp_path)).encode(toy.records(0).values, CPU)
 
 
+def test_a_model_that_masks_at_random_is_refused(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.ViTMAEConfig(image_size=16, patch_size=4, **sizes)
+        transformers.ViTMAEModel(config).save_pretrained(tmp_path)
+        with pytest.raises(dpvger.InputError, match="features are random"):
+            encoder_of(study(tmp_path)).encode(toy.records(1).values, CPU)
+
+
 def test_without_the_hub_the_error_says_where_to_put_the_model(monkeypatch):
     def unreachable(*_, **__):
         raise OSError

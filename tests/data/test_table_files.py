@@ -225,14 +225,13 @@ def test_a_bad_file_is_named(tmp_path, content, message):
     assert "SECRET" not in str(error.value)
 
 
-def test_decompression_bombs_are_refused(tmp_path, monkeypatch):
+def test_decompression_bombs_are_refused(tmp_path):
     with pytest.raises(InputError, match="limit of 10,000,000 rows"):
         read(tmp_path, SAVED["gzipped"] + gzip.compress(b"\n" * 2**22) * 4000)
-    monkeypatch.setattr(limits, "ANY_RATIO_BYTES", 1 << 20)
     with pytest.raises(InputError, match="decompression bomb"):
-        read(tmp_path, gzip.compress(b"0" * 2**22))
+        read(tmp_path, gzip.compress(b"0" * 2**22) * 4000)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/sharedStrings.xml", b"0" * 2**22)
+        archive.writestr("xl/sharedStrings.xml", b"0" * 2**25)
     with pytest.raises(InputError, match="decompression bomb"):
         read_records(tmp_path / "a.xlsx", schema())
 

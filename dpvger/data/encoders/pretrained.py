@@ -83,7 +83,7 @@ def _load(settings: PretrainedSettings, device: torch.device) -> _Loaded:
     folder = model_folder(settings)
     try:
         features = _extractor(_network(folder).to(device), folder, settings.side, device)
-        width = features(torch.zeros(1, 1, 8, 8, device=device)).shape[1]
+        width = _probed_width(features, device)
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise InputError(
@@ -91,6 +91,15 @@ def _load(settings: PretrainedSettings, device: torch.device) -> _Loaded:
             "Choose an image model with safetensors weights, such as facebook/dinov2-small."
         ) from None
     return _Loaded(features, _projection(width, settings.dimension).to(device))
+
+
+def _probed_width(features: Callable[[Tensor], Tensor], device: torch.device) -> int:
+    """Refuses a model in which one record could change the vectors of others, as random masking does."""
+    probes = torch.arange(128.0, device=device).sin().abs().view(2, 1, 8, 8)
+    together, alone = features(probes)[1], features(probes[1:])[0]
+    if not (together - alone).norm() < 1e-3:
+        raise ValueError("its features are random, or depend on the other images of a batch")
+    return len(alone)
 
 
 def _network(folder: Path) -> Any:

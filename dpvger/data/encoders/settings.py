@@ -30,7 +30,7 @@ class PretrainedSettings(Settings):
     model: str = Field(default="facebook/dinov2-small", min_length=1, max_length=500)
     revision: str | None = None
     side: int = Field(default=224, ge=14, le=1024)
-    dimension: int = Field(default=128, ge=2, le=1024)
+    dimension: int = Field(default=256, ge=2, le=1024)
 
 
 EncoderSettings = Annotated[

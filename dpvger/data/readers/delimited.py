@@ -6,11 +6,14 @@ The header alone settles the delimiter, and each byte its own encoding, so no ro
 import codecs
 import csv
 import io
+import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, count, islice
 from pathlib import Path
+
+import numpy as np
 
 from dpvger import stopping
 from dpvger.data.readers import limits
@@ -74,14 +77,17 @@ def lines_of(path: Path, encoding: str | None) -> Generator[Line, None, None]:
 
 def _measured(path: Path) -> bytes:
     """The file's first bytes, after a quick pass that refuses a damaged or oversized file."""
-    limits.check_size(path, path.stat().st_size)
+    limits.check_size(path, path.stat().st_size, "text")
     size = feeds = returns = 0
     with limits.decoding(path, "a text file"), limits.open_unpacked(path) as file:
         start = block = file.read(1 << 22)
         while block:
             stopping.check()
-            size, feeds, returns = size + len(block), feeds + block.count(10), returns + block.count(13)
-            limits.check_size(path, size)
+            codes = np.frombuffer(block, np.uint8)
+            size += len(block)
+            feeds += int(np.count_nonzero(codes == ord("\n")))
+            returns += int(np.count_nonzero(codes == ord("\r")))
+            limits.check_size(path, size, "text", packed=os.lseek(file.fileno(), 0, os.SEEK_CUR))
             limits.check_rows(path, max(feeds, returns) - 1)
             block = file.read(1 << 22)
     if not start.strip(b" \t\r\n" + codecs.BOM_UTF8):

@@ -15,7 +15,6 @@ from dpvger.errors import InputError
 
 FILE = "file"
 NOT_AN_IMAGE = "not a PNG, JPEG or DICOM file"
-CHUNK_FILES = 256
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
 
 
@@ -69,9 +68,10 @@ def read_folder(path: Path, request: Request) -> Iterator[Chunk]:
         files.sort(key=lambda file: file.parts[1:])
     else:
         files = [file for file in files if is_picture(root / file)]
-    limits.check_rows(path, len(files), shape.height * shape.width * shape.channels)
-    for start in range(0, len(files), CHUNK_FILES):
-        yield _chunk(root, files[start : start + CHUNK_FILES], request)
+    size = shape.height * shape.width * shape.channels
+    limits.check_rows(path, len(files), size)
+    for start in range(0, len(files), step := pixels.CHUNK_VALUES // size):
+        yield _chunk(root, files[start : start + step], request)
 
 
 def _chunk(root: Path, files: list[Path], request: Request) -> Chunk:

@@ -10,15 +10,14 @@ from typing import IO, cast
 
 from dpvger.errors import InputError
 
-MAX_BYTES = 4 << 30
-MAX_WORKBOOK_BYTES = 1 << 30
+# Per kind of file: the most that it may unpack to, and the size above which MAX_RATIO holds too.
+SIZES = {"text": (4 << 30, 128 << 20), "binary": (4 << 30, 512 << 20), "workbook": (1 << 30, 16 << 20)}
 MAX_RECORD_BYTES = 2 << 30
 MAX_IMAGE_BYTES = 256 << 20
 MAX_ROWS = 10_000_000
 MAX_SIDE = 8192
 MAX_LINE = 1 << 20
 MAX_RATIO = 200
-ANY_RATIO_BYTES = 512 << 20
 
 GZIP = b"\x1f\x8b"
 ZIP = b"PK\x03\x04"
@@ -38,10 +37,12 @@ def open_unpacked(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if first_bytes(path).startswith(GZIP) else path.open("rb")
 
 
-def check_size(path: Path, unpacked: int, limit: int = MAX_BYTES) -> None:
+def check_size(path: Path, unpacked: int, kind: str = "binary", packed: int | None = None) -> None:
+    """`packed` is how much of the file has given `unpacked` so far; by default, all of it."""
+    limit, large = SIZES[kind]
     if unpacked > limit:
         raise InputError(f"{path}: holds more than the limit of {limit >> 20:,} MiB, unpacked. Split it.")
-    if unpacked > max(ANY_RATIO_BYTES, MAX_RATIO * path.stat().st_size):
+    if unpacked > max(large, MAX_RATIO * (packed or path.stat().st_size)):
         raise InputError(
             f"{path}: unpacks to over {MAX_RATIO} times its size, the limit for a large file, as a "
             "decompression bomb does. If you trust it, save it without compression."
@@ -58,10 +59,10 @@ def check_rows(source: Path | str, rows: int, bytes_per_row: int = 0) -> None:
         )
 
 
-def check_archive(path: Path, limit: int) -> None:
+def check_archive(path: Path, kind: str = "binary") -> None:
     """zipfile never unpacks more than a member declares, so the declared sizes can be trusted."""
     with zipfile.ZipFile(path) as archive:
-        check_size(path, sum(member.file_size for member in archive.infolist()), limit)
+        check_size(path, sum(member.file_size for member in archive.infolist()), kind)
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def sheets_of(path: Path) -> Iterator[list[Any]]:
 
     with path.open("rb") as file:
         with limits.decoding(path, KIND):
-            limits.check_archive(path, limits.MAX_WORKBOOK_BYTES)
+            limits.check_archive(path, "workbook")
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         if not sheets:
