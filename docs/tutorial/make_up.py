@@ -1,0 +1,24 @@
+"""Writes the tutorial's admissions.csv. Every patient in it is made up."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+STAYS = 4000
+
+random = np.random.default_rng(0)
+age = random.normal(68, 14, STAYS).clip(18, 103).round()
+days, earlier = random.geometric(0.2, STAYS), random.poisson(0.8, STAYS)
+ward = random.choice(["medicine", "surgery", "cardiology", "oncology"], STAYS, p=[0.45, 0.3, 0.2, 0.05])
+risk = 0.05 * (age - 68) + 0.1 * days + 0.8 * earlier - 0.9 * (ward == "surgery") - 2.2
+outcome = np.where(random.logistic(size=STAYS) < risk, "readmitted", "home")
+stays = {
+    "patient": random.integers(10000, 22000, STAYS),
+    "age": np.where(random.random(STAYS) < 0.02, "?", age.astype(int).astype(str)),
+    "ward": ward,
+    "days": days,
+    "earlier_stays": earlier,
+    "outcome": np.where(random.random(STAYS) < 0.005, "transferred", outcome),
+}
+pd.DataFrame(stays).to_csv(Path(__file__).with_name("admissions.csv"), index=False)
