@@ -21,7 +21,7 @@ class GaussianSettings(Settings):
 
 
 class DpGanSettings(Settings):
-    """docs/method.md explains each key. Those left at None follow the noisy count and the budget."""
+    """docs/method.md explains each key. Those left at None follow the critic or the noisy count."""
 
     kind: Literal["dp-gan"] = "dp-gan"
     loss: Literal["wasserstein", "standard"] = "wasserstein"
@@ -33,7 +33,7 @@ class DpGanSettings(Settings):
     batch_size: int | None = Field(default=None, ge=1, le=65536)
     critic_steps: int = Field(default=3, ge=1, le=1000)
     learning_rate: float = Field(default=0.008, gt=0, le=1)
-    critic_learning_rate: float = Field(default=0.004, gt=0, le=1)
+    critic_learning_rate: float | None = Field(default=None, gt=0, le=1)
     penalty: float = Field(default=10.0, ge=0, le=1000)
     clip: float = Field(default=1.0, ge=1e-6, le=1e6)
     clip_groups: int = Field(default=5, ge=1)

@@ -1,6 +1,7 @@
 """At the site: a noisy count, then DP-SGD on the critic. The generator only ever sees the critic."""
 
 import math
+from functools import partial
 
 from torch import Tensor
 from torch.special import ndtr
@@ -18,7 +19,6 @@ from dpvger.privacy.curator import Curator
 from dpvger.release import Generator
 from dpvger.study import Study
 
-CRITIC_DECAY = 0.5
 PACE_AFTER_WARM_START = 0.3
 
 
@@ -39,16 +39,8 @@ def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
             sample_rate=rate,
             steps=steps,
         )
-        gan.train(
-            Phase(
-                steps,
-                batch_size,
-                lambda fakes: critic.gradient(mechanism, fakes),
-                critic.adapt,
-                pace,
-                CRITIC_DECAY,
-            )
-        )
+        gradient = partial(critic.gradient, mechanism)
+        gan.train(Phase(steps, batch_size, gradient, critic.adapt, pace, noisy=True))
     return gan.generator.released(count)
 
 

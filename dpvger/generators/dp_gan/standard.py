@@ -19,7 +19,8 @@ from dpvger.generators.dp_gan.critic import Batch
 from dpvger.generators.dp_gan.groups import Groups
 from dpvger.generators.dp_gan.network import SLOPE
 
-CHUNK_ROWS = 256
+DENSE_CHUNK = 1024
+CONVOLUTION_CHUNK = {"cpu": 64, "cuda": 512}
 ROUNDING = 1e-5
 
 
@@ -51,46 +52,50 @@ class StandardCritic:
         self.weights = parameters_to_vector(self._parameters).detach()
         vector_to_parameters(self.weights, self._parameters)  # Makes them views of `weights`.
         self.block_sizes = [len(self.weights)]
+        convolves = any(isinstance(layer, nn.Conv2d) for layer in layers)
+        self._chunk = CONVOLUTION_CHUNK[random.device.type] if convolves else DENSE_CHUNK
         self._opacus = GradSampleModuleFastGradientClipping(layers, loss_reduction="sum")
         self._opacus.disable_hooks()
 
     def generator_loss(self, fakes: Tensor) -> Tensor:
-        return self._losses(fakes, 1).mean()
+        return self._losses(fakes, fakes.new_ones(1)).mean()
 
     def squares(self, batch: Batch) -> Tensor:
-        return torch.cat([self._measured(chunk, 1)[1] for chunk in batch.real.split(CHUNK_ROWS)])
+        return self._measured(batch.real, batch.real.new_ones(1))[1]
 
     def gradient(self, batch: Batch, groups: Groups | None) -> Tensor:
+        vectors = torch.cat([batch.real, batch.fakes])
+        signs = torch.cat([vectors.new_ones(len(batch.real)), -vectors.new_ones(len(batch.fakes))])
         total = torch.zeros_like(self.weights)
-        for vectors, sign in (batch.real, 1), (batch.fakes, -1):
-            for chunk in vectors.split(CHUNK_ROWS):
-                total += self._sum(chunk, sign, groups)
+        for chunk, own in zip(vectors.split(self._chunk), signs.split(self._chunk), strict=True):
+            total += self._sum(chunk, own, groups)
         return total
 
-    def _sum(self, vectors: Tensor, sign: int, groups: Groups | None) -> Tensor:
+    def _sum(self, vectors: Tensor, signs: Tensor, groups: Groups | None) -> Tensor:
         if not len(vectors):
             return torch.zeros_like(self.weights)
         if groups is None:
-            losses = self._losses(vectors, sign)
+            losses = self._losses(vectors, signs)
         else:
-            losses, squares = self._measured(vectors, sign)
+            losses, squares = self._measured(vectors, signs)
             finite = squares[:, 0].isfinite() & losses.isfinite()
             if not finite.all():  # Zero times NaN is NaN, so a factor of zero would not do.
-                return self._sum(vectors[finite], sign, groups)
+                return self._sum(vectors[finite], signs[finite], groups)
             losses = losses * groups.factors(squares)[:, 0].to(losses.dtype)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook")
-            return torch.cat([each.flatten() for each in torch.autograd.grad(losses.sum(), self._parameters)])
+        return torch.cat([each.flatten() for each in self._backward(losses, again=False)])
 
-    def _measured(self, vectors: Tensor, sign: int) -> tuple[Tensor, Tensor]:
+    def _measured(self, vectors: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
         """Each example's loss, still differentiable, and its gradient's squared norm."""
         self._opacus.enable_hooks()
-        losses = self._losses(vectors, sign)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook")
-            torch.autograd.grad(losses.sum(), self._parameters, retain_graph=True)
+        losses = self._losses(vectors, signs)
+        self._backward(losses, again=True)
         self._opacus.disable_hooks()
         return losses, self._opacus.get_norm_sample().double().square().view(-1, 1) * (1 + ROUNDING)
 
-    def _losses(self, vectors: Tensor, sign: int) -> Tensor:
-        return functional.softplus(-sign * self.layers(vectors)[:, 0])
+    def _losses(self, vectors: Tensor, signs: Tensor) -> Tensor:
+        return functional.softplus(-signs * self.layers(vectors)[:, 0])
+
+    def _backward(self, losses: Tensor, *, again: bool) -> tuple[Tensor, ...]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook")  # Opacus's hooks, on inputs with no grad.
+            return torch.autograd.grad(losses.sum(), self._parameters, retain_graph=again)

@@ -19,7 +19,23 @@ from dpvger.study import Study
 PLAIN_BATCH = 64
 GENERATOR_BATCH = 128
 LINEAR_SCALE = 0.5
-DAMPING = 3.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What suits one form of critic. `decay` holds down the noise that its weights gather."""
+
+    hidden: tuple[int, ...]
+    learning_rate: float
+    decay: float
+    damping: float
+
+
+RECIPES = {
+    ("wasserstein", "dense"): Recipe((32,), 0.004, 0.5, 3.0),
+    ("standard", "dense"): Recipe((32,), 0.01, 0.5, 0.0),
+    ("standard", "convolutional"): Recipe((8,), 0.02, 5.0, 0.0),
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +47,7 @@ class Phase:
     gradient: Callable[[Tensor], Tensor]
     prepare: Callable[[Tensor], None] = lambda fakes: None
     pace: float = 1.0
-    decay: float = 0.0
+    noisy: bool = False
 
 
 class Gan:
@@ -39,6 +55,7 @@ class Gan:
 
     def __init__(self, study: Study, settings: DpGanSettings, seed: int, device: torch.device) -> None:
         self.settings = settings
+        self._recipe = RECIPES[settings.loss, settings.critic]
         self.random = torch.Generator(device).manual_seed(seed)
         self._gain = _gain(study, device)
         size = encoder_of(study).dimension
@@ -46,7 +63,9 @@ class Gan:
             ("sigmoid", 1.0) if study.encoder.kind == "pixels" else ("linear", LINEAR_SCALE / self._gain)
         )
         self.generator = Network.fresh([settings.latent, *settings.hidden, size], output, scale, self.random)
-        self.critic = _critic(study, settings, size, self.random)
+        self.critic = _critic(
+            study, settings, [size, *(settings.critic_hidden or self._recipe.hidden)], self.random
+        )
         self._centre = self.generator.sample(GENERATOR_BATCH, self.random).mean(0)
 
     def seen(self, vectors: Tensor) -> Tensor:
@@ -74,9 +93,9 @@ class Gan:
         optimiser = torch.optim.Adam(weights, settings.learning_rate * phase.pace, (0.5, 0.99), fused=True)
         critic_optimiser = torch.optim.AdamW(
             [self.critic.weights],
-            settings.critic_learning_rate,
+            settings.critic_learning_rate or self._recipe.learning_rate,
             (0.5, 0.99),
-            weight_decay=phase.decay,
+            weight_decay=self._recipe.decay if phase.noisy else 0,
             fused=True,
         )
         for turn in range(math.ceil(phase.steps / settings.critic_steps)):
@@ -101,7 +120,8 @@ class Gan:
         # Plain Adam gives full steps to weights whose gradient is only the critic's noise, such as those of
         # an image's background. A floor near the typical gradient holds them still.
         assert weights[-2].grad is not None
-        optimiser.param_groups[0]["eps"] = DAMPING * float(weights[-2].grad.square().mean().sqrt()) + 1e-12
+        typical = float(weights[-2].grad.square().mean().sqrt())
+        optimiser.param_groups[0]["eps"] = self._recipe.damping * typical + 1e-12
         optimiser.step()
 
 
@@ -115,8 +135,7 @@ def _gain(study: Study, device: torch.device) -> float:
     return 14 / max(float(encoder_of(study).encode(picture, device).norm()), 1e-3)
 
 
-def _critic(study: Study, settings: DpGanSettings, size: int, random: torch.Generator) -> Critic:
-    sizes = [size, *(settings.critic_hidden or (32,))]
+def _critic(study: Study, settings: DpGanSettings, sizes: list[int], random: torch.Generator) -> Critic:
     if settings.loss == "wasserstein":
         return WassersteinCritic(sizes, settings.penalty, random)
     from dpvger.generators.dp_gan import standard  # Imports Opacus, which a server never needs.
@@ -124,5 +143,5 @@ def _critic(study: Study, settings: DpGanSettings, size: int, random: torch.Gene
     if settings.critic == "dense":
         return standard.StandardCritic(standard.dense(sizes), random)
     assert study.data.image is not None
-    layers = standard.convolutional(study.data.image, settings.critic_hidden or (16, 32))
+    layers = standard.convolutional(study.data.image, sizes[1:])
     return standard.StandardCritic(layers, random)
