@@ -19,7 +19,7 @@ from dpvger.privacy.curator import Curator
 from dpvger.release import Generator
 from dpvger.study import Study
 
-PACE_AFTER_WARM_START = 0.3
+PACE_AFTER_WARM_START = 0.15
 
 
 def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
