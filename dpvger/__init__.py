@@ -12,11 +12,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "Budget": "dpvger.privacy.budget",
     "InputError": "dpvger.errors",
+    "Learner": "dpvger.learning.learner",
     "Model": "dpvger.learning.model",
     "Prediction": "dpvger.learning.model",
     "Release": "dpvger.release",
     "Study": "dpvger.study",
     "fit_release": "dpvger.api",
+    "load_learner": "dpvger.learning.learner",
     "load_model": "dpvger.learning.model",
     "load_release": "dpvger.release",
     "replay": "dpvger.api",

@@ -33,15 +33,18 @@ def fit_release(
     patients: Any = None,
     declared: Sequence[str] | None = None,
     generator: str | Mapping[str, Any] = "gaussian",
+    public: tuple[Any, Any] | None = None,
     site: str = "site",
     round: int = 1,
+    seed: int = 0,
     device: str = "cpu",
 ) -> Release:
     """Fits a generator for each `declared` label (by default, all of the study's) with secret noise.
 
     The release is (epsilon, delta)-DP for adding or removing one record, or one patient if the study names
     a patient column. No ledger stands behind this call: a record that you pass twice pays twice. Choose
-    `declared` without looking at the records.
+    `declared` without looking at the records. `public` holds the records and labels of already published
+    data, which `dp-gan` starts from and does not protect. `seed` sets initial weights, never the noise.
     """
     if (patients is None) != (study.data.patient is None):
         raise InputError("patients: give one id per record if, and only if, the study sets `data.patient`.")
@@ -50,11 +53,12 @@ def fit_release(
         if name not in study.labels:
             raise InputError(f"declared: {name!r} is not a label of the study. {suggest(name, study.labels)}")
     given = {"study": study, "site": site, "round": round, "labels": names, "budget": budget}
-    plan = validated(Plan, {**given, "generator": generator}, "fit_release")
+    plan = validated(Plan, {**given, "generator": generator, "seed": seed}, "fit_release")
     batch = as_records(study.data, records, labels, patients).records
     if unknown := int((batch.labels == NO_LABEL).sum()):
         warnings.warn(f"{unknown} records are left out: their labels are not the study's.", stacklevel=2)
-    return parse_release(fit_batch(FitJob(plan, batch), pick_device(device)), "the new release")
+    published = None if public is None else as_records(study.data, *public).records
+    return parse_release(fit_batch(FitJob(plan, batch, published), pick_device(device)), "the new release")
 
 
 def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from dpvger.learning.model import Model
 from dpvger.learning.network import Network
 from dpvger.learning.replay import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
+from dpvger.study import Study
 
 STEPS_PER_DRAW = 50
 LEAN = 0.5
@@ -19,12 +20,15 @@ LEAN = 0.5
 
 def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
     """A fresh model from replay alone, so it is a function of the releases, the settings and the seed."""
-    default = () if replay.study.data.image is None else (256,)
-    hidden = default if settings.hidden is None else settings.hidden
-    sizes = (encoder_of(replay.study).dimension, *hidden, len(replay.labels))
+    sizes = (encoder_of(replay.study).dimension, *hidden_of(replay.study, settings), len(replay.labels))
     examples = sum(replay.counts.values())
     network = train_network(training_draw(replay, device), sizes, examples, settings, seed, device)
     return Model(replay.study, network, replay.counts, replay.private, dict(replay.releases))
+
+
+def hidden_of(study: Study, settings: ClassifierSettings) -> tuple[int, ...]:
+    default = () if study.data.image is None else (256,)
+    return default if settings.hidden is None else settings.hidden
 
 
 def training_draw(replay: Replay, device: torch.device) -> Draw:
