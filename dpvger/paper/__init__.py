@@ -1,0 +1,1 @@
+"""The experiment of "Differentially Private Continual Learning": single-head Split MNIST."""
