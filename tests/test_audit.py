@@ -19,6 +19,7 @@ from dpvger.data.encoders.settings import EncoderSettings
 from dpvger.devices import CPU
 from dpvger.errors import InputError
 from dpvger.generators.kinds import KINDS
+from dpvger.privacy.budget import Mechanism
 from tests import planted
 from tests.commands import run_here
 
@@ -33,21 +34,41 @@ def _repeatable(monkeypatch):
     planted.repeating_keys(monkeypatch)
 
 
-def test_the_command_passes_the_gaussian_generator_with_every_encoder(capsys):
+def test_the_command_passes_the_real_code(monkeypatch, capsys):
+    monkeypatch.setattr("dpvger.audit.cases.all_cases", lambda device: [CASES[TABLE], CASES[GAN]])
     assert run_here("dpvger.audit", "--generator", "gaussian", "--trials", 500) == 0
     screen = capsys.readouterr().out
-    for expected in (*(f"gaussian, {encoder}" for encoder in DATA), "canary", "two processes", "no proof"):
+    for expected in (TABLE, "replay", "canary", "noise scale", "own row alone", "two processes", "no proof"):
         assert expected in screen
     assert "FAILED" not in screen
+    assert GAN not in screen
     assert float(screen.split("at most")[-1].split()[0]) < 1e-10
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("gaussian")])
-def test_other_generators_pass(name):
+@pytest.mark.parametrize("name", [name for name in CASES if name != TABLE])
+def test_the_other_cases_pass_a_short_audit(name):
     case = CASES[name]
-    findings = list(audit_case(replace(case, counts=case.counts[-1:]), trials=30))
+    findings = list(audit_case(replace(case, counts=case.counts[-1:]), trials=20))
     assert len(findings) >= 2
     assert [each for each in findings if not each.passed] == []
+
+
+def test_the_encoders_pass():
+    assert [each.passed for each in audit_encoders(all_cases())] == [True] * len(DATA)
+
+
+def test_the_replay_meets_every_form_of_a_fit(monkeypatch):
+    def fit(honest, vectors, task, curator):
+        if (
+            200
+            < curator.count(Mechanism(name="size", sensitivity=1, noise_multiplier=1e9), len(vectors))
+            < 400
+        ):
+            curator.release(Mechanism(name="rare", sensitivity=1, noise_multiplier=1e9), vectors.sum(0))
+        return honest(vectors, task, curator)
+
+    planted.wrap_fits(monkeypatch, fit)
+    assert "the input of 'rare' moved" in next(audit_case(replace(CASES[TABLE]), 0)).evidence
 
 
 def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
@@ -64,7 +85,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
         (planted.no_clipping, GAN, "replay", TOO_FAR, 0),
         (planted.no_clipping, OPACUS, "replay", TOO_FAR, 0),
         (planted.halved_noise, TABLE, "noise scale", "count 0.", 100),
-        (planted.halved_noise, TABLE, "canary", "guesses right", 600),
+        (planted.halved_noise, TABLE, "canary", "guesses right", 500),
         (planted.halved_noise, GAN, "noise scale", "critic 0.", 10),
         (planted.exact_count, TABLE, "replay", "", 0),
         (planted.exact_count, GAN, "replay", BYTES, 0),
@@ -73,7 +94,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
         (planted.exact_batch_size_as_divisor, GAN, "replay", "", 0),
         (planted.exact_mean_for_centring, IMAGES, "replay", TOO_FAR, 0),
         (planted.unsplit_budget, TABLE, "receipt", "costs", 0),
-        (planted.unsplit_budget_that_the_account_misses, TABLE, "canary", "guesses right", 1000),
+        (planted.unsplit_budget_that_the_account_misses, TABLE, "canary", "guesses right", 500),
         (planted.noise_reused_across_labels, TABLE, "independence", "labels", 100),
         (planted.noise_reused_across_releases, TABLE, "independence", "releases", 100),
         (planted.noise_reused_across_entries, TABLE, "independence", "entries", 150),
@@ -94,7 +115,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
 )
 def test_a_planted_bug_is_caught(monkeypatch, bug, case, check, evidence, trials):
     bug(monkeypatch)
-    case = CASES[case]
+    case = replace(CASES[case])  # A copy forgets what it learnt about the real code.
     if check != "replay":  # Spares the work of the checks that come before.
         monkeypatch.setattr(running, "check_replay", lambda case: Finding("", "", True, ""))
         case = replace(case, noise_at=None) if check in ("canary", "count from low bits") else case
@@ -106,7 +127,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug, case, check, evidence, trials
 
 def test_a_record_that_makes_the_fit_fail_is_caught(monkeypatch):
     planted.a_record_that_fails_the_fit(monkeypatch)
-    found = next(audit_case(CASES[TABLE], 0))
+    found = next(audit_case(replace(CASES[TABLE]), 0))
     assert not found.passed
     assert "FloatingPointError" in found.evidence
 

@@ -78,7 +78,7 @@ def test_any_vector_added_to_any_batch_moves_each_input_by_at_most_its_sensitivi
     shape = (data.draw(st.integers(1, 6)), case.encode(case.ordinary(1)).shape[1])
     cells = st.floats(-9, 9, width=32) | st.floats(width=32)
     vectors = torch.from_numpy(data.draw(arrays(np.float32, shape, elements=cells)))
-    count = data.draw(st.sampled_from(case.counts))
+    count = data.draw(st.sampled_from(case.held_counts))
     before, (log,) = record(case.fit_vectors(vectors[1:]), count=count, seed=0)
     after, (replayer,) = replay(case.fit_vectors(vectors), [log], seed=0)
     assert after == before

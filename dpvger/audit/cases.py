@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dpvger import files, fitting
-from dpvger.audit.curators import Fit
+from dpvger.audit.curators import Fit, record
 from dpvger.data.encoders.choice import encoder_of
 from dpvger.data.records import Records
 from dpvger.devices import CPU
@@ -26,6 +26,7 @@ BUDGET = Budget(epsilon=10, delta=1e-6)
 
 LABELS = ("a", "b")
 BATCH_ROWS = 12
+LARGE_COUNT = 1_000_000
 
 _COLUMNS = {"dose": {"min": 0, "max": 1, "typical": 0.1}, "ward": {"values": ["east", "west", "day"]}}
 DATA: dict[str, dict[str, Any]] = {
@@ -39,7 +40,7 @@ DATA: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Case:
-    """`counts` are the noisy counts at which the replay holds a fit, since its form may follow them.
+    """`counts` are the noisy counts at which the replay holds a fit; by default, one for each of its forms.
 
     The other checks need hundreds of fits. The noise is measured at the noisy count `noise_at`, if at all.
     """
@@ -47,9 +48,9 @@ class Case:
     name: str
     generator: Mapping[str, Any]
     encoder: str
-    counts: tuple[int, ...] = (-5, 0, BATCH_ROWS, 30, 1_000_000)
+    counts: tuple[int, ...] = ()
     public: bool = False
-    noise_at: int | None = 1_000_000
+    noise_at: int | None = LARGE_COUNT
     canary: bool = False
     data: Mapping[str, Any] = field(default_factory=dict)
     encoder_settings: Mapping[str, Any] = field(default_factory=dict)
@@ -61,6 +62,17 @@ class Case:
         study = {"name": "audit", "data": data, "encoder": {"kind": self.encoder, **self.encoder_settings}}
         given = {"study": study, "labels": LABELS, "budget": BUDGET, "generator": dict(self.generator)}
         return Plan.model_validate({**given, "site": "audit", "round": 1})
+
+    @cached_property
+    def held_counts(self) -> tuple[int, ...]:
+        """A fit may choose its mechanisms by the noisy count, so a sweep of counts looks for each choice."""
+        if self.counts:
+            return self.counts
+        fit, forms = self.fit(self.batch(0), LABELS[:1]), dict[object, int]()
+        for count in (-5, *(round(1.5**power) for power in range(30))):
+            ran = [each for log in record(fit, count=count, seed=0)[1] for each in log.mechanisms]
+            forms.setdefault(tuple((each.name, each.noise_multiplier) for each in ran), count)
+        return (*forms.values(), LARGE_COUNT)
 
     def ordinary(self, size: int, seed: int = 0) -> Array:
         """Values of records that are near the typical row, or dark."""

@@ -36,7 +36,7 @@ class _Comparison:
 def check_replay(case: Case) -> Finding:
     reaches = []
     for size in (BATCH_ROWS, 0):
-        for (fit, neighbours, crowded), count in product(_neighbourhoods(case, size), case.counts):
+        for (fit, neighbours, crowded), count in product(_neighbourhoods(case, size), case.held_counts):
             recorded = record(fit, count=count, seed=0)
             for name, other in {**neighbours, "a crowd": crowded}.items():
                 found = _compare(recorded, other, 0, bounded=other is not crowded)
@@ -117,7 +117,7 @@ def _movement(log: Recorder, replayer: Replayer) -> _Comparison:
 def check_receipt(case: Case) -> Finding:
     """The receipt must list every label and every mechanism that ran, and these must fit the budget."""
     dearest = 0.0
-    for count in case.counts:
+    for count in case.held_counts:
         released, logs = record(case.fit(case.batch()), count=count, seed=0)
         header = parse_release(released, case.name).header
         if tuple(header.labels) != LABELS:
