@@ -50,10 +50,12 @@ def main(
     for note in stream.notes:
         console.say(note)
 
+    from server.planner.drowning import warn_of_drowning
     from server.simulate.run_folder import default_folder, identity_of
     from server.simulate.simulation import backend_for, simulate
     from server.simulate.summary import show_results
 
+    warn_of_drowning(settings, stream)
     out = out or default_folder(identity_of(settings, stream, reproducible))
     show_results(
         simulate(settings, stream, out, backend_for(settings, backend, ray_address), reproducible), out

@@ -14,6 +14,8 @@ from dpvger.learning.training import train_model
 from server.library import Library
 from server.results import results_of
 from server.scoring import Scorer
+from server.simulate.scenario import load_scenario
+from server.simulate.sources import load_stream
 from tests import toy
 
 
@@ -46,6 +48,13 @@ class Page(HTMLParser):
 
     def all(self, tag):
         return [attributes for name, attributes in self.tags if name == tag]
+
+
+def loaded(folder, **changes):
+    """The toy scenario and its stream."""
+    path = toy.scenario(folder, **changes)
+    scenario = load_scenario(path)
+    return scenario, load_stream(scenario, path)
 
 
 def served(folder, study, records, budgets, test=None):

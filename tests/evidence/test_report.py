@@ -18,18 +18,16 @@ from server.report.guarantee import Bound, at_most, overlaps
 from server.results import results_of
 from server.simulate.scenario import load_scenario
 from server.simulate.simulation import simulate
-from server.simulate.sources import load_stream
 from server.simulate.summary import show_results
 from tests import toy
-from tests.evidence.pages import Page, served, table
+from tests.evidence.pages import Page, loaded, served, table
 
 HOSTILE = ['<script>alert(1)</script>"><img src=x>', "{{ 7*7 }} $\\frac$ &amp;", "\u202eevil 肺炎"]
 
 
 def run(folder, reproducible=False, **changes):
-    path = toy.scenario(folder, **changes)
-    scenario = load_scenario(path)
-    results = simulate(scenario, load_stream(scenario, path), folder / "run", reproducible=reproducible)
+    scenario, stream = loaded(folder, **changes)
+    results = simulate(scenario, stream, folder / "run", reproducible=reproducible)
     return scenario, results, Page(folder / "run" / "report.html")
 
 

@@ -1,0 +1,1 @@
+"""What epsilon, slower releases and more sites buy, and which labels would drown. See docs/evidence.md."""

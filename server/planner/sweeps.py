@@ -1,0 +1,102 @@
+"""Runs the scenario at each value of each sweep, and shows what each step buys."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from dpvger.console import show, show_table
+from server.figures import counted
+from server.planner.drowning import drowned, totals_of
+from server.planner.variants import SWEEPS, dealt_again
+from server.results import Json
+from server.simulate.scenario import Scenario
+from server.simulate.sources import Stream
+from server.trials.output import BLUE, ORANGE, label_scores, save
+from server.trials.product import final_scores
+from server.trials.seeds import METRICS, interval, intervals, written
+from server.trials.workers import Workers
+
+
+def run_point(scenario: Scenario, stream: Stream, deals: bool) -> Json:
+    stream = dealt_again(scenario, stream) if deals else stream
+    drowning = list(drowned(scenario, stream.study, totals_of(scenario, stream)))
+    return {**final_scores(scenario, stream), "drowning": drowning}
+
+
+def plan(
+    runs: Sequence[tuple[Scenario, Stream]], sweeps: dict[str, list[float]], metric: str, workers: Workers
+) -> Json:
+    """Each sweep changes one thing in the scenario. `runs` holds the scenario under each seed."""
+    shared = [(scenario, workers.share(stream)) for scenario, stream in runs]
+    trials = [
+        (SWEEPS[key].vary(scenario, value, max(values)), stream, SWEEPS[key].deals)
+        for key, values in sweeps.items()
+        for value in values
+        for scenario, stream in shared
+    ]
+    scores = iter(workers.run("Runs", run_point, trials))
+    return {
+        "name": runs[0][0].name,
+        "metric": metric,
+        "seeds": [scenario.seed for scenario, _ in runs],
+        "sweeps": {
+            key: [_point(value, [next(scores) for _ in runs]) for value in values]
+            for key, values in sweeps.items()
+        },
+        "scenario": runs[0][0].model_dump(mode="json", exclude_none=True),
+    }
+
+
+def _point(value: float, seeds: Sequence[Json]) -> Json:
+    return {"value": value, **intervals(seeds), "drowning": seeds[0]["drowning"]}
+
+
+def publish(results: Json, out: Path) -> None:
+    metric, rows = results["metric"], []
+    for key, points in results["sweeps"].items():
+        show_table(
+            [SWEEPS[key].title, *METRICS.values(), f"Gain in {METRICS[metric]}", "Labels that drown"],
+            (
+                [
+                    f"{point['value']:g}",
+                    *(written(each, point[each]) for each in METRICS),
+                    _gain(metric, before, point),
+                    len(point["drowning"]),
+                ]
+                for before, point in zip([None, *points], points, strict=False)
+            ),
+        )
+        rows += [({"sweep": key, "value": f"{point['value']:g}"}, point) for point in points]
+    show(f"\nMeans of {counted(len(results['seeds']), 'seed')} with 95% intervals. Gains are row on row.")
+    save(out / "plan", results, rows, _plot(results))
+
+
+def _gain(metric: str, before: Json | None, point: Json) -> str:
+    if before is None:
+        return ""
+    pairs = zip(before[metric]["runs"], point[metric]["runs"], strict=True)
+    return written(metric, interval([new - old for old, new in pairs if None not in (old, new)]), "+")
+
+
+def _plot(results: Json) -> Figure:
+    metric, sweeps = results["metric"], results["sweeps"]
+    figure = Figure(figsize=(2.5 + 3 * len(sweeps), 3.6), layout="constrained")
+    panels = figure.subplots(1, len(sweeps), sharey=True, squeeze=False)[0]
+    for axes, (key, points) in zip(panels, sweeps.items(), strict=True):
+        scored = [point for point in points if point[metric]["mean"] is not None]
+        values, means = [point["value"] for point in scored], [point[metric]["mean"] for point in scored]
+        margins = [point[metric]["margin"] or 0 for point in scored]
+        axes.errorbar(values, means, margins, marker="o", color=BLUE, capsize=3)
+        if marked := [(point["value"], point[metric]["mean"]) for point in scored if point["drowning"]]:
+            axes.plot(*zip(*marked, strict=True), "X", color=ORANGE, ms=10, zorder=3, label="a label drowns")
+            axes.legend(frameon=False)
+        axes.set_xscale("log")
+        axes.set_xticks(values, [f"{value:g}" for value in values])
+        axes.minorticks_off()
+        axes.set_xlabel(SWEEPS[key].title)
+        label_scores(axes.yaxis, metric)
+        axes.label_outer()
+    seeds = counted(len(results["seeds"]), "seed")
+    figure.suptitle(f"{results['name']}: {seeds}, 95% intervals", parse_math=False)
+    return figure
