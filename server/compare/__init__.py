@@ -1,0 +1,1 @@
+"""This product beside DP-FedAvg, a discriminant, and training without privacy. See docs/evidence.md."""
