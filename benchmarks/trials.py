@@ -1,0 +1,96 @@
+"""The settings that accuracy is measured in, and one run of a setting without sites, ledgers or messages."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dpvger.data.records import joined
+from dpvger.devices import pick_device
+from dpvger.fit_job import FitJob, Plan
+from dpvger.fitting import fit_batch
+from dpvger.learning.metrics import scores
+from dpvger.learning.replay import Replay
+from dpvger.learning.training import train_model
+from dpvger.release import parse_release
+from dpvger.yaml_file import validated
+from server.simulate.scenario import Scenario, find_scenario, load_scenario
+from server.simulate.sources import Stream, load_stream
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A shipped scenario with some of its keys replaced."""
+
+    scenario: str
+    target: float
+    changes: dict[str, Any] = field(default_factory=dict)
+    figure: str = "accuracy"
+
+
+def _one_round(target: float, source: str, epsilon: float, delta: float, **changes: Any) -> Setting:
+    keys = {"data": {"source": source}, "privacy": {"epsilon": epsilon, "delta": delta}}
+    return Setting("three_hospitals", target, {**keys, "rounds": 1, "sites": 1, **changes})
+
+
+SETTINGS = {
+    "mnist": _one_round(0.983, "mnist", 1, 1e-8),
+    "mnist-0.2": _one_round(0.965, "mnist", 0.2, 1.7e-6),
+    "fashion": _one_round(0.875, "fashion_mnist", 1, 1e-8),
+    "fashion-0.2": _one_round(0.825, "fashion_mnist", 0.2, 1.7e-6),
+    "30-sites": _one_round(0.95, "mnist", 1, 1e-6, sites=30),
+    "100-sites": _one_round(0.90, "mnist", 1, 1e-6, sites=100),
+    "5-rounds": Setting("three_hospitals", 0.96, {"rounds": 5}),
+    "mnist-dct": _one_round(0.955, "mnist", 1, 1e-8, encoder="dct"),
+    "fashion-dct": _one_round(0.83, "fashion_mnist", 1, 1e-8, encoder="dct"),
+    "stroke": Setting("stroke_trial", 0.797, figure="auc"),
+    "diabetes": Setting("diabetes", 0.615, figure="auc"),
+    "pneumonia": Setting("pneumonia", 0.93, figure="auc"),
+}
+
+
+class Trial:
+    """With `validation`, every fifth training record is held out and scored, and the test set is unused."""
+
+    def __init__(self, setting: Setting, validation: bool = False) -> None:
+        path = find_scenario(setting.scenario)
+        given = load_scenario(path)
+        keys = {name: getattr(given, name) for name in given.model_fields_set}
+        self.scenario = validated(Scenario, {**keys, **setting.changes}, setting.scenario)
+        stream = load_stream(self.scenario, path)
+        self.stream = _held_out(stream) if validation else stream
+
+    def replay(self) -> Replay:
+        """All that the sites release, with fresh secret noise."""
+        replay = Replay(self.stream.study)
+        for job in self._jobs():
+            replay.add(parse_release(fit_batch(job, pick_device()), job.plan.site))
+        return replay
+
+    def run(self, seed: int) -> dict[str, Any]:
+        model = train_model(self.replay(), self.scenario.classifier, seed, pick_device())
+        return scores(model.predict_values(self.stream.test.values), self.stream.test.labels)
+
+    def _jobs(self) -> Iterator[FitJob]:
+        study, timetable = self.stream.study, self.scenario.timetable
+        for index, site in enumerate(self.scenario.sites):
+            done = 0
+            while last := timetable.next_release(done, site.release_every):
+                plan = Plan(
+                    study=study,
+                    site=site.name,
+                    round=last,
+                    labels=timetable.declared(done + 1, last, study.labels),
+                    budget=self.scenario.privacy,
+                    generator=self.scenario.generator,
+                )
+                parts = [self.stream.arrivals.at(index, round) for round in range(done + 1, last + 1)]
+                yield FitJob(plan, joined(study.data, parts))
+                done = last
+
+
+def _held_out(stream: Stream) -> Stream:
+    held = np.arange(len(stream.arrivals.records)) % 5 == 0
+    test = stream.arrivals.take(held)
+    return replace(stream, arrivals=stream.arrivals.take(~held), test=test.records, test_sites=test.sites)
