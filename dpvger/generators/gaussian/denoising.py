@@ -71,7 +71,7 @@ def _shrunk(mean: Estimate, overall: Estimate, variance: float) -> Tensor:
 
 
 def _cleaned_spectrum(covariance: Estimate) -> tuple[Tensor, Tensor]:
-    """The rotation-invariant estimator for additive noise (Bun, Allez, Bouchaud and Potters, 2016).
+    """The rotation-invariant estimator for additive noise.
 
     Noise pushes eigenvalues apart. Each is moved back by the push that it gets from all the others.
     """

@@ -43,11 +43,10 @@ class Recipe:
 IMAGES = Recipe(
     tiers={
         0: Shares(),
-        3.5: Shares(centre=0.2, radius=0.02, moment=0.33),
-        10: Shares(centre=0.07, radius=0.01, moment=0.67),
+        3.5: Shares(centre=0.08, radius=0.01, moment=0.66),
     },
     individuality=0.2,
-    ridge=0.25,
+    ridge=0.1,
     spread=1.2,
 )
 TABLES = Recipe(
