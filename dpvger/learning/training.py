@@ -16,6 +16,7 @@ from dpvger.study import Study
 
 STEPS_PER_DRAW = 50
 LEAN = 0.5
+FEW_INPUTS = 32
 
 
 def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
@@ -64,9 +65,11 @@ def train_network(
     vectors, _ = draw(math.ceil(2000 / sizes[-1]), random)
     network.centre = vectors.mean(0)
     network.scale = (vectors - network.centre).square().mean().sqrt().clamp(min=1e-6).view(1)
-    optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
+    # Few inputs need large weights, which would take too many steps to reach.
+    rate = settings.learning_rate * math.sqrt(max(FEW_INPUTS / sizes[0], 1))
+    optimiser = torch.optim.Adam(network.parameters(), rate, fused=True)
     for step, (vectors, targets) in enumerate(_batches(draw, sizes[-1], settings, random)):
-        optimiser.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
+        optimiser.param_groups[0]["lr"] = rate * (1 - step / settings.steps)
         optimiser.zero_grad()
         free_energy(network, vectors, targets, examples, random).backward()
         optimiser.step()
