@@ -1,0 +1,63 @@
+"""Writes samples of today's formats: python -m tests.formats.make FOLDER
+
+Run it once for each new format version, into a new folder. Samples that exist are never made again.
+"""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import dpvger
+from server.simulate.consortium import Consortium
+from tests import toy
+from tests.commands import run_here
+
+TABLE = {"labels": toy.LABELS, "columns": {"x": {"min": 0, "max": 255}, "y": {"values": [0, 1]}}}
+TINY = {"hidden": [8], "steps": 100}
+
+
+def releases_and_models(folder):
+    images, labels = toy.images(2000)
+    rows = np.stack([images[:, 0, 0], labels // 2], axis=1)
+    cases = {name: (name, toy.STUDY.data, images, "gaussian") for name in ("pixels", "dct")}
+    cases["gradients"] = ("gradients", toy.STUDY.data, images[:150], "gaussian")
+    cases["table"] = ("table", TABLE, rows, "gaussian")
+    cases["dp-gan"] = ("table", TABLE, rows, {"kind": "dp-gan", "steps": 20})
+    for name, (encoder, data, records, generator) in cases.items():
+        study = dpvger.Study(name="sample", data=data, encoder=encoder)
+        given = (study, records, labels[: len(records)], toy.BUDGET)
+        release = dpvger.fit_release(*given, generator=generator, declared=["0", "3"])
+        model = dpvger.train([release], classifier=TINY)
+        (folder / name).mkdir(parents=True)
+        release.save(folder / name / "release.safetensors")
+        model.save(folder / name / "model.safetensors")
+        vectors, replayed = dpvger.replay([release], 4000)
+        np.savez_compressed(
+            folder / name / "expected.npz",
+            records=records[:20],
+            probabilities=model.predict(records[:20]).probabilities,
+            mean=vectors[replayed == "0"].mean(0),
+            deviation=vectors[replayed == "0"].std(0),
+        )
+
+
+def interrupted_run(folder):
+    """Stopped before round 2, while one site still holds records that it has not released."""
+    folder.mkdir()
+    path = toy.scenario(folder)
+    arrays = {name: array[:400] for name, array in np.load(folder / "toy.npz").items()}
+    np.savez_compressed(folder / "toy.npz", **arrays)
+    pass_round = Consortium.pass_round
+
+    def only_round_1(self, round):
+        pass_round(self, round) if round == 1 else sys.exit(1)
+
+    with mock.patch.object(Consortium, "pass_round", only_round_1):
+        run_here("server.simulate", path, "--backend=local", "--out", folder / "run")
+
+
+if __name__ == "__main__":
+    releases_and_models(Path(sys.argv[1], "generators"))
+    interrupted_run(Path(sys.argv[1], "simulation"))
