@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any, NoReturn
 
 import typer
+import typer.core
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -25,6 +26,7 @@ def run(*commands: Callable[..., Any], about: str | None = None) -> NoReturn:
 
     Exits with 0 on success, 2 on bad input and 1 otherwise.
     """
+    typer.core.HAS_RICH = False  # Else even plain help has its brackets escaped for Rich.
     app = typer.Typer(help=about, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     for command in commands:
         app.command()(_reporting(command))
