@@ -100,7 +100,9 @@ def test_a_server_with_no_release_yet(tmp_path):
 def test_a_server_without_scores_states_each_budget(tmp_path):
     study = Study(name="toy", data=toy.STUDY.data, encoder="gradients")
     budgets = {"a": Budget(epsilon=0.5, delta=1e-6), "b": Budget(epsilon=8, delta=1e-7)}
-    page = Page(write_report(tmp_path, *served(tmp_path, study, toy.records(50), budgets)))
+    results, library, _ = served(tmp_path, study, toy.records(50), budgets)
+    page = Page(write_report(tmp_path, {**results, "withdrawn": {"c": [1, 2, 3]}}, library))
+    assert "Releases of c were withdrawn (rounds: 1-3)" in page.text["privacy"]
     assert page.rows["timeline"][1:] == [["a", "◆", ""], ["b", "", "◆"]]
     assert "epsilon 8 and delta 1e-06 or better" in page.text["summary"]
     assert "next to no protection" in page.text["summary"]
