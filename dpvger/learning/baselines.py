@@ -40,15 +40,16 @@ def vger(rehearsal: Rehearsal, lessons: Iterable[Lesson], settings: DpGanSetting
     """The current task's real records plus replay from GANs that had no clipping and no noise."""
     samplers: dict[str, Sampler] = {}
     counts: dict[str, int] = {}
+    real: dict[str, Tensor] = {}
     for lesson in lessons:
-        real = rehearsal.by_label(lesson.records, lesson.labels)
-        counts |= {label: len(vectors) for label, vectors in real.items()}
-        samplers |= {label: resampler(vectors) for label, vectors in real.items()}
-        yield rehearsal.train(balanced(list(samplers.values())), counts)
         for label, vectors in real.items():
             seed = rehearsal.seed * len(rehearsal.study.labels) + rehearsal.study.labels.index(label)
             generator = fit_without_privacy(vectors, rehearsal.study, settings, seed)
             samplers[label] = GanNetwork.of(generator, rehearsal.device).sample
+        real = rehearsal.by_label(lesson.records, lesson.labels)
+        counts |= {label: len(vectors) for label, vectors in real.items()}
+        samplers |= {label: resampler(vectors) for label, vectors in real.items()}
+        yield rehearsal.train(balanced(list(samplers.values())), counts)
 
 
 def joint(rehearsal: Rehearsal, lessons: Iterable[Lesson], weight: float = 1) -> Iterator[Model]:

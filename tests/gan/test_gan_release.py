@@ -13,6 +13,7 @@ from dpvger.fit_job import FitJob, Plan
 from dpvger.fitting import fit_batch
 from dpvger.generators import dp_gan
 from dpvger.generators.dp_gan.fitting import schedule
+from dpvger.generators.dp_gan.network import Network
 from dpvger.generators.kinds import Task
 from dpvger.generators.settings import DpGanSettings
 from dpvger.privacy import accounting
@@ -96,6 +97,12 @@ def test_rows_that_are_not_finite_leave_the_generator_finite(form):
     task = Task(pictures(), DpGanSettings(**SMALL | form), BUDGET, 0, public=vectors[[0, 1, 4]])
     generator = dp_gan.fit(vectors, task, Curator(Randomness.seeded(0)))
     assert all(np.isfinite(array).all() for array in generator.arrays.values())
+
+
+def test_a_gan_that_diverged_still_gives_a_valid_release():
+    network = Network.fresh([3, 4, 2], "linear", 1.0, torch.Generator())
+    network.arrays["weight0"][0], network.arrays["weight1"][0] = math.nan, math.inf
+    dp_gan.check(network.released(5), TABLE)
 
 
 class Watching(Curator):

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from dpvger.release import Generator
 
+MAX_WEIGHT = 1e6
 SLOPE = 0.2
 """Of every leaky ReLU, in generators and critics."""
 
@@ -59,10 +60,9 @@ class Network:
         return hidden.sigmoid() if self.output == "sigmoid" else hidden * self.scale
 
     def released(self, count: int) -> Generator:
-        """Folds `scale` into the last layer."""
-        last = list(self.arrays)[-2:]
-        arrays = {
-            name: (array.detach() * (self.scale if name in last else 1)).cpu().numpy()
-            for name, array in self.arrays.items()
-        }
+        """Folds `scale` into the last layer. Even a GAN that diverged gives a release that is valid."""
+        last, arrays = list(self.arrays)[-2:], {}
+        for name, array in self.arrays.items():
+            scaled = array.detach() * (self.scale if name in last else 1)
+            arrays[name] = scaled.nan_to_num_(0).clamp_(-MAX_WEIGHT, MAX_WEIGHT).cpu().numpy()
         return Generator(count, arrays, {"output": self.output})

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from dpvger.data.encoders.choice import encoder_of
 from dpvger.files import check_arrays
-from dpvger.generators.dp_gan.network import Network, layer_shapes
+from dpvger.generators.dp_gan.network import MAX_WEIGHT, Network, layer_shapes
 from dpvger.generators.kinds import Sampler
 from dpvger.generators.settings import MAX_LAYERS, MAX_WIDTH
 from dpvger.release import Generator
 from dpvger.study import Study
 
-MAX_WEIGHT = 1e6
 MAX_VALUE = 1e4
 
 
