@@ -5,6 +5,8 @@ import os
 import sqlite3
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 REPEAT_AFTER = 3600.0
@@ -46,7 +48,12 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
         """A line that cannot be written is lost."""
 
 
-def log_to_stderr(package: str) -> None:
-    logger = logging.getLogger(package)
-    logger.handlers, logger.propagate = [_Handler()], False
+@contextmanager
+def logging_to_stderr(package: str) -> Iterator[None]:
+    logger, handler = logging.getLogger(package), _Handler()
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

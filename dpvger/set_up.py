@@ -1,5 +1,6 @@
 """What the set-up commands of sites and server share."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -42,3 +43,11 @@ def write_yaml(path: Path, settings: dict[str, Any], comment: str) -> None:
     if text.startswith("{"):
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     write_atomically(path, f"# {comment}\n{text}".encode(), 0o644)
+
+
+def check_owner(folder: Path) -> None:
+    """Files that root writes into a service's folder would be closed to the service."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: does not exist. Check the key `folder`.")
+    if (owner := folder.stat().st_uid) != os.geteuid():
+        raise InputError(f"{folder}: belongs to another user. Run this as that user: sudo -u '#{owner}' ...")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, TypeAdapter, model_validator
 
 from dpvger.calendar import Calendar, Instant, PeriodSetting
 from dpvger.data.schema import Schema
@@ -23,7 +23,7 @@ class _Round(Settings):
 
 def _rounds(given: Any) -> Any:
     if given is None or (isinstance(given, list | tuple) and given):
-        return given and tuple(_Round.model_validate(each) for each in given)
+        return given and TypeAdapter(tuple[_Round, ...]).validate_python(given)
     if str(given).isdecimal() and 1 <= int(given) <= MAX_ROUND:
         return int(given)
     raise ValueError("should be a number from 1, or a list of rounds. Leave it out for a study with no end.")

@@ -132,7 +132,7 @@ def withdraw(
     dropped = upkeep.withdraw(config, site, rounds or ())
     console.say("Retraining. If you stop this command, the server still does it.")
     upkeep.retrain(config)
-    show(f"Withdrew {len(dropped)} releases of {site}. The server's model never saw them.")
+    show(f"Releases of {site} withdrawn: {len(dropped)}. The server's model never saw them.")
     show("Each admitted site gets that model when it next connects; the status shows which have it.")
 
 

@@ -39,9 +39,13 @@ class _Sent:
 
 @dataclass
 class _Standing:
-    """What the server knows of one site, until it restarts. `offer` numbers the model that it confirmed."""
+    """What the server knows of one site, until it restarts. `offer` numbers the model that it confirmed.
+
+    A site that was `away` is offered the model again, as its folder may have been restored meanwhile.
+    """
 
     offer: int = 0
+    away: bool = False
     failed_offers: int = 0
     pause: int = 0
     refused: set[str] = field(default_factory=set)
@@ -83,7 +87,7 @@ class Exchange:
             own = self._sites[site]
             if own.pause:
                 own.pause -= 1
-            elif own.offer != self._offer:
+            elif own.offer != self._offer or own.away:
                 self._send(site, node, protocol.MODEL, {"model": model})
 
     def settle(self, seconds: float) -> None:
@@ -107,6 +111,8 @@ class Exchange:
     def _idle(self, kind: str) -> list[tuple[str, int]]:
         busy = {sent.node for sent in self._open.values() if sent.kind == kind}
         self._nodes = list(self._grid.get_node_ids())
+        for site in self._sites.keys() - set(map(self._site_of, self._nodes)):
+            self._sites[site].away = True
         nodes = [node for node in self._nodes if node not in busy]
         return sorted((site, node) for node in nodes if (site := self._site_of(node)))
 
@@ -150,7 +156,7 @@ class Exchange:
         if status != Status.OK:
             return _TROUBLE[status]
         if sent.kind == protocol.MODEL:
-            self._sites[sent.site].offer = sent.offer
+            self._sites[sent.site].offer, self._sites[sent.site].away = sent.offer, False
         else:
             self._shelve(sent, fields["releases"], fields["more"])
         return None

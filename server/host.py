@@ -118,7 +118,10 @@ class RealHost:
             accuracy = rounds[-1]["accuracy"] if rounds else None
             scored = "" if accuracy is None else f" Its accuracy on the validation file is {accuracy:.1%}."
             log.info(
-                "The model holds %d releases, to round %d.%s", len(model.releases), self._newest(), scored
+                "A new model is ready (releases: %d, to round %d).%s",
+                len(model.releases),
+                self._newest(),
+                scored,
             )
 
     def _rounds(self) -> list[results.Json]:

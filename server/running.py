@@ -13,7 +13,7 @@ import httpx
 from dpvger import credentials, stopping
 from dpvger.disk import exclusive, read_limited
 from dpvger.errors import Failure, InputError
-from dpvger.logs import describe, log_to_stderr
+from dpvger.logs import describe, logging_to_stderr
 from dpvger.set_up import split_address
 from server.config import LOCK, Config
 from server.host import RealHost
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 @contextmanager
 def holding(config: Config) -> Iterator[RealHost]:
     config.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    log_to_stderr("server")
-    with exclusive(config.folder / LOCK, f"{config.folder}: another server is using it. Stop that first.", 2):
+    refusal = f"{config.folder}: another server is using this folder. Stop it first."
+    with exclusive(config.folder / LOCK, refusal, 2), logging_to_stderr("server"):
         yield RealHost(config)
 
 

@@ -12,6 +12,7 @@ from dpvger import credentials, stopping
 from dpvger.disk import exclusive, is_held
 from dpvger.errors import InputError, suggest
 from dpvger.release import load_release
+from dpvger.set_up import check_owner
 from dpvger.settings import Name
 from server.config import LOCK, Config
 from server.state import State
@@ -22,7 +23,8 @@ STATUS_FORMAT = 1
 
 @contextmanager
 def _tombstones(config: Config) -> Iterator[Withdrawn]:
-    config.releases.mkdir(parents=True, exist_ok=True)
+    check_owner(config.folder)
+    config.releases.mkdir(exist_ok=True)
     with exclusive(config.folder / "admin.lock", f"{config.folder}: another command is at work. Wait.", 60):
         yield Withdrawn.load(config.releases)
 

@@ -74,11 +74,11 @@ def _status_lines(found: dict[str, Any]) -> list[str]:
             ("Due", "deletion of {records} records at {time}".format(**each))
             for each in found["due"]["deletions"]
         ),
-        ("Released", f"{found['released']['records']} records in {len(rounds)} releases"),
+        ("Released", f"{found['released']['records']} records; releases: {len(rounds)}"),
         ("Deleted", f"{found['deleted']} records, and {found['erased']} erased on request"),
         ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
         ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}, at most"),
-        ("Resumed", found["resumed"] and f"{found['resumed']} times after a lost ledger, which Spent counts"),
+        ("Resumed", found["resumed"] and f"after a lost ledger, {found['resumed']} x, which Spent counts"),
         ("Model", "received" if found["model"] else "none"),
     ]
     return [f"{title:<10} {text}" for title, text in rows if text]
@@ -105,7 +105,7 @@ def erase(
     from sites.witness import Clock
 
     done = officer.erase(_config(site), sys.stdin.readline() if identifier == "-" else identifier, Clock())
-    show(f"Erased {done.records} stored records. Later exports will be taken in without this id.")
+    show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
     if done.released:
         show("One record of this id is already in a release. Only withdrawing that release removes it.")
     if done.unsearched:

@@ -54,6 +54,7 @@ class Inbox:
 
     def look(self, now: float) -> None:
         if self.folder.is_symlink():
+            self._entries = {}
             raise InputError(f"{self.folder}: is a link, and files in it get deleted. Make it a real folder.")
         self.folder.mkdir(exist_ok=True)
         entries = {}
@@ -71,7 +72,10 @@ class Inbox:
         first = now
         if self._looked is None:  # It came while the site was down.
             first = self._memory.get(_mark(status), now - max(0.0, time.time() - status.st_ctime))
-        return Entry(path, _mark(status), first, self._calendar.moment(first + self._settle).closed + 1)
+        return Entry(path, _mark(status), first, self.round_of(first))
+
+    def round_of(self, finished: float) -> int:
+        return self._calendar.moment(finished + self._settle).closed + 1
 
     def remembered(self) -> dict[str, float]:
         return {entry.mark: entry.first for entry in self._entries.values()}

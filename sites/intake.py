@@ -75,7 +75,7 @@ class Intake:
             refusal = f"It could not be read ({error}). Export it again, or in another format."
         if entry.signature != reading.signature or not self._inbox.unchanged(entry):
             return True
-        refusal = refusal or _too_late(site, entry, now)
+        refusal = refusal or self._too_late(site, entry, now)
         if refusal or data is None:
             self._reject(site, entry, str(refusal))
         else:
@@ -100,12 +100,13 @@ class Intake:
         log.warning("A file was rejected. Until it expires, it is in %s with the reason.", place)
         site.ledger.log("rejected", entry.round, 0, f"a file, moved to {place}")
 
-
-def _too_late(site: Site, entry: Entry, now: Moment) -> str | None:
-    """A file that just missed its round joins the next. One that waited longer would outstay retention."""
-    closed, last = site.ledger.closed_round(), site.setup.timetable.last
-    if last is not None and max(entry.round, closed + 1) > last:
-        return f"Intake has closed for round {last}, the study's last."
-    if entry.round <= min(closed, now.ended):
-        return f"It came in round {entry.round}, which is closed. Drop it again to count it as a new arrival."
-    return None
+    def _too_late(self, site: Site, entry: Entry, now: Moment) -> str | None:
+        """A file that was finished too late for its round joins the next. One that waited would overstay."""
+        closed, last = site.ledger.closed_round(), site.setup.timetable.last
+        if last is not None and max(entry.round, closed + 1) > last:
+            return f"Intake has closed for round {last}, the study's last."
+        if entry.round <= closed and (
+            entry.round <= now.ended or self._inbox.round_of(entry.changed) <= closed
+        ):
+            return f"It came in round {entry.round}, which is closed. Drop it again as a new arrival."
+        return None

@@ -14,6 +14,7 @@ from dpvger.disk import exclusive, is_held, sync_folder
 from dpvger.errors import InputError
 from dpvger.files import MODEL_FILE
 from dpvger.release import MAX_ROUND
+from dpvger.set_up import check_owner
 from sites.config import CLIENT_LOCK, CLOSED, RECORDS_LOCK, Config
 from sites.inbox import INBOX, REJECTED, rejected_in, remove
 from sites.ledger import FILE as LEDGER
@@ -26,8 +27,7 @@ STATUS_FORMAT = 1
 
 @contextmanager
 def _alone(config: Config) -> Iterator[None]:
-    if not config.folder.is_dir():
-        raise InputError(f"{config.folder}: does not exist. Check `folder` in {config.path}.")
+    check_owner(config.folder)
     with exclusive(config.folder / RECORDS_LOCK, f"{config.folder}: is busy. Try again.", 120):
         yield
 

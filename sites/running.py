@@ -14,7 +14,7 @@ from dpvger.credentials import load_private_key, trusting
 from dpvger.data.records import Records
 from dpvger.disk import exclusive
 from dpvger.errors import InputError
-from dpvger.logs import log_to_stderr
+from dpvger.logs import logging_to_stderr
 from sites.app import app
 from sites.config import CLIENT_LOCK, CLOSED, Config
 from sites.keeper import Keeper
@@ -35,8 +35,8 @@ def run_site(config: Config, clock: Clock) -> None:
     os.umask(0o077)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would be a copy of the records.
     folder.mkdir(parents=True, exist_ok=True)
-    log_to_stderr("sites")
     with (
+        logging_to_stderr("sites"),
         exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
         closing(Worker(settings.generator.kind)) as worker,
         closing(Keeper(config, clock, worker, public)) as keeper,
@@ -55,7 +55,7 @@ def run_site(config: Config, clock: Clock) -> None:
         _keep(
             keeper, Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll), config.poll
         )
-    log.info("The site is closed.")
+        log.info("The site is closed.")
 
 
 def _keep(keeper: Keeper, link: Link, poll: float) -> None:

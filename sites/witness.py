@@ -67,5 +67,5 @@ class Witness:
         memory = _Memory(time=self.now(), released=self.released, inbox=self.inbox)
         changed = (memory.released, memory.inbox) != (self._saved.released, self._saved.inbox)
         if urgent or changed or memory.time >= self._saved.time + SAVE_EVERY:
-            write_atomically(self._path, memory.model_dump_json().encode(), 0o600)
+            write_atomically(self._path, memory.model_dump_json().encode() + b"\n", 0o600)
             self._saved, self.existed = memory, True

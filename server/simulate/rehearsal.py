@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -35,7 +36,6 @@ from server.simulate.sources import Stream
 from server.state import State
 from sites import config as site_config
 from sites import officer
-from sites.ledger import FILE as LEDGER
 from sites.ledger import Ledger
 from sites.set_up import PUBLIC_KEY, create_site
 from sites.witness import Clock
@@ -236,8 +236,7 @@ class Rehearsal:
 @contextmanager
 def _ledger(site: site_config.Config) -> Iterator[Ledger]:
     try:
-        ledger = Ledger(site.folder)
-    except InputError:
-        raise TooSlow(f"{site.settings.name} had no {LEDGER} by the end of round 1") from None
-    with closing(ledger):
-        yield ledger
+        with closing(Ledger(site.folder)) as ledger:
+            yield ledger
+    except (InputError, sqlite3.OperationalError):
+        raise TooSlow(f"{site.settings.name} did not have its ledger ready") from None
