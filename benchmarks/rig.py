@@ -8,6 +8,7 @@ import os
 import resource
 import select
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -156,9 +157,17 @@ class Hospital(Party):
 
     def ask(self, question):
         """None while the ledger is not there to answer."""
-        with suppress(InputError), closing(Ledger(self.folder)) as ledger:
-            return question(ledger)
-        return None
+
+        def attempt():
+            try:
+                with closing(Ledger(self.folder)) as ledger:
+                    return [question(ledger)]
+            except InputError:
+                return [None]
+            except sqlite3.OperationalError:
+                return []
+
+        return wait(attempt, "the ledger's lock")[0]
 
     def receipts(self):
         return {each.round: each.sha256 for each in self.ask(Ledger.receipts) or ()}
