@@ -174,11 +174,12 @@ class Hospital(Party):
 
 
 class Relay:
-    """An HTTP proxy between the sites and the server, whose line can be cut. It leads nowhere else."""
+    """An HTTP proxy whose line can be cut. It leads only to `address`, where the server is to listen."""
 
-    def __init__(self, address):
-        self._target = ("127.0.0.1", int(address.rpartition(":")[2]))
+    def __init__(self):
         self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = free_address()
+        self._target = ("127.0.0.1", int(self.address.rpartition(":")[2]))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.cut = False
         threading.Thread(target=self._accept, daemon=True).start()
@@ -212,9 +213,9 @@ class Rig(ExitStack):
     def __init__(self, folder, small_disks=False):
         super().__init__()
         self.folder, self._small_disks = folder, small_disks
-        self.address, self.sites, self.behind = free_address(), {}, 0.0
         self.mark = self.enter_context(janitor())[1]
-        self.relay = self.enter_context(closing(Relay(self.address)))
+        self.relay = self.enter_context(closing(Relay()))
+        self.address, self.sites, self.behind = self.relay.address, {}, 0.0
         create_study(folder / "study.yaml", STUDY)
         choices = {"listen": self.address, "poll": "0.4 s", "classifier": {"steps": 40}}
         path = create_server(self._place("server"), folder / "study.yaml", ["127.0.0.1"], choices)

@@ -69,6 +69,7 @@ def _status_lines(found: dict[str, Any]) -> list[str]:
         ("Halted", found["state"] == "halted" and found["reason"]),
         ("Held", f"{held['records']} records" + (f", {held['overdue']} OVERDUE" if held["overdue"] else "")),
         ("Files", f"{held['inbox_files']} in the inbox, {held['rejected_files']} rejected"),
+        ("Files", held["overdue_files"] and f"{held['overdue_files']} OVERDUE"),
         ("Due", release and "release of round {round} at {time}; {records} records wait".format(**release)),
         *(
             ("Due", "deletion of {records} records at {time}".format(**each))
@@ -77,8 +78,11 @@ def _status_lines(found: dict[str, Any]) -> list[str]:
         ("Released", f"{found['released']['records']} records; releases: {len(rounds)}"),
         ("Deleted", f"{found['deleted']} records, and {found['erased']} erased on request"),
         ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
-        ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}, at most"),
-        ("Resumed", found["resumed"] and f"after a lost ledger, {found['resumed']} x, which Spent counts"),
+        ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}"),
+        (
+            "Resumed",
+            found["resumed"] and f"{found['resumed']} x that this folder knows of; Spent counts them",
+        ),
         ("Model", "received" if found["model"] else "none"),
     ]
     return [f"{title:<10} {text}" for title, text in rows if text]
@@ -112,17 +116,31 @@ def erase(
         show(f"Not searched: {done.unsearched} waiting, rejected or damaged files, which expire as usual.")
 
 
+def predict(
+    site: SiteYaml,
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="Records, spelt like the exports.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where to write.")],
+    keep: Annotated[list[str] | None, typer.Option("--id", metavar="COLUMN", help="Copy it too.")] = None,
+) -> None:
+    """Predicts with the latest model: a row per input row. The file that it writes is yours to delete."""
+    from dpvger.data.predictions import write_predictions
+    from sites import officer
+
+    rows, notes = write_predictions(officer.own_model(_config(site)), source, out, keep or ())
+    for note in notes:
+        console.say(note)
+    show(f"Wrote {out} (rows: {rows}).")
+
+
 def score(site: SiteYaml, as_json: AsJson = False) -> None:
     """Scores the latest model on the records that the site holds. The scores are exact, and stay here."""
     from dpvger.learning.metrics import scores
-    from dpvger.learning.model import load_model
     from sites import officer
 
     config = _config(site)
-    records = officer.held_records(config)
-    if not (config.folder / "model.safetensors").exists() or not len(records):
-        raise InputError(f"{config.folder}: needs both a model and records. See the status, and try later.")
-    model = load_model(config.folder)
+    model, records = officer.own_model(config), officer.held_records(config)
+    if not len(records):
+        raise InputError(f"{config.folder}: holds no records just now. Try again after the next export.")
     records = records.take(records.labels < len(model.study.labels))
     found = scores(model.predict_values(records.values), records.labels)
     if as_json:
@@ -171,5 +189,14 @@ def close(site: SiteYaml, yes: Yes = False) -> None:
 
 if __name__ == "__main__":
     console.run(
-        init, status, log, erase, score, backup, resume, close, about="Sets up and looks after a site."
+        init,
+        status,
+        log,
+        erase,
+        predict,
+        score,
+        backup,
+        resume,
+        close,
+        about="Sets up and looks after a site.",
     )

@@ -18,6 +18,7 @@ FILE = "site.yaml"
 CLIENT_LOCK = "client.lock"  # Held by a client for as long as it runs.
 RECORDS_LOCK = "records.lock"  # Held while records or the ledger change.
 CLOSED = "closed"
+RESUMED = "resumed"  # A line for each resumption, outside the ledger that may be lost again.
 
 
 def _proxy(given: str) -> str:

@@ -85,6 +85,10 @@ class Inbox:
         entries = (entry for entry in self._entries.values() if entry.signature and not entry.taken)
         return sorted(entries, key=lambda entry: (entry.first, entry.path.name))
 
+    def unfinished(self, through: int) -> bool:
+        """Whether a file of round `through` or before still has, or holds, an unfinished name."""
+        return any(entry.signature is None and entry.round <= through for entry in self._entries.values())
+
     def ready(self, now: float) -> Entry | None:
         """The oldest that has stood still for long enough, and that nobody has open for writing."""
         for entry in self.waiting():

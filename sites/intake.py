@@ -92,7 +92,8 @@ class Intake:
             self._reject(site, entry, "It gives no ids. Add the column that the study names.")
             return
         site.deliver(f"{entry.mark} {entry.signature}", records, entry.round, note)
-        self._inbox.discard(entry)
+        if self._inbox.unchanged(entry):  # Else it is read again, and its ids make that free.
+            self._inbox.discard(entry)
         log.info("Took in a file of %d records%s.", len(records), note and f" ({note})")
 
     def _reject(self, site: Site, entry: Entry, reason: str) -> None:

@@ -89,6 +89,8 @@ class Keeper:
                     log.warning("A file of round %d was never taken in, and is now deleted.", round)
             with _guarded("Looking at the inbox"):
                 self._inbox.look(time_now)
+        if self._inbox.unfinished(self.now.closed):
+            log.warning("A file in the inbox has missed its round, as a name marks it as unfinished.")
         self._intake.drop_stale()
 
     def _work(self, time_now: float) -> None:
@@ -127,7 +129,7 @@ class Keeper:
         self._fitting = not site.advance(self._held_back(site, time_now))
         if (released := ledger.released_round()) > before:
             log.info("Committed the release of round %d.", released)
-            self._witness.released = max(self._witness.released, released)
+        self._witness.released = max(self._witness.released, released)
         while self._unlogged:
             note = f"a file that arrived in round {self._unlogged[0]} and was never taken in"
             ledger.log("deleted", self.now.ended, 0, note)

@@ -148,6 +148,16 @@ class Ledger:
         with closing(sqlite3.connect(path)) as copy:
             self._db.backup(copy)
 
+    def extends(self, path: Path) -> bool:
+        """Whether that file is a ledger with the same key, and with no release that this one lacks."""
+        try:
+            with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as other:
+                theirs = {row[0] for row in other.execute("SELECT sha256 FROM releases")}
+                key = other.execute("SELECT value FROM facts WHERE name = 'key'").fetchone()
+        except sqlite3.Error:
+            return False
+        return key == (json.dumps(self.fact("key")),) and theirs <= {each.sha256 for each in self.receipts()}
+
     @property
     def key_mark(self) -> str:
         """Tells this ledger's hashes from those of another."""

@@ -4,23 +4,26 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpvger.calendar import written
 from dpvger.data.records import Records, joined
-from dpvger.disk import exclusive, is_held, sync_folder
+from dpvger.disk import exclusive, is_held, sync_folder, write_atomically
 from dpvger.errors import InputError
 from dpvger.files import MODEL_FILE
 from dpvger.release import MAX_ROUND
 from dpvger.set_up import check_owner
-from sites.config import CLIENT_LOCK, CLOSED, RECORDS_LOCK, Config
-from sites.inbox import INBOX, REJECTED, rejected_in, remove
+from sites.config import CLIENT_LOCK, CLOSED, RECORDS_LOCK, RESUMED, Config
+from sites.inbox import INBOX, REJECTED, Inbox, rejected_in, remove
 from sites.ledger import FILE as LEDGER
 from sites.ledger import Ledger
 from sites.store import Store, without
 from sites.witness import Clock, Witness
+
+if TYPE_CHECKING:
+    from dpvger.learning.model import Model
 
 STATUS_FORMAT = 1
 
@@ -50,7 +53,7 @@ def status(config: Config, clock: Clock) -> dict[str, Any]:
             totals[event.kind] += event.records
         closed = ledger.fact("closed") or (folder / CLOSED).exists()
         # A patient of a lost release may pay again after each resumption.
-        times = 1 + len(ledger.fact("resumed") or ())
+        times = 1 + max(len(ledger.fact("resumed") or ()), len(_resumptions(folder)))
         budgets = receipts or [config.settings.privacy][: times > 1]
         return {
             "format": STATUS_FORMAT,
@@ -75,6 +78,18 @@ def status(config: Config, clock: Clock) -> dict[str, Any]:
         }
 
 
+def _resumptions(folder: Path) -> list[bytes]:
+    return (folder / RESUMED).read_bytes().splitlines(True) if (folder / RESUMED).exists() else []
+
+
+def _overdue_files(config: Config, time: float) -> int:
+    """Those that the client was not running to delete, or has no right to."""
+    inbox = Inbox(config.folder, config.calendar, config.settle, Witness(config.folder, Clock()).inbox)
+    if inbox.folder.is_dir():
+        inbox.look(time)
+    return len(inbox.overdue(config.calendar.moment(time).ended - config.settings.retention + 1))
+
+
 def _holdings(config: Config, ledger: Ledger, time: float) -> dict[str, Any]:
     counts, closed = ledger.held_deliveries(), ledger.closed_round()
     held: Counter[int] = Counter()
@@ -85,6 +100,7 @@ def _holdings(config: Config, ledger: Ledger, time: float) -> dict[str, Any]:
         "held": {
             "records": held.total(),
             "overdue": sum(count for round, count in held.items() if config.expiry(round) <= time),
+            "overdue_files": _overdue_files(config, time),
             "inbox_files": len(list((config.folder / INBOX).glob("*"))),
             "rejected_files": len(rejected_in(config.folder / REJECTED)),
         },
@@ -102,6 +118,19 @@ def _holdings(config: Config, ledger: Ledger, time: float) -> dict[str, Any]:
             ],
         },
     }
+
+
+def own_model(config: Config) -> "Model":
+    """The latest model, set to read files as this site spells them, which may not be the server's way."""
+    from dpvger.learning.model import load_model
+
+    if not (config.folder / MODEL_FILE).exists():
+        raise InputError(f"{config.folder}: has no model yet. One comes after the first release.")
+    model = load_model(config.folder)
+    if model.study.digest != config.study.digest:
+        raise InputError(f"{config.folder / MODEL_FILE}: is of another study. Check the key `study`.")
+    schema = config.study.data.model_copy(update={"labels": model.study.data.labels})
+    return replace(model, study=model.study.model_copy(update={"data": schema}))
 
 
 def held_records(config: Config) -> Records:
@@ -172,22 +201,26 @@ def resume(config: Config, clock: Clock) -> int:
     with _open_ledger(config) as ledger:
         if not ledger.fact("halted"):
             raise InputError(f"{config.folder}: the site has not stopped releasing. There is nothing to do.")
+        lines = [*_resumptions(config.folder), f"{written(witness.now())}\n".encode()]
+        write_atomically(config.folder / RESUMED, b"".join(lines))
         ledger.resume(max(config.calendar.moment(witness.now()).closed, witness.released))
         return ledger.closed_round() + 1
 
 
 def back_up(config: Config, out: Path) -> None:
-    """A consistent copy of the ledger, even while the client writes to it."""
-    if out.is_dir() or (out.exists() and out.samefile(config.folder / LEDGER)):
-        raise InputError(f"{out}: is a folder, or the ledger itself. Name a file for the copy.")
+    """A consistent copy of the ledger, even while the client writes to it. It replaces no better one."""
     partial = out.with_name(f".{out.name}.{os.getpid()}.part")
-    try:
-        partial.touch(0o600)
-    except OSError as error:
-        raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another place.") from None
-    try:
-        with closing(Ledger(config.folder)) as ledger:
+    with closing(Ledger(config.folder)) as ledger:
+        if reason := ledger.fact("halted"):
+            raise InputError(f"{ledger.path}: is not fit to back up: {reason}. Keep the backups that exist.")
+        if out.exists() and (out.samefile(ledger.path) or not ledger.extends(out)):
+            raise InputError(f"{out}: exists, and is no earlier copy of this ledger. Choose another name.")
+        try:
+            partial.touch(0o600)
+        except OSError as error:
+            raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another place.") from None
+        try:
             ledger.back_up(partial)
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+            partial.replace(out)
+        finally:
+            partial.unlink(missing_ok=True)

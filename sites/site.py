@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from dpvger.data.records import Records, joined
 from dpvger.disk import remove_partial_files
 from dpvger.errors import InputError
@@ -58,6 +60,7 @@ class _Attempt:
     erased: set[bytes]
     used: list[bytes]
     records: int
+    undeclared: int
     fit: Fit
 
 
@@ -163,12 +166,15 @@ class Site:
 
     def _start(self, round: int, parcels: list[Parcel]) -> _Attempt:
         setup = self.setup
-        records = self._fresh(self._read(parcels).first_per_id())
+        labels = setup.timetable.declared(self.ledger.closed_round() + 1, round, setup.study.labels)
+        fresh = self._fresh(self._read(parcels).first_per_id())
+        # A row of another label reaches no generator, so its id stays free for a later round.
+        records = fresh.take(np.isin(fresh.labels, [setup.study.labels.index(label) for label in labels]))
         plan = Plan(
             study=setup.study,
             site=setup.policy.name,
             round=round,
-            labels=setup.timetable.declared(self.ledger.closed_round() + 1, round, setup.study.labels),
+            labels=labels,
             budget=setup.policy.privacy,
             generator=setup.policy.generator,
             seed=setup.seed,
@@ -176,7 +182,9 @@ class Site:
         )
         used = [] if records.ids is None else records.ids.tolist()
         fit = self._start_fit(FitJob(plan, records, setup.public))
-        return _Attempt(round, parcels, self.ledger.erased(), used, len(records), fit)
+        return _Attempt(
+            round, parcels, self.ledger.erased(), used, len(records), len(fresh) - len(records), fit
+        )
 
     def _fresh(self, records: Records) -> Records:
         """Leaves out every id that an earlier release used, or that was erased."""
@@ -190,6 +198,8 @@ class Site:
             if data is None:
                 return False
             self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
+            if attempt.undeclared:
+                self.ledger.log("left out", attempt.round, attempt.undeclared, "of labels not in this round")
         except BaseException:
             self._abandon()
             raise

@@ -9,6 +9,7 @@ import pytest
 from benchmarks.rig import rows
 from dpvger import InputError
 from sites.ledger import Ledger
+from sites.site import Site
 from tests.deploy.ward import MARKER, holders
 
 
@@ -72,7 +73,13 @@ def test_bad_rows_and_files_are_reported_without_their_values_and_expire(ward, c
     (ward.folder / "inbox" / f"{MARKER}.part").write_text(MARKER)
     reasons = sorted(path.read_text() for path in ward.folder.glob("rejected/*/why-rejected.txt"))
     assert "None of its rows can be used" in reasons[1]
-    assert ward.status()["held"] == {"records": 6, "overdue": 0, "inbox_files": 1, "rejected_files": 2}
+    assert ward.status()["held"] == {
+        "records": 6,
+        "overdue": 0,
+        "overdue_files": 0,
+        "inbox_files": 1,
+        "rejected_files": 2,
+    }
     assert "1 x dropped" in ward.ask(Ledger.events)[0].note
     ward.pass_round(1)
     assert (holders(ward.folder, MARKER), ward.files(), ward.counts("released")) == ([], [], [6])
@@ -117,6 +124,7 @@ def test_a_restart_does_not_prolong_the_stay_of_an_unfinished_file(ward):
     ward.tick()
     ward.stop()
     ward.open_round(2)
+    assert ward.status()["held"]["overdue_files"] == 1
     ward.tick()
     assert ward.files() == []
 
@@ -134,3 +142,26 @@ def test_a_file_that_is_finished_after_its_round_closed_joins_the_next_but_one_t
     ward.until(lambda: not any(inbox.iterdir()))
     ward.pass_round(2)
     assert (ward.counts("released"), len(ward.counts("rejected"))) == ([0, 7], 1)
+
+
+def test_an_export_that_replaces_one_being_stored_is_not_lost(ward, monkeypatch):
+    deliver = Site.deliver
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        deliver(*arguments)
+        ward.drop(rows(range(10, 60)))
+
+    monkeypatch.setattr(Site, "deliver", interrupted)
+    ward.take_in(rows(range(10)))
+    assert ward.counts("arrived") == [10, 50]
+
+
+def test_a_row_of_a_label_that_its_round_does_not_declare_stays_unused(ward):
+    with (ward.folder / "study.yaml").open("a") as file:
+        file.write("rounds: [{labels: [home]}, {labels: [readmitted]}]\n")
+    for round in (1, 2):
+        ward.pass_round(round, rows(range(21)))
+    assert (ward.counts("released"), ward.counts("left out")) == ([11, 10], [10])
+    ward.take_in(rows([99]))
+    assert "the study's last" in next(ward.folder.glob("rejected/*/why-rejected.txt")).read_text()

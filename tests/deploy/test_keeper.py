@@ -123,6 +123,8 @@ def test_a_ledger_that_is_restored_or_lost_by_itself_is_noticed_without_the_serv
     ledger.unlink() if lost else (tmp_path / "old").replace(ledger)
     ward.tick()
     assert (ward.status()["state"], ward.answer()) == ("halted", {"status": "halted"})
+    with pytest.raises(InputError, match="not fit to back up"):
+        officer.back_up(ward.config, tmp_path / "new")
     (tmp_path / "new").replace(ledger)
     ward.pass_round(3, rows(range(25)))
     assert ward.counts("released") == [10, 10, 5]
@@ -147,6 +149,22 @@ def test_a_restored_folder_is_noticed_against_the_library_and_resuming_is_accoun
     ward.pass_round(4, rows(range(5, 30)))
     assert ward.answer(have=library)["releases"] == [ward.ask(lambda ledger: ledger.release(4))]
     assert ward.status()["epsilon"] == 2000
+    (ward.folder / "ledger.sqlite").unlink()
+    ward.tick()
+    officer.resume(ward.config, ward.clock)
+    assert ward.status()["epsilon"] == 3000
+
+
+def test_a_backup_replaces_only_an_earlier_copy_of_the_same_ledger(ward_with, tmp_path):
+    north, south = ward_with(), ward_with("south")
+    south.tick()
+    north.tick()
+    officer.back_up(north.config, tmp_path / "copy")
+    north.pass_round(1)
+    officer.back_up(north.config, tmp_path / "copy")
+    for target in (tmp_path / "copy", south.folder / "site.key", south.folder / "ledger.sqlite", tmp_path):
+        with pytest.raises(InputError, match="no earlier copy"):
+            officer.back_up(south.config, target)
 
 
 def test_a_damaged_release_never_leaves(ward):

@@ -211,3 +211,20 @@ def test_the_app_bundle_holds_source_code_and_no_data(tmp_path):
     )
     apps = {kind: type(pkgutil.resolve_name(reference)) for kind, reference in declared.items()}
     assert apps == {"serverapp": ServerApp, "clientapp": ClientApp}
+
+
+def test_a_site_predicts_from_files_in_its_own_spelling(ward, server, tmp_path):
+    host = RealHost(server)
+    host.library.add("north", release("north", 1))
+    host.catch_up()
+    shutil.copy(server.folder / "model.safetensors", ward.folder)
+    (tmp_path / "plain.csv").write_text("age,sex\n50,F\n50,M\n")
+    (tmp_path / "coded.csv").write_text("age,sex\n50,2\n50,1\n")
+    assert run_here("server.predict", server.folder, tmp_path / "plain.csv", "--out", tmp_path / "a.csv") == 0
+    path = ward.folder / "study.yaml"
+    path.write_text(path.read_text().replace("F: [F]", "F: [2]").replace("M: [M]", "M: [1]"))
+    assert (
+        run_here("sites.admin", "predict", ward.folder, tmp_path / "coded.csv", "--out", tmp_path / "b.csv")
+        == 0
+    )
+    assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text()
