@@ -111,8 +111,9 @@ class Exchange:
     def _idle(self, kind: str) -> list[tuple[str, int]]:
         busy = {sent.node for sent in self._open.values() if sent.kind == kind}
         self._nodes = list(self._grid.get_node_ids())
-        for site in self._sites.keys() - set(map(self._site_of, self._nodes)):
-            self._sites[site].away = True
+        present = set(map(self._site_of, self._nodes))
+        for name, own in self._sites.items():
+            own.away |= name not in present
         nodes = [node for node in self._nodes if node not in busy]
         return sorted((site, node) for node in nodes if (site := self._site_of(node)))
 
