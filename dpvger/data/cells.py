@@ -66,9 +66,12 @@ class Numbers:
         def read(text: str) -> tuple[float, int]:
             if _SIMPLE(text) and (number := float(text)) not in numeric:
                 return number, 0
-            if (found := lookup.find(text)) is not None:
-                return meanings[found], _CODE[MISSING] if math.isnan(meanings[found]) else 0
             readings = number_readings(text, self.decimal, self.certain)
+            coded = [numeric[number] for number in readings if number in numeric]
+            if not readings and (found := lookup.find(text)) is not None:
+                coded = [meanings[found]]
+            if coded:
+                return coded[0], _CODE[MISSING] if math.isnan(coded[0]) else 0
             if not readings:
                 return math.nan, _CODE[NOT_A_NUMBER]
             possible = [number for number in readings if low <= number <= high] or readings

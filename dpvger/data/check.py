@@ -13,7 +13,7 @@ from dpvger.data.encoders.choice import encoder_of
 from dpvger.data.encoders.settings import EncoderSettings
 from dpvger.data.reading import Reading, column_cause, notes_on, read_records, rows_in_words
 from dpvger.data.records import Records
-from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
+from dpvger.data.source import LABELS_HINT, Data, Source, find_source, has_test_part, study_of
 from dpvger.devices import CPU
 from dpvger.errors import InputError
 from dpvger.study import Study
@@ -41,9 +41,9 @@ class _Described(BaseModel):
         return [str(source) for source in (self.data.source, *own) if source]
 
 
-def check_files(settings: Path, files: Sequence[Path]) -> None:
+def check_files(settings: Path, files: Sequence[Path], overrides: Sequence[str] = ()) -> Data:
     """Raises InputError if a file cannot be read, or gives no record at all."""
-    described = load_settings(settings, _Described)
+    described = load_settings(settings, _Described, overrides)
     data, sources = described.data, [Source(str(file), file) for file in files]
     sources = sources or [find_source(name, settings) for name in described.sources()]
     if not sources:
@@ -64,7 +64,8 @@ def check_files(settings: Path, files: Sequence[Path]) -> None:
         empty += [] if len(reading.records) else [name]
     show("These counts are exact, and so not private. Keep them at the site, and set no bound from them.")
     if empty:
-        raise InputError(f"{empty[0]}: gives no usable record. Check the causes above against {settings}.")
+        raise InputError(f"{empty[0]}: gives no usable record. Check the causes above. {LABELS_HINT}")
+    return data
 
 
 def _show(name: str, reading: Reading, study: Study) -> None:
@@ -76,6 +77,9 @@ def _show(name: str, reading: Reading, study: Study) -> None:
         show(f"Keeping the first row of each {study.data.unit} leaves {len(records):,}.")
     if study.data.columns:
         show_table(["Column", *_COUNTED], (_column_row(each, reading) for each in study.data.columns))
+    if study.data.image and rows:
+        level = records.values.max() / np.iinfo(records.values.dtype).max
+        show(f"The brightest pixel is at {level:.1%} of white. If that is low, set data.pixel_range.")
     counts = np.bincount(records.labels, minlength=len(study.labels))
     show_table(["Label", "Records"], zip(study.labels, (f"{count:,}" for count in counts), strict=True))
     show(f"\n{_clipped(records, study)}\n")

@@ -11,7 +11,10 @@ Order = Literal["dmy", "mdy", "ymd"]
 ORDERS: tuple[Order, ...] = ("dmy", "mdy", "ymd")
 
 _MONTHS = "january february march april may june july august september october november december"
-_NOISE = re.compile(r"[t ,:]+\d\d?:\d\d.*|\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b")
+_NOISE = re.compile(
+    r"[t ,:]+\d\d?:\d\d.*|(?<=\d) \d\d?(\.\d\d)+$"
+    r"|\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b"
+)
 _SPREADSHEET_EPOCH = date(1899, 12, 30)
 
 
@@ -30,7 +33,7 @@ def date_readings(text: str, near: int, pinned: Order | None = None) -> dict[Ord
     found = {}
     for order in orders:
         with suppress(ValueError, OverflowError):
-            fields = _fields(parts, order, year_may_lead=bool(pinned) or "-" in text)
+            fields = _fields(parts, order, year_may_lead=bool(pinned) or bool(re.fullmatch(r"[-\d]+", text)))
             found[order] = date(
                 _year(fields["y"], near), _month(fields.get("m", "1")), int(fields.get("d", 1))
             )
@@ -48,7 +51,7 @@ def _fields(parts: list[str], order: Order, year_may_lead: bool) -> dict[str, st
         roles = "my"
     elif words == [0]:
         roles = "mdy"
-    elif words == [1] and (order != "ymd" or len(parts[-1]) == 4):
+    elif words == [1] and not (order == "ymd" and year_may_lead and len(parts[-1]) == 2):
         roles = "dmy"
     elif order == "ymd" and not year_may_lead:
         raise ValueError

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from dpvger.console import say, show
+from dpvger.data.dates import date_readings
 from dpvger.data.readers import delimited, parquet, workbook
 from dpvger.data.readers.header import HEAD_ROWS, Header, Row
 from dpvger.data.readers.tables import format_of
@@ -82,20 +83,40 @@ def _header(file: Path, label: str | None) -> list[str]:
         with closing(delimited.lines_of(file, None)) as lines:
             head = list(islice(lines, HEAD_ROWS))
         found = [_candidate(delimited.split_rows(head, mark), label) for mark in delimited.DELIMITERS]
-    named, _, cells = max(found)
-    if len(cells) < 2 or (not named and any(number_readings(cell, ".", False) for cell in cells)):
+    named, _, line, cells = max(found)
+    if len(cells) < 2:
         raise InputError(
             f"{file}: no line looks like a header. Name one of its columns with --label; or, if it has no "
             "header, write the scenario by hand and list the columns under `data.header`."
         )
+    say(f"Took line {line} as the header.{'' if named else ' Make sure that it is no record.'}")
     return cells
 
 
-def _candidate(rows: Iterable[Row], label: str | None) -> tuple[bool, int, list[str]]:
-    """The first row that names the label, or else the first that is nearly as wide as the widest."""
-    filled = [[cell for cell in cells or () if cell.strip()] for _, cells in islice(rows, HEAD_ROWS)]
-    widest = max(map(len, filled), default=0)
-    wide = [cells for cells in filled if len(cells) > 0.6 * widest]
-    named = [cells for cells in wide if label and name_key(label) in map(name_key, cells)]
-    cells = next(iter(named or wide), [])
-    return bool(named), len(cells), cells
+def _candidate(rows: Iterable[Row], label: str | None) -> tuple[bool, int, int, list[str]]:
+    """Whether the label settled it, how wide it is, its line and its cells; no cells if it may be a record.
+
+    It is the first row that names the label, or else the first that is nearly as wide as the widest.
+    """
+    head = [(line, [tidy(cell) for cell in cells or ()]) for line, cells in islice(rows, HEAD_ROWS)]
+    widths = [sum(map(bool, cells)) for _, cells in head]
+    widest = max(widths, default=0)
+    if label:
+        named = [at for at, (_, cells) in enumerate(head) if name_key(label) in map(name_key, cells)]
+        if named:
+            at = max(named, key=widths.__getitem__)
+            return True, widths[at], *head[at]
+    at = next((at for at, width in enumerate(widths) if width > 0.6 * widest), -1)
+    if at < 0 or _may_be_a_record(head[at][1], [cells for _, cells in head[at + 1 :]]):
+        return False, widest, 0, []
+    return False, widest, *head[at]
+
+
+def _may_be_a_record(cells: list[str], below: list[list[str]]) -> bool:
+    return any(
+        number_readings(cell, ".", False)
+        or date_readings(cell, 2000)
+        or any(row[index : index + 1] == [cell] for row in below)
+        for index, cell in enumerate(cells)
+        if cell
+    )

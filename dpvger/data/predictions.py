@@ -50,18 +50,25 @@ def write_predictions(
 
 
 def _check_target(source: Path, out: Path) -> None:
-    if not out.exists():
-        return
-    if not out.is_file() or out.suffix == ".safetensors":
-        raise InputError(f"{out}: is not a file that predictions may replace. Name a .csv file with --out.")
-    if source.exists() and out.samefile(source):
+    if out.suffix.lower() not in ("", ".csv", ".txt") or (
+        out.exists() and not (out.is_file() and out.suffix)
+    ):
+        raise InputError(
+            f"{out}: is not a CSV file that predictions may replace or create. Name a .csv file with --out."
+        )
+    if (
+        out.exists()
+        and source.exists()
+        and (out.samefile(source) or source.resolve() in out.resolve().parents)
+    ):
         raise InputError(f"{out}: is the input, which would be lost. Choose another --out.")
 
 
 def _id_columns(schema: Schema, source: Path) -> list[str]:
     if schema.image is None:
         return [name for name in (schema.id, schema.patient, "id") if name]
-    return ["ids"] if source.exists() and arrays.holds_arrays(source) else [folders.FILE]
+    in_arrays = source.exists() and arrays.holds_arrays(source)
+    return [name for name in (schema.id, schema.patient, "ids") if name] if in_arrays else [folders.FILE]
 
 
 def _as_csv(model: Model, reading: Reading) -> bytes:

@@ -14,7 +14,7 @@ import numpy as np
 from dpvger import stopping
 from dpvger.data import cells
 from dpvger.data.readers import arrays, folders, limits
-from dpvger.data.readers.chunks import Chunk, Request
+from dpvger.data.readers.chunks import OTHER_PART, Chunk, Request
 from dpvger.data.readers.memory import read_memory
 from dpvger.data.readers.tables import read_table
 from dpvger.data.records import NO_LABEL, Records, joined
@@ -23,6 +23,7 @@ from dpvger.errors import InputError
 from dpvger.files import Array
 
 DROPPED = "dropped: "
+SKIPPED = "skipped: "
 MAX_PLACES = 3
 
 
@@ -30,9 +31,10 @@ MAX_PLACES = 3
 class Reading:
     """`tally` counts the rows that were dropped or changed, by cause. It is exact, so it stays local.
 
-    Its keys never quote a value from the file; those of dropped rows start with DROPPED. `places` gives the
-    first few lines or files of each cause. A file's name may be a patient's: show `places`, never log it.
-    `extras` holds the text of further columns, and `rows` the positions in the input of the usable records.
+    Its keys never quote a value from the file. Those of dropped rows start with DROPPED, and those of files
+    or lines that gave no row with SKIPPED. `places` gives the first few lines or files of each cause. A
+    file's name may be a patient's: show `places`, never log it. `extras` holds the text of further columns,
+    and `rows` the positions in the input of the usable records.
     """
 
     records: Records
@@ -83,6 +85,9 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
     extras: dict[str, list[Array]] = {name: [np.zeros(0, object)] for name in request.extra}
     for chunk in chunks:
         stopping.check()
+        _count_skipped(chunk, tally, places)
+        if not chunk.size:
+            continue
         rows = _Rows(chunk, request.schema, tally, places)
         chosen = rows.kept if request.labelled and not rows.kept.all() else slice(None)
         parts.append(rows.records.take(chosen))
@@ -98,6 +103,13 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
         records = Records(records.values, records.labels, np.zeros(0, str))
     columns = {name: np.concatenate(texts) for name, texts in extras.items()}
     return Reading(records, tally, places, columns, np.flatnonzero(np.concatenate(usable)))
+
+
+def _count_skipped(chunk: Chunk, tally: Counter[str], places: dict[str, list[str]]) -> None:
+    for cause, found in chunk.skipped.items():
+        if found:
+            tally[SKIPPED + cause] += len(found)
+            places[SKIPPED + cause] = [*places.get(SKIPPED + cause, []), *found][:MAX_PLACES]
 
 
 class _Rows:
@@ -145,6 +157,7 @@ class _Rows:
             values[:, index], remarks = cells.read_column(self._chunk.cells[name], column, self._numbers)
             for code in np.unique(remarks[remarks > 0]):
                 self._count(column_cause(name, cells.REMARKS[code]), remarks == code)
+        self._count("no usable value in any column", np.asarray(np.isnan(values).all(1)))
         return values
 
     def _drop(self, cause: str, rows: Array) -> None:
@@ -174,10 +187,16 @@ def where(reading: Reading, cause: str) -> str:
 
 
 def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[str]:
-    """For the screen, a line per cause. Cells that were missing anyway have not been changed."""
+    """For the screen, a line per cause. Missing cells and a source's other parts are no news there."""
     notes = []
     for cause, count in sorted(reading.tally.items(), key=lambda item: not item[0].startswith(DROPPED)):
-        if not cause.endswith(f": {cells.MISSING}"):
+        if cause in (SKIPPED + OTHER_PART.format(part) for part in ("val", "test")):
+            continue
+        if cause.startswith(SKIPPED):
+            notes.append(
+                f"{source}: skipped {count:,}: {cause.removeprefix(SKIPPED)} ({where(reading, cause)})"
+            )
+        elif not cause.endswith(f": {cells.MISSING}"):
             verb = f"{dropped} " if cause.startswith(DROPPED) else ""
             text = cause.removeprefix(DROPPED)
             notes.append(f"{source}: {verb}{rows_in_words(count)}: {text} ({where(reading, cause)})")

@@ -18,6 +18,8 @@ from dpvger.settings import problem_at
 from dpvger.study import Study
 from dpvger.yaml_file import validated
 
+LABELS_HINT = "To name labels that a file holds as numbers, write labels: {normal: [0], ill: [1]}."
+
 
 class Data(Schema):
     source: str | None = Field(default=None, min_length=1)
@@ -83,29 +85,27 @@ def study_of(name: str, data: Data, encoder: EncoderSettings, settings: Path, fi
 
 
 def _common_shape(path: Path, settings: Path) -> dict[str, int]:
-    shapes: dict[tuple[int, int], int] = {}
+    shapes: set[tuple[int, ...]] = set()
     if arrays.holds_arrays(path):
         part = "train" if "train" in (parts := arrays.parts_of(path)) else min(parts, default="train")
         with arrays.streams_of(path, part, ()) as streams:
-            height, width, channels, _ = pixels.layout(streams["images"].shape, None, str(path))
-            shapes[height, width] = channels
+            shapes.add(pixels.layout(streams["images"].shape, None, str(path))[:3])
     else:
         root, files = folders.listing(path, "train")
         for file in (root / file for file in files if len(shapes) < 2 and is_picture(root / file)):
             try:
-                height, width, channels = open_picture(file).pixels.shape
+                shapes.add(open_picture(file).pixels.shape)
             except Unusable:
                 continue
-            shapes[height, width] = max(channels, shapes.get((height, width), 1))
     if not shapes:
         raise InputError(
             f"{path}: holds no image that can be read. Check the path; for a table, set `encoder: table` "
             f"and `data.columns` in {settings}."
         )
-    (height, width), channels = min(shapes.items())
+    height, width, channels = min(shapes)
     if len(shapes) > 1 or not 4 <= min(height, width) <= max(height, width) <= 1024:
         raise InputError(
-            f"{settings}: data.image: is missing, and the images in {path} share no shape from 4 to 1024 "
-            "pixels a side. Add the size to bring them to, as in {height: 64, width: 64}."
+            f"{settings}: data.image: is missing, and the images in {path} differ in size or colour, or are "
+            "not 4 to 1024 pixels a side. Add a shape, as in {height: 64, width: 64, channels: 1}."
         )
     return {"height": height, "width": width, "channels": 3 if channels >= 3 else 1}

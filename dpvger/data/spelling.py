@@ -17,7 +17,8 @@ MAX_ID_LENGTH = 64
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|[.,]\d{1,40})(e[+-]?\d\d?)?", re.ASCII)
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([,. '\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?", re.ASCII)
 _THREE_PLACES = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
-_SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?e\+(\d\d)", re.ASCII)
+_SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?([eE])\+(\d\d)", re.ASCII)
+_NOT_DIGITS = str.maketrans({"\u2212": "-", **{mark: f"^{mark}" for mark in "⁰¹²³⁴⁵⁶⁷⁸⁹"}})
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -44,7 +45,7 @@ def as_text(value: Any) -> str:
 def tidy(text: str) -> str:
     """Without stray spaces, invisible characters or a spreadsheet's ="..." wrapper; accents composed."""
     if not (text.isascii() and text.isprintable()):
-        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+        text = unicodedata.normalize("NFKC", text.translate(_NOT_DIGITS))
         text = "".join(c for c in text if c.isprintable() or c.isspace())
     text = " ".join(text.split())
     return text[2:-1].strip() if text.startswith('="') and text.endswith('"') else text
@@ -74,8 +75,10 @@ def id_key(text: str) -> str | None:
     """
     if text.isascii() and text.isdigit() and len(text) <= MAX_ID_LENGTH:
         return text.lstrip("0") or "0"
-    text = tidy(text).casefold().removeprefix("'")
-    if (found := _SCIENTIFIC.fullmatch(text)) and int(found[2]) > max(10, len(found[1] or "")):
+    text = tidy(text).removeprefix("'")
+    # R writes the exact id 100000 as 1e+05, while spreadsheets round with a capital E.
+    found = _SCIENTIFIC.fullmatch(text)
+    if set(text) == {"#"} or (found and int(found[3]) > max(10 * (found[2] == "e"), len(found[1] or ""))):
         return None
     key = value_key(_ungrouped(text) or text)
     return key if len(key) <= MAX_ID_LENGTH else hashlib.sha256(key.encode()).hexdigest()[:32]
@@ -119,7 +122,12 @@ class Lookup:
         if not self._exact:
             return None
         found = self._exact.get(tidy(text))
-        return self._loose.get(value_key(text)) if found is None else found
+        if found is not None:
+            return found
+        groups = {self._loose.get(value_key(each)) for each in (text, _ungrouped(tidy(text)) or text)} - {
+            None
+        }
+        return groups.pop() if len(groups) == 1 else None
 
     def __contains__(self, text: str) -> bool:
         return self.find(text) is not None

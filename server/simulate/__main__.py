@@ -36,6 +36,9 @@ def main(
     ray_address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster, and send it the records.")
     ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only show what the data would lose or change. Spends nothing.")
+    ] = False,
 ) -> None:
     """Simulates a consortium of sites and its server. Run the same command again to resume."""
     from server.simulate.scenario import find_scenario, load_scenario
@@ -45,6 +48,10 @@ def main(
         raise InputError("--ray-address: makes no sense with --backend local. Remove one of the two.")
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
+    if check:
+        from dpvger.data.check import check_files
+
+        check_files(path, (), changes or ())
     with console.working("Reading the data"):
         stream = load_stream(settings, path)
     for note in stream.notes:
@@ -56,6 +63,8 @@ def main(
     from server.simulate.summary import show_results
 
     warn_of_drowning(settings, stream)
+    if check:
+        return
     out = out or default_folder(identity_of(settings, stream, reproducible))
     show_results(
         simulate(settings, stream, out, backend_for(settings, backend, ray_address), reproducible), out

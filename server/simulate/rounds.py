@@ -119,12 +119,16 @@ def rounds_from(texts: Array, rounds: Sequence[Round], data: Data, source: str) 
     starts, ends = np.array([[day.toordinal() for day in (it.start, it.end) if day] for it in rounds]).T
     latest = np.searchsorted(starts, days, side="right")
     numbers = np.where(days == 0, UNREADABLE, np.where(days <= ends[latest - 1], latest, 0))
-    possible = numbers[((days > 0) == (days > 0).any(0)).all(1)]
+    fits = ((days > 0) == (days > 0).any(0)).all(1)
+    # Year first fits almost any date such as 31-04-21, so one typo must not be able to choose it.
+    possible = numbers[fits & (fits[:2].any() or bool(data.date_order))]
     if not len(possible) or (possible != possible[0]).any():
-        cause = "nothing in the file settles which" if len(possible) else "the file has dates of both kinds"
+        cause = (
+            "nothing in the file settles which" if len(possible) else "no one order clearly fits all dates"
+        )
         raise InputError(
             f"{source}: column {data.round_column!r}: a date such as 03/04/2021 is ambiguous: it may have "
-            f"the day or the month first, and {cause}. Set `data.date_order` to dmy, mdy or ymd."
+            f"the day, month or year first, and {cause}. Set `data.date_order` to dmy, mdy or ymd."
         )
     chosen: Array = possible[0]
     return chosen

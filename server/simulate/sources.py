@@ -8,7 +8,7 @@ import numpy as np
 from dpvger.data.reading import Reading, notes_on, read_records, rows_in_words
 from dpvger.data.records import Records, joined
 from dpvger.data.schema import Schema
-from dpvger.data.source import Source, find_source, has_test_part, study_of
+from dpvger.data.source import LABELS_HINT, Source, find_source, has_test_part, study_of
 from dpvger.errors import InputError
 from dpvger.files import Array
 from dpvger.study import Study
@@ -46,7 +46,7 @@ def load_stream(scenario: Scenario, path: Path) -> Stream:
     test = loader.scored(loader.joined(loader.test), train.records, public)
     if not ((train.sites != NO_SITE) & (train.rounds > 0)).any():
         problem = f"{path}: no record reaches a site. Check the keys under `data`, `rounds` and `sites`."
-        raise InputError("\n".join([problem, *loader.notes]))
+        raise InputError("\n".join([problem, *loader.notes, LABELS_HINT]))
     if not len(test.records):
         problem = f"{path}: no record is left to test on. Raise `data.test_share`, or check `data.test`."
         raise InputError("\n".join([problem, *loader.notes]))

@@ -63,7 +63,23 @@ def test_a_draft_holds_the_header_and_nothing_of_the_records(tmp_path, writer):
     assert out.read_text("utf-8") == filled
 
 
-def test_a_file_with_no_header_is_not_drafted(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("SECRET,63,1\nx,67,0\n")
+def test_a_simulation_can_stop_after_its_check(tmp_path, capsys):
+    path = toy.scenario(tmp_path)
+    assert (
+        run_here("server.simulate", path, "--check", "--set=sites.north.share=0", "--out", tmp_path / "run")
+        == 0
+    )
+    shown = capsys.readouterr()
+    assert "Rows clipped" in shown.out
+    assert "no site's share" in shown.err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["SECRET,63\nx,67\n", "SECRET,1957-03-02\n", "SECRET,M\nx,M\n", "a,,,,b\nP1,SECRET,M,2 May 1957,x\n"],
+)
+def test_a_record_is_not_taken_for_the_header(tmp_path, capsys, text):
+    (tmp_path / "a.csv").write_text(text)
     assert run_here("dpvger.data", "draft", tmp_path / "a.csv") == 2
     assert "SECRET" not in "".join(capsys.readouterr())

@@ -113,7 +113,7 @@ def test_rounds_by_date(tmp_path, when, order, rounds, expected):
     assert fates(stream).total() == 60 * min(1, 2 / len(when))
 
 
-@pytest.mark.parametrize("when", [["03/04/2021"], ["25/04/2021", "04/25/2021"]])
+@pytest.mark.parametrize("when", [["03/04/2021"], ["25/04/2021", "04/25/2021"], ["14-03-21", "31-04-21"]])
 def test_ambiguous_dates_name_the_key_that_settles_them(tmp_path, when):
     write(tmp_path, rows(9, when=when))
     with pytest.raises(InputError, match=r"a\.csv: column 'when': .* ambiguous.*`data.date_order`"):
@@ -137,7 +137,7 @@ def test_a_folder_gives_its_common_shape_and_its_test_part(tmp_path):
     data = {"source": "scans", "columns": {}}
     stream = load(tmp_path, data, encoder="dct")[1]
     assert (stream.arrivals.records.values.shape, len(stream.test)) == ((2, 6, 10, 3), 1)
-    Image.new("L", (9, 9)).save(tmp_path / "scans/train/1/d.png")
+    Image.new("L", (10, 6)).save(tmp_path / "scans/train/1/d.png")
     with pytest.raises(InputError, match=r"data\.image: is missing"):
         load(tmp_path, data, encoder="dct")
 

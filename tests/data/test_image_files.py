@@ -93,6 +93,12 @@ def test_npz_ids(tmp_path):
     reading = read_records(tmp_path / "a.npz", schema(patient="patient"))
     assert reading.records.ids.tolist() == ["7", "8", "7"]
     assert reading.dropped == 1
+    np.savez(
+        tmp_path / "a.npz", images=PICTURES, labels=LABELS, ids=range(4), patient=[1, 1, 2, 2], val_images=[]
+    )
+    reading = read_records(tmp_path / "a.npz", schema(patient="patient"))
+    assert reading.records.ids.tolist() == ["1", "1", "2", "2"]
+    assert list(reading.tally) == ["skipped: a val part, which is never learned from"]
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
@@ -152,6 +158,23 @@ def test_a_folder_of_mixed_formats(tmp_path):
     assert reading.records.labels.tolist() == [0, 1, 1, 0, 1]
     assert reading.records.ids.tolist() == list("abcde")
     assert not reading.tally
+
+
+def test_dicom_with_empty_tags_or_no_preamble_but_never_deflated(tmp_path):
+    save(tmp_path / "a.dcm", PICTURES[0], RescaleSlope=None, RescaleIntercept=None)
+    (tmp_path / "b.dcm").write_bytes((tmp_path / "a.dcm").read_bytes()[132:])
+    file = pydicom.dcmread(tmp_path / "a.dcm")
+    file.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    file.save_as(tmp_path / "c.dcm")
+    (tmp_path / "d.tif").write_text("")
+    reading = read_unlabelled(tmp_path, schema())
+    assert_pictures(reading.records.take(reading.rows), PICTURES[[0, 0]])
+    assert sorted(reading.places.values()) == [[str(tmp_path / "c.dcm")], [str(tmp_path / "d.tif")]]
+
+
+def test_a_deeper_tree_is_counted(tmp_path):
+    save(tmp_path / "ill/2021/p1/a.png", PICTURES[0])
+    assert "first sub-folder" in next(iter(read_records(tmp_path, schema(patient="patient")).tally))
 
 
 def test_dicom_values_are_rescaled_and_windowed(tmp_path):

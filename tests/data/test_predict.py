@@ -81,7 +81,9 @@ def test_images(models, tmp_path, capsys):
     ("model", "source", "out", "message"),
     [
         ("table", "a.csv", "a.csv", "is the input"),
+        ("table", ".", "a.csv", "is the input"),
         ("table", "a.csv", ".", "may replace"),
+        ("table", "a.csv", "results.json", "may replace"),
         ("table", "a.csv", "a.csv/out.csv", "cannot be written"),
         ("table", "absent.csv", "out.csv", "does not exist"),
         ("table", "thin.csv", "out.csv", "no column 'ward'"),

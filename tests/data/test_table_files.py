@@ -8,12 +8,14 @@ import zipfile
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from dpvger import InputError
-from dpvger.data.readers import limits
+from dpvger.data.readers import header, limits
 from dpvger.data.reading import as_records, read_records, read_unlabelled
 from dpvger.data.spelling import id_key
 from tests.data.clinic import CLEAN, VALUES, assert_clean, read, schema
@@ -44,8 +46,9 @@ SAVED = {
     "header in words": CLEAN.replace("birth_weight", '"Birth\nWeight"'),
     "whole numbers with a point": re.sub(r"\b(\d+),(?!Z|N)", r"\1.0,", CLEAN),
     "all quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
-    "trailing delimiter": HEADER + "\n" + BODY.replace("\n", ",\n"),
-    "line breaks in a note": CLEAN.replace(",a\n", ',"a\n11,30,1,None,1,home,""x""\n"\n'),
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "ditto marks": CLEAN.replace(",a\n", ',"\n').replace(",d\n", ',"\n'),
+    "line breaks in a note": CLEAN.replace(",a\n", ',"a\n11,30,""x""\n"\n'),
     "a stray quote in a note": CLEAN.replace(",a\n", ',"a\n').replace(",c\n", ',"c"\n'),
 }
 
@@ -144,6 +147,49 @@ def test_every_dropped_or_changed_row_is_counted_and_no_value_is_quoted(tmp_path
     assert "SECRET" not in repr(reading)
 
 
+def test_a_row_of_another_length_never_gives_a_wrong_id(tmp_path):
+    text = "outcome,name,patient,x,note\nhome,Smith, John,17,64,\nhome,17,64,\nhome,Smith J,17,64,\n"
+    columns = {"x": {"min": 0, "max": 99}}
+    reading = read(tmp_path, text, columns=columns)
+    assert (reading.records.ids.tolist(), reading.dropped) == (["17"], 2)
+    reading = read(tmp_path, text, columns=columns, patient=None)
+    assert (len(reading.records), reading.tally[header.EXTRA_CELL]) == (3, 1)
+
+
+def test_a_quoted_cell_that_holds_a_row_is_counted(tmp_path):
+    reading = read(tmp_path, CLEAN.replace(",a\n", ',"a\n11,30,1,None,1,home,x\nend"\n'))
+    assert (len(reading.records), reading.places) == (4, {header.SPANNING: ["line 2"]})
+
+
+def test_signs_tell_columns_apart(tmp_path):
+    keys = {"columns": {"NEUT%": {"min": 0, "max": 99}}, "patient": None}
+    assert read(tmp_path, "outcome,neut #,neut %\nhome,1,2", **keys).records.values.item() == 2
+    with pytest.raises(InputError, match="no column 'NEUT%'"):
+        read(tmp_path, "outcome,NEUT#\nhome,1", **keys)
+
+
+def test_grouped_digits_and_powers_are_not_misread(tmp_path):
+    columns = {"x": {"min": 0, "max": 200, "missing": 9999}, "dose": {"values": [1, 1000, 2000]}}
+    text = "outcome\tx\tdose\nhome\t9 999\t2,000\nhome\t10³\t1,000\n"
+    reading = read(tmp_path, text, columns=columns, patient=None, delimiter="comma")
+    np.testing.assert_array_equal(reading.records.values, [[np.nan, 2], [np.nan, np.nan]])
+
+
+def test_what_gives_no_row_is_counted(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN.replace("\n9", "\n,,,,,,\n9") + "Total", "utf-8")
+    (tmp_path / "b.dat").write_text(CLEAN, "utf-8")
+    places = read_unlabelled(tmp_path, schema()).places
+    assert places[f"skipped: {header.EMPTY}"] == ["line 4"]
+    assert places["no usable value in any column"] == ["a.csv, line 7"]
+    assert ["b.dat"] in places.values()
+
+
+def test_parquet_with_binary_ids(tmp_path):
+    ids = pyarrow.array([bytes([n] * 16) for n in range(4)], pyarrow.binary(16))
+    parquet.write_table(pyarrow.table(frame()).set_column(0, "patient", ids), tmp_path / "a.parquet")
+    assert len(set(read_records(tmp_path / "a.parquet", schema()).records.ids)) == 4
+
+
 def test_merging_other_codes_and_filters(tmp_path):
     columns = {
         "age": {"min": 0, "max": 100, "missing": 0, "codes": {">89": 92}},
@@ -186,6 +232,7 @@ def test_ids_keep_the_spelling_that_ledgers_have_hashed():
         "12e45678",
         "1" * 20,
     ]
+    assert [id_key(text) for text in ("#####", "1.23457E+09", "1e+05")] == [None, None, "100000"]
     assert id_key("x" * 1000) == "44f8354494a5ba03ba1792a8d3e9c534"
 
 

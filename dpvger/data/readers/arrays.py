@@ -13,7 +13,7 @@ import numpy as np
 
 from dpvger.data.cells import Cells
 from dpvger.data.readers import limits, pixels
-from dpvger.data.readers.chunks import CHUNK_ROWS, Chunk, Request, row_from
+from dpvger.data.readers.chunks import CHUNK_ROWS, Chunk, Request, other_parts, row_from
 from dpvger.data.schema import Schema
 from dpvger.data.spelling import as_text
 from dpvger.errors import InputError
@@ -72,6 +72,8 @@ def streams_of(path: Path, part: str, names: tuple[str, ...]) -> Iterator[dict[s
     """The images of `part`, and those of the arrays `names` that are there."""
     parts = parts_of(path)
     if part not in parts and "" not in parts:
+        if path.is_dir():
+            raise InputError(f"{path}: has no IDX file of {part} images. Give the images' file itself.")
         raise InputError(f"{path}: holds neither `{part}_images` nor `images`. Save them under either name.")
     part = part if part in parts else ""
     with ExitStack() as stack:
@@ -145,14 +147,17 @@ def _idx(path: Path, names: tuple[str, ...], stack: ExitStack) -> dict[str, Stre
 def read_arrays(path: Path, request: Request) -> Iterator[Chunk]:
     schema, shape = request.schema, pixels.shape_of(request.schema)
     needed = [*request.extra, *["labels"] * request.labelled]
-    needed += ["ids"] if request.labelled and schema.identifier else []
-    with streams_of(path, request.part, (*needed, *request.optional)) as streams:
+    ids = (schema.identifier, "ids") if request.labelled and schema.identifier else ()
+    with streams_of(path, request.part, (*needed, *ids, *request.optional)) as streams:
+        id_name = next((name for name in ids if name in streams), "ids")
+        needed += [id_name] if ids else []
         if absent := [name for name in needed if name not in streams]:
             raise InputError(
                 f"{path}: has no `{absent[0]}`. Give one per image: as `{absent[0]}` beside `images` or "
                 f"`{request.part}_{absent[0]}` beside `{request.part}_images` in an .npz, or as a file "
                 f"NAME-{absent[0]}-idx1-ubyte beside NAME-images-idx3-ubyte."
             )
+        yield other_parts(request, parts_of(path))
         images = streams.pop("images")
         pixels.layout(images.shape, shape, str(path))
         depth = min(images.dtype.itemsize, 2)
@@ -165,7 +170,7 @@ def read_arrays(path: Path, request: Request) -> Iterator[Chunk]:
                 name: as_cells(stream.take(size).reshape(size)) for name, stream in streams.items()
             }
             if request.labelled:
-                chunk.labels, chunk.ids = chunk.cells["labels"], chunk.cells.get("ids")
+                chunk.labels, chunk.ids = chunk.cells["labels"], chunk.cells[id_name] if ids else None
             yield chunk
         with limits.decoding(path, KIND):
             images.file.read(1)  # Reaching the end verifies the checksum.

@@ -1,6 +1,6 @@
 """What readers are asked for, and what they yield."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from dpvger.data.cells import Cells
@@ -8,6 +8,7 @@ from dpvger.data.schema import Schema
 from dpvger.files import Array
 
 CHUNK_ROWS = 16384
+OTHER_PART = "a {} part, which is never learned from"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Chunk:
     """Consecutive rows as they were found.
 
     `place` says where a row is, for a person at the site. `faults` marks, by cause, the rows that cannot be
-    used, and `remarks` those that were changed.
+    used, and `remarks` those that were changed. `skipped` lists, by cause, the places of what gave no row.
     """
 
     size: int
@@ -47,8 +48,19 @@ class Chunk:
     ids: Cells | None = None
     faults: dict[str, Array] = field(default_factory=dict)
     remarks: dict[str, Array] = field(default_factory=dict)
+    skipped: dict[str, list[str]] = field(default_factory=dict)
     usual_decimal: str = "."
     labels_by_name: bool = False
+
+
+def nothing_but(skipped: dict[str, list[str]]) -> Chunk:
+    return Chunk(0, str, skipped=skipped)
+
+
+def other_parts(request: Request, parts: Container[str]) -> Chunk:
+    """A site deletes what it has read, so it must hear of the parts that it did not."""
+    unread = [part for part in ("val", "test") if part in parts and request.part == "train"]
+    return nothing_but({OTHER_PART.format(part): [part] for part in unread})
 
 
 def row_from(start: int, word: str = "row") -> Callable[[int], str]:

@@ -18,7 +18,7 @@ import numpy as np
 from dpvger import stopping
 from dpvger.data.readers import limits
 from dpvger.data.readers.chunks import Chunk, Request
-from dpvger.data.readers.header import HEAD_ROWS, Header, Row, best_header, chunks_below
+from dpvger.data.readers.header import HEAD_ROWS, Header, Row, Spanning, best_header, chunks_below
 from dpvger.data.spelling import OR_WINDOWS
 from dpvger.errors import InputError
 
@@ -48,7 +48,8 @@ def read_delimited(path: Path, request: Request) -> Iterator[Chunk]:
 def _layout(head: list[Line], request: Request) -> tuple[str, Header]:
     names, pinned = request.schema.header, request.schema.delimiter
     options = [
-        (mark, best_header(split_rows(head, mark), request)) for mark in ([pinned] if pinned else DELIMITERS)
+        (mark, best_header(split_rows(head, mark), request))
+        for mark in sorted(DELIMITERS, key=lambda mark: mark != pinned)
     ]
     delimiter, header = max(options, key=lambda option: option[1].score(request))
     if names is None or header.score(request) == len(request.columns):
@@ -106,7 +107,8 @@ def _encoding(start: bytes, pinned: str | None) -> str:
 def split_rows(lines: Iterable[Line], delimiter: str, width: int = 0, below: int = 0) -> Iterator[Row]:
     """Rows as RFC 4180 has them, except that a stray quote spoils its own line only.
 
-    Past line `below`, a quoted cell spans lines only if that gives a row of about `width` cells.
+    Past line `below`, a quoted cell spans lines only if that gives a row of about `width` cells, and
+    the lines are not all such rows by themselves.
     """
     source, returned = iter(lines), deque[Line]()
 
@@ -125,9 +127,17 @@ def split_rows(lines: Iterable[Line], delimiter: str, width: int = 0, below: int
             continue
         taken: list[Line] = []
         cells = _parsed(continued(text, taken), delimiter, strict=True)
-        if taken and (cells is None or (number > below and width and not _about(cells, width))):
+        suspect = bool(taken and width and number > below)
+        alone = [
+            line.count(delimiter) + 1 == width
+            for _, line in [(0, text), *taken]
+            if suspect and line and line.strip()
+        ]
+        if taken and (cells is None or (suspect and (all(alone) or not _about(cells, width)))):
             returned.extendleft(reversed(taken))
             cells = [cell.strip('" ') for cell in text.rstrip("\n").split(delimiter)]
+        elif cells and suspect and alone[0] and any(alone[1:]):
+            cells = Spanning(cells)
         yield number, cells or _parsed([text.rstrip("\n")], delimiter, strict=False)
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from dpvger import stopping
 from dpvger.data.readers import limits, pixels
-from dpvger.data.readers.chunks import Chunk, Request
+from dpvger.data.readers.chunks import Chunk, Request, nothing_but, other_parts
 from dpvger.data.readers.pictures import Picture, Unusable, is_picture, open_picture
 from dpvger.data.schema import Schema
 from dpvger.errors import InputError
 
 FILE = "file"
 NOT_AN_IMAGE = "not a PNG, JPEG or DICOM file"
+DEEP = "lies deeper than LABEL/PATIENT/; the first sub-folder was taken as the id"
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
 
 
@@ -66,8 +67,11 @@ def read_folder(path: Path, request: Request) -> Iterator[Chunk]:
     if request.labelled:
         # A patient's first image should not depend on how the labels are spelt.
         files.sort(key=lambda file: file.parts[1:])
+        yield other_parts(request, parts_of(path) if root != path else ())
     else:
-        files = [file for file in files if is_picture(root / file)]
+        others = {file for file in files if not is_picture(root / file)}
+        yield nothing_but({NOT_AN_IMAGE: [str(root / file) for file in sorted(others)]})
+        files = [file for file in files if file not in others]
     size = shape.height * shape.width * shape.channels
     limits.check_rows(path, len(files), size)
     for start in range(0, len(files), step := pixels.CHUNK_VALUES // size):
@@ -99,7 +103,10 @@ def _chunk(root: Path, files: list[Path], request: Request) -> Chunk:
         labels=labels if request.labelled else None,
         ids=ids if request.labelled and schema.identifier else None,
         faults={cause: faults == cause for cause in set(faults) - {""}},
-        remarks={pixels.CLAMPED: clamped},
+        remarks={
+            pixels.CLAMPED: clamped,
+            DEEP: np.array([_by_folder(schema) and len(it.parts) > 3 for it in files]),
+        },
         labels_by_name=True,
     )
 
@@ -107,21 +114,30 @@ def _chunk(root: Path, files: list[Path], request: Request) -> Chunk:
 def _id(file: Path, picture: Picture, schema: Schema) -> str:
     """No id holds the label's folder, or an image that is moved to another label would count twice.
 
-    A patient's id falls back on nothing: were it the file's name, each image would pass for a patient.
+    A patient's id falls back on the file's name only through a pattern, or each image would be a patient.
     """
     name = schema.identifier
     if name is None:
         return ""
-    if name[0].isupper() and _is_dicom_keyword(name):
+    if _is_dicom_keyword(name):
         return picture.tag(name)
     below = Path(*file.parts[1:] or file.parts)
     below = below.with_suffix("") if below.suffix[1:].isalpha() else below
-    if name == "folder" or (schema.patient and name != FILE):
-        return below.parts[0] if len(below.parts) > 1 else ""
+    if _by_folder(schema):
+        return below.parts[0] if len(below.parts) > 1 or schema.id_pattern else ""
     return below.name if schema.patient else below.as_posix()
 
 
+def _by_folder(schema: Schema) -> bool:
+    name = schema.identifier
+    if name in (None, FILE) or _is_dicom_keyword(name or ""):
+        return False
+    return name == "folder" or bool(schema.patient)
+
+
 def _is_dicom_keyword(name: str) -> bool:
+    if not name[:1].isupper():
+        return False
     from pydicom.datadict import tag_for_keyword
 
     return tag_for_keyword(name) is not None

@@ -1,5 +1,6 @@
 """Finds a table's header, and the wanted columns in it."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -8,7 +9,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from dpvger.data.readers.chunks import CHUNK_ROWS, Chunk, Request
+from dpvger.data.readers.chunks import CHUNK_ROWS, Chunk, Request, nothing_but
 from dpvger.data.spelling import name_key, tidy
 from dpvger.errors import InputError
 
@@ -16,10 +17,18 @@ HEAD_ROWS = 100
 CHUNK_CHARACTERS = 32 << 20
 TOO_MANY_CELLS = "more cells than the header; put quotes around text that holds the delimiter"
 TOO_FEW_CELLS = "fewer cells than the header; the last ones were read as missing"
+EXTRA_CELL = "an empty cell more than the header has; the columns may have shifted"
+SHIFTED_ID = "not as many cells as the header, so the id's cell is uncertain; make the two agree"
+SPANNING = "a quoted cell spans lines that look like rows; check for a stray quote"
+EMPTY = "a row of empty cells"
 TOO_LONG = "the line is too long"
 
 Row = tuple[int, list[str] | None]
 """A line's number from 1, and its cells; None if it is too long to read."""
+
+
+class Spanning(list[str]):
+    """The cells of a row that may have swallowed others."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,12 @@ class Header:
 
     def matches(self, name: str) -> list[int]:
         """The closest spelling wins, so a file may have both `K` and `k`."""
-        for key in (tidy, lambda text: tidy(text).casefold(), name_key):
+        for key in (tidy, lambda text: tidy(text).casefold(), lambda text: (name_key(text), _signs(text))):
             wanted = key(name)
             if found := [index for index, cell in enumerate(self.names) if key(cell) == wanted]:
                 return found
-        return []
+        alike = [index for index, cell in enumerate(self.names) if name_key(cell) == name_key(name)]
+        return [index for index in alike if not (_signs(name) and _signs(self.names[index]))]
 
     def score(self, request: Request) -> int:
         keys = set(map(name_key, self.names))
@@ -63,6 +73,11 @@ class Header:
         return f"{problem} {f'Is it {close[0]!r}? ' if close else ''}Correct the header, or the study."
 
 
+def _signs(name: str) -> list[str]:
+    """What tells NEUT% from NEUT#, and CD4+ from CD4-."""
+    return re.findall(r"[%#+<>]|-$", tidy(name))
+
+
 def best_header(rows: Iterable[Row], request: Request) -> Header:
     """The first row that names all the wanted columns, or else the one that names most."""
     best, most = Header(0, ()), 0
@@ -83,26 +98,41 @@ def chunks_below(
     width = max(index + 1 for index, name in enumerate(header.names) if name.strip())
     pick, blank = itemgetter(*positions.values(), 0), [""] * width
     absent_label = _absent_label(header, request)
+    id_may_shift = request.labelled and positions.get(request.schema.identifier or "", 0) > 0
+    word = "row" if ragged else "line"
     found: list[tuple[int, str, tuple[str, ...]]] = []
-    characters = 0
+    empty, characters = list[str](), 0
     for line, cells in rows:
-        if line <= header.line or (cells is not None and not (text := "".join(cells)).strip(" \t\xa0\0\x1a")):
+        text = "".join(cells or ())
+        if line <= header.line:
             continue
-        fault = ""
-        if cells is None:
-            fault, cells, text = TOO_LONG, blank, ""
-        elif len(cells) == width - 1 and absent_label is not None:
+        if cells is not None and not text.strip(" \t\xa0\0\x1a"):
+            # Only predictions must line up with their input.
+            empty += [f"{word} {line}"] if len(cells) > 1 and not request.labelled else []
+            continue
+        if cells is not None and len(cells) == width - 1 and absent_label is not None:
             cells.insert(absent_label, "")
-        elif len(cells) < width:
-            fault, cells = "" if ragged else TOO_FEW_CELLS, cells + blank
-        elif not ragged and "".join(cells[len(header.names) :]).strip():
-            fault = TOO_MANY_CELLS
-        found.append((line, fault, pick(cells)))
+        fault = "" if ragged else _fault(cells, width, len(header.names), id_may_shift)
+        found.append(
+            (line, fault, pick(cells if cells and len(cells) >= width else [*(cells or ()), *blank]))
+        )
         characters += len(text)
         if len(found) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
-            yield _chunk(found, list(positions), "row" if ragged else "line")
+            yield _chunk(found, list(positions), word)
             found, characters = [], 0
-    yield _chunk(found, list(positions), "row" if ragged else "line")
+    yield _chunk(found, list(positions), word)
+    yield nothing_but({EMPTY: empty})
+
+
+def _fault(cells: list[str] | None, least: int, most: int, id_may_shift: bool) -> str:
+    """Another cell taken for the id would let one patient count twice, so such a row is not mended."""
+    if cells is None:
+        return TOO_LONG
+    if least <= len(cells) <= most:
+        return SPANNING if isinstance(cells, Spanning) else ""
+    if "".join(cells[most:]).strip():
+        return TOO_MANY_CELLS
+    return SHIFTED_ID if id_may_shift else TOO_FEW_CELLS if len(cells) < least else EXTRA_CELL
 
 
 def _absent_label(header: Header, request: Request) -> int | None:
@@ -118,6 +148,6 @@ def _chunk(found: list[tuple[int, str, tuple[str, ...]]], names: list[str], word
         len(found),
         lambda row: f"{word} {lines[row]}",
         {name: [row[2][index] for row in found] for index, name in enumerate(names)},
-        faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS)},
-        remarks={TOO_FEW_CELLS: faults == TOO_FEW_CELLS},
+        faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID)},
+        remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL, SPANNING)},
     )

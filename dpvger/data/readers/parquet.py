@@ -61,6 +61,8 @@ def _cells(column: Any) -> Cells:
         return numbers
     if arrow.types.is_decimal(kind) and kind.scale > 0:
         return _cells(column.cast(arrow.string()).cast(arrow.float64()))
+    if isinstance(kind, arrow.BaseExtensionType) or arrow.types.is_fixed_size_binary(kind):
+        return [cell.hex() if isinstance(cell, bytes) else as_text(cell) for cell in column.to_pylist()]
     if not arrow.types.is_dictionary(kind):
         column = column.cast(arrow.large_string()).dictionary_encode()
     words = column.dictionary

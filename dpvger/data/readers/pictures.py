@@ -59,7 +59,8 @@ def open_picture(path: Path, pixel_range: tuple[float, float] | None = None) -> 
         if path.stat().st_size > limits.MAX_IMAGE_BYTES:
             raise Unusable(TOO_LARGE)
         with _quietly():
-            return _dicom(path, pixel_range) if _is_dicom(path) else _png_or_jpeg(path)
+            dicom = _is_dicom(path) or path.suffix.lower() in (".dcm", ".dicom")
+            return _dicom(path, pixel_range) if dicom else _png_or_jpeg(path)
     except Unusable:
         raise
     except Image.DecompressionBombError:
@@ -90,15 +91,27 @@ def _png_or_jpeg(path: Path) -> Picture:
     return Picture(np.atleast_3d(np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))))
 
 
-def _dicom(path: Path, pixel_range: tuple[float, float] | None) -> Picture:
+def _tags(path: Path) -> Any:
     import pydicom
+    from pydicom import pixels, uid
+
+    # A deflated file states no unpacked size, and pydicom would inflate all of it.
+    if uid.DeflatedExplicitVRLittleEndian.encode() in path.read_bytes():
+        raise Unusable(COMPRESSED)
+    tags = pydicom.dcmread(path, force=True)
+    tags.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
+    if not pixels.get_decoder(tags.file_meta.TransferSyntaxUID).is_available:
+        raise Unusable(COMPRESSED)
+    for name, neutral in (("RescaleSlope", 1), ("RescaleIntercept", 0)):
+        if tags.get(name) is None:
+            setattr(tags, name, neutral)
+    return tags
+
+
+def _dicom(path: Path, pixel_range: tuple[float, float] | None) -> Picture:
     from pydicom import pixels
 
-    syntax = pydicom.filereader.read_file_meta_info(path).TransferSyntaxUID
-    # A deflated file states no unpacked size, and pydicom would inflate all of it.
-    if syntax.is_deflated or not pixels.get_decoder(syntax).is_available:
-        raise Unusable(COMPRESSED)
-    tags = pydicom.dcmread(path)
+    tags = _tags(path)
     if max(tags.Rows, tags.Columns) > limits.MAX_SIDE:
         raise Unusable(TOO_LARGE)
     if int(tags.get("NumberOfFrames") or 1) > 1:

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 from dpvger.data.readers import limits
-from dpvger.data.readers.chunks import Chunk, Request
+from dpvger.data.readers.chunks import Chunk, Request, nothing_but
 from dpvger.data.readers.delimited import read_delimited
 from dpvger.data.readers.folders import files_under
 from dpvger.data.readers.parquet import read_parquet
 from dpvger.data.readers.workbook import read_workbook
 from dpvger.errors import InputError
 
+NOT_A_TABLE = "a file whose name does not end in .csv, .tsv, .gz, .xlsx or .parquet"
 _READERS = {"parquet": read_parquet, "workbook": read_workbook, "text": read_delimited}
 _SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".gz", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq"}
 
@@ -31,16 +32,18 @@ def read_table(path: Path, request: Request) -> Iterator[Chunk]:
     if request.labelled and schema.label is None:
         raise InputError(f"{path}: the study does not say which column is the label. Set `data.label`.")
     for chunk in _read_folder(path, request) if path.is_dir() else _READERS[format_of(path)](path, request):
-        if request.labelled:
+        if request.labelled and chunk.size:
             chunk.labels = chunk.cells[schema.label or ""]
             chunk.ids = chunk.cells[schema.identifier] if schema.identifier else None
         yield chunk
 
 
 def _read_folder(folder: Path, request: Request) -> Iterator[Chunk]:
-    files = [file for file in files_under(folder) if file.suffix.lower() in _SUFFIXES]
+    every = files_under(folder)
+    files = [file for file in every if file.suffix.lower() in _SUFFIXES]
     if not files:
         raise InputError(f"{folder}: holds no CSV, Excel or Parquet file. Check the path.")
+    yield nothing_but({NOT_A_TABLE: [str(file) for file in every if file.suffix.lower() not in _SUFFIXES]})
     for number, file in enumerate(files, start=1):
         try:
             for chunk in _READERS[format_of(folder / file)](folder / file, request):

@@ -12,7 +12,7 @@ from dpvger.data.readers.header import Header, Row, best_header, chunks_below
 from dpvger.data.spelling import as_text, name_key
 from dpvger.errors import InputError
 
-KIND = "an Excel workbook (.xlsx)"
+KIND = "an Excel workbook (a zipped table must be unzipped first)"
 MAX_SHEET_ROWS = 1 << 20
 
 
