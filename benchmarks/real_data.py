@@ -1,0 +1,78 @@
+"""The shipped studies on real data, beside logistic regression without privacy on the same vectors.
+
+python -m benchmarks.real_data [STUDY]... [--runs 5]
+"""
+
+import tempfile
+from pathlib import Path
+from statistics import mean
+from typing import Annotated
+
+import numpy as np
+import typer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from dpvger import console
+from dpvger.data.encoders.choice import encoder_of
+from dpvger.devices import CPU
+from dpvger.errors import InputError, suggest
+from dpvger.learning.metrics import scores
+from dpvger.learning.model import Prediction
+from server.simulate.scenario import find_scenario, load_scenario
+from server.simulate.simulation import simulate
+from server.simulate.sources import Stream, load_stream
+
+HEADER = ["Study", "Score", "Mean", "Range", "Calibration error", "No privacy", "Target", ""]
+STUDIES = {
+    "stroke_trial": ("stroke_trial", [], 0.79),
+    "stroke_by_lot": ("stroke_trial", ["data.test_share=0.2"], None),
+    "diabetes": ("diabetes", [], 0.615),
+    "pneumonia": ("pneumonia", [], 0.93),
+    "heart_disease": ("heart_disease", [], None),
+    "fashion_mnist": ("fashion_mnist", [], None),
+}
+MOST_CALIBRATION_ERROR = {"stroke_trial": 0.04}
+
+
+def without_privacy(stream: Stream) -> dict[str, float]:
+    train, encoder = stream.arrivals.records.first_per_id(), encoder_of(stream.study)
+    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=300, tol=1e-3))
+    model.fit(encoder.encode(train.values, CPU).numpy(), train.labels)
+    chances = model.predict_proba(encoder.encode(stream.test.values, CPU).numpy()).astype(np.float64)
+    return scores(Prediction(stream.study.labels, chances), stream.test.labels)
+
+
+def study_row(title: str, name: str, changes: list[str], target: float | None, runs: int) -> list[str]:
+    """Each run has fresh noise and its own seed, which deals the records anew."""
+    path, finals, plain = find_scenario(name), [], {}
+    for seed in range(runs):
+        scenario = load_scenario(path, [*changes, f"seed={seed}"])
+        stream = load_stream(scenario, path)
+        with tempfile.TemporaryDirectory() as folder:
+            finals.append(simulate(scenario, stream, Path(folder))["final"])
+        if (split := stream.test.labels.tobytes()) not in plain:
+            plain[split] = without_privacy(stream)
+    score = "auc" if len(stream.study.labels) == 2 else "accuracy"
+    values, error = [final[score] for final in finals], mean(final["ece"] for final in finals)
+    met = mean(values) >= (target or 0) and error < MOST_CALIBRATION_ERROR.get(title, 1)
+    return [
+        title,
+        score,
+        f"{mean(values):.3f}",
+        f"{min(values):.3f}-{max(values):.3f}",
+        f"{error:.3f}",
+        f"{mean(each[score] for each in plain.values()):.3f}",
+        *([f"{target}", "met" if met else "MISSED"] if target else ["", ""]),
+    ]
+
+
+def main(studies: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 5) -> None:
+    for title in set(studies or ()) - set(STUDIES):
+        raise InputError(f"{title}: is not one of the studies. {suggest(title, STUDIES)}")
+    console.show_table(HEADER, [study_row(title, *STUDIES[title], runs) for title in studies or STUDIES])
+
+
+if __name__ == "__main__":
+    console.run(main)
