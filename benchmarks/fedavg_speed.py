@@ -1,9 +1,9 @@
 """The three hospitals against DP-FedAvg with Opacus: time until accuracy has levelled off.
 
 Both have a network of the same size, run in this process, encode the same records, and are scored after
-every round. Each takes the fewest steps that come within LEVEL of its best on a validation split.
+every round. Each has its steps doubled for as long as that gains LEVEL on a validation split.
 
-python -m benchmarks.fedavg_speed
+python -m benchmarks.fedavg_speed [--tune]
 """
 
 import tempfile
@@ -31,16 +31,17 @@ from server.trials.product import replay_of
 
 TARGET = 2
 LEVEL = 0.003
+START = Knobs(mask="zero", scale=24, exchanges=16)  # From an earlier search; --tune searches on from here.
 
 
 def levelled(name: str, accuracy: Callable[[int], float], steps: int) -> int:
-    """Doubles the steps until two doublings in a row have gained less than LEVEL."""
     found: dict[int, float] = {}
-    while len(found) < 3 or max(found.values()) - max(list(found.values())[:-2]) >= LEVEL:
+    while True:
         found[steps] = accuracy(steps)
         console.say(f"{name}, {steps} steps: {found[steps]:.2%} on the validation split")
+        if steps // 2 in found and found[steps] < found[steps // 2] + LEVEL:
+            return steps // 2
         steps *= 2
-    return min(steps for steps, value in found.items() if value > max(found.values()) - LEVEL)
 
 
 def levelled_product(scenario: Scenario, stream: Stream) -> Scenario:
@@ -57,14 +58,14 @@ def levelled_product(scenario: Scenario, stream: Stream) -> Scenario:
         model = train_model(replay, with_steps(steps).classifier, scenario.seed, CPU)
         return scorer.score(model, stream.study.labels)["accuracy"]
 
-    return with_steps(levelled("dpvger", accuracy, 25))
+    return with_steps(levelled("dpvger", accuracy, 100))
 
 
-def levelled_fedavg(scenario: Scenario, stream: Stream) -> Knobs:
+def levelled_fedavg(scenario: Scenario, stream: Stream, tune: bool) -> Knobs:
     """Masked, which is its stronger form, and with its learning rate tuned again at each length."""
     search = Search(partial(split_of(scenario, stream).score, metric="accuracy"))
-    with console.working("Tuning DP-FedAvg"):
-        best = search.best([Knobs(mask="zero", hidden=hidden_of(stream.study, scenario.classifier))])
+    start = replace(START, hidden=hidden_of(stream.study, scenario.classifier))
+    best = search.best([start]) if tune else start
 
     def with_steps(steps: int) -> Knobs:
         return search.climb(replace(best, steps=steps), "reach")
@@ -88,12 +89,12 @@ def run_fedavg(scenario: Scenario, stream: Stream, knobs: Knobs, ghost: bool) ->
     return [scores(model.predict_vectors(questions), stream.test.labels) for _ in rounds][-1]["accuracy"]
 
 
-def main() -> None:
+def main(tune: bool = False) -> None:
     torch.set_num_threads(1)
     path = find_scenario("three_hospitals")
     scenario = load_scenario(path)
     stream = load_stream(scenario, path)
-    ours, knobs = levelled_product(scenario, stream), levelled_fedavg(scenario, stream)
+    ours, knobs = levelled_product(scenario, stream), levelled_fedavg(scenario, stream, tune)
     console.say(f"dpvger takes {ours.classifier.steps} steps; DP-FedAvg takes {knobs}")
     runs = {
         "dpvger": partial(run_product, ours, stream),

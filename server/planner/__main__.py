@@ -81,7 +81,7 @@ def _check(scenario: "Scenario", path: Path, expect: list[str]) -> None:
     if not (ratios := noise_ratios(scenario, study, totals)):
         raise InputError(f"--expect: no round of {path} declares these labels. Add them to one.")
     console.show_table(
-        ["Label", "Records expected", "Noise over signal"],
+        ["Label", "Records expected", "Noise in its mean"],
         ([label, f"{totals[label]:,.0f}", f"{ratio:.3f}"] for label, ratio in ratios.items()),
     )
     fine = f"None of these labels would drown: that takes noise above {DROWNS_ABOVE:g}."

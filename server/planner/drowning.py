@@ -71,7 +71,7 @@ def _remedies(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> 
     remedies, last = [], len(scenario.rounds)
     paces = sorted({*range(2, min(last, 12)), *(math.ceil(last / parts) for parts in (1, 2, 4, 8))})
     if pace := next((n for n in paces if not drowned(with_release_every(scenario, n), study, totals)), None):
-        remedies.append(f"set release_every and retention to {pace} at every site, which costs no privacy")
+        remedies.append(f"set release_every and retention to {pace} at every site, to keep records longer")
     if epsilon := next((e for e in EPSILONS if not drowned(with_epsilon(scenario, e), study, totals)), None):
         remedies.append(f"set privacy.epsilon to {epsilon:g} at every site, which weakens privacy")
     if len(scenario.sites) > 1:
