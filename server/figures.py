@@ -5,11 +5,16 @@ from itertools import groupby
 
 
 def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
+    return "-" if value is None else _short_of_perfect(value, ".1%", ".2%")
 
 
 def decimal(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
+    return "-" if value is None else _short_of_perfect(value, ".3f", ".4f")
+
+
+def _short_of_perfect(value: float, usual: str, finer: str) -> str:
+    """A score under 1 is never rounded up to it."""
+    return format(min(value, 0.9999), finer) if 0.9995 <= value < 1 else format(value, usual)
 
 
 def exact(value: float) -> str:

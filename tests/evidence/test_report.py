@@ -11,6 +11,7 @@ from sklearn.metrics import confusion_matrix, roc_curve
 
 from dpvger import Budget, Prediction, Study
 from dpvger.privacy.calibration import gaussian_mu
+from server.figures import decimal, percent
 from server.library import Library
 from server.report import curves, grids, samples, write_report
 from server.report.charts import Axis
@@ -41,7 +42,7 @@ def test_a_simulation_writes_every_part_with_the_summary_first(simulated):
     _, _, results, page = simulated
     order = ["summary", "timeline", "rounds", "final", "replay", "privacy", "repeat"]
     assert [each["id"] for each in page.all("section")] == order
-    assert f"right {results['final']['accuracy']:.1%} of the time" in page.text["summary"]
+    assert f"right {percent(results['final']['accuracy'])} of the time" in page.text["summary"]
     assert [row[0] for row in page.rows["rounds"][1:]] == toy.LABELS
     assert sum(int(cell or 0) for row in page.rows["final"][1:] for cell in row[1:]) == 400
     assert results["versions"]["torch"] in page.text["repeat"]
@@ -189,3 +190,8 @@ def test_an_axis_has_a_few_distinct_ticks_within_it(low, high):
     axis = Axis.over("", low, high)
     assert 2 <= len({text for _, text in axis.ticks}) == len(axis.ticks) <= 6
     assert all(0 <= axis.place(value, 0, 100) <= 100 for value, _ in axis.ticks)
+
+
+def test_a_score_short_of_perfect_does_not_read_as_perfect():
+    assert [percent(x) for x in (0.9856, 0.9996, 0.999999, 1)] == ["98.6%", "99.96%", "99.99%", "100.0%"]
+    assert [decimal(x) for x in (0.8034, 0.9998, None)] == ["0.803", "0.9998", "-"]
