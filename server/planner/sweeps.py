@@ -90,7 +90,7 @@ def _plot(results: Json) -> Figure:
         axes.errorbar(values, means, margins, marker="o", color=BLUE, capsize=3)
         if marked := [(point["value"], point[metric]["mean"]) for point in scored if point["drowning"]]:
             axes.plot(*zip(*marked, strict=True), "X", color=ORANGE, ms=10, zorder=3, label="a label drowns")
-            axes.legend(frameon=False)
+            axes.legend(loc="lower center")
         axes.set_xscale("log")
         axes.set_xticks(values, [f"{value:g}" for value in values])
         axes.minorticks_off()
