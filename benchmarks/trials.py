@@ -1,5 +1,6 @@
 """The settings that accuracy is measured in, and one run of a setting without sites, ledgers or messages."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,11 +62,12 @@ class Trial:
         stream = load_stream(self.scenario, path)
         self.stream = _held_out(stream) if validation else stream
 
-    def replay(self) -> Replay:
-        """All that the sites release, with fresh secret noise."""
+    def replay(self, until: float = math.inf) -> Replay:
+        """All that the sites release up to a round, with fresh secret noise."""
         replay = Replay(self.stream.study)
         for job in self._jobs():
-            replay.add(parse_release(fit_batch(job, pick_device()), job.plan.site))
+            if job.plan.round <= until:
+                replay.add(parse_release(fit_batch(job, pick_device()), job.plan.site))
         return replay
 
     def run(self, seed: int) -> dict[str, Any]:

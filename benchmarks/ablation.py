@@ -1,0 +1,72 @@
+"""What each part of the default recipe buys, on validation splits, in the settings that it is there for.
+
+python -m benchmarks.ablation [--runs 3]
+"""
+
+from dataclasses import replace
+from functools import cache
+from statistics import mean
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.trials import SETTINGS, Setting, Trial
+from dpvger import console
+from dpvger.data.encoders import gradients, images
+from dpvger.generators.gaussian import denoising, pooling, recipe
+from dpvger.generators.gaussian.recipe import Shares
+from dpvger.learning import training
+
+_UNEVEN = [{"name": "north", "share": 0.1}, *({"name": f"empty{index}", "share": 0} for index in range(48))]
+EXTRA = {"48-empty-sites": Setting("three_hospitals", 0, {"rounds": 1, "sites": _UNEVEN})}
+
+
+def _images(**changes):
+    return patch.object(recipe, "IMAGES", replace(recipe.IMAGES, **changes))
+
+
+def _raw_spectrum(covariance):
+    values, axes = torch.linalg.eigh(covariance.value)
+    return values.clamp(min=0), axes
+
+
+WITHOUT = {
+    "standing images upright": (patch.object(gradients, "upright", torch.clone), ["mnist"]),
+    "the same in dct": (patch.object(images, "upright", torch.clone), ["mnist-dct"]),
+    "texture": (patch.object(gradients, "TEXTURE", 0), ["fashion"]),
+    "whitening": (patch.object(gradients, "WHITENING", 0), ["30-sites", "pneumonia"]),
+    "synthetic scenes": (patch.object(gradients, "SCENES", 1), ["pneumonia"]),
+    "the sum-only form": (_images(tiers={0: recipe.IMAGES.tiers[3.5]}), ["30-sites"]),
+    "centre and radius": (_images(tiers={0: Shares(moment=0.66)}), ["fashion-0.2"]),
+    "weights by precision": (patch.object(pooling, "_weight", lambda *_: 1), list(EXTRA)),
+    "cleaning the spectrum": (patch.object(denoising, "_cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
+    "a covariance per label": (_images(individuality=0), ["mnist", "fashion"]),
+    "leaning": (patch.object(training, "LEAN", 0), ["mnist"]),
+    "the ridge for tables": (patch.object(recipe, "TABLES", replace(recipe.TABLES, ridge=0.1)), ["stroke"]),
+}
+
+
+@cache
+def _trial(name: str) -> Trial:
+    return Trial({**SETTINGS, **EXTRA}[name], validation=True)
+
+
+def _score(name: str, runs: int) -> float:
+    gradients._constants.cache_clear()
+    return mean(_trial(name).run(seed)[{**SETTINGS, **EXTRA}[name].figure] for seed in range(runs))
+
+
+def main(runs: int = 3) -> None:
+    whole, rows = cache(_score), []
+    for part, (removal, names) in WITHOUT.items():
+        for name in names:
+            with console.working(f"{part}: {name}"):
+                before = whole(name, runs)
+                with removal:
+                    after = _score(name, runs)
+            rows.append([part, name, f"{before:.4f}", f"{after:.4f}", f"{after - before:+.4f}"])
+    console.show_table(["Without", "Setting", "With", "Without", "Change"], rows)
+
+
+if __name__ == "__main__":
+    console.run(main)
