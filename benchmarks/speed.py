@@ -18,6 +18,8 @@ from dpvger.generators.kinds import Task
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 
+HOGS = {"7 x 7 cells": (8, (4, 4), (1, 1)), "4 x 4 cells": (8, (7, 7), (1, 1)), "its defaults": ()}
+
 
 def best_times(*jobs: Callable[[], object], repeats: int) -> list[float]:
     """Takes turns, so that a busy spell of the machine hits all jobs alike."""
@@ -50,13 +52,13 @@ def main() -> None:
             repeats=5,
         )
         rows.append(_row(f"fit of {count:,} vectors / float64 product", *times, 3))
-    for cell in (4, 7):
+    for name, form in HOGS.items():
         times = best_times(
             lambda: encoder.encode(images[:2000], CPU),
-            lambda cell=cell: [hog(image[..., 0], 8, (cell, cell), (1, 1)) for image in images[:2000]],
-            repeats=2,
+            lambda form=form: [hog(image[..., 0], *form) for image in images[:2000]],
+            repeats=3,
         )
-        rows.append(_row(f"encoding 2,000 images / HOG, {cell}-pixel cells", *times, 1 / 3))
+        rows.append(_row(f"encoding 2,000 images / HOG, {name}", *times, 1 / 3))
     console.show_table(["Job / peer", "Ours, ms", "Peer, ms", "Ratio", "Target", ""], rows)
 
 
