@@ -1,4 +1,4 @@
-"""The curves of the figure, and every setting behind them. All were chosen on the validation split."""
+"""The curves of the figure, and every setting behind them. Tune them on the validation split only."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -38,7 +38,7 @@ CURVES = {
     "dp_public_1": Curve("DP-VGER, 1% public, (1, 1e-8)", "dp-vger", "#56b4e9", budget=(1, 1e-8), **_PUBLIC),
     "dp_public_2": Curve("DP-VGER, 1% public, (2, 1e-8)", "dp-vger", "#0072b2", budget=(2, 1e-8), **_PUBLIC),
     "dp_no_public_5": Curve("DP-VGER, no public data, (5, 1e-4)", "dp-vger", "#cc79a7", budget=(5, 1e-4)),
-    "coreset": Curve("The public 1% alone", "coreset", "#e69f00", weight=100, **_PUBLIC),
+    "coreset": Curve("The public 1% alone", "coreset", "#e69f00", public=True, jitter=3, weight=100),
     "vcl": Curve("VCL, one head", "vcl", "#d55e00"),
     "gaussian_1": Curve(
         "Ours: gaussian on gradients, (1, 1e-8)", "dp-vger", "#009e73", encoder="gradients", **_GAUSSIAN

@@ -1,6 +1,6 @@
 import gc
+import re
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +15,9 @@ from dpvger.learning.network import Network
 from dpvger.learning.rehearsal import Rehearsal
 from dpvger.learning.settings import ClassifierSettings
 from tests import toy
+from tests.commands import ROOT
 
-SAMPLE = Path(__file__).parents[1] / "formats" / "1" / "learner.safetensors"
+SAMPLE = ROOT / "tests" / "formats" / "1" / "learner.safetensors"
 TASKS = [(0, 1), (2, 3)]
 TEST_IMAGES, TEST_LABELS = toy.images(200, seed=9)
 TINY_GAN = {"kind": "dp-gan", "steps": 3, "warm_steps": 150}
@@ -126,6 +127,14 @@ def test_a_learner_of_format_1_opens_and_its_gans_sample():
     pupil = dpvger.load_learner(SAMPLE)
     assert accuracy(pupil, TASKS[0]) > 0.9
     assert dpvger.replay(pupil.releases, 3)[0].shape == (6, 64)
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs" / "method.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert capsys.readouterr().out == "['2' '2' '2']\n"
+    assert all(f"| `{key}` |" in page for key in DpGanSettings.model_fields if key != "kind")
 
 
 def final_model(baseline, *arguments):
