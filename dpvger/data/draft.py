@@ -83,33 +83,34 @@ def _header(file: Path, label: str | None) -> list[str]:
         with closing(delimited.lines_of(file, None)) as lines:
             head = list(islice(lines, HEAD_ROWS))
         found = [_candidate(delimited.split_rows(head, mark), label) for mark in delimited.DELIMITERS]
-    named, _, line, cells = max(found)
+    *_, line, cells = max(found)
     if len(cells) < 2:
         raise InputError(
             f"{file}: no line looks like a header. Name one of its columns with --label; or, if it has no "
             "header, write the scenario by hand and list the columns under `data.header`."
         )
-    say(f"Took line {line} as the header.{'' if named else ' Make sure that it is no record.'}")
+    say(f"Took line {line} as the header. Make sure that it is no record.")
     return cells
 
 
 def _candidate(rows: Iterable[Row], label: str | None) -> tuple[bool, int, int, list[str]]:
     """Whether the label settled it, how wide it is, its line and its cells; no cells if it may be a record.
 
-    It is the first row that names the label, or else the first that is nearly as wide as the widest.
+    Of the rows that are nearly as wide as the widest, it is the first that names the label, or else the
+    first. A record names the label too where a value is spelt like its column.
     """
     head = [(line, [tidy(cell) for cell in cells or ()]) for line, cells in islice(rows, HEAD_ROWS)]
     widths = [sum(map(bool, cells)) for _, cells in head]
     widest = max(widths, default=0)
-    if label:
-        named = [at for at, (_, cells) in enumerate(head) if name_key(label) in map(name_key, cells)]
-        if named:
-            at = max(named, key=widths.__getitem__)
-            return True, widths[at], *head[at]
-    at = next((at for at, width in enumerate(widths) if width > 0.6 * widest), -1)
-    if at < 0 or _may_be_a_record(head[at][1], [cells for _, cells in head[at + 1 :]]):
+    wide = [at for at, width in enumerate(widths) if width > 0.6 * widest]
+    named = [at for at in wide if label and name_key(label) in map(name_key, head[at][1])]
+    if not wide:
         return False, widest, 0, []
-    return False, widest, *head[at]
+    at = (named or wide)[0]
+    others = [cell if name_key(cell) != name_key(label or "") else "" for cell in head[at][1]]
+    if not (named and at == wide[0]) and _may_be_a_record(others, [cells for _, cells in head[at + 1 :]]):
+        return False, widest, 0, []
+    return bool(named), widest, *head[at]
 
 
 def _may_be_a_record(cells: list[str], below: list[list[str]]) -> bool:

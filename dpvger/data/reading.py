@@ -24,6 +24,7 @@ from dpvger.files import Array
 
 DROPPED = "dropped: "
 SKIPPED = "skipped: "
+SHARED_ID = "the id of an earlier row that differs, so only that one is used; give each record its own id"
 MAX_PLACES = 3
 
 
@@ -101,8 +102,23 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
     records = joined(request.schema, parts)
     if has_ids and records.ids is None:
         records = Records(records.values, records.labels, np.zeros(0, str))
+    if has_ids and not request.schema.patient and (clashes := _sharing_an_id(records)):
+        tally[SHARED_ID] = len(clashes)
+        places[SHARED_ID] = [f"usable row {row + 1}" for row in clashes[:MAX_PLACES]]
     columns = {name: np.concatenate(texts) for name, texts in extras.items()}
     return Reading(records, tally, places, columns, np.flatnonzero(np.concatenate(usable)))
+
+
+def _sharing_an_id(records: Records) -> list[int]:
+    """The rows that have an earlier row's id, but not its label and values."""
+    assert records.ids is not None
+    _, first, groups = np.unique(records.ids, return_index=True, return_inverse=True)
+    values, labels, earlier = records.values, records.labels, first[groups]
+    return [
+        int(row)
+        for row in np.flatnonzero(earlier != np.arange(len(records)))
+        if labels[row] != labels[earlier[row]] or values[row].tobytes() != values[earlier[row]].tobytes()
+    ]
 
 
 def _count_skipped(chunk: Chunk, tally: Counter[str], places: dict[str, list[str]]) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 OR_WINDOWS = "dpvger-or-cp1252"
 """An error handler: bytes that are not UTF-8 read as Windows-1252, so no row sets the encoding of another."""
 
@@ -30,8 +32,8 @@ def _as_windows(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(OR_WINDOWS, _as_windows)
 
 
-def as_text(value: Any) -> str:
-    """A typed cell as a text file would hold it. None and NaN are empty."""
+def as_text(value: Any, decimal: str | None = None) -> str:
+    """A typed cell as a text file with this decimal mark would hold it. None and NaN are empty."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
@@ -39,6 +41,8 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     text = "" if value is None else str(value)
+    if decimal == "," and isinstance(value, float | np.floating):
+        text = text.replace(".", ",")
     return "" if text in ("nan", "NaN", "NaT", "<NA>") else text
 
 
@@ -70,8 +74,9 @@ def value_key(text: str) -> str:
 def id_key(text: str) -> str | None:
     """One spelling per id, or None if a spreadsheet has rounded digits away, as in 1.23457E+11.
 
-    Taking two ids for one costs a record, while taking one for two would break the guarantee. So this
-    merges freely. Sites keep hashes of these keys: a change here makes returning patients look new.
+    The guarantee is per key. One id that is spelt in two ways would pay twice, and is far commoner than
+    two ids that differ only in spelling, which are protected only together. So this merges freely.
+    Sites keep hashes of these keys: a change here makes returning patients look new.
     """
     if text.isascii() and text.isdigit() and len(text) <= MAX_ID_LENGTH:
         return text.lstrip("0") or "0"

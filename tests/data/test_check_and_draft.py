@@ -63,6 +63,14 @@ def test_a_draft_holds_the_header_and_nothing_of_the_records(tmp_path, writer):
     assert out.read_text("utf-8") == filled
 
 
+def test_a_record_that_spells_the_label_like_its_column_is_not_taken_for_the_header(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(",name,born,ill\n0,SECRET,1950-02-03,well\n1,SECRET,1961-04-05,ill\n")
+    assert run_here("dpvger.data", "draft", tmp_path / "a.csv", "--label", "ill") == 0
+    screen = capsys.readouterr().out
+    assert "born: {}" in screen
+    assert "SECRET" not in screen
+
+
 def test_a_simulation_can_stop_after_its_check(tmp_path, capsys):
     path = toy.scenario(tmp_path)
     assert (

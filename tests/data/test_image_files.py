@@ -172,6 +172,19 @@ def test_dicom_with_empty_tags_or_no_preamble_but_never_deflated(tmp_path):
     assert sorted(reading.places.values()) == [[str(tmp_path / "c.dcm")], [str(tmp_path / "d.tif")]]
 
 
+def test_an_image_whose_tags_contradict_each_other_spoils_no_other(tmp_path):
+    save(tmp_path / "a.dcm", PICTURES[0])
+    file = pydicom.dcmread(tmp_path / "a.dcm")
+    file.PhotometricInterpretation, file.SamplesPerPixel, file.PlanarConfiguration = "PALETTE COLOR", 3, 0
+    file.PixelData *= 3
+    for colour in ("Red", "Green", "Blue"):
+        file.add_new(f"{colour}PaletteColorLookupTableDescriptor", "US", [256, 0, 16])
+        file.add_new(f"{colour}PaletteColorLookupTableData", "OW", bytes(512))
+    file.save_as(tmp_path / "b.dcm")
+    reading = read_unlabelled(tmp_path, schema())
+    assert (reading.rows.tolist(), reading.tally) == ([0], {"dropped: corrupt image": 1})
+
+
 def test_a_deeper_tree_is_counted(tmp_path):
     save(tmp_path / "ill/2021/p1/a.png", PICTURES[0])
     assert "first sub-folder" in next(iter(read_records(tmp_path, schema(patient="patient")).tally))

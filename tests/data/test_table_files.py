@@ -16,7 +16,7 @@ from pyarrow import parquet
 
 from dpvger import InputError
 from dpvger.data.readers import header, limits
-from dpvger.data.reading import as_records, read_records, read_unlabelled
+from dpvger.data.reading import SHARED_ID, SKIPPED, as_records, read_records, read_unlabelled
 from dpvger.data.spelling import id_key
 from tests.data.clinic import CLEAN, VALUES, assert_clean, read, schema
 
@@ -47,7 +47,6 @@ SAVED = {
     "whole numbers with a point": re.sub(r"\b(\d+),(?!Z|N)", r"\1.0,", CLEAN),
     "all quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
-    "ditto marks": CLEAN.replace(",a\n", ',"\n').replace(",d\n", ',"\n'),
     "line breaks in a note": CLEAN.replace(",a\n", ',"a\n11,30,""x""\n"\n'),
     "a stray quote in a note": CLEAN.replace(",a\n", ',"a\n').replace(",c\n", ',"c"\n'),
 }
@@ -156,9 +155,36 @@ def test_a_row_of_another_length_never_gives_a_wrong_id(tmp_path):
     assert (len(reading.records), reading.tally[header.EXTRA_CELL]) == (3, 1)
 
 
-def test_a_quoted_cell_that_holds_a_row_is_counted(tmp_path):
-    reading = read(tmp_path, CLEAN.replace(",a\n", ',"a\n11,30,1,None,1,home,x\nend"\n'))
-    assert (len(reading.records), reading.places) == (4, {header.SPANNING: ["line 2"]})
+def test_a_table_pasted_into_a_note_stays_part_of_one_record(tmp_path):
+    pasted = "".join(f"\n{patient},30,1,None,1,home,x" for patient in range(8, 108))
+    reading = read(tmp_path, CLEAN.replace(",a\n", f',"a{pasted}"\n'))
+    np.testing.assert_array_equal(reading.records.values, VALUES)
+    assert reading.tally == {SKIPPED + header.SWALLOWED: 100}
+
+
+def test_rows_between_two_stray_quotes_are_counted(tmp_path):
+    reading = read(tmp_path, CLEAN.replace(",a\n", ',"see Smith, John\n').replace(",c\n", ",5'11\"\n"))
+    assert reading.records.ids.tolist() == ["7", "10"]
+    assert reading.places == {SKIPPED + header.SWALLOWED: ["line 3", "line 4"]}
+
+
+def test_an_empty_file_does_not_spoil_its_folder(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN, "utf-8")
+    (tmp_path / "b.csv").touch()
+    reading = read_records(tmp_path, schema())
+    assert (len(reading.records), list(reading.places.values())) == (4, [["b.csv"]])
+
+
+def test_different_records_under_one_id_are_counted(tmp_path):
+    text = CLEAN + BODY + BODY.replace("\n9,", "\n07,")
+    assert read(tmp_path, text, patient=None, id="patient").places == {SHARED_ID: ["usable row 11"]}
+    assert not read(tmp_path, text).tally
+
+
+def test_one_text_cell_does_not_change_how_the_numbers_beside_it_read():
+    keys = {"columns": {"x": {"min": 0, "max": 10}}, "decimal": "comma", "patient": None}
+    values = as_records(schema(**keys), pd.DataFrame({"x": [1.234, "2,5"]})).records.values
+    np.testing.assert_allclose(values[:, 0], [1.234, 2.5])
 
 
 def test_signs_tell_columns_apart(tmp_path):

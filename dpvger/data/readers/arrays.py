@@ -187,5 +187,5 @@ def image_chunk(images: Array, schema: Schema, source: str, start: int) -> Chunk
     return Chunk(len(values), row_from(start, "image"), images=values, remarks={pixels.CLAMPED: clamped})
 
 
-def as_cells(column: Array) -> Cells:
-    return column if column.dtype.kind in "iuf" else [as_text(cell) for cell in column]
+def as_cells(column: Array, decimal: str | None = None) -> Cells:
+    return column if column.dtype.kind in "iuf" else [as_text(cell, decimal) for cell in column]

@@ -107,8 +107,8 @@ def _encoding(start: bytes, pinned: str | None) -> str:
 def split_rows(lines: Iterable[Line], delimiter: str, width: int = 0, below: int = 0) -> Iterator[Row]:
     """Rows as RFC 4180 has them, except that a stray quote spoils its own line only.
 
-    Past line `below`, a quoted cell spans lines only if that gives a row of about `width` cells, and
-    the lines are not all such rows by themselves.
+    Past line `below`, a quoted cell spans lines only if that gives a row of about `width` cells. It then
+    does so whatever those lines look like: read apart, one patient's note could become many records.
     """
     source, returned = iter(lines), deque[Line]()
 
@@ -128,16 +128,11 @@ def split_rows(lines: Iterable[Line], delimiter: str, width: int = 0, below: int
         taken: list[Line] = []
         cells = _parsed(continued(text, taken), delimiter, strict=True)
         suspect = bool(taken and width and number > below)
-        alone = [
-            line.count(delimiter) + 1 == width
-            for _, line in [(0, text), *taken]
-            if suspect and line and line.strip()
-        ]
-        if taken and (cells is None or (suspect and (all(alone) or not _about(cells, width)))):
+        if taken and (cells is None or (suspect and not _about(cells, width))):
             returned.extendleft(reversed(taken))
             cells = [cell.strip('" ') for cell in text.rstrip("\n").split(delimiter)]
-        elif cells and suspect and alone[0] and any(alone[1:]):
-            cells = Spanning(cells)
+        elif cells and suspect:
+            cells = Spanning(cells, [at for at, line in taken if line and line.count(delimiter) + 1 == width])
         yield number, cells or _parsed([text.rstrip("\n")], delimiter, strict=False)
 
 

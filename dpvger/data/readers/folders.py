@@ -9,7 +9,7 @@ import numpy as np
 from dpvger import stopping
 from dpvger.data.readers import limits, pixels
 from dpvger.data.readers.chunks import Chunk, Request, nothing_but, other_parts
-from dpvger.data.readers.pictures import Picture, Unusable, is_picture, open_picture
+from dpvger.data.readers.pictures import CORRUPT, Picture, Unusable, is_picture, open_picture
 from dpvger.data.schema import Schema
 from dpvger.errors import InputError
 
@@ -88,12 +88,11 @@ def _chunk(root: Path, files: list[Path], request: Request) -> Chunk:
             if not is_picture(root / file):
                 raise Unusable(NOT_AN_IMAGE)
             picture = open_picture(root / file, schema.pixel_range)
-        except Unusable as error:
-            faults[row] = str(error)
-            continue
-        values, outside = pixels.conformed(picture.pixels[None], schema, picture.span)
-        images[row], clamped[row] = values[0] * np.uint16(257 if values.dtype == np.uint8 else 1), outside[0]
-        ids[row] = _id(file, picture, schema)
+            values, outside = pixels.conformed(picture.pixels[None], schema, picture.span)
+            images[row] = values[0] * np.uint16(257 if values.dtype == np.uint8 else 1)
+            clamped[row], ids[row] = outside[0], _id(file, picture, schema)
+        except Exception as error:  # Tags can contradict each other in any way, and spoil one image only.
+            faults[row] = str(error) if isinstance(error, Unusable) else CORRUPT
     labels = [file.parts[0] if len(file.parts) > 1 else root.name for file in files]
     return Chunk(
         len(files),

@@ -19,7 +19,7 @@ TOO_MANY_CELLS = "more cells than the header; put quotes around text that holds 
 TOO_FEW_CELLS = "fewer cells than the header; the last ones were read as missing"
 EXTRA_CELL = "an empty cell more than the header has; the columns may have shifted"
 SHIFTED_ID = "not as many cells as the header, so the id's cell is uncertain; make the two agree"
-SPANNING = "a quoted cell spans lines that look like rows; check for a stray quote"
+SWALLOWED = "a line inside a quoted cell that looks like a row; check for a stray quote above it"
 EMPTY = "a row of empty cells"
 TOO_LONG = "the line is too long"
 
@@ -28,7 +28,11 @@ Row = tuple[int, list[str] | None]
 
 
 class Spanning(list[str]):
-    """The cells of a row that may have swallowed others."""
+    """The cells of a row of several lines. `swallowed` numbers the lines that could be rows of their own."""
+
+    def __init__(self, cells: list[str], swallowed: list[int]) -> None:
+        super().__init__(cells)
+        self.swallowed = swallowed
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ def chunks_below(
     id_may_shift = request.labelled and positions.get(request.schema.identifier or "", 0) > 0
     word = "row" if ragged else "line"
     found: list[tuple[int, str, tuple[str, ...]]] = []
-    empty, characters = list[str](), 0
+    empty, swallowed, characters = list[str](), list[str](), 0
     for line, cells in rows:
         text = "".join(cells or ())
         if line <= header.line:
@@ -110,6 +114,8 @@ def chunks_below(
             # Only predictions must line up with their input.
             empty += [f"{word} {line}"] if len(cells) > 1 and not request.labelled else []
             continue
+        if isinstance(cells, Spanning):
+            swallowed += [f"{word} {each}" for each in cells.swallowed]
         if cells is not None and len(cells) == width - 1 and absent_label is not None:
             cells.insert(absent_label, "")
         fault = "" if ragged else _fault(cells, width, len(header.names), id_may_shift)
@@ -121,7 +127,7 @@ def chunks_below(
             yield _chunk(found, list(positions), word)
             found, characters = [], 0
     yield _chunk(found, list(positions), word)
-    yield nothing_but({EMPTY: empty})
+    yield nothing_but({EMPTY: empty, SWALLOWED: swallowed})
 
 
 def _fault(cells: list[str] | None, least: int, most: int, id_may_shift: bool) -> str:
@@ -129,7 +135,7 @@ def _fault(cells: list[str] | None, least: int, most: int, id_may_shift: bool) -
     if cells is None:
         return TOO_LONG
     if least <= len(cells) <= most:
-        return SPANNING if isinstance(cells, Spanning) else ""
+        return ""
     if "".join(cells[most:]).strip():
         return TOO_MANY_CELLS
     return SHIFTED_ID if id_may_shift else TOO_FEW_CELLS if len(cells) < least else EXTRA_CELL
@@ -149,5 +155,5 @@ def _chunk(found: list[tuple[int, str, tuple[str, ...]]], names: list[str], word
         lambda row: f"{word} {lines[row]}",
         {name: [row[2][index] for row in found] for index, name in enumerate(names)},
         faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID)},
-        remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL, SPANNING)},
+        remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL)},
     )

@@ -85,7 +85,8 @@ def _table(schema: Schema, values: Any, labelled: bool) -> tuple[int, Iterator[C
 
     def chunks() -> Iterator[Chunk]:
         for start in range(0, size, CHUNK_ROWS):
-            cells = {name: as_cells(column[start : start + CHUNK_ROWS]) for name, column in found.items()}
+            rows = slice(start, start + CHUNK_ROWS)
+            cells = {name: as_cells(column[rows], schema.decimal) for name, column in found.items()}
             yield Chunk(min(CHUNK_ROWS, size - start), row_from(start), cells)
 
     return size, chunks()

@@ -45,6 +45,9 @@ def _read_folder(folder: Path, request: Request) -> Iterator[Chunk]:
         raise InputError(f"{folder}: holds no CSV, Excel or Parquet file. Check the path.")
     yield nothing_but({NOT_A_TABLE: [str(file) for file in every if file.suffix.lower() not in _SUFFIXES]})
     for number, file in enumerate(files, start=1):
+        if not (folder / file).stat().st_size:
+            yield nothing_but({"an empty file": [str(file)]})
+            continue
         try:
             for chunk in _READERS[format_of(folder / file)](folder / file, request):
                 chunk.place = _within(file, chunk.place)

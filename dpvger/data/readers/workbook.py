@@ -29,7 +29,7 @@ def read_workbook(path: Path, request: Request) -> Iterator[Chunk]:
         sheet, header = max(found, key=lambda pair: pair[1].score(request))
         if schema.header and not whole:
             sheet, header = found[0][0], Header(0, schema.header)
-        rows = sheet_rows(path, sheet, schema.decimal == ",")
+        rows = sheet_rows(path, sheet, schema.decimal)
         yield from chunks_below(header, rows, str(path), request, ragged=True)
 
 
@@ -48,7 +48,7 @@ def sheets_of(path: Path) -> Iterator[list[Any]]:
         yield sheets
 
 
-def sheet_rows(path: Path, sheet: Any, decimal_comma: bool = False) -> Iterator[Row]:
+def sheet_rows(path: Path, sheet: Any, decimal: str | None = None) -> Iterator[Row]:
     sheet.reset_dimensions()  # Many writers declare a wrong size.
     rows = enumerate(sheet.iter_rows(values_only=True), start=1)
     while True:
@@ -59,8 +59,4 @@ def sheet_rows(path: Path, sheet: Any, decimal_comma: bool = False) -> Iterator[
         if block[-1][0] > MAX_SHEET_ROWS:
             raise InputError(f"{path}: has more than Excel's limit of {MAX_SHEET_ROWS:,} rows. Use CSV.")
         for number, cells in block:
-            yield number, [_text(cell, decimal_comma) for cell in cells]
-
-
-def _text(cell: Any, decimal_comma: bool) -> str:
-    return as_text(cell).replace(".", ",") if decimal_comma and isinstance(cell, float) else as_text(cell)
+            yield number, [as_text(cell, decimal) for cell in cells]
