@@ -35,14 +35,20 @@ class Arrivals:
 
 
 class Lots:
-    """Draws that follow a record's id, or else its content, so that adding a record moves no other."""
+    """Draws that follow a record's id, or else its content, so that adding a record moves no other.
 
-    def __init__(self, records: Records, seed: int) -> None:
+    `given` holds the sites and rounds that the data gives. They are part of a record's content.
+    """
+
+    def __init__(self, records: Records, seed: int, *given: Array | None) -> None:
         self._seed = seed
         if records.ids is not None:
             self._tickets = _hashed(text.encode(errors="replace") for text in records.ids.tolist())
             return
-        contents = _mixed(_hashed(row.tobytes() for row in records.values) + records.labels.astype(np.uint64))
+        contents = _hashed(map(_content, records.values))
+        for column in (records.labels, *given):
+            if column is not None:
+                contents = _mixed(contents + column.astype(np.uint64))
         # Equal records are numbered, or they would all share one fate.
         order = np.argsort(contents, kind="stable")
         copies = np.empty(len(order), np.uint64)
@@ -53,6 +59,13 @@ class Lots:
         """A number in [0, 1) for each record."""
         salt = _hashed([f"{self._seed} {purpose}".encode()])
         return (_mixed(self._tickets ^ salt) >> np.uint64(11)) * 2.0**-53
+
+
+def _content(row: Array) -> bytes:
+    """An 8-bit image stays the same when a 16-bit neighbour has widened the array."""
+    if row.dtype == np.uint16 and not (row % 257).any():
+        row = (row // 257).astype(np.uint8)
+    return row.tobytes()
 
 
 def _hashed(contents: Iterable[bytes]) -> Array:
@@ -74,7 +87,7 @@ def deal(
     lots: Lots | None = None,
 ) -> Arrivals:
     """Draws lots for the sites and rounds that the data does not give."""
-    lots = lots or Lots(records, scenario.seed)
+    lots = lots or Lots(records, scenario.seed, sites, rounds)
     if sites is None:
         sites = np.searchsorted(np.cumsum(scenario.shares), lots.draw("site"), side="right")
         sites[sites == len(scenario.sites)] = NO_SITE

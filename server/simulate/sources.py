@@ -81,12 +81,12 @@ class _Loader:
     def add(self, source: Source, site: int | None) -> None:
         data = self._data
         reading = self._read(source, "train", (data.site_column, data.round_column))
-        lots = Lots(reading.records, self._scenario.seed)
-        rounds = None
+        sites, rounds = self._sites(reading, site), None
         if data.round_column:
             texts = reading.extras[data.round_column]
             rounds = rounds_from(texts, self._scenario.rounds, data, str(source.path))
-        dealt = deal(self._scenario, reading.records, self._sites(reading, site), rounds, lots)
+        lots = Lots(reading.records, self._scenario.seed, sites, rounds)
+        dealt = deal(self._scenario, reading.records, sites, rounds, lots)
         wanted = self._in_study(source, dealt)
         held_out = self._held_out(source, site, wanted, lots)
         public = ~held_out & (lots.draw("public") < data.public_share)

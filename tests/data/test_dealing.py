@@ -10,6 +10,8 @@ from PIL import Image
 from dpvger import InputError
 from dpvger.data.catalogue import DATA_SETS
 from dpvger.data.named import local_folder
+from dpvger.data.records import Records, joined
+from server.simulate.arrivals import Lots
 from server.simulate.scenario import find_scenario, load_scenario
 from server.simulate.simulation import simulate
 from server.simulate.sources import load_stream
@@ -56,6 +58,26 @@ def test_adding_a_record_moves_no_other_even_among_equal_records(tmp_path):
         sum(n for (_, _, round), n in before.items() if round == each) / 2000 for each in (-2, -1, 1, 2)
     ]
     np.testing.assert_allclose(shares, [0.08, 0.2, 0.36, 0.36], atol=0.04)
+
+
+def test_adding_a_record_moves_no_equal_record_of_another_site_or_round(tmp_path):
+    equal = [(0, n % 2, "ab"[n // 2 % 2], n // 4 % 2) for n in range(800)]
+    data = {"site_column": "place", "round_column": "when"}
+    keys = {"sites": [{"name": "a"}, {"name": "b"}], "rounds": [{"values": [0]}, {"values": [1]}]}
+    found = []
+    for added in ([], [(0, 1, "a", 0)]):
+        write(tmp_path, added + equal, header="x,y,place,when")
+        found.append(fates(load(tmp_path, data, **keys)[1]))
+    assert ((found[0] - found[1]).total(), (found[1] - found[0]).total()) == (0, 1)
+
+
+def test_adding_a_16_bit_image_moves_no_8_bit_one():
+    images, labels = toy.images(50)
+    narrow = Records(images[..., None], labels)
+    wide = joined(
+        toy.STUDY.data, [narrow, Records(np.full_like(narrow.values[:1], 300, np.uint16), labels[:1])]
+    )
+    np.testing.assert_array_equal(Lots(wide, 0).draw("site")[:50], Lots(narrow, 0).draw("site"))
 
 
 def test_every_split_follows_patients(tmp_path):
