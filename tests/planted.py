@@ -272,3 +272,8 @@ def encoder_centred_on_its_batch(patch):
         return vectors - vectors.mean(0)
 
     wrap(patch, Encoder, "encode", encode)
+
+
+def uniform_noise(patch):
+    """It has the right variance, but ends at 1.73 sigma."""
+    patch.setattr(Randomness, "normal", lambda self, size: (2 * self.uniform(size) - 1) * math.sqrt(3))

@@ -87,6 +87,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
         (planted.halved_noise, TABLE, "noise scale", "count 0.", 100),
         (planted.halved_noise, TABLE, "canary", "guesses right", 500),
         (planted.halved_noise, GAN, "noise scale", "critic 0.", 10),
+        (planted.uniform_noise, TABLE, "noise shape", "0.00% of draws", 100),
         (planted.exact_count, TABLE, "replay", "", 0),
         (planted.exact_count, GAN, "replay", BYTES, 0),
         (planted.form_chosen_by_the_exact_count, TABLE, "replay", "a crowd", 0),

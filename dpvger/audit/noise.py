@@ -1,4 +1,4 @@
-"""Measures the noise that real fits add: its size, its independence, its grid, and the samples."""
+"""Measures the noise that real fits add: its size and shape, its independence, its grid, and the samples."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import torch
-from scipy.special import bdtr, bdtrc, chdtr, chdtrc, ndtri
+from scipy.special import bdtr, bdtrc, chdtr, chdtrc, ndtr, ndtri
+from scipy.stats import binom
 from torch import Tensor
 
 from dpvger.audit.cases import Case
@@ -40,11 +41,38 @@ class _Spread:
         return 3 * float(torch.tensor(tails).min())
 
 
+class _Tails:
+    """How many draws lie beyond so many standard deviations, but for the rounding to the grid."""
+
+    EDGES = (0.5, 1, 2, 3, 4)
+
+    def __init__(self) -> None:
+        self.draws, self.surely, self.maybe = 0, [0] * len(self.EDGES), [0] * len(self.EDGES)
+
+    def add(self, noise: Tensor) -> None:
+        sizes = noise.abs().cpu().numpy()
+        self.draws += len(sizes)
+        for index, edge in enumerate(self.EDGES):
+            self.surely[index] += int((sizes > edge + 1 / 2000).sum())
+            self.maybe[index] += int((sizes > edge - 1 / 2000).sum())
+
+    def finding(self, subject: str) -> Finding:
+        shares = [2 * ndtr(-edge) for edge in self.EDGES]
+        chances = [
+            min(binom.cdf(maybe, self.draws, share), binom.sf(surely - 1, self.draws, share))
+            for surely, maybe, share in zip(self.surely, self.maybe, shares, strict=True)
+        ]
+        evidence = f"{self.maybe[3] / self.draws:.2%} of draws beyond 3 sigma; a Gaussian has {shares[3]:.2%}"
+        return Finding(
+            "noise shape", subject, bool(min(chances) >= LEVEL / 2 / len(chances)), evidence, LEVEL
+        )
+
+
 def check_noise(case: Case, releases: int) -> Iterator[Finding]:
     """The count is held, so that all releases have one form; its noise is drawn and measured all the same."""
     fit = case.fit(case.batch())
     spreads: dict[tuple[str, int], _Spread] = defaultdict(_Spread)
-    excerpts, samples = [], []
+    excerpts, samples, tails = [], [], _Tails()
     off_grid: set[str] = set()
     for _ in range(releases):
         logs = record(fit, count=case.noise_at)[1]
@@ -52,11 +80,13 @@ def check_noise(case: Case, releases: int) -> Iterator[Finding]:
         samples += [log.samples for log in logs if log.samples]
         for step in (step for log in logs for step in log.steps):
             spreads[step.mechanism.name, step.exact.numel()].add(step.noise)
+            tails.add(step.noise)
             if not _on_grid(step):
                 off_grid.add(step.mechanism.name)
     scales = ", ".join(f"{name} {spread.scale:.3f}" for (name, _), spread in spreads.items())
     passed = all(spread.chance >= LEVEL / len(spreads) for spread in spreads.values())
     yield Finding("noise scale", case.name, passed, f"measured over stated: {scales}", LEVEL)
+    yield tails.finding(case.name)
     yield _independence(case, excerpts)
     evidence = f"low bits survive in {', '.join(sorted(off_grid))}" if off_grid else "every output is rounded"
     yield Finding("grid", case.name, not off_grid, evidence)
