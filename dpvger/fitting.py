@@ -48,6 +48,7 @@ def fit_batch(
         epsilon=plan.budget.epsilon,
         delta=plan.budget.delta,
         unit=study.data.unit,
+        public_data=job.public is not None and plan.generator.kind != "gaussian",
         labels=entries,
     )
     return pack_release(header, arrays)

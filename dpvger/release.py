@@ -40,7 +40,10 @@ class Entry(Settings):
 
 
 class Header(Settings):
-    """Configured or noisy values only. Labels partition a batch, so each label may spend the whole budget."""
+    """Configured or noisy values only. Labels partition a batch, so each label may spend the whole budget.
+
+    `public_data` says that the fit also saw records that count as published, and did not protect them.
+    """
 
     study: Study
     site: Name
@@ -50,6 +53,7 @@ class Header(Settings):
     epsilon: float = Field(gt=0)
     delta: float = Field(gt=0, lt=1)
     unit: Literal["record", "patient"]
+    public_data: bool = False
     labels: dict[str, Entry]
 
 

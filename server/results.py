@@ -40,6 +40,7 @@ def _site(library: Library, site: str) -> Json:
         "delta": max(header.delta for header in headers),
         "unit": library.study.data.unit,
         "generator": ", ".join(sorted({header.generator for header in headers})),
+        "public_data": any(header.public_data for header in headers),
         "releases": sorted(library.headers[site]),
     }
 

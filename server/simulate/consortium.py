@@ -98,6 +98,7 @@ class Consortium:
             **policy.privacy.model_dump(),
             "unit": self._stream.study.data.unit,
             "generator": policy.generator.kind,
+            "public_data": site.setup.public is not None,
             "retention": policy.retention,
             "release_every": policy.release_every,
             "releases": released,

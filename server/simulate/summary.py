@@ -39,6 +39,8 @@ def show_results(results: Json, out: Path) -> None:
     )
     if results["private"]:
         show("The releases and the model are private; the scores and counts above are not.")
+        if any(site["public_data"] for _, site in sites):
+            show("The records that data.public_share treats as published have no protection.")
     else:
         show("NOT PRIVATE: --reproducible seeded the noise, so no epsilon above holds.")
     show(f"The results, model and releases are in {out}")

@@ -98,12 +98,26 @@ def test_a_server_with_no_release_yet(tmp_path):
     assert "no model" in page.text["summary"]
 
 
+def test_records_that_count_as_published_are_named_as_unprotected(simulated, tmp_path, capsys):
+    assert "no protection" not in simulated[-1].text["summary"]
+    gan = {"name": "a", "generator": {"kind": "dp-gan", "steps": 3, "warm_steps": 3}}
+    data = {"source": "toy.npz", "labels": toy.LABELS, "public_share": 0.1}
+    _, results, page = run(tmp_path, data=data, rounds=1, sites=[gan, {"name": "b"}])
+    assert "those have no protection" in page.text["summary"]
+    assert "They were used by: a." in page.text["privacy"]
+    show_results(results, tmp_path)
+    assert "no protection" in capsys.readouterr().out
+    on_receipts = results_of(Library(tmp_path / "run/releases", toy.STUDY, print), [])["sites"]
+    assert [site["public_data"] for site in on_receipts.values()] == [True, False]
+
+
 def test_a_server_without_scores_states_each_budget(tmp_path):
     study = Study(name="toy", data=toy.STUDY.data, encoder="gradients")
     budgets = {"a": Budget(epsilon=0.5, delta=1e-6), "b": Budget(epsilon=8, delta=1e-7)}
     results, library, _ = served(tmp_path, study, toy.records(50), budgets)
     page = Page(write_report(tmp_path, {**results, "withdrawn": {"c": [1, 2, 3]}}, library))
     assert "Releases of c were withdrawn (rounds: 1-3)" in page.text["privacy"]
+    assert "Withdrawn releases are not counted" in page.text["summary"]
     assert page.rows["timeline"][1:] == [["a", "◆", ""], ["b", "", "◆"]]
     assert "epsilon 8 and delta 1e-06 or better" in page.text["summary"]
     assert "next to no protection" in page.text["summary"]
