@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from dpvger.data.encoders.base import Encoder
 from dpvger.data.encoders.images import cosines
-from dpvger.data.encoders.posture import resized, upright
+from dpvger.data.encoders.posture import in_grey, resized, upright
 from dpvger.data.schema import ImageShape
 
 SIDE = 28
@@ -34,53 +34,72 @@ class Gradients(Encoder):
     def _encode(self, chunk: Tensor) -> Tensor:
         images = resized(chunk, SIDE, SIDE)
         centre, whitening = (constant.to(chunk) for constant in _constants())
-        vectors = (_features(images.mean(1, keepdim=True)) - centre) @ whitening
+        vectors = (_features(in_grey(images)) - centre) @ whitening
         if images.shape[1] == 3:
             vectors = torch.cat([vectors, _colours(images)], 1)
         return functional.normalize(vectors, dim=1)
 
 
 def _features(grey: Tensor) -> Tensor:
-    grey = grey.clamp(min=0) ** GAMMA
+    grey = grey.clamp(min=0).pow_(GAMMA)
     # Texture is taken from the image as it came, since resampling blurs it.
-    maps = [_edges(upright(grey)), TEXTURE * _texture(grey), BRIGHTNESS * grey]
-    pooled = torch.cat([each.flatten(2) @ _windows(CELLS).to(grey) for each in maps], 1)
-    return functional.normalize(pooled.flatten(1).sqrt(), dim=1)
+    pooled = torch.cat(
+        [_pooled(_edges(_framed(upright(grey))), CELLS), _pooled(_tones(_framed(grey)), CELLS)]
+    )
+    return functional.normalize(pooled.sqrt_(), dim=0).T
 
 
-def _edges(grey: Tensor) -> Tensor:
+def _framed(grey: Tensor) -> Tensor:
+    """With a border of one pixel, as (rows, columns, images). Short rows of pixels would vectorise badly."""
+    padded = functional.pad(grey, (1, 1, 1, 1), mode="replicate")
+    return padded.flatten(1).T.contiguous().view(SIDE + 2, SIDE + 2, -1)
+
+
+def _edges(framed: Tensor) -> Tensor:
     """Sobel responses, each shared between the two or three directions nearest to it."""
-    padded = functional.pad(grey, (1, 1, 1, 1), mode="replicate")
-    smooth = padded[:, :, :-2] + 2 * padded[:, :, 1:-1] + padded[:, :, 2:]
-    change = padded[:, :, 2:] - padded[:, :, :-2]
-    across = smooth[..., 2:] - smooth[..., :-2]
-    down = change[..., :-2] + 2 * change[..., 1:-1] + change[..., 2:]
-    strength = (across.square() + down.square() + 16e-4).sqrt()
-    angles = torch.arange(DIRECTIONS).to(grey) * (2 * math.pi / DIRECTIONS)
-    mixing = torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -0.7)], 1) / 4
-    return (mixing @ torch.cat([across, down, strength], 1).flatten(2)).relu_()
+    smooth = torch.add(framed[:-2], framed[1:-1], alpha=2).add_(framed[2:])
+    change = framed[2:] - framed[:-2]
+    responses = framed.new_empty(3, SIDE, SIDE, framed.shape[2])
+    across, down, strength = responses
+    torch.sub(smooth[:, 2:], smooth[:, :-2], out=across)
+    torch.add(change[:, :-2], change[:, 1:-1], alpha=2, out=down).add_(change[:, 2:])
+    torch.addcmul(framed.new_tensor(16e-4), across, across, out=strength).addcmul_(down, down).sqrt_()
+    return (_mixing().to(framed) @ responses.flatten(1)).relu_().view(DIRECTIONS, SIDE, SIDE, -1)
 
 
-def _texture(grey: Tensor) -> Tensor:
-    """The size of the second differences, across and down."""
-    padded = functional.pad(grey, (1, 1, 1, 1), mode="replicate")
-    across = padded[:, :, 1:-1, 2:] + padded[:, :, 1:-1, :-2]
-    down = padded[:, :, 2:, 1:-1] + padded[:, :, :-2, 1:-1]
-    return torch.cat([across, down], 1).sub_(grey, alpha=2).abs_()
+@cache
+def _mixing() -> Tensor:
+    angles = torch.arange(DIRECTIONS) * (2 * math.pi / DIRECTIONS)
+    return torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -0.7)], 1) / 4
+
+
+def _tones(framed: Tensor) -> Tensor:
+    """Texture, as the size of the second differences across and down, and brightness."""
+    grey, maps = framed[1:-1, 1:-1], framed.new_empty(3, SIDE, SIDE, framed.shape[2])
+    torch.add(framed[1:-1, 2:], framed[1:-1, :-2], out=maps[0])
+    torch.add(framed[2:, 1:-1], framed[:-2, 1:-1], out=maps[1])
+    maps[:2].sub_(grey, alpha=2).abs_().mul_(TEXTURE)
+    torch.mul(grey, BRIGHTNESS, out=maps[2])
+    return maps
 
 
 def _colours(images: Tensor) -> Tensor:
     """Red against green and yellow against blue. Both are zero for a grey image."""
-    red, green, blue = (images.flatten(2) @ _windows(COLOUR_CELLS).to(images)).unbind(1)
+    red, green, blue = _pooled(images.permute(1, 2, 3, 0), COLOUR_CELLS).T.chunk(3, dim=1)
     return torch.cat([red - green, (red + green) / 2 - blue], 1) / COLOUR_CELLS
+
+
+def _pooled(maps: Tensor, cells: int) -> Tensor:
+    """From (maps, rows, columns, images) to a row for each cell of each map, and a column for each image."""
+    windows = _windows(cells).to(maps)
+    return (windows @ (windows @ maps.flatten(2)).view(-1, SIDE, maps.shape[3])).flatten(0, 1)
 
 
 @cache
 def _windows(cells: int) -> Tensor:
-    """A column of Gaussian weights over the pixels for each cell."""
-    offsets = (torch.arange(SIDE) + 0.5)[:, None] * cells / SIDE - (torch.arange(cells) + 0.5)
-    weights = torch.softmax(-((offsets / 0.45) ** 2) / 2, dim=0)
-    return torch.kron(weights, weights)
+    """A row of Gaussian weights over the pixels of one side for each cell."""
+    offsets = (torch.arange(SIDE) + 0.5) * cells / SIDE - (torch.arange(cells) + 0.5)[:, None]
+    return torch.softmax(-((offsets / 0.45) ** 2) / 2, dim=1)
 
 
 @cache

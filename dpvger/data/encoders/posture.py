@@ -1,5 +1,7 @@
 """Brings each image to a standard size, place and slant, from its own pixels alone."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,26 +18,33 @@ def resized(images: Tensor, height: int, width: int) -> Tensor:
     return functional.interpolate(images, (height, width), mode="bilinear", antialias=True)
 
 
+def in_grey(images: Tensor) -> Tensor:
+    return images if images.shape[1] == 1 else images.mean(1, keepdim=True)
+
+
 def upright(images: Tensor) -> Tensor:
     """Centres the brightness, removes the slant of a tall figure, and enlarges a small one."""
-    across, down = (_positions(size, images) for size in (images.shape[3], images.shape[2]))
-    mass = images.mean(1) + 1e-6
-    mass /= mass.sum((1, 2), keepdim=True)
-    # moments[:, i, j] is the mean of y^i x^j.
-    moments = torch.vander(down, 3, increasing=True).T @ (mass @ torch.vander(across, 3, increasing=True))
-    x, y = moments[:, 0, 1], moments[:, 1, 0]
-    xx, yy, xy = moments[:, 0, 2] - x * x, moments[:, 2, 0] - y * y + 1e-3, moments[:, 1, 1] - x * y
+    powers, places = (constant.to(images) for constant in _frame(*images.shape[2:]))
+    sums = torch.addmm(1e-6 * powers.sum(1), in_grey(images).flatten(1), powers.T)
+    x, y, xx, yy, xy = (sums[:, 1:] / sums[:, :1]).T
+    xx, yy, xy = xx - x * x, yy - y * y + 1e-3, xy - x * y
     # A wide figure's slant is its shape, not its posture.
     slant = (xy / (yy + 2 * (xx - yy).relu())).clamp(-1, 1)
     xx = (xx - 2 * slant * xy + slant * slant * yy).clamp(min=1e-3)
     width = (xx.sqrt() / WIDTH).clamp(0.3, 1) ** ENLARGEMENT
     height = (yy.sqrt() / HEIGHT).clamp(0.3, 1) ** ENLARGEMENT
-    maps = torch.stack([width, torch.zeros_like(x), slant * height, height, x, y], 1).view(-1, 3, 2)
-    rows, columns = torch.meshgrid(down, across, indexing="ij")
-    points = torch.stack([columns, rows, torch.ones_like(rows)], 2).view(-1, 3)
-    grid = (points @ maps).view(-1, *rows.shape, 2)
-    return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    grid = torch.stack([width, slant * height, x, height, y], 1) @ places
+    return functional.grid_sample(
+        images, grid.view(-1, *images.shape[2:], 2), padding_mode="border", align_corners=False
+    )
 
 
-def _positions(size: int, like: Tensor) -> Tensor:
-    return ((2 * torch.arange(size) + 1) / size - 1).to(like)
+@cache
+def _frame(height: int, width: int) -> tuple[Tensor, Tensor]:
+    """Over the pixels: 1, x, y, xx, yy and xy; and how each term of the map moves the (x, y) to sample."""
+    positions = ((2 * torch.arange(size) + 1) / size - 1 for size in (height, width))
+    y, x = (each.flatten() for each in torch.meshgrid(*positions, indexing="ij"))
+    one, zero = torch.ones_like(x), torch.zeros_like(x)
+    moves = [(x, zero), (y, zero), (one, zero), (zero, y), (zero, one)]
+    powers = torch.stack([one, x, y, x * x, y * y, x * y])
+    return powers, torch.stack([torch.stack(move, 1).flatten() for move in moves])
