@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import secrets
 import ssl
 from base64 import b64encode
 from collections.abc import Sequence
@@ -79,7 +80,8 @@ def fingerprint(path: Path) -> str:
 def write_certificate(certificate: Path, private: Path, hosts: Sequence[str]) -> None:
     """Self-signed. Sites trust this one certificate, so no authority can vouch for an impostor."""
     key, now = ec.generate_private_key(ec.SECP384R1()), datetime.now(UTC)
-    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "dpvger server")])
+    # Of two trusted certificates with one name, OpenSSL tries only the first, so a swap would cut sites off.
+    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"dpvger server {secrets.token_hex(8)}")])
     made = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - timedelta(days=7))

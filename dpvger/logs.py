@@ -24,13 +24,18 @@ def describe(error: BaseException) -> str:
 
 
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
-    """Repeats a warning once an hour at most, and outlives a full disk."""
+    """Repeats a warning once an hour at most, and outlives a full disk.
+
+    A record may say that it `ends` the warnings that begin with some words. Those are then news again.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._said: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
+        if ends := getattr(record, "ends", None):
+            self._said = {said: then for said, then in self._said.items() if not said.startswith(ends)}
         if record.levelno >= logging.WARNING:
             now, text = time.monotonic(), record.getMessage()
             self._said = {said: then for said, then in self._said.items() if now - then < REPEAT_AFTER}

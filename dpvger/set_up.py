@@ -51,3 +51,8 @@ def check_owner(folder: Path) -> None:
         raise InputError(f"{folder}: does not exist. Check the key `folder`.")
     if (owner := folder.stat().st_uid) != os.geteuid():
         raise InputError(f"{folder}: belongs to another user. Run this as that user: sudo -u '#{owner}' ...")
+
+
+def beside(settings: Path, given: Path) -> Path:
+    """A path in a settings file starts from that file's own folder."""
+    return settings.parent / os.path.expanduser(given)

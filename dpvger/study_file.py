@@ -65,6 +65,16 @@ class StudyFile(Study):
     def calendar(self, window: float = 0.0) -> Calendar:
         return Calendar(self.start, self.period, window)
 
+    def progress(self, time: float) -> dict[str, Any]:
+        """The `round` that takes in what arrives at this time, and the study's `phase` in words."""
+        round, last = self.calendar().moment(time).ended + 1, self.timetable.last
+        if time < self.start.timestamp():
+            return {"round": round, "phase": f"not started until {self.start.isoformat()}"}
+        return {
+            "round": round,
+            "phase": f"ended with round {last}" if last and round > last else f"round {round}",
+        }
+
     def calendar_terms(self) -> dict[str, Any]:
         """What real parties compare besides `Study.terms`."""
         declared = [None if each is None else sorted(each) for each in self.timetable.labels]
@@ -82,5 +92,5 @@ def check_unchanged(known: dict[str, Any], terms: dict[str, Any], holder: Path) 
     if field or len(terms["labels"]) < len(known["labels"]):
         raise InputError(
             f"{holder}: belongs to a study whose {field or 'labels'} differs. Restore the study as it was; "
-            "only labels may be appended."
+            "only labels may be appended. For another study, set up a new folder, and close a site's old one."
         )

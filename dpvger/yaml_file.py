@@ -176,6 +176,8 @@ def _explain(error: ErrorDetails) -> str:
             return "does not say which kind it is. Add the key `kind`."
         case "model_type" | "dict_type" | "model_attributes_type":
             wanted = "should hold keys and values, as in {key: value}"
+        case "path_type":
+            wanted = "should be a path"
         case "tuple_type" | "list_type":
             wanted = "should be a list, as in [a, b]"
         case _:

@@ -51,7 +51,7 @@ def study(
         "label": label,
         "patient": patient,
         "id": record,
-        "columns": dict(map(set_up.column_of, column or ())),
+        "columns": set_up.columns_of(column or ()),
         "image": image and set_up.image_of(image),
     }
     keys["data"] |= {key: value for key, value in data.items() if value}
@@ -146,7 +146,7 @@ def status(
     if as_json:
         show(json.dumps(found, indent=1))
         return
-    show(f"{found['study']}, round {found['round']}. The server {'runs' if found['running'] else 'is off'}.")
+    show(f"{found['study']}: {found['phase']}. The server {'runs' if found['running'] else 'is off'}.")
     rows = [
         [
             name,

@@ -11,7 +11,7 @@ from dpvger.calendar import Seconds
 from dpvger.credentials import load_public_key, on_the_wire
 from dpvger.errors import InputError
 from dpvger.learning.settings import ClassifierSettings
-from dpvger.set_up import tidy_address
+from dpvger.set_up import beside, tidy_address
 from dpvger.settings import Settings
 from dpvger.study_file import StudyFile, load_study
 from dpvger.yaml_file import load_settings
@@ -42,7 +42,7 @@ class Config:
     study: StudyFile
 
     def file(self, given: Path) -> Path:
-        return self.path.parent / given.expanduser()
+        return beside(self.path, given)
 
     @property
     def folder(self) -> Path:
@@ -77,4 +77,4 @@ def load_config(path: Path) -> Config:
     """`path` is the server's file, or the folder that holds it."""
     path = path / FILE if path.is_dir() else path
     settings = load_settings(path, ServerFile)
-    return Config(path, settings, load_study(path.parent / settings.study.expanduser()))
+    return Config(path, settings, load_study(beside(path, settings.study)))

@@ -21,6 +21,7 @@ PATIENCE = 600.0  # Seconds after which a message counts as lost, and is sent ag
 MAX_REFUSED = 1000  # Releases of one site. Beyond them, nothing more is taken from it until a restart.
 MAX_PAUSE = 16  # Turns between two offers of a model that a site fails to keep.
 
+_REFUSED = "had releases refused. The server's log says why."
 _TROUBLE = {
     Status.OTHER_VERSION: "speaks another version of the protocol. Upgrade dpvger on both sides.",
     Status.HALTED: "has stopped releasing, as its ledger was lost or rolled back. Its operator must act.",
@@ -72,7 +73,7 @@ class Exchange:
             "connected": site in map(self._site_of, self._nodes),
             "has_model": bool(self._model) and own.offer == self._offer,
             "refused": len(own.refused),
-            "trouble": next(iter(own.troubles.values()), None),
+            "trouble": next(iter(own.troubles.values()), _REFUSED if own.refused else None),
         }
 
     def ask_for_releases(self) -> None:

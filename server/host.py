@@ -9,9 +9,10 @@ from flwr.app import Context, RecordDict
 from flwr.serverapp import Grid
 
 from dpvger import stopping
-from dpvger.data.reading import read_records
+from dpvger.data.reading import notes_on, read_records
 from dpvger.devices import pick_device
 from dpvger.disk import remove_partial_files
+from dpvger.errors import InputError
 from dpvger.learning.model import Model
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
@@ -52,7 +53,7 @@ class RealHost:
         self._published: tuple[Model | None, Any] | None = None
         self._sites: dict[int, str] = {}
         self._admitted: dict[bytes, str] = {}
-        self._remember(terms=terms)
+        self._remember(terms=terms, sites={})
 
     def run(self, grid: Grid, admit: Admit) -> None:
         """Runs the ServerApp until something fails. `admit` is told the listed keys before each turn."""
@@ -158,6 +159,10 @@ def _scorer(config: Config) -> Scorer | None:
         return None
     path = config.file(config.settings.validation)
     reading = read_records(path, config.study.without_ids(), "test")
-    if reading.dropped:
-        log.warning("%s: %d rows cannot be used, and are not scored.", path, reading.dropped)
+    notes = notes_on(reading, str(path))
+    if not len(reading.records):
+        problem = f"{config.path}: validation: gives no usable record. Mend that file, or remove the key."
+        raise InputError("\n".join([problem, *notes]))
+    for note in notes:
+        log.warning("%s", note)
     return Scorer(config.study.study, reading.records)

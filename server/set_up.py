@@ -36,9 +36,23 @@ def as_keys(study: Study) -> dict[str, Any]:
     return {"name": study.name, "data": data, "encoder": study.encoder.model_dump(mode="json")}
 
 
-def column_of(option: str) -> tuple[str, dict[str, Any]]:
+def columns_of(options: Sequence[str]) -> dict[str, dict[str, Any]]:
+    columns: dict[str, dict[str, Any]] = {}
+    for option in options:
+        name, column = _column_of(option)
+        if columns.setdefault(name, column) is not column:
+            raise InputError(f"--column {option}: repeats the column {name!r}. Keep one of the two.")
+    return columns
+
+
+def _column_of(option: str) -> tuple[str, dict[str, Any]]:
     """Reads NAME=MIN:MAX or NAME=A,B."""
     name, _, text = option.partition("=")
+    if "," in text and ":" in text:
+        raise InputError(
+            f"--column {option}: could be a number or categories. Write bounds with a decimal point; list "
+            "categories that hold a colon in the study's file."
+        )
     if "," in text:
         return name.strip(), {"values": [value.strip() for value in text.split(",")]}
     if text.count(":") == 1:

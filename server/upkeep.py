@@ -39,7 +39,10 @@ def admit(config: Config, site: str, key_file: Path, replace: bool = False) -> N
     with _tombstones(config) as withdrawn:
         admitted = config.admitted(lambda warning: None)
         if (owner := admitted.get(credentials.on_the_wire(key))) not in (None, site):
-            raise InputError(f"{key_file}: is already the key of {owner}. Each site makes its own.")
+            raise InputError(
+                f"{key_file}: is already the key of {owner}. Each site makes its own. If that name was a "
+                f"mistake, delete {config.key_path(str(owner))} and admit the site again."
+            )
         if twin := next(
             (n for n in admitted.values() if n != site and n.casefold() == site.casefold()), None
         ):
@@ -105,11 +108,10 @@ def status(config: Config) -> dict[str, Any]:
         }
         for site in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases})
     }
-    round = config.study.calendar().moment(time.time()).ended + 1
     return {
         "format": STATUS_FORMAT,
         "study": config.study.name,
         "running": running,
-        "round": round,
+        **config.study.progress(time.time()),
         "sites": sites,
     }

@@ -5,7 +5,7 @@ import sys
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -53,39 +53,11 @@ def init(
 
 def status(site: SiteYaml, as_json: AsJson = False) -> None:
     """Shows what is held, due, released and deleted, and the budget spent."""
-    from sites import officer
+    from sites.status import status, status_lines
     from sites.witness import Clock
 
-    found = officer.status(_config(site), Clock())
-    show(json.dumps(found, indent=1) if as_json else "\n".join(_status_lines(found)))
-
-
-def _status_lines(found: dict[str, Any]) -> list[str]:
-    held, release, rounds = found["held"], found["due"]["release"], found["released"]["rounds"]
-    running = "running" if found["running"] else "NOT RUNNING, so nothing is released or deleted"
-    rows = [
-        ("Site", f"{found['site']}, in round {found['round']} of {found['study']}"),
-        ("State", "closed" if found["state"] == "closed" else running),
-        ("Halted", found["state"] == "halted" and found["reason"]),
-        ("Held", f"{held['records']} records" + (f", {held['overdue']} OVERDUE" if held["overdue"] else "")),
-        ("Files", f"{held['inbox_files']} in the inbox, {held['rejected_files']} rejected"),
-        ("Files", held["overdue_files"] and f"{held['overdue_files']} OVERDUE"),
-        ("Due", release and "release of round {round} at {time}; {records} records wait".format(**release)),
-        *(
-            ("Due", "deletion of {records} records at {time}".format(**each))
-            for each in found["due"]["deletions"]
-        ),
-        ("Released", f"{found['released']['records']} records; releases: {len(rounds)}"),
-        ("Deleted", f"{found['deleted']} records, and {found['erased']} erased on request"),
-        ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
-        ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}"),
-        (
-            "Resumed",
-            found["resumed"] and f"{found['resumed']} x that this folder knows of; Spent counts them",
-        ),
-        ("Model", "received" if found["model"] else "none"),
-    ]
-    return [f"{title:<10} {text}" for title, text in rows if text]
+    found = status(_config(site), Clock())
+    show(json.dumps(found, indent=1) if as_json else "\n".join(status_lines(found)))
 
 
 def log(site: SiteYaml, as_json: AsJson = False) -> None:
@@ -110,8 +82,12 @@ def erase(
 
     done = officer.erase(_config(site), sys.stdin.readline() if identifier == "-" else identifier, Clock())
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
-    if done.released:
-        show("One record of this id is already in a release. Only withdrawing that release removes it.")
+    for round in done.released:
+        show(f"One record of this id is in the release of round {round}. Only withdrawing that removes it.")
+    if done.halted:
+        show("The ledger may have lost releases, so it cannot tell whether one of them used this id.")
+    elif not done.records and not done.released:
+        show("NO MATCH: no stored or released record has this id. Check it against the exports' spelling.")
     if done.unsearched:
         show(f"Not searched: {done.unsearched} waiting, rejected or damaged files, which expire as usual.")
 
@@ -175,7 +151,11 @@ def resume(site: SiteYaml, yes: Yes = False) -> None:
     show(f"The site releases again from round {officer.resume(config, Clock())}.")
 
 
-def close(site: SiteYaml, yes: Yes = False) -> None:
+def close(
+    site: SiteYaml,
+    yes: Yes = False,
+    abandon: Annotated[bool, typer.Option("--abandon", help="Even if the server lacks releases.")] = False,
+) -> None:
     """Closes the site for good: deletes its records, inbox and id hashes. It never releases again."""
     from sites import officer
     from sites.witness import Clock
@@ -183,6 +163,11 @@ def close(site: SiteYaml, yes: Yes = False) -> None:
     config = _config(site)
     if not yes:
         raise InputError(f"{config.folder}: closing cannot be undone. Add --yes to go ahead.")
+    if not abandon and (rounds := officer.undelivered(config)):
+        raise InputError(
+            f"{config.folder}: the server has not confirmed {len(rounds)} of its releases, the last of round "
+            f"{rounds[-1]}. Let the client deliver them, or add --abandon, and they never leave."
+        )
     officer.close(config, Clock())
     show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")
 

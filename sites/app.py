@@ -7,8 +7,9 @@ a release waits for the end of its round, so that its time of departure does not
 import hashlib
 import json
 import logging
+import sqlite3
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,9 @@ def _missing_releases(ledger: Ledger, request: Fields, through: int) -> Fields:
     theirs, skip = set(request["have"]), set(request.get("skip", ()))
     if any(int(mention.partition(":")[0]) > resumed for mention in theirs - ours.keys()):
         ledger.halt("the server knows a release that this ledger does not, so it was lost or rolled back")
+    if (confirmed := [ours[key].round for key in ours if key in theirs]) != (ledger.fact("confirmed") or []):
+        with suppress(sqlite3.Error):  # It is for the status alone, so a full disk must not fail the reply.
+            ledger.set_fact("confirmed", confirmed)
     missing = [
         receipt
         for mention, receipt in ours.items()

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from dpvger.calendar import Calendar, Seconds
 from dpvger.errors import InputError
-from dpvger.set_up import tidy_address
+from dpvger.set_up import beside, tidy_address
 from dpvger.study_file import StudyFile, load_study
 from dpvger.yaml_file import load_settings
 from sites.policy import Policy
@@ -50,7 +50,7 @@ class Config:
     study: StudyFile
 
     def file(self, given: Path) -> Path:
-        return self.path.parent / given.expanduser()
+        return beside(self.path, given)
 
     @property
     def folder(self) -> Path:
@@ -92,6 +92,6 @@ def load_config(path: Path) -> Config:
     """`path` is the site's file, or the folder that holds it."""
     path = path / FILE if path.is_dir() else path
     settings = load_settings(path, SiteFile)
-    config = Config(path, settings, load_study(path.parent / settings.study.expanduser()))
+    config = Config(path, settings, load_study(beside(path, settings.study)))
     config.check()
     return config

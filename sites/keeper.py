@@ -129,16 +129,14 @@ class Keeper:
         self._fitting = not site.advance(self._held_back(site, time_now))
         if (released := ledger.released_round()) > before:
             log.info("Committed the release of round %d.", released)
-        self._witness.released = max(self._witness.released, released)
+        self._witness.note(ledger)
         while self._unlogged:
             note = f"a file that arrived in round {self._unlogged[0]} and was never taken in"
             ledger.log("deleted", self.now.ended, 0, note)
             self._unlogged.popleft()
 
     def _check_rollback(self, site: Site) -> None:
-        if site.ledger.closed_round() < self._witness.released:
-            site.ledger.halt("the ledger is older than the rest of the folder, so it was rolled back")
-        elif closed := site.ledger.closed_round():
+        if self._witness.check(site.ledger) and (closed := site.ledger.closed_round()):
             self._witness.not_before(self._config.calendar.closing(closed))
 
     def _held_back(self, site: Site, time_now: float) -> Moment:

@@ -21,7 +21,7 @@ _TABLES = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
     """CREATE TABLE releases (round INTEGER PRIMARY KEY, sha256 TEXT NOT NULL, epsilon REAL NOT NULL,
         delta REAL NOT NULL, data BLOB NOT NULL)""",
-    "CREATE TABLE used (hash BLOB PRIMARY KEY) WITHOUT ROWID",
+    "CREATE TABLE used (hash BLOB PRIMARY KEY, round INTEGER NOT NULL) WITHOUT ROWID",
     """CREATE TABLE deliveries (id TEXT PRIMARY KEY, round INTEGER NOT NULL, records INTEGER NOT NULL,
         held INTEGER NOT NULL)""",
     "CREATE INDEX held_deliveries ON deliveries (held)",
@@ -63,7 +63,8 @@ class Event:
 class Ledger:
     """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key` and `first round`.
 
-    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes) and `closed` (the time).
+    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `closed` (the time) and
+    `confirmed` (the rounds of the releases that the server last said it has).
     """
 
     def __init__(self, folder: Path, facts: dict[str, Any] | None = None) -> None:
@@ -168,12 +169,13 @@ class Ledger:
         key = bytes.fromhex(self.fact("key"))
         return [hashlib.blake2b(each.encode(), key=key, digest_size=16).digest() for each in ids]
 
-    def used_among(self, hashes: Sequence[bytes]) -> set[bytes]:
-        found: set[bytes] = set()
+    def used_among(self, hashes: Sequence[bytes]) -> dict[bytes, int]:
+        """With the round of the release that used each."""
+        found: dict[bytes, int] = {}
         for start in range(0, len(hashes), 500):
             some = hashes[start : start + 500]
-            query = f"SELECT hash FROM used WHERE hash IN ({','.join('?' * len(some))})"
-            found.update(row[0] for row in self._db.execute(query, some))
+            query = f"SELECT hash, round FROM used WHERE hash IN ({','.join('?' * len(some))})"
+            found.update(self._db.execute(query, some))
         return found
 
     def used_count(self) -> int:
@@ -194,7 +196,9 @@ class Ledger:
                 raise Failure(f"{self.path}: round {header.round} is closed. Its new fit was destroyed.")
             row = (header.round, release.sha256, header.epsilon, header.delta, release.data)
             self._db.execute("INSERT INTO releases VALUES (?, ?, ?, ?, ?)", row)
-            self._db.executemany("INSERT INTO used VALUES (?)", ((each,) for each in sorted(used)))
+            self._db.executemany(
+                "INSERT INTO used VALUES (?, ?)", ((each, header.round) for each in sorted(used))
+            )
             self.log("released", header.round, records, release.sha256)
 
     def released_round(self) -> int:
@@ -208,6 +212,13 @@ class Ledger:
     def receipts(self) -> list[Receipt]:
         rows = self._db.execute("SELECT round, sha256, epsilon, delta FROM releases ORDER BY round")
         return [Receipt(*row) for row in rows]
+
+    def unconfirmed(self) -> list[int]:
+        """The rounds of the releases that may still leave, and that the server has not said it has."""
+        resumed, confirmed = max(self.fact("resumed") or [0]), set(self.fact("confirmed") or ())
+        return [
+            each.round for each in self.receipts() if each.round > resumed and each.round not in confirmed
+        ]
 
     def release(self, round: int) -> bytes:
         return bytes(self._db.execute("SELECT data FROM releases WHERE round = ?", (round,)).fetchone()[0])

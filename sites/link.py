@@ -94,7 +94,7 @@ class Link:
         client = self._client
         request = fleet.ActivateNodeRequest(public_key=client.public_key, heartbeat_interval=HEARTBEAT)
         self._node = Node(node_id=client.ActivateNode(request).node_id)
-        log.info("Connected to the server.")
+        log.info("Connected to the server.", extra={"ends": "No connection"})
         beaten = time.monotonic()
         while not self.stop.is_set():
             if time.monotonic() > beaten + HEARTBEAT / 3:

@@ -1,22 +1,21 @@
 """What an operator or a privacy officer can do to a site's folder, while its client runs or not."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dpvger.calendar import written
 from dpvger.data.records import Records, joined
-from dpvger.disk import exclusive, is_held, sync_folder, write_atomically
+from dpvger.disk import exclusive, sync_folder, write_atomically
 from dpvger.errors import InputError
 from dpvger.files import MODEL_FILE
 from dpvger.release import MAX_ROUND
 from dpvger.set_up import check_owner
-from sites.config import CLIENT_LOCK, CLOSED, RECORDS_LOCK, RESUMED, Config
-from sites.inbox import INBOX, REJECTED, Inbox, rejected_in, remove
+from sites.config import CLOSED, RECORDS_LOCK, RESUMED, Config
+from sites.inbox import INBOX, REJECTED, rejected_in, remove
 from sites.ledger import FILE as LEDGER
 from sites.ledger import Ledger
 from sites.store import Store, without
@@ -24,8 +23,6 @@ from sites.witness import Clock, Witness
 
 if TYPE_CHECKING:
     from dpvger.learning.model import Model
-
-STATUS_FORMAT = 1
 
 
 @contextmanager
@@ -36,88 +33,24 @@ def _alone(config: Config) -> Iterator[None]:
 
 
 @contextmanager
+def checked_ledger(config: Config) -> Iterator[Ledger]:
+    """An old copy is noticed here too, since the client may be stopped."""
+    with _alone(config), closing(Ledger(config.folder)) as ledger:
+        Witness(config.folder, Clock()).check(ledger)
+        yield ledger
+
+
+@contextmanager
 def _open_ledger(config: Config) -> Iterator[Ledger]:
     """Of a site that is not closed."""
-    with _alone(config), closing(Ledger(config.folder)) as ledger:
+    with checked_ledger(config) as ledger:
         if ledger.fact("closed") or (config.folder / CLOSED).exists():
             raise InputError(f"{config.folder}: the site is closed. It holds no records, and stays closed.")
         yield ledger
 
 
-def status(config: Config, clock: Clock) -> dict[str, Any]:
-    """The counts are exact, so they are not private."""
-    folder, time = config.folder, Witness(config.folder, clock).now()
-    with _alone(config), closing(Ledger(folder)) as ledger:
-        totals, receipts = Counter[str](), ledger.receipts()
-        for event in ledger.events():
-            totals[event.kind] += event.records
-        closed = ledger.fact("closed") or (folder / CLOSED).exists()
-        # A patient of a lost release may pay again after each resumption.
-        times = 1 + max(len(ledger.fact("resumed") or ()), len(_resumptions(folder)))
-        budgets = receipts or [config.settings.privacy][: times > 1]
-        return {
-            "format": STATUS_FORMAT,
-            "site": config.settings.name,
-            "study": config.study.name,
-            "state": "closed" if closed else "halted" if ledger.fact("halted") else "open",
-            "reason": ledger.fact("halted"),
-            "running": is_held(folder / CLIENT_LOCK),
-            "time": written(time),
-            "round": config.calendar.moment(time).ended + 1,
-            **_holdings(config, ledger, time),
-            "arrived": totals["arrived"],
-            "released": {"records": totals["released"], "rounds": [each.round for each in receipts]},
-            "deleted": totals["deleted"],
-            "erased": totals["erased"],
-            "id_hashes": ledger.used_count() + len(ledger.erased()),
-            "epsilon": times * max((each.epsilon for each in budgets), default=0.0),
-            "delta": times * max((each.delta for each in budgets), default=0.0),
-            "unit": config.study.data.unit,
-            "resumed": times - 1,
-            "model": (folder / MODEL_FILE).exists(),
-        }
-
-
-def _resumptions(folder: Path) -> list[bytes]:
+def resumptions(folder: Path) -> list[bytes]:
     return (folder / RESUMED).read_bytes().splitlines(True) if (folder / RESUMED).exists() else []
-
-
-def _overdue_files(config: Config, time: float) -> int:
-    """Those that the client was not running to delete, or has no right to."""
-    inbox = Inbox(config.folder, config.calendar, config.settle, Witness(config.folder, Clock()).inbox)
-    if inbox.folder.is_dir():
-        inbox.look(time)
-    return len(inbox.overdue(config.calendar.moment(time).ended - config.settings.retention + 1))
-
-
-def _holdings(config: Config, ledger: Ledger, time: float) -> dict[str, Any]:
-    counts, closed = ledger.held_deliveries(), ledger.closed_round()
-    held: Counter[int] = Counter()
-    for parcel in Store(config.folder).parcels():
-        held[parcel.round] += counts.get(parcel.delivery, 0)
-    due = config.study.timetable.next_release(closed, config.settings.release_every)
-    return {
-        "held": {
-            "records": held.total(),
-            "overdue": sum(count for round, count in held.items() if config.expiry(round) <= time),
-            "overdue_files": _overdue_files(config, time),
-            "inbox_files": len(list((config.folder / INBOX).glob("*"))),
-            "rejected_files": len(rejected_in(config.folder / REJECTED)),
-        },
-        "due": {
-            "release": None
-            if due is None or ledger.fact("halted")
-            else {
-                "round": due,
-                "time": written(config.calendar.end(due)),
-                "records": sum(count for round, count in held.items() if closed < round <= due),
-            },
-            "deletions": [
-                {"round": round, "time": written(config.expiry(round)), "records": count}
-                for round, count in sorted(held.items())
-            ],
-        },
-    }
 
 
 def own_model(config: Config) -> "Model":
@@ -143,17 +76,23 @@ def held_records(config: Config) -> Records:
 
 @dataclass(frozen=True)
 class Erasure:
+    """`released` lists the rounds whose release used the id. A `halted` ledger may have forgotten some."""
+
     records: int
-    released: bool
+    released: tuple[int, ...]
     unsearched: int
+    halted: bool = False
 
 
 def erase(config: Config, identifier: str, clock: Clock) -> Erasure:
     """Removes an id's stored records, and keeps its hash so that no later export brings them back."""
     from dpvger.data.cells import ROUNDED_ID, read_ids
+    from dpvger.data.readers.folders import id_of_file
     from dpvger.data.spelling import id_key
 
-    spellings = {*read_ids([identifier], config.study.data).tolist(), id_key(identifier) or ""}
+    schema = config.study.data
+    texts = [identifier, id_of_file(identifier.strip(), schema)]
+    spellings = {*read_ids(texts, schema).tolist(), id_key(identifier) or ""}
     if not (spellings := spellings - {"", ROUNDED_ID}):
         raise InputError("The id is empty or unusable. Give it as the exports spell it.")
     store, digest = Store(config.folder), config.study.digest
@@ -175,7 +114,15 @@ def erase(config: Config, identifier: str, clock: Clock) -> Erasure:
         if not erased:
             ledger.log("erased", round, 0, "on request")
         unsearched += len(list((config.folder / INBOX).glob("*")))
-        return Erasure(erased, bool(ledger.used_among(hashes)), unsearched)
+        released = tuple(sorted(set(ledger.used_among(hashes).values())))
+        return Erasure(erased, released, unsearched, bool(ledger.fact("halted")))
+
+
+def undelivered(config: Config) -> list[int]:
+    """The rounds whose release closing would strand."""
+    with suppress(InputError), _open_ledger(config) as ledger:
+        return [] if ledger.fact("halted") else ledger.unconfirmed()
+    return []
 
 
 def close(config: Config, clock: Clock) -> None:
@@ -201,7 +148,7 @@ def resume(config: Config, clock: Clock) -> int:
     with _open_ledger(config) as ledger:
         if not ledger.fact("halted"):
             raise InputError(f"{config.folder}: the site has not stopped releasing. There is nothing to do.")
-        lines = [*_resumptions(config.folder), f"{written(witness.now())}\n".encode()]
+        lines = [*resumptions(config.folder), f"{written(witness.now())}\n".encode()]
         write_atomically(config.folder / RESUMED, b"".join(lines))
         ledger.resume(max(config.calendar.moment(witness.now()).closed, witness.released))
         return ledger.closed_round() + 1
@@ -209,8 +156,12 @@ def resume(config: Config, clock: Clock) -> int:
 
 def back_up(config: Config, out: Path) -> None:
     """A consistent copy of the ledger, even while the client writes to it. It replaces no better one."""
-    partial = out.with_name(f".{out.name}.{os.getpid()}.part")
+    if any(out.resolve().is_relative_to((config.folder / name).resolve()) for name in (INBOX, REJECTED)):
+        raise InputError(f"{out}: is where the site deletes files. Choose a place outside its folder.")
+    partial = out.parent / f".{out.name}.{os.getpid()}.part"
+    witness = Witness(config.folder, Clock())
     with closing(Ledger(config.folder)) as ledger:
+        witness.check(ledger)
         if reason := ledger.fact("halted"):
             raise InputError(f"{ledger.path}: is not fit to back up: {reason}. Keep the backups that exist.")
         if out.exists() and (out.samefile(ledger.path) or not ledger.extends(out)):

@@ -18,6 +18,7 @@ from dpvger.logs import logging_to_stderr
 from sites.app import app
 from sites.config import CLIENT_LOCK, CLOSED, Config
 from sites.keeper import Keeper
+from sites.ledger import FILE as LEDGER
 from sites.link import Fleet, Link
 from sites.witness import Clock
 from sites.worker import Worker
@@ -30,11 +31,11 @@ def run_site(config: Config, clock: Clock) -> None:
     settings, folder = config.settings, config.folder
     if (folder / CLOSED).exists():
         raise InputError(f"{folder}: the site is closed, and never releases again. Stop its service.")
+    _check_place(config)
     key, trust = load_private_key(config.file(settings.key)), trusting(config.file(settings.certificate))
     public = _public(config)
     os.umask(0o077)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would be a copy of the records.
-    folder.mkdir(parents=True, exist_ok=True)
     with (
         logging_to_stderr("sites"),
         exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
@@ -56,6 +57,25 @@ def run_site(config: Config, clock: Clock) -> None:
             keeper, Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll), config.poll
         )
         log.info("The site is closed.")
+
+
+def _check_place(config: Config) -> None:
+    """A second folder would mean a second ledger, and nobody would delete the records in the first."""
+    home, folder = config.path.parent, config.folder
+    left_behind = (home / LEDGER).exists() and not (folder / LEDGER).exists()
+    if left_behind or not folder.is_dir():
+        cause = f"has no ledger, while {home} has one" if left_behind else "is no existing folder"
+        raise InputError(
+            f"{config.path}: folder: {folder} {cause}. To move a site, move all that its old folder holds; "
+            "for a new site, create the folder."
+        )
+    if config.settings.device.startswith("cuda"):
+        from dpvger.devices import pick_device
+
+        try:
+            pick_device(config.settings.device)
+        except InputError as error:
+            raise InputError(f"{config.path}: {error}") from None
 
 
 def _keep(keeper: Keeper, link: Link, poll: float) -> None:

@@ -60,7 +60,7 @@ class _Attempt:
     erased: set[bytes]
     used: list[bytes]
     records: int
-    undeclared: int
+    left_out: dict[str, int]
     fit: Fit
 
 
@@ -167,7 +167,8 @@ class Site:
     def _start(self, round: int, parcels: list[Parcel]) -> _Attempt:
         setup = self.setup
         labels = setup.timetable.declared(self.ledger.closed_round() + 1, round, setup.study.labels)
-        fresh = self._fresh(self._read(parcels).first_per_id())
+        waiting = self._read(parcels)
+        fresh = self._fresh(waiting.first_per_id())
         # A row of another label reaches no generator, so its id stays free for a later round.
         records = fresh.take(np.isin(fresh.labels, [setup.study.labels.index(label) for label in labels]))
         plan = Plan(
@@ -182,15 +183,17 @@ class Site:
         )
         used = [] if records.ids is None else records.ids.tolist()
         fit = self._start_fit(FitJob(plan, records, setup.public))
-        return _Attempt(
-            round, parcels, self.ledger.erased(), used, len(records), len(fresh) - len(records), fit
-        )
+        left_out = {
+            "of ids that an earlier record has": len(waiting) - len(fresh),
+            "of labels not in this round": len(fresh) - len(records),
+        }
+        return _Attempt(round, parcels, self.ledger.erased(), used, len(records), left_out, fit)
 
     def _fresh(self, records: Records) -> Records:
         """Leaves out every id that an earlier release used, or that was erased."""
         if records.ids is None:
             return records
-        return without(records, self.ledger.used_among(records.ids.tolist()) | self.ledger.erased())
+        return without(records, {*self.ledger.used_among(records.ids.tolist()), *self.ledger.erased()})
 
     def _commit_if_done(self, attempt: _Attempt) -> bool:
         try:
@@ -198,8 +201,9 @@ class Site:
             if data is None:
                 return False
             self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
-            if attempt.undeclared:
-                self.ledger.log("left out", attempt.round, attempt.undeclared, "of labels not in this round")
+            for cause, count in attempt.left_out.items():
+                if count:
+                    self.ledger.log("left out", attempt.round, count, cause)
         except BaseException:
             self._abandon()
             raise

@@ -1,4 +1,4 @@
-"""What a real site remembers outside its ledger: the latest time that it saw, and its newest release.
+"""What a real site remembers outside its ledger: the latest time, its newest release, its largest budget.
 
 So the site's time never runs backwards, and a ledger that is restored by itself is noticed at once.
 """
@@ -13,6 +13,7 @@ from pydantic import Field
 
 from dpvger.disk import write_atomically
 from dpvger.settings import Settings
+from sites.ledger import Ledger
 
 FILE = "witness.json"
 SAVE_EVERY = 60.0
@@ -35,6 +36,8 @@ class _Memory(Settings):
     format: Literal[1] = 1
     time: float = 0.0
     released: int = 0
+    epsilon: float = 0.0
+    delta: float = 0.0
     inbox: dict[str, float] = Field(default_factory=dict)
 
 
@@ -49,7 +52,22 @@ class Witness:
         except (OSError, ValueError):
             self._saved = _Memory()
         self.released, self.inbox = self._saved.released, self._saved.inbox
+        self.epsilon, self.delta = self._saved.epsilon, self._saved.delta
         self._offset = self._saved.time - clock.steady()
+
+    def check(self, ledger: Ledger) -> bool:
+        """Halts a ledger that lacks a release which was seen here. Returns whether it is whole."""
+        if not (whole := ledger.closed_round() >= self.released):
+            ledger.halt("the ledger is older than the rest of the folder, so it was lost or rolled back")
+        return whole
+
+    def note(self, ledger: Ledger) -> None:
+        """Takes note of any new release."""
+        if (released := ledger.released_round()) > self.released:
+            receipts = ledger.receipts()
+            self.epsilon = max(self.epsilon, *(each.epsilon for each in receipts))
+            self.delta = max(self.delta, *(each.delta for each in receipts))
+            self.released = released
 
     def now(self) -> float:
         """The wall clock, unless that was set back: then the time that it would have shown."""
@@ -64,7 +82,9 @@ class Witness:
         self._offset = max(self._offset, time - self._clock.steady())
 
     def save(self, urgent: bool) -> None:
-        memory = _Memory(time=self.now(), released=self.released, inbox=self.inbox)
+        memory = _Memory(
+            time=self.now(), released=self.released, epsilon=self.epsilon, delta=self.delta, inbox=self.inbox
+        )
         changed = (memory.released, memory.inbox) != (self._saved.released, self._saved.inbox)
         if urgent or changed or memory.time >= self._saved.time + SAVE_EVERY:
             write_atomically(self._path, memory.model_dump_json().encode() + b"\n", 0o600)

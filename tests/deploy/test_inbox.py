@@ -162,6 +162,6 @@ def test_a_row_of_a_label_that_its_round_does_not_declare_stays_unused(ward):
         file.write("rounds: [{labels: [home]}, {labels: [readmitted]}]\n")
     for round in (1, 2):
         ward.pass_round(round, rows(range(21)))
-    assert (ward.counts("released"), ward.counts("left out")) == ([11, 10], [10])
+    assert (ward.counts("released"), ward.counts("left out")) == ([11, 10], [10, 11])
     ward.take_in(rows([99]))
     assert "the study's last" in next(ward.folder.glob("rejected/*/why-rejected.txt")).read_text()

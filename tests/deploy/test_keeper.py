@@ -127,7 +127,7 @@ def test_a_ledger_that_is_restored_or_lost_by_itself_is_noticed_without_the_serv
         officer.back_up(ward.config, tmp_path / "new")
     (tmp_path / "new").replace(ledger)
     ward.pass_round(3, rows(range(25)))
-    assert ward.counts("released") == [10, 10, 5]
+    assert (ward.counts("released"), ward.counts("left out")) == ([10, 10, 5], [20])
 
 
 def test_a_restored_folder_is_noticed_against_the_library_and_resuming_is_accounted_for(ward, tmp_path):
@@ -217,12 +217,12 @@ def test_erasing_a_patient_reaches_the_store_a_running_fit_and_later_exports(war
     finally:
         worker._process.send_signal(signal.SIGCONT)
     assert ward.keeper.busy
-    assert officer.erase(ward.config, " P7", ward.clock) == officer.Erasure(2, False, 0)
-    assert officer.erase(ward.config, "p0", ward.clock) == officer.Erasure(1, True, 0)
+    assert officer.erase(ward.config, " P7", ward.clock) == officer.Erasure(2, (), 0)
+    assert officer.erase(ward.config, "p0", ward.clock) == officer.Erasure(1, (1,), 0)
     assert not holders(ward.folder / "records", hashed)
     ward.release(2)
     ward.pass_round(3, rows([7, 11]))
-    assert ward.counts("released") == [1, 8, 1]
+    assert (ward.counts("released"), ward.counts("left out")) == ([1, 8, 1], [])
     status = ward.status()
     assert (status["arrived"], status["deleted"], status["erased"]) == (13, 10, 3)
 
@@ -234,7 +234,9 @@ def test_a_closed_site_has_no_hash_or_record_and_never_releases_again(ward, tmp_
     secrets = ward.ask(lambda ledger: [*ledger.hashed(["p1", "p11"]), ledger.fact("key")])
     officer.back_up(ward.config, tmp_path / "backup")
     assert (run_here("sites.admin", "close", ward.folder), len(holders(ward.folder, *secrets))) == (2, 2)
-    assert run_here("sites.admin", "close", ward.folder, "--yes") == 0
+    assert (run_here("sites.admin", "close", ward.folder, "--yes"), len(ward.files())) == (2, 2)
+    assert "has not confirmed 1 of its releases" in capsys.readouterr().err
+    assert run_here("sites.admin", "close", ward.folder, "--yes", "--abandon") == 0
     assert (holders(ward.folder, *secrets), ward.files(), ward.tick()) == ([], [], False)
     assert (ward.status()["state"], ward.answer()) == ("closed", {"status": "halted"})
     ward.stop()

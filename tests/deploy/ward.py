@@ -8,11 +8,11 @@ from benchmarks.rig import SITE, STUDY, Hospital
 from dpvger import credentials, protocol
 from server.set_up import create_study
 from server.simulate.grid import LocalGrid
-from sites import officer
 from sites.config import load_config
 from sites.keeper import Keeper
 from sites.ledger import Ledger
 from sites.set_up import create_site
+from sites.status import status
 from sites.witness import Clock
 from tests.commands import wait_until
 
@@ -90,7 +90,7 @@ class Ward(Hospital):
         return [event.records for event in self.ask(Ledger.events) if event.kind == kind]
 
     def status(self):
-        return officer.status(self.config, self.clock)
+        return status(self.config, self.clock)
 
     def answer(self, kind=protocol.RELEASES, study=None, **fields):
         """The ClientApp's reply to one message."""

@@ -74,7 +74,10 @@ def streams_of(path: Path, part: str, names: tuple[str, ...]) -> Iterator[dict[s
     if part not in parts and "" not in parts:
         if path.is_dir():
             raise InputError(f"{path}: has no IDX file of {part} images. Give the images' file itself.")
-        raise InputError(f"{path}: holds neither `{part}_images` nor `images`. Save them under either name.")
+        raise InputError(
+            f"{path}: holds neither `{part}_images` nor `images`. Save them under either name; "
+            "or, if it is a zipped folder of images, unzip it."
+        )
     part = part if part in parts else ""
     with ExitStack() as stack:
         with limits.decoding(path, KIND):

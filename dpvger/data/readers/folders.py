@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from dpvger import stopping
+from dpvger.data.cells import read_labels
 from dpvger.data.readers import limits, pixels
 from dpvger.data.readers.chunks import Chunk, Request, nothing_but, other_parts
-from dpvger.data.readers.pictures import CORRUPT, Picture, Unusable, is_picture, open_picture
+from dpvger.data.readers.pictures import CORRUPT, SUFFIXES, Picture, Unusable, is_picture, open_picture
 from dpvger.data.schema import Schema
 from dpvger.errors import InputError
 
@@ -108,6 +109,15 @@ def _chunk(root: Path, files: list[Path], request: Request) -> Chunk:
         },
         labels_by_name=True,
     )
+
+
+def id_of_file(text: str, schema: Schema) -> str:
+    """The id of the image at this path, with or without its label's folder; else empty."""
+    file = Path(text.replace("\\", "/"))
+    if schema.image is None or file.suffix.lower() not in SUFFIXES:
+        return ""
+    labelled = len(file.parts) > 1 and read_labels(file.parts[:1], schema, by_name=True)[0] >= 0
+    return _id(file if labelled else "label" / file, Picture(np.zeros(0)), schema)
 
 
 def _id(file: Path, picture: Picture, schema: Schema) -> str:
