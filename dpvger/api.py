@@ -1,14 +1,12 @@
 """The method as plain functions, for programs. See docs/python.md."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from dpvger.data.reading import as_records
-from dpvger.data.records import NO_LABEL
+from dpvger.data.reading import as_records, warn_of_changes
 from dpvger.devices import pick_device
 from dpvger.errors import InputError, suggest
 from dpvger.files import Array
@@ -54,11 +52,12 @@ def fit_release(
             raise InputError(f"declared: {name!r} is not a label of the study. {suggest(name, study.labels)}")
     given = {"study": study, "site": site, "round": round, "labels": names, "budget": budget}
     plan = validated(Plan, {**given, "generator": generator, "seed": seed}, "fit_release")
-    batch = as_records(study.data, records, labels, patients).records
-    if unknown := int((batch.labels == NO_LABEL).sum()):
-        warnings.warn(f"{unknown} records are left out: their labels are not the study's.", stacklevel=2)
+    batch = as_records(study.data, records, labels, patients)
+    warn_of_changes(batch)
     published = None if public is None else as_records(study.data, *public).records
-    return parse_release(fit_batch(FitJob(plan, batch, published), pick_device(device)), "the new release")
+    return parse_release(
+        fit_batch(FitJob(plan, batch.records, published), pick_device(device)), "the new release"
+    )
 
 
 def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tuple[Array, Array]:
@@ -83,7 +82,10 @@ def train(
 
 
 def _pooled(releases: Iterable[Release]) -> Replay:
-    distinct = {release.sha256: release for release in releases}.values()
+    given = list(releases) if isinstance(releases, Iterable) else None
+    if given is None or not all(isinstance(each, Release) for each in given):
+        raise InputError("releases: should be a list of releases. Open a file with load_release.")
+    distinct = {release.sha256: release for release in given}.values()
     if not any(release.generators for release in distinct):
         raise InputError("releases: holds no generator. Fit or load at least one release.")
     pooled = Replay(max((release.header.study for release in distinct), key=lambda study: len(study.labels)))

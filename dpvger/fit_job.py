@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from dpvger.data.records import Records
 from dpvger.generators.settings import GeneratorSettings
 from dpvger.privacy.budget import Budget
+from dpvger.release import MAX_ROUND
 from dpvger.settings import Name, Settings, problem_at
 from dpvger.study import Study
 
@@ -20,7 +21,7 @@ class Plan(Settings):
 
     study: Study
     site: Name
-    round: int
+    round: int = Field(ge=1, le=MAX_ROUND)
     labels: tuple[str, ...]
     budget: Budget
     generator: GeneratorSettings

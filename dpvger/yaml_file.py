@@ -33,7 +33,9 @@ def load_settings(path: Path, kind: type[T], overrides: Sequence[str] = ()) -> T
     for override in overrides:
         place = _apply(tree, override)
         origins = {other: text for other, text in origins.items() if other[: len(place)] != place}
-        origins[place] = f"{path} with --set {override}"
+        # What the change had to create is blamed on it too, such as a budget that now lacks its delta.
+        made = [place[:size] for size in range(1, len(place)) if place[:size] not in origins]
+        origins |= dict.fromkeys([*made, place], f"{path} with --set {override}")
     return validated(kind, tree, str(path), origins)
 
 
@@ -124,7 +126,12 @@ def _apply(tree: dict[str, Any], override: str) -> Place:
         slot = _slot(node, part, override)
         child = node[slot] if isinstance(node, list) else node.get(slot)
         if not isinstance(child, dict | list):
-            node[slot] = {"kind": child} if child and part in ("encoder", "generator") else {}
+            if child and part not in ("encoder", "generator"):
+                raise InputError(
+                    f"--set {override}: {part} is {child!r:.40}, which has no parts. Write it out as a list "
+                    "or as keys, in the file or with an earlier --set."
+                )
+            node[slot] = {"kind": child} if child else {}
         node = node[slot]
         place.append(str(slot))
     slot = _slot(node, last, override)

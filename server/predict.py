@@ -25,7 +25,7 @@ def predict(
 
     model = load_model(run)
     if not model.private:
-        console.say("Warning: this model is NOT PRIVATE: its run seeded the noise with --reproducible.")
+        console.say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
     with console.working("Predicting"):
         rows, notes = write_predictions(model, source, out, keep or ())
     for note in notes:

@@ -62,6 +62,11 @@ def test_misuse_is_named(release):
         dpvger.train([release, dpvger.fit_release(other, *toy.images(5), toy.BUDGET, round=2)])
     with pytest.raises(InputError, match="no generator"):
         dpvger.train([])
+    for wrong in (release, ["north.safetensors"]):
+        with pytest.raises(InputError, match="list of releases"):
+            dpvger.train(wrong)
+    with pytest.raises(InputError, match="round"):
+        dpvger.fit_release(toy.STUDY, *toy.images(5), toy.BUDGET, round=0)
     with pytest.raises(InputError, match="declared"):
         dpvger.fit_release(toy.STUDY, *toy.images(5), toy.BUDGET, declared=["9"])
     with pytest.raises(InputError, match="patients"):

@@ -92,7 +92,15 @@ def test_set_reaches_nested_keys_and_sites_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", ["privacy.epsilon=-1", "privacy.epsilon", "sites.west.share=0.1", "colour=red"]
+    "change",
+    [
+        "privacy.epsilon=-1",
+        "privacy.epsilon",
+        "sites.west.share=0.1",
+        "colour=red",
+        "name.first=a",
+        "generator.steps=3",
+    ],
 )
 def test_a_bad_set_is_named(tmp_path, change):
     with pytest.raises(InputError, match=f"--set {change}"):

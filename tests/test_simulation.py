@@ -156,7 +156,7 @@ def test_a_folder_refuses_a_changed_scenario_changed_data_and_a_second_run(tmp_p
     assert simulate(path, out, "--set", "resources.cpus=2") == 0
     arrays = dict(np.load(tmp_path / "toy.npz"))
     np.savez(tmp_path / "toy.npz", **{**arrays, "train_images": arrays["train_images"] // 2})
-    assert "records" in refusal()
+    assert "other data" in refusal()
     assert releases(out) == before
 
 

@@ -13,7 +13,7 @@ from dpvger.data.encoders.choice import encoder_of
 from dpvger.data.encoders.settings import EncoderSettings
 from dpvger.data.reading import Reading, column_cause, notes_on, read_records, rows_in_words
 from dpvger.data.records import Records
-from dpvger.data.source import LABELS_HINT, Data, Source, find_source, has_test_part, study_of
+from dpvger.data.source import Data, Source, find_source, has_test_part, labels_hint, study_of
 from dpvger.devices import CPU
 from dpvger.errors import InputError
 from dpvger.study import Study
@@ -61,10 +61,12 @@ def check_files(settings: Path, files: Sequence[Path], overrides: Sequence[str] 
         with working(f"Reading {name}"):
             reading = read_records(source.path, study.data, part, () if files else extra)
         _show(name, reading, study)
-        empty += [] if len(reading.records) else [name]
+        if not len(reading.records):
+            problem = f"{name}: gives no usable record. Check the causes above."
+            empty.append(" ".join([problem, *labels_hint(reading.tally)]))
     show("These counts are exact, and so not private. Keep them at the site, and set no bound from them.")
     if empty:
-        raise InputError(f"{empty[0]}: gives no usable record. Check the causes above. {LABELS_HINT}")
+        raise InputError(empty[0])
     return data
 
 

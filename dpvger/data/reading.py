@@ -3,6 +3,7 @@
 A bad row is dropped or mended by itself, and counted. Only a fault of the whole file raises an error.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -200,6 +201,12 @@ def rows_in_words(count: int) -> str:
 def where(reading: Reading, cause: str) -> str:
     places = reading.places.get(cause, [])
     return ", ".join(places) + (", ..." if reading.tally[cause] > len(places) else "")
+
+
+def warn_of_changes(reading: Reading) -> None:
+    """For the Python API. The warning points at the program's own call."""
+    if notes := notes_on(reading, "records"):
+        warnings.warn("\n".join(notes), stacklevel=3)
 
 
 def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[str]:

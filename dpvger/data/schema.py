@@ -95,11 +95,15 @@ Conditions = dict[
 
 
 class Column(Settings):
-    """A number with public bounds, or a category with public values. `codes` are texts for numbers."""
+    """A number with public bounds, or a category with public values. `codes` are texts for numbers.
+
+    With `bins`, each of so many equal ranges of a number has an effect of its own.
+    """
 
     min: float | None = None
     max: float | None = None
     typical: float | None = None
+    bins: int | None = Field(default=None, ge=3, le=64)
     values: Groups | None = None
     other: bool = False
     missing: Texts = ()
@@ -110,6 +114,8 @@ class Column(Settings):
         if self.values is not None:
             if (self.min, self.max, self.typical) != (None, None, None):
                 raise ValueError("has both values and bounds. Keep `values`, or `min` and `max`.")
+            if self.bins:
+                raise problem_at("bins", "is for numbers. Remove it.")
             if not self.values:
                 raise problem_at("values", "is empty. List the categories, from public knowledge.")
             if self.codes:
@@ -199,5 +205,6 @@ class Schema(Settings):
             name: [*(column.categories or (column.min, column.max, column.typical))]
             for name, column in self.columns.items()
         }
+        columns |= {name: [*columns[name], each.bins] for name, each in self.columns.items() if each.bins}
         image = self.image and [self.image.height, self.image.width, self.image.channels]
         return {"columns": columns, "column order": list(columns), "image": image, "unit": self.unit}

@@ -1,5 +1,6 @@
 """A scenario's `data`: a schema, plus where the records are and how they are split."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,11 +15,10 @@ from dpvger.data.readers import arrays, folders, pixels
 from dpvger.data.readers.pictures import Unusable, is_picture, open_picture
 from dpvger.data.schema import Pattern, Schema
 from dpvger.errors import InputError, suggest
+from dpvger.set_up import beside
 from dpvger.settings import problem_at
 from dpvger.study import Study
 from dpvger.yaml_file import validated
-
-LABELS_HINT = "To name labels that a file holds as numbers, write labels: {normal: [0], ill: [1]}."
 
 
 class Data(Schema):
@@ -58,13 +58,19 @@ class Source:
 
 def find_source(given: str, settings: Path) -> Source:
     """A path, from the folder of the file `settings`; failing that, a named data set."""
-    path = settings.parent / Path(given).expanduser()
+    path = beside(settings, Path(given))
     if path.exists():
         return Source(given, path)
     if data_set := DATA_SETS.get(given):
         return Source(given, named.fetch(data_set), data_set.test_every)
     remedy = "Paths start from that file's folder." if path.suffix else suggest(given, DATA_SETS)
     raise InputError(f"{settings}: {given!r} is not a named data set, and {path} does not exist. {remedy}")
+
+
+def labels_hint(causes: Iterable[str]) -> list[str]:
+    """A remedy, if any of these causes is an unknown label."""
+    hint = "To name labels that a file holds as numbers, write labels: {normal: [0], ill: [1]}."
+    return [hint] if any("data.labels" in cause for cause in causes) else []
 
 
 def has_test_part(path: Path, schema: Schema) -> bool:
@@ -99,8 +105,8 @@ def _common_shape(path: Path, settings: Path) -> dict[str, int]:
                 continue
     if not shapes:
         raise InputError(
-            f"{path}: holds no image that can be read. Check the path; for a table, set `encoder: table` "
-            f"and `data.columns` in {settings}."
+            f"{path}: holds no PNG, JPEG or DICOM image that can be read. Check the path; for a table, set "
+            f"`encoder: table` and `data.columns` in {settings}."
         )
     height, width, channels = min(shapes)
     if len(shapes) > 1 or not 4 <= min(height, width) <= max(height, width) <= 1024:

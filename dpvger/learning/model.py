@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dpvger import files
 from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.reading import as_records
+from dpvger.data.reading import as_records, warn_of_changes
 from dpvger.devices import CPU, pick_device
 from dpvger.disk import read_limited, write_atomically
 from dpvger.errors import InputError
@@ -71,15 +71,22 @@ class Model:
 
     def predict(self, records: Any) -> Prediction:
         """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
-        return self.predict_values(as_records(self.study.data, records).records.values)
+        reading = as_records(self.study.data, records)
+        warn_of_changes(reading)
+        return self.predict_values(reading.records.values)
 
     def predict_values(self, values: Array) -> Prediction:
+        """A table's row with no value at all gets the labels' prevalence, not that of a typical row."""
         encoder, device = encoder_of(self.study), self.network.centre.device
         parts = [
             self.predict_vectors(encoder.encode(values[start : start + CHUNK_ROWS], device)).probabilities
             for start in range(0, max(len(values), 1), CHUNK_ROWS)
         ]
-        return Prediction(self.study.labels, np.concatenate(parts))
+        probabilities = np.concatenate(parts)
+        if self.study.data.columns:
+            counts = np.array([self.counts.get(label, 0) for label in self.study.labels])
+            probabilities[np.isnan(values).all(1)] = counts / counts.sum()
+        return Prediction(self.study.labels, probabilities)
 
     def predict_vectors(self, vectors: Tensor) -> Prediction:
         device = self.network.centre.device

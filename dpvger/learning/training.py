@@ -65,8 +65,7 @@ def train_network(
     vectors, _ = draw(math.ceil(2000 / sizes[-1]), random)
     network.centre = vectors.mean(0)
     network.scale = (vectors - network.centre).square().mean().sqrt().clamp(min=1e-6).view(1)
-    # Few inputs need large weights, which would take too many steps to reach.
-    rate = settings.learning_rate * math.sqrt(max(FEW_INPUTS / sizes[0], 1))
+    rate = settings.learning_rate * _haste(sizes)
     optimiser = torch.optim.Adam(network.parameters(), rate, fused=True)
     for step, (vectors, targets) in enumerate(_batches(draw, sizes[-1], settings, random)):
         optimiser.param_groups[0]["lr"] = rate * (1 - step / settings.steps)
@@ -74,6 +73,12 @@ def train_network(
         free_energy(network, vectors, targets, examples, random).backward()
         optimiser.step()
     return network
+
+
+def _haste(sizes: tuple[int, ...]) -> float:
+    """Few inputs, no hidden layer and many labels all call for large weights, which take long to reach."""
+    linear = 2 * math.sqrt(sizes[-1]) if len(sizes) == 2 else 1
+    return linear * math.sqrt(max(FEW_INPUTS / sizes[0], 1))
 
 
 def free_energy(

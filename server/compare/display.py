@@ -11,7 +11,7 @@ from server.compare.rivals import PRODUCT
 from server.figures import counted
 from server.results import Json
 from server.trials.output import BLUE, GREY, ORANGE, label_scores, save
-from server.trials.seeds import METRICS, written
+from server.trials.seeds import METRICS, caption, written
 
 _VERBS = {"wins": "win", "ties": "tie", "loses": "lose"}
 
@@ -84,7 +84,5 @@ def _plot(results: Json) -> Figure:
     kinds = {"this product": BLUE, "same budget": ORANGE, "no privacy, nothing deleted": GREY}
     marks = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in kinds.values()]
     figure.legend(marks, list(kinds), loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(
-        f"{results['name']}: {counted(len(results['seeds']), 'seed')}, 95% intervals", parse_math=False
-    )
+    figure.suptitle(f"{results['name']}: {caption(results)}", parse_math=False)
     return figure

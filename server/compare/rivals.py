@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
 
 from dpvger import stopping
 from dpvger.data.encoders.choice import encoder_of
+from dpvger.data.records import Records
 from dpvger.devices import CPU
 from dpvger.learning.metrics import scores
 from dpvger.learning.model import Prediction
@@ -25,6 +27,7 @@ from server.trials.product import replay_of, seen_labels
 PRODUCT = "dpvger"
 DISCRIMINANT = "Discriminant, same releases"
 POOLED = "All data pooled"
+TREES = "All data pooled, boosted trees"
 LEAST_EPOCHS = 4
 
 
@@ -60,6 +63,8 @@ def run_seed(
             if len(chosen := np.flatnonzero(rows & arrived & (records.labels == index)))
         }
         answers[name] = _without_privacy(scenario, stream, own, questions)
+    if study.data.columns:
+        answers[TREES] = _boosted_trees(study.labels, records.take(arrived & (homes >= 0)), test)
     return {name: scores(prediction, test.labels) for name, prediction in answers.items()}
 
 
@@ -76,6 +81,21 @@ def _without_privacy(
     return trainer.train(balanced([resampler(each) for each in own.values()]), counts).predict_vectors(
         questions
     )
+
+
+def _boosted_trees(labels: tuple[str, ...], records: Records, test: Records) -> Prediction:
+    """The other methods are linear on a table, and would hide what thresholds and interactions are worth."""
+    probabilities, present = np.zeros((len(test), len(labels))), np.unique(records.labels)
+    if len(present) < 2:
+        probabilities[:, present] = 1
+        return Prediction(labels, probabilities)
+    trees = HistGradientBoostingClassifier(
+        max_depth=3, l2_regularization=10, early_stopping=False, random_state=0
+    )
+    known = ~np.isnan(records.values).all(0)  # The trees refuse a column that is always missing.
+    values, questions = (np.where(known, each.values, 0) for each in (records, test))
+    probabilities[:, present] = trees.fit(values, records.labels).predict_proba(questions)
+    return Prediction(labels, probabilities)
 
 
 def sites_to_train_alone(stream: Stream, sites: int, most: int) -> list[int]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from dpvger.console import show, show_table
-from server.figures import counted
 from server.planner.drowning import drowned, totals_of
 from server.planner.variants import SWEEPS, dealt_again
 from server.results import Json
@@ -14,7 +13,7 @@ from server.simulate.scenario import Scenario
 from server.simulate.sources import Stream
 from server.trials.output import BLUE, ORANGE, label_scores, save
 from server.trials.product import final_scores
-from server.trials.seeds import METRICS, interval, intervals, written
+from server.trials.seeds import METRICS, caption, interval, intervals, written
 from server.trials.workers import Workers
 
 
@@ -68,7 +67,7 @@ def publish(results: Json, out: Path) -> None:
             ),
         )
         rows += [({"sweep": key, "value": f"{point['value']:g}"}, point) for point in points]
-    show(f"\nMeans of {counted(len(results['seeds']), 'seed')} with 95% intervals. Gains are row on row.")
+    show(f"\n{caption(results)}. Gains are row on row.")
     save(out / "plan", results, rows, _plot(results))
 
 
@@ -97,6 +96,5 @@ def _plot(results: Json) -> Figure:
         axes.set_xlabel(SWEEPS[key].title)
         label_scores(axes.yaxis, metric)
         axes.label_outer()
-    seeds = counted(len(results["seeds"]), "seed")
-    figure.suptitle(f"{results['name']}: {seeds}, 95% intervals", parse_math=False)
+    figure.suptitle(f"{results['name']}: {caption(results)}", parse_math=False)
     return figure

@@ -89,9 +89,9 @@ def _stored_rounds(path: Path, identity: Json) -> list[Json]:
     if version != FORMAT:
         raise InputError(f"{file}: has format {version}; this dpvger reads {FORMAT}. Upgrade dpvger.")
     if key := first_difference(identity, known):
+        other = "on other data" if key == "records" else f"of a scenario that differs in `{key}`"
         raise InputError(
-            f"{path}: holds a run of a scenario that differs in `{key}`. Undo the change to resume it, or "
-            "choose a new folder with --out."
+            f"{path}: holds a run {other}. Undo the change to resume it, or choose a new folder with --out."
         )
     return rounds
 

@@ -82,7 +82,10 @@ class _SimulatedHost:
     def turns(self) -> Iterator[int]:
         last = len(self._scenario.rounds)
         for round in range(min(len(self._run.rounds) + 1, last), last + 1):
-            with working(f"Round {round} of {last}: sites take in records and fit generators"):
+            doing = (
+                "sites take in records and fit generators" if round > len(self._run.rounds) else "checking"
+            )
+            with working(f"Round {round} of {last}: {doing}"):
                 self._consortium.pass_round(round)
             yield round
 

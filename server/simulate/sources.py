@@ -8,7 +8,7 @@ import numpy as np
 from dpvger.data.reading import Reading, notes_on, read_records, rows_in_words
 from dpvger.data.records import Records, joined
 from dpvger.data.schema import Schema
-from dpvger.data.source import LABELS_HINT, Source, find_source, has_test_part, study_of
+from dpvger.data.source import Source, find_source, has_test_part, labels_hint, study_of
 from dpvger.errors import InputError
 from dpvger.files import Array
 from dpvger.study import Study
@@ -41,17 +41,32 @@ def load_stream(scenario: Scenario, path: Path) -> Stream:
     for site, source in sources.items():
         loader.add(source, site)
     if data.test:
-        loader.add_test(find_source(data.test, path), None)
+        held_out = find_source(data.test, path)
+        same = any(held_out.path.samefile(source.path) for source in sources.values())
+        if same and not has_test_part(held_out.path, study.data):
+            raise InputError(
+                f"{path}: data.test: is the file that is learned from. Remove it, or name another."
+            )
+        loader.add_test(held_out, None)
     train, public = loader.joined(loader.train), loader.joined(loader.public).records
     test = loader.scored(loader.joined(loader.test), train.records, public)
     if not ((train.sites != NO_SITE) & (train.rounds > 0)).any():
         problem = f"{path}: no record reaches a site. Check the keys under `data`, `rounds` and `sites`."
-        raise InputError("\n".join([problem, *loader.notes, LABELS_HINT]))
+        raise InputError("\n".join([problem, *loader.notes, *labels_hint(loader.notes)]))
     if not len(test.records):
         problem = f"{path}: no record is left to test on. Raise `data.test_share`, or check `data.test`."
         raise InputError("\n".join([problem, *loader.notes]))
-    notes = tuple(loader.notes)
+    notes = (*loader.notes, *_unmatched(scenario, train))
     return Stream(study, train, test.records, test.sites, public if data.public_share else None, notes)
+
+
+def _unmatched(scenario: Scenario, train: Arrivals) -> list[str]:
+    column, found = scenario.data.site_column, set(np.unique(train.sites).tolist())
+    return [
+        f"Warning: the site {site.name} gets no row. List its spellings of {column} under its `values`."
+        for index, site in enumerate(scenario.sites)
+        if column and index not in found
+    ]
 
 
 def _sources(scenario: Scenario, path: Path) -> dict[int | None, Source]:

@@ -8,6 +8,7 @@ from server.figures import counted, decimal, exact, percent, ranges
 from server.results import Json
 
 MOST_SITES = 20
+NEAR_CHANCE = 0.56
 
 
 def show_results(results: Json, out: Path) -> None:
@@ -37,6 +38,10 @@ def show_results(results: Json, out: Path) -> None:
         f"\nFinal accuracy {percent(final['accuracy'])}, calibration error {decimal(final['ece'])}, "
         f"forgetting {percent(final['forgetting'])}."
     )
+    if final["auc"] is not None and final["auc"] < NEAR_CHANCE:
+        table = results["study"]["encoder"]["kind"] == "table"
+        hint = " If a number matters at both of its ends, give its column `bins`." if table else ""
+        show(f"Warning: the model is hardly better than chance. server.compare shows what is possible.{hint}")
     if results["private"]:
         show("The releases and the model are private; the scores and counts above are not.")
         if any(site["public_data"] for _, site in sites):

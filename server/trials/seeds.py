@@ -50,3 +50,8 @@ def written(metric: str, figure: Json, sign: str = "") -> str:
     scale, digits, unit = (100, 1, "%") if "accuracy" in metric else (1, 3, "")
     margin = "" if figure["margin"] is None else f" ± {figure['margin'] * scale:.{digits}f}"
     return f"{figure['mean'] * scale:{sign}.{digits}f}{margin}{unit}"
+
+
+def caption(results: Json) -> str:
+    seeds = len(results["seeds"])
+    return f"{seeds} seeds, 95% intervals" if seeds > 1 else "1 seed, so no intervals"

@@ -89,6 +89,15 @@ def test_every_split_follows_patients(tmp_path):
     assert (stream.test.values % 3 == 0).all()
 
 
+def test_the_training_file_is_no_test_file_and_a_site_with_no_row_is_named(tmp_path):
+    write(tmp_path, rows(30))
+    with pytest.raises(InputError, match="the file that is learned from"):
+        load(tmp_path, {"test": DATA["source"]})
+    stream = load(tmp_path, {"site_column": "where"}, sites=[{"name": "A"}, {"name": "typo"}])[1]
+    assert [note for note in stream.notes if "gets no row" in note] == [stream.notes[-1]]
+    assert "typo" in stream.notes[-1]
+
+
 def test_a_test_file_loses_the_patients_of_training(tmp_path):
     write(tmp_path, rows(30))
     write(tmp_path, [(1, 0, "9.0"), (2, 1, 77)], "b.csv", "x,y,who")

@@ -3,6 +3,7 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from PIL import Image
 
@@ -48,7 +49,8 @@ def test_a_row_per_input_row_with_its_ids(models, tmp_path, capsys):
     assert list(rows[0]) == ["who", "id", "prediction", "p_well", "p_@ill", "uncertainty"]
     assert [(row["id"], row["who"]) for row in rows] == [("'=1+1", "007"), ("2", "8"), ("3", "9"), ("4", "")]
     assert [row["prediction"] for row in rows[:3]] == ["'@ill", "well", ""]
-    assert float(rows[3]["p_well"]) + float(rows[3]["p_@ill"]) == pytest.approx(1)
+    assert (float(rows[3]["p_well"]), float(rows[3]["p_@ill"])) == pytest.approx((0.8, 0.2), abs=0.02)
+    assert predict(models / "table.safetensors", tmp_path / "a.csv") == rows
     assert "no prediction for 1 row: more cells than the header" in capsys.readouterr().err
 
 
@@ -60,6 +62,18 @@ def test_any_format_and_order_without_the_label(models, tmp_path, writer):
     expected = dpvger.load_model(models / "table.safetensors").predict(table).probabilities[:, 0]
     assert [row["visit"] for row in rows] == ["v1", "v2"]
     np.testing.assert_allclose([float(row["p_well"]) for row in rows], expected, atol=1e-6)
+
+
+def test_a_program_hears_of_unknown_values_and_an_arrow_table_is_read_by_name(models):
+    model, table = dpvger.load_model(models / "table.safetensors"), {"ward": ["a", "b"], "x": [9, 1]}
+    assert model.predict(pyarrow.table(table)).predictions.tolist() == ["@ill", "well"]
+    with pytest.warns(UserWarning, match="column ward: unknown value"):
+        model.predict([[9, "c"]])
+
+
+def test_one_colour_image_is_not_taken_for_many_grey_ones(models):
+    with pytest.raises(dpvger.InputError, match="a single image needs the first axis"):
+        dpvger.load_model(models / "images.safetensors").predict(np.zeros((8, 8, 3), np.uint8))
 
 
 def test_images(models, tmp_path, capsys):
@@ -82,6 +96,7 @@ def test_images(models, tmp_path, capsys):
     [
         ("table", "a.csv", "a.csv", "is the input"),
         ("table", ".", "a.csv", "is the input"),
+        ("table", "thin.csv", "a.csv", "holds no predictions"),
         ("table", "a.csv", ".", "may replace"),
         ("table", "a.csv", "results.json", "may replace"),
         ("table", "a.csv", "a.csv/out.csv", "cannot be written"),

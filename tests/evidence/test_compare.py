@@ -16,7 +16,7 @@ from server.compare.comparison import MASKED, PLAIN, verdict
 from server.compare.discriminant import discriminant
 from server.compare.display import publish
 from server.compare.fedavg import FedAvg, Knobs, Lesson, noise_multiplier
-from server.compare.rivals import DISCRIMINANT, POOLED, PRODUCT, run_seed, sites_to_train_alone
+from server.compare.rivals import DISCRIMINANT, POOLED, PRODUCT, TREES, run_seed, sites_to_train_alone
 from server.scoring import Scorer
 from server.simulate.arrivals import deal
 from server.simulate.simulation import simulate
@@ -142,6 +142,22 @@ def test_a_site_alone_knows_only_its_own_records(tmp_path):
     }
     assert [found[f"Site alone: site{n}"] for n in (1, 2, 3)] == pytest.approx([0.25, 0.75, 0.25], abs=0.02)
     assert found[POOLED] > 0.95
+
+
+@pytest.mark.parametrize(("keys", "low", "high"), [({}, 0.4, 0.6), ({"bins": 8}, 0.95, 1)])
+def test_trees_show_what_a_linear_model_misses_and_bins_recover_it(tmp_path, keys, low, high):
+    levels = np.random.default_rng(0).uniform(0, 8, 8000)
+    lines = [f"{level:.2f},{int(abs(level - 4) > 2)}\n" for level in levels]
+    (tmp_path / "a.csv").write_text("potassium,ill\n" + "".join(lines))
+    data = {
+        "source": "a.csv",
+        "label": "ill",
+        "labels": [0, 1],
+        "columns": {"potassium": {"min": 0, "max": 8, **keys}},
+    }
+    found = run_seed(*loaded(tmp_path, data=data, encoder="table", rounds=1, sites=1), {}, [])
+    assert low < found[PRODUCT]["auc"] <= high
+    assert found[TREES]["auc"] > 0.99
 
 
 def test_intervals_and_verdicts():

@@ -98,6 +98,20 @@ def test_a_server_with_no_release_yet(tmp_path):
     assert "no model" in page.text["summary"]
 
 
+def test_the_summary_counts_labels_that_are_never_right_or_never_tested(simulated, tmp_path):
+    folder, _, results, page = simulated
+    assert "never right" not in page.text["summary"]
+    assert "No such record" not in page.text["summary"]
+    labels = dict(list(results["final"]["labels"].items())[:3])
+    labels["0"] = {**labels["0"], "accuracy": 0.0}
+    worse = {**results, "final": {**results["final"], "labels": labels}}
+    summary = Page(write_report(tmp_path, worse, Library(folder / "run/releases", toy.STUDY, print))).text[
+        "summary"
+    ]
+    assert "On 1 label it is never right" in summary
+    assert "No such record has 1 of its labels" in summary
+
+
 def test_records_that_count_as_published_are_named_as_unprotected(simulated, tmp_path, capsys):
     assert "no protection" not in simulated[-1].text["summary"]
     gan = {"name": "a", "generator": {"kind": "dp-gan", "steps": 3, "warm_steps": 3}}

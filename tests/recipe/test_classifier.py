@@ -1,6 +1,8 @@
+import numpy as np
 import torch
 from torch.distributions import Normal, kl_divergence
 
+import dpvger
 from benchmarks.trials import SETTINGS, Trial
 from dpvger.devices import CPU
 from dpvger.learning.network import Layer
@@ -49,3 +51,13 @@ def test_the_default_recipe_reads_digits():
     trial = Trial(SETTINGS["mnist"], validation=True)
     trial.scenario = trial.scenario.model_copy(update={"classifier": ClassifierSettings(steps=100)})
     assert trial.run(seed=0)["accuracy"] > 0.96
+
+
+def test_a_table_with_many_labels_is_learned_in_the_default_steps():
+    random = np.random.default_rng(0)
+    means, labels = random.normal(size=(40, 10)), random.integers(40, size=20_000)
+    rows = means[labels] + random.normal(0, 0.5, (20_000, 10))
+    columns = {f"x{index}": {"min": -6, "max": 6} for index in range(10)}
+    study = dpvger.Study(name="many", encoder="table", data={"labels": range(40), "columns": columns})
+    release = dpvger.fit_release(study, rows, labels, dpvger.Budget(epsilon=20, delta=1e-6))
+    assert dpvger.train([release]).predict(rows).probabilities[np.arange(20_000), labels].mean() > 0.92

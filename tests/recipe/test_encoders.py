@@ -94,3 +94,15 @@ def test_a_table_is_clamped_and_centred_and_missing_cells_are_zero():
     expected = torch.tensor([[3, -1, -1, 2], [6, 2, -1, -1], [0, 0, 0, 0]]) / 3
     torch.testing.assert_close(vectors, expected)
     assert coder.decode(vectors[:2]).tolist() == [[70, 2], [80, 0]]
+
+
+def test_a_binned_number_is_shared_between_neighbouring_bins():
+    def study(**keys):
+        columns = {"x": {"min": 0, "max": 8, **keys}}
+        return Study(name="x", encoder="table", data={"labels": [0, 1], "columns": columns})
+
+    coder = encoder_of(study(bins=4))
+    vectors = coder.encode(np.float32([[-np.inf], [3.5], [8], [np.nan]]), CPU)
+    assert (4 * vectors).tolist() == [[3, -1, -1, -1], [-1, 2, 0, -1], [-1, -1, -1, 3], [0, 0, 0, 0]]
+    assert coder.decode(vectors[:3]).tolist() == [[1], [3], [7]]
+    assert len({study().digest, study(bins=4).digest, study(bins=5).digest}) == 3

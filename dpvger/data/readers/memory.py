@@ -96,6 +96,12 @@ def _named_columns(values: Any, request: Request) -> tuple[list[str], list[Any]]
     if hasattr(values, "items"):
         pairs = list(values.items())
         return [str(name) for name, _ in pairs], [column for _, column in pairs]
+    if titles := getattr(values, "column_names", None) or getattr(values, "columns", None):
+        found = [
+            values[title] for title in titles
+        ]  # Arrow and Polars, whose long ids must not become floats.
+        lists = [each.to_pylist() if hasattr(each, "to_pylist") else list(each) for each in found]
+        return [str(title) for title in titles], lists
     if fields := getattr(getattr(values, "dtype", None), "names", None):
         return list(fields), [values[name] for name in fields]
     if not len(values):

@@ -24,7 +24,7 @@ def layout(shape: tuple[int, ...], study: ImageShape | None, source: str) -> tup
     each = shape[1:]
     if study and each == (study.height * study.width * study.channels,):
         return study.height, study.width, study.channels, False
-    if len(each) == 2:
+    if len(each) == 2 and each[1] not in (1, 3):  # Else it is one image, whose last axis is its channels.
         found = (each[0], each[1], 1, False)
     elif len(each) == 3 and (each[2] in (1, 3) or (each[2] in (2, 4) and each[0] not in (1, 3))):
         found = (each[0], each[1], each[2], False)
