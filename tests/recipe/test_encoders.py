@@ -60,7 +60,7 @@ def test_gradients_tells_colours_of_equal_brightness_apart():
 @pytest.mark.parametrize(
     ("kind", "dimension", "expected"),
     [
-        ("gradients", 396, [1.004, 0.636, 1.042, 0.206, -0.599, -1.378]),
+        ("gradients", 275, [1.021, 0.864, 0.925, 0.421, -0.618, -1.385]),
         ("dct", 168, [0.083, -0.135, -0.017, -0.043, 0.036, -0.006]),
     ],
 )

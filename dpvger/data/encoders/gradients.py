@@ -14,14 +14,14 @@ from dpvger.data.encoders.posture import in_grey, resized, upright
 from dpvger.data.schema import ImageShape
 
 SIDE = 28
-CELLS = 6
+CELLS = 5
 DIRECTIONS = 8
 GREY_MAPS = DIRECTIONS + 3
 COLOUR_CELLS = 4
 GAMMA = 0.6
 TEXTURE = 0.2
 BRIGHTNESS = 0.2
-SHAPES, SCENES = 2048, 1024
+SHAPES, SCENES = 1024, 2048
 WHITENING = 0.35
 
 
