@@ -12,7 +12,6 @@ from dpvger import stopping
 from dpvger.data.reading import notes_on, read_records
 from dpvger.devices import pick_device
 from dpvger.disk import remove_partial_files
-from dpvger.errors import InputError
 from dpvger.learning.model import Model
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
@@ -159,10 +158,8 @@ def _scorer(config: Config) -> Scorer | None:
         return None
     path = config.file(config.settings.validation)
     reading = read_records(path, config.study.without_ids(), "test")
-    notes = notes_on(reading, str(path))
-    if not len(reading.records):
-        problem = f"{config.path}: validation: gives no usable record. Mend that file, or remove the key."
-        raise InputError("\n".join([problem, *notes]))
-    for note in notes:
+    for note in notes_on(reading, str(path)):
         log.warning("%s", note)
+    if not len(reading.records):  # No reason to stop: that would hold up a withdrawal too.
+        log.error("%s: gives no usable record, so no model is scored. Mend it, and restart.", path)
     return Scorer(config.study.study, reading.records)

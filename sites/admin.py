@@ -84,10 +84,12 @@ def erase(
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
     for round in done.released:
         show(f"One record of this id is in the release of round {round}. Only withdrawing that removes it.")
-    if done.halted:
+    if done.forgotten:
         show("The ledger may have lost releases, so it cannot tell whether one of them used this id.")
+    elif done.repeated:
+        show("This id was given before.")
     elif not done.records and not done.released:
-        show("NO MATCH: no stored or released record has this id. Check it against the exports' spelling.")
+        show("NO MATCH: no stored or released record has this id. If one should, check its spelling.")
     if done.unsearched:
         show(f"Not searched: {done.unsearched} waiting, rejected or damaged files, which expire as usual.")
 

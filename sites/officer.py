@@ -76,12 +76,13 @@ def held_records(config: Config) -> Records:
 
 @dataclass(frozen=True)
 class Erasure:
-    """`released` lists the rounds whose release used the id. A `halted` ledger may have forgotten some."""
+    """`released` lists the rounds whose release used the id; the ledger may have `forgotten` others."""
 
     records: int
     released: tuple[int, ...]
     unsearched: int
-    halted: bool = False
+    forgotten: bool = False
+    repeated: bool = False
 
 
 def erase(config: Config, identifier: str, clock: Clock) -> Erasure:
@@ -99,6 +100,7 @@ def erase(config: Config, identifier: str, clock: Clock) -> Erasure:
     round = config.calendar.moment(Witness(config.folder, clock).now()).ended + 1
     with _open_ledger(config) as ledger:
         hashes = ledger.hashed(spellings)
+        repeated = ledger.erased() >= set(hashes)
         ledger.bar(hashes)
         erased, unsearched = 0, len(rejected_in(config.folder / REJECTED))
         for parcel in store.parcels():
@@ -115,13 +117,14 @@ def erase(config: Config, identifier: str, clock: Clock) -> Erasure:
             ledger.log("erased", round, 0, "on request")
         unsearched += len(list((config.folder / INBOX).glob("*")))
         released = tuple(sorted(set(ledger.used_among(hashes).values())))
-        return Erasure(erased, released, unsearched, bool(ledger.fact("halted")))
+        forgotten = bool(ledger.fact("halted") or ledger.fact("resumed") or resumptions(config.folder))
+        return Erasure(erased, released, unsearched, forgotten, repeated)
 
 
 def undelivered(config: Config) -> list[int]:
     """The rounds whose release closing would strand."""
     with suppress(InputError), _open_ledger(config) as ledger:
-        return [] if ledger.fact("halted") else ledger.unconfirmed()
+        return ledger.unconfirmed()
     return []
 
 

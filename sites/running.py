@@ -6,6 +6,7 @@ import resource
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 
 from flwr.app import Context, Message, RecordDict
 
@@ -40,7 +41,7 @@ def run_site(config: Config, clock: Clock) -> None:
         logging_to_stderr("sites"),
         exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
         closing(Worker(settings.generator.kind)) as worker,
-        closing(Keeper(config, clock, worker, public)) as keeper,
+        closing(Keeper(_with_usable_device(config), clock, worker, public)) as keeper,
     ):
 
         def answer(message: Message) -> Message:
@@ -69,13 +70,21 @@ def _check_place(config: Config) -> None:
             f"{config.path}: folder: {folder} {cause}. To move a site, move all that its old folder holds; "
             "for a new site, create the folder."
         )
+
+
+def _with_usable_device(config: Config) -> Config:
+    """A new site is refused a GPU that is not there. One that may hold records must run to delete them."""
     if config.settings.device.startswith("cuda"):
         from dpvger.devices import pick_device
 
         try:
             pick_device(config.settings.device)
         except InputError as error:
-            raise InputError(f"{config.path}: {error}") from None
+            if not (config.folder / LEDGER).exists():
+                raise InputError(f"{config.path}: {error}") from None
+            log.error("%s: %s Until a restart, the site fits on the CPU.", config.path, error)
+            return replace(config, settings=config.settings.model_copy(update={"device": "cpu"}))
+    return config
 
 
 def _keep(keeper: Keeper, link: Link, poll: float) -> None:

@@ -64,11 +64,9 @@ def _check_target(source: Path, out: Path) -> None:
         raise InputError(f"{out}: is the input, which would be lost. Choose another --out.")
     if out.is_file():
         with out.open("rb") as file:
-            first = file.readline(1 << 20).strip()
-        if b"," in first.replace(b";", b",").replace(b"\t", b",") and not first.endswith(b"uncertainty"):
-            raise InputError(
-                f"{out}: is a table that holds no predictions. Delete it, or choose another --out."
-            )
+            first = file.readline(1 << 20)
+        if first and not first.rstrip().endswith(b"uncertainty"):
+            raise InputError(f"{out}: exists, and holds no predictions. Delete it, or choose another --out.")
 
 
 def _id_columns(schema: Schema, source: Path) -> list[str]:

@@ -41,7 +41,7 @@ def as_text(value: Any, decimal: str | None = None) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     text = "" if value is None else str(value)
-    if decimal == "," and isinstance(value, float | np.floating):
+    if decimal == "," and isinstance(value, float | np.floating | Decimal):
         text = text.replace(".", ",")
     return "" if text in ("nan", "NaN", "NaT", "<NA>") else text
 

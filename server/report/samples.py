@@ -82,7 +82,7 @@ def _strip(images: Array) -> str:
 def _histogram(name: str, column: Column, cells: dict[str, Array]) -> Chart:
     assert column.min is not None
     assert column.max is not None
-    edges = np.linspace(column.min, column.max, HISTOGRAM_BINS + 1)
+    edges = np.linspace(column.min, column.max, (column.bins or HISTOGRAM_BINS) + 1)
     lines = []
     for label, own in cells.items():
         shares = np.histogram(own.astype(float).clip(column.min, column.max), edges)[0] / len(own)

@@ -4,6 +4,7 @@ import io
 import re
 import unicodedata
 import zipfile
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
@@ -168,6 +169,14 @@ def test_rows_between_two_stray_quotes_are_counted(tmp_path):
     assert reading.places == {SKIPPED + header.SWALLOWED: ["line 3", "line 4"]}
 
 
+def test_stray_quotes_never_put_one_patients_cells_under_anothers_id(tmp_path):
+    keys = {"columns": {"age": {"min": 0, "max": 100}}}
+    text = 'patient,note,age,outcome\n1,"fell,20,home\n2,5ft 10",90,readmitted\n3,"a\nb, c",30,home\n'
+    reading = read(tmp_path, text, **keys)
+    assert (reading.records.ids.tolist(), reading.dropped) == (["3"], 1)
+    assert reading.places[SKIPPED + header.SWALLOWED] == ["line 3"]
+
+
 def test_an_empty_file_does_not_spoil_its_folder(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN, "utf-8")
     (tmp_path / "b.csv").touch()
@@ -183,8 +192,8 @@ def test_different_records_under_one_id_are_counted(tmp_path):
 
 def test_one_text_cell_does_not_change_how_the_numbers_beside_it_read():
     keys = {"columns": {"x": {"min": 0, "max": 10}}, "decimal": "comma", "patient": None}
-    values = as_records(schema(**keys), pd.DataFrame({"x": [1.234, "2,5"]})).records.values
-    np.testing.assert_allclose(values[:, 0], [1.234, 2.5])
+    values = as_records(schema(**keys), pd.DataFrame({"x": [1.234, "2,5", Decimal("1.250")]})).records.values
+    np.testing.assert_allclose(values[:, 0], [1.234, 2.5, 1.25])
 
 
 def test_signs_tell_columns_apart(tmp_path):

@@ -13,6 +13,8 @@ from dpvger.data.schema import Schema
 from dpvger.logs import logging_to_stderr
 from server.set_up import columns_of
 from sites import officer
+from sites.config import load_config
+from sites.running import _with_usable_device
 from tests.commands import run_here
 from tests.deploy.test_keeper import edit
 
@@ -48,6 +50,7 @@ def test_the_budget_of_a_lost_release_still_counts_after_the_budget_is_lowered(w
     assert (ward.status()["state"], ward.status()["epsilon"]) == ("halted", 1000)
     officer.resume(ward.config, ward.clock)
     assert ward.status()["epsilon"] == 2000
+    assert officer.erase(ward.config, "p3", ward.clock).forgotten
 
 
 @pytest.mark.parametrize("command", ["status", "erase", "backup"])
@@ -105,15 +108,30 @@ def test_an_images_path_stands_for_its_id(keys, path, expected):
     [
         ("folder: inbox", "has no ledger"),
         ("folder: ~nobody-here/x", "folder: "),
-        ("folder: .\ndevice: cuda:99", "no such GPU"),
     ],
 )
-def test_a_client_does_not_start_in_a_second_folder_or_without_its_gpu(ward, capsys, new, words):
+def test_a_client_does_not_start_in_a_second_folder(ward, capsys, new, words):
     ward.tick()
     ward.stop()
     edit(ward.config.path, "folder: .", new)
     assert run_here("sites.client", ward.config.path) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_missing_gpu_stops_a_new_site_but_not_one_that_may_hold_records(ward, caplog):
+    edit(ward.config.path, "folder: .", "folder: .\ndevice: cuda:99")
+    config = load_config(ward.config.path)
+    with pytest.raises(InputError, match="no such GPU"):
+        _with_usable_device(config)
+    ward.tick()
+    assert _with_usable_device(config).settings.device == "cpu"
+    assert "fits on the CPU" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["/data/p7/a.png", "2027/ill/p7/a.png"])
+def test_a_path_that_could_name_another_patient_is_refused(path):
+    with pytest.raises(InputError, match="starts too high"):
+        id_of_file(path, Schema(labels=["well", "ill"], image={"height": 8, "width": 8}, patient="folder"))
 
 
 def test_a_backup_does_not_go_where_it_would_be_deleted(ward):

@@ -131,8 +131,9 @@ def split_rows(lines: Iterable[Line], delimiter: str, width: int = 0, below: int
         if taken and (cells is None or (suspect and not _about(cells, width))):
             returned.extendleft(reversed(taken))
             cells = [cell.strip('" ') for cell in text.rstrip("\n").split(delimiter)]
-        elif cells and suspect:
-            cells = Spanning(cells, [at for at, line in taken if line and line.count(delimiter) + 1 == width])
+        elif cells and suspect and text.count(delimiter) + 1 >= width:
+            swallowed = [at for at, line in taken if line and line.count(delimiter) + 1 >= width]
+            cells = Spanning(cells, swallowed) if swallowed else cells
         yield number, cells or _parsed([text.rstrip("\n")], delimiter, strict=False)
 
 

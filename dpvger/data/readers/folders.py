@@ -116,8 +116,10 @@ def id_of_file(text: str, schema: Schema) -> str:
     file = Path(text.replace("\\", "/"))
     if schema.image is None or file.suffix.lower() not in SUFFIXES:
         return ""
-    labelled = len(file.parts) > 1 and read_labels(file.parts[:1], schema, by_name=True)[0] >= 0
-    return _id(file if labelled else "label" / file, Picture(np.zeros(0)), schema)
+    labelled = read_labels(file.parts[:-1], schema, by_name=True) >= 0
+    if file.is_absolute() or (labelled.any() and not labelled[0]):
+        raise InputError("The id is a path that starts too high. Give it from the label's folder down.")
+    return _id(file if labelled.any() else "label" / file, Picture(np.zeros(0)), schema)
 
 
 def _id(file: Path, picture: Picture, schema: Schema) -> str:

@@ -20,6 +20,7 @@ TOO_FEW_CELLS = "fewer cells than the header; the last ones were read as missing
 EXTRA_CELL = "an empty cell more than the header has; the columns may have shifted"
 SHIFTED_ID = "not as many cells as the header, so the id's cell is uncertain; make the two agree"
 SWALLOWED = "a line inside a quoted cell that looks like a row; check for a stray quote above it"
+MIXED = "a quoted cell ends on what looks like another row, so later cells may be another patient's"
 EMPTY = "a row of empty cells"
 TOO_LONG = "the line is too long"
 
@@ -28,7 +29,7 @@ Row = tuple[int, list[str] | None]
 
 
 class Spanning(list[str]):
-    """The cells of a row of several lines. `swallowed` numbers the lines that could be rows of their own."""
+    """A row of several lines that could be rows of their own. `swallowed` numbers those after the first."""
 
     def __init__(self, cells: list[str], swallowed: list[int]) -> None:
         super().__init__(cells)
@@ -114,11 +115,12 @@ def chunks_below(
             # Only predictions must line up with their input.
             empty += [f"{word} {line}"] if len(cells) > 1 and not request.labelled else []
             continue
-        if isinstance(cells, Spanning):
-            swallowed += [f"{word} {each}" for each in cells.swallowed]
         if cells is not None and len(cells) == width - 1 and absent_label is not None:
             cells.insert(absent_label, "")
         fault = "" if ragged else _fault(cells, width, len(header.names), id_may_shift)
+        if isinstance(cells, Spanning):
+            swallowed += [f"{word} {each}" for each in cells.swallowed]
+            fault = MIXED if "\n" in "".join(cells[: max(positions.values())]) else fault
         found.append(
             (line, fault, pick(cells if cells and len(cells) >= width else [*(cells or ()), *blank]))
         )
@@ -154,6 +156,6 @@ def _chunk(found: list[tuple[int, str, tuple[str, ...]]], names: list[str], word
         len(found),
         lambda row: f"{word} {lines[row]}",
         {name: [row[2][index] for row in found] for index, name in enumerate(names)},
-        faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID)},
+        faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID, MIXED)},
         remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL)},
     )
