@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpvger.data.reading import as_records, warn_of_changes
+from dpvger.data.notes import warn_of_changes
+from dpvger.data.reading import as_records
 from dpvger.devices import pick_device
 from dpvger.errors import InputError, suggest
 from dpvger.files import Array

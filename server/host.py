@@ -9,7 +9,8 @@ from flwr.app import Context, RecordDict
 from flwr.serverapp import Grid
 
 from dpvger import stopping
-from dpvger.data.reading import notes_on, read_records
+from dpvger.data.notes import notes_on
+from dpvger.data.reading import read_records
 from dpvger.devices import pick_device
 from dpvger.disk import remove_partial_files
 from dpvger.learning.model import Model

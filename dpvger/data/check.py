@@ -11,7 +11,8 @@ from dpvger.console import show, show_table, working
 from dpvger.data import cells
 from dpvger.data.encoders.choice import encoder_of
 from dpvger.data.encoders.settings import EncoderSettings
-from dpvger.data.reading import Reading, column_cause, notes_on, read_records, rows_in_words
+from dpvger.data.notes import notes_on, rows_in_words
+from dpvger.data.reading import Reading, column_cause, read_records
 from dpvger.data.records import Records
 from dpvger.data.source import Data, Source, find_source, has_test_part, labels_hint, study_of
 from dpvger.devices import CPU

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from dpvger.data.notes import notes_on
 from dpvger.data.readers import arrays, folders
-from dpvger.data.reading import Reading, notes_on, read_unlabelled
+from dpvger.data.reading import Reading, read_unlabelled
 from dpvger.data.schema import Schema
 from dpvger.data.spelling import name_key
 from dpvger.disk import write_atomically

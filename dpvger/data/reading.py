@@ -3,7 +3,6 @@
 A bad row is dropped or mended by itself, and counted. Only a fault of the whole file raises an error.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ import numpy as np
 from dpvger import stopping
 from dpvger.data import cells
 from dpvger.data.readers import arrays, folders, limits
-from dpvger.data.readers.chunks import OTHER_PART, Chunk, Request
+from dpvger.data.readers.chunks import Chunk, Request
 from dpvger.data.readers.memory import read_memory
 from dpvger.data.readers.tables import read_table
 from dpvger.data.records import NO_LABEL, Records, joined
@@ -192,35 +191,3 @@ class _Rows:
 def column_cause(name: str, remark: str) -> str:
     """The tally's key for one of `cells.REMARKS` in a column."""
     return f"column {name}: {remark}"
-
-
-def rows_in_words(count: int) -> str:
-    return f"{count:,} {'row' if count == 1 else 'rows'}"
-
-
-def where(reading: Reading, cause: str) -> str:
-    places = reading.places.get(cause, [])
-    return ", ".join(places) + (", ..." if reading.tally[cause] > len(places) else "")
-
-
-def warn_of_changes(reading: Reading) -> None:
-    """For the Python API. The warning points at the program's own call."""
-    if notes := notes_on(reading, "records"):
-        warnings.warn("\n".join(notes), stacklevel=3)
-
-
-def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[str]:
-    """For the screen, a line per cause. Missing cells and a source's other parts are no news there."""
-    notes = []
-    for cause, count in sorted(reading.tally.items(), key=lambda item: not item[0].startswith(DROPPED)):
-        if cause in (SKIPPED + OTHER_PART.format(part) for part in ("val", "test")):
-            continue
-        if cause.startswith(SKIPPED):
-            notes.append(
-                f"{source}: skipped {count:,}: {cause.removeprefix(SKIPPED)} ({where(reading, cause)})"
-            )
-        elif not cause.endswith(f": {cells.MISSING}"):
-            verb = f"{dropped} " if cause.startswith(DROPPED) else ""
-            text = cause.removeprefix(DROPPED)
-            notes.append(f"{source}: {verb}{rows_in_words(count)}: {text} ({where(reading, cause)})")
-    return notes

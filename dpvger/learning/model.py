@@ -14,7 +14,8 @@ from torch import Tensor
 
 from dpvger import files
 from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.reading import as_records, warn_of_changes
+from dpvger.data.notes import warn_of_changes
+from dpvger.data.reading import as_records
 from dpvger.devices import CPU, pick_device
 from dpvger.disk import read_limited, write_atomically
 from dpvger.errors import InputError

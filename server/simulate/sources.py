@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dpvger.data.reading import Reading, notes_on, read_records, rows_in_words
+from dpvger.data.notes import notes_on, rows_in_words
+from dpvger.data.reading import Reading, read_records
 from dpvger.data.records import Records, joined
 from dpvger.data.schema import Schema
 from dpvger.data.source import Source, find_source, has_test_part, labels_hint, study_of
