@@ -53,6 +53,7 @@ def _trial(name: str) -> Trial:
 
 def _score(name: str, runs: int) -> float:
     gradients._constants.cache_clear()
+    runs *= 6 if name in EXTRA else 1  # There a single run varies by 2 points.
     return mean(_trial(name).run(seed)[{**SETTINGS, **EXTRA}[name].figure] for seed in range(runs))
 
 

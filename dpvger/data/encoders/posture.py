@@ -24,8 +24,9 @@ def in_grey(images: Tensor) -> Tensor:
 
 def upright(images: Tensor) -> Tensor:
     """Centres the brightness, removes the slant of a tall figure, and enlarges a small one."""
-    powers, places = (constant.to(images) for constant in _frame(*images.shape[2:]))
-    sums = torch.addmm(1e-6 * powers.sum(1), in_grey(images).flatten(1), powers.T)
+    powers, places = (constant.to(images.device) for constant in _frame(*images.shape[2:]))
+    # In float32 a small figure's spread would be left to rounding, which differs with its place in a chunk.
+    sums = torch.addmm(1e-6 * powers.sum(1), in_grey(images).flatten(1).double(), powers.T)
     x, y, xx, yy, xy = (sums[:, 1:] / sums[:, :1]).T
     xx, yy, xy = xx - x * x, yy - y * y + 1e-3, xy - x * y
     # A wide figure's slant is its shape, not its posture.
@@ -33,7 +34,7 @@ def upright(images: Tensor) -> Tensor:
     xx = (xx - 2 * slant * xy + slant * slant * yy).clamp(min=1e-3)
     width = (xx.sqrt() / WIDTH).clamp(0.3, 1) ** ENLARGEMENT
     height = (yy.sqrt() / HEIGHT).clamp(0.3, 1) ** ENLARGEMENT
-    grid = torch.stack([width, slant * height, x, height, y], 1) @ places
+    grid = torch.stack([width, slant * height, x, height, y], 1).float() @ places
     return functional.grid_sample(
         images, grid.view(-1, *images.shape[2:], 2), padding_mode="border", align_corners=False
     )
@@ -47,4 +48,4 @@ def _frame(height: int, width: int) -> tuple[Tensor, Tensor]:
     one, zero = torch.ones_like(x), torch.zeros_like(x)
     moves = [(x, zero), (y, zero), (one, zero), (zero, y), (zero, one)]
     powers = torch.stack([one, x, y, x * x, y * y, x * y])
-    return powers, torch.stack([torch.stack(move, 1).flatten() for move in moves])
+    return powers.double(), torch.stack([torch.stack(move, 1).flatten() for move in moves])
