@@ -212,7 +212,7 @@ def test_a_scenario_that_cannot_work_is_refused(tmp_path, data, changes, message
     [
         ("stroke_trial", "stroke_trial", 9056, 2264),
         ("diabetes", "diabetes", 79758, 13796),
-        ("heart_disease", "heart_disease/va", 749, 171),
+        ("heart_disease", "heart_disease/va", 714, 206),
         ("pneumonia", "pneumoniamnist", 4708, 624),
         ("fashion_mnist", "fashion_mnist", 60000, 10000),
     ],
