@@ -2,6 +2,9 @@
 
 Those processes inherit a random mark in their environment. A small watcher waits for our end of a pipe to
 close, then kills, by process id, whatever carries the mark.
+
+Janitors nest, as a server's does in a federation's. A process then carries both marks, and the outer janitor
+spares the inner watcher, which has its own folder to remove and ends by itself.
 """
 
 import os
@@ -17,29 +20,33 @@ from pathlib import Path
 
 import psutil
 
-MARK = "DPVGER_STARTED_BY"
-
 
 @contextmanager
 def janitor() -> Iterator[tuple[Path, dict[str, str]]]:
     """Yields a private scratch folder, and the environment to add to each process that is to be ended."""
-    mark = secrets.token_hex(16)
+    mark = f"DPVGER_STARTED_BY_{secrets.token_hex(16)}"
     # Ray puts sockets here, and their paths are limited to about 100 bytes.
     scratch = tempfile.mkdtemp(prefix="dpvger-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None)
     command = [sys.executable, "-P", __file__, mark, scratch]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
         # A process that sets its title overwrites its environment, and so the mark, unless told not to.
-        yield Path(scratch), {MARK: mark, "SPT_NOENV": "1"}
+        yield Path(scratch), {mark: "1", "SPT_NOENV": "1"}
 
 
 def _marked(mark: str) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.uids().real == os.getuid() and process.environ().get(MARK) == mark:
+            if process.uids().real == os.getuid() and mark in process.environ():
                 found += [process, *process.children(recursive=True)]
-    return found
+    return [process for process in found if not _is_watcher(process)]
+
+
+def _is_watcher(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.cmdline()[1:3] == ["-P", __file__]
+    return False
 
 
 def _watch(mark: str, scratch: str) -> None:

@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.rig import ROOT, wait
+from server.janitor import janitor
+
+OWNER = """
+import os, subprocess, sys, time
+from server.janitor import janitor
+
+with janitor() as (scratch, mark):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], env=os.environ | mark)
+    print(child.pid, scratch, flush=True)
+    time.sleep(120)
+"""
+
+
+def running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("owner_dies_first", [False, True])
+def test_a_janitor_inside_another_leaves_no_process_or_folder(owner_dies_first):
+    with janitor() as (_, mark):
+        owner = subprocess.Popen(
+            [sys.executable, "-c", OWNER], cwd=ROOT, env=os.environ | mark, stdout=subprocess.PIPE, text=True
+        )
+        with owner.stdout:
+            pid, scratch = owner.stdout.readline().strip().split(" ", 1)
+        child = psutil.Process(int(pid))
+        (watcher,) = set(psutil.Process(owner.pid).children()) - {child}
+        watcher.suspend()  # The outer janitor gets there first.
+        if owner_dies_first:
+            owner.kill()
+            owner.wait()
+    owner.wait()
+    outlived = running(child)
+    with suppress(psutil.NoSuchProcess):
+        watcher.resume()
+    assert not outlived
+    wait(lambda: not Path(scratch).exists(), "the inner janitor", 30)
