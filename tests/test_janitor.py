@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.rig import ROOT, wait
 from server.janitor import janitor
+from tests.commands import ROOT, alive, wait_until
 
 OWNER = """
 import os, subprocess, sys, time
@@ -19,12 +19,6 @@ with janitor() as (scratch, mark):
     print(child.pid, scratch, flush=True)
     time.sleep(120)
 """
-
-
-def running(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize("owner_dies_first", [False, True])
@@ -42,8 +36,8 @@ def test_a_janitor_inside_another_leaves_no_process_or_folder(owner_dies_first):
             owner.kill()
             owner.wait()
     owner.wait()
-    outlived = running(child)
+    outlived = alive([child])
     with suppress(psutil.NoSuchProcess):
         watcher.resume()
     assert not outlived
-    wait(lambda: not Path(scratch).exists(), "the inner janitor", 30)
+    wait_until(lambda: not Path(scratch).exists(), 30)
