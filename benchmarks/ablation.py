@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.trials import SETTINGS, Setting, Trial
-from dpvger import console
-from dpvger.data.encoders import gradients, images
+from dpvger.base import console
+from dpvger.encoders import gradients, images
 from dpvger.generators.gaussian import denoising, pooling, recipe
 from dpvger.generators.gaussian.recipe import Shares
 from dpvger.learning import training

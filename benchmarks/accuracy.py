@@ -6,7 +6,7 @@ python -m benchmarks.accuracy [--runs 5] [--only SETTING]... [--validation]
 from statistics import mean
 
 from benchmarks.trials import SETTINGS, Trial
-from dpvger import console
+from dpvger.base import console
 from dpvger.errors import InputError, suggest
 
 

@@ -2,12 +2,12 @@
 
 from itertools import product
 
-from dpvger import console
-from dpvger.learning.baselines import Lesson, joint
-from dpvger.learning.rehearsal import Rehearsal
+from dpvger.base import console
 from dpvger.learning.settings import ClassifierSettings
+from dpvger.paper.baselines import Lesson, joint
 from dpvger.paper.curves import CURVES
 from dpvger.paper.experiment import mnist_study, public_rows, split_mnist
+from dpvger.paper.rehearsal import Rehearsal
 
 GRID = [
     *product([400], [1, 100], [0, 1.5, 2, 3]),

@@ -14,10 +14,10 @@ from opacus import GradSampleModule
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger import console
-from dpvger.devices import CPU
+from dpvger.base import console
+from dpvger.base.devices import CPU
 from dpvger.generators.dp_gan import standard
-from dpvger.generators.dp_gan.critic import Batch
+from dpvger.generators.dp_gan.critic import CriticBatch
 from dpvger.generators.dp_gan.groups import Groups
 from dpvger.generators.dp_gan.network import SLOPE
 from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
@@ -30,7 +30,7 @@ BATCH = 256
 PENALTY = 10.0
 ROUNDS = 5
 
-Sum = Callable[[Batch], Tensor]
+Sum = Callable[[CriticBatch], Tensor]
 
 
 def flat(parts: "tuple[Tensor, ...] | list[Tensor]") -> Tensor:
@@ -42,7 +42,7 @@ def score(weights: tuple[Tensor, ...], vectors: Tensor) -> Tensor:
     return (functional.leaky_relu(vectors @ first.T + bias, SLOPE) @ last.T).sum()
 
 
-def paired(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+def paired(batch: CriticBatch) -> tuple[Tensor, Tensor, Tensor]:
     fake = batch.fakes[(batch.coins[:, 0] * len(batch.fakes)).long()]
     return batch.real, fake, torch.lerp(batch.real, fake, batch.coins[:, 1:])
 
@@ -57,7 +57,7 @@ def with_penalty(random: torch.Generator) -> tuple[dict[str, Sum], dict[str, Sum
     critic, groups = WassersteinCritic(SIZES, PENALTY, random), Groups.single(3, 1.0, CPU)
     weights = (*critic.matrices, *critic.biases)
 
-    def by_autograd(batch: Batch) -> Tensor:
+    def by_autograd(batch: CriticBatch) -> Tensor:
         own = tuple(each.detach().requires_grad_() for each in weights)
         real, fake, mix = paired(batch)
         (slope,) = torch.autograd.grad(score(own, mix.requires_grad_()), mix, create_graph=True)
@@ -68,7 +68,7 @@ def with_penalty(random: torch.Generator) -> tuple[dict[str, Sum], dict[str, Sum
         slope = torch.func.grad(score, argnums=1)(own, mix)
         return score(own, fake) - score(own, real) + PENALTY * (slope.norm() - 1).square()
 
-    def by_vmap(batch: Batch) -> Tensor:
+    def by_vmap(batch: CriticBatch) -> Tensor:
         return clipped_sum(
             torch.func.vmap(torch.func.grad(loss_of_one), (None, 0, 0, 0))(weights, *paired(batch))
         )
@@ -82,7 +82,7 @@ def with_standard_loss(random: torch.Generator) -> tuple[dict[str, Sum], dict[st
     hooked = GradSampleModule(standard.dense(SIZES), loss_reduction="sum")
     torch.nn.utils.vector_to_parameters(critic.weights, hooked.parameters())
 
-    def by_hooks(batch: Batch) -> Tensor:
+    def by_hooks(batch: CriticBatch) -> Tensor:
         total = torch.zeros_like(critic.weights)
         for vectors, sign in (batch.real, 1), (batch.fakes, -1):
             functional.softplus(-sign * hooked(vectors)).sum().backward()
@@ -97,7 +97,7 @@ def with_standard_loss(random: torch.Generator) -> tuple[dict[str, Sum], dict[st
     return {"autograd": lambda batch: critic.gradient(batch, None)}, private
 
 
-def step_of(total: Sum, batch: Batch, noisy: bool) -> Callable[[], None]:
+def step_of(total: Sum, batch: CriticBatch, noisy: bool) -> Callable[[], None]:
     """A whole step: the sum, noise if any, and Adam's update."""
     curator = Curator(Randomness.secret())
     mechanism = Mechanism(name="critic", sensitivity=1, noise_multiplier=1, steps=10**9)
@@ -131,7 +131,7 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Full backward hook")
     random = torch.Generator().manual_seed(0)
-    batch = Batch(*(torch.rand(BATCH, width, generator=random) for width in (SIZES[0], SIZES[0], 2)))
+    batch = CriticBatch(*(torch.rand(BATCH, width, generator=random) for width in (SIZES[0], SIZES[0], 2)))
     steps = {}
     for loss, (plain, private) in ("penalty", with_penalty(random)), ("standard", with_standard_loss(random)):
         for group in plain, private:

@@ -20,7 +20,7 @@ import psutil
 from benchmarks.rig import Rig, rows, wait
 from dpvger.learning.model import load_model
 from dpvger.release import load_release
-from sites.ledger import Ledger
+from sites.core.ledger import Ledger
 
 NEW_PATIENTS = 40
 EVENTS = ("exports dropped", "intake closed", "round ended")

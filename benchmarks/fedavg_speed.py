@@ -15,18 +15,18 @@ from pathlib import Path
 
 import torch
 
-from dpvger import console
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.devices import CPU
+from dpvger.base import console
+from dpvger.base.devices import CPU
+from dpvger.encoders.choice import encoder_of
 from dpvger.learning.metrics import scores
 from dpvger.learning.training import hidden_of, train_model
 from server.compare.fedavg import FedAvg, Knobs, lessons_of
 from server.compare.tuning import Search, split_of, validation_rows
-from server.scoring import Scorer
-from server.simulate.scenario import Scenario, find_scenario, load_scenario
+from server.core.scoring import Scorer
+from server.scenarios.batches import batches_of
+from server.scenarios.scenario import Scenario, find_scenario, load_scenario
+from server.scenarios.sources import Stream, load_stream
 from server.simulate.simulation import simulate
-from server.simulate.sources import Stream, load_stream
-from server.trials.batches import batches_of
 from server.trials.product import replay_of
 
 TARGET = 2

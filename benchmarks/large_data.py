@@ -15,7 +15,7 @@ import pandas as pd
 import yaml
 
 from benchmarks.measure import measure
-from dpvger import console
+from dpvger.base import console
 from dpvger.data.catalogue import DATA_SETS
 from dpvger.data.named import fetch
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 from dpvger.paper.curves import CURVES
 from dpvger.paper.run import run_paper, show_runs
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.real_data import HEADER, study_row
-from dpvger import console
-from dpvger.data.encoders.pretrained import Pretrained
+from dpvger.base import console
+from dpvger.encoders.pretrained import Pretrained
 
 
 def remembering():

@@ -14,15 +14,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dpvger import console
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.devices import CPU
+from dpvger.base import console
+from dpvger.base.devices import CPU
+from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError, suggest
 from dpvger.learning.metrics import scores
 from dpvger.learning.model import Prediction
-from server.simulate.scenario import find_scenario, load_scenario
+from server.scenarios.scenario import find_scenario, load_scenario
+from server.scenarios.sources import Stream, load_stream
 from server.simulate.simulation import simulate
-from server.simulate.sources import Stream, load_stream
 
 HEADER = ["Study", "Score", "Mean", "Range", "Calibration error", "No privacy", "Target", ""]
 STUDIES = {

@@ -18,15 +18,15 @@ from pathlib import Path
 
 import psutil
 
-from dpvger.disk import write_atomically
+from dpvger.base.disk import write_atomically
 from dpvger.errors import InputError
-from server import config as server_config
-from server import upkeep
-from server.janitor import janitor
-from server.set_up import create_server, create_study
-from sites import config as site_config
-from sites.ledger import Ledger
-from sites.set_up import create_site
+from server.operate import upkeep
+from server.operate.new_server import create_server, create_study
+from server.service import config as server_config
+from server.service.janitor import janitor
+from sites.core.ledger import Ledger
+from sites.operate.new_site import create_site
+from sites.service import config as site_config
 
 ROOT = Path(__file__).parents[1]
 STUDY = {

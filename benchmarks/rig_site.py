@@ -8,11 +8,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from dpvger import stopping
-from sites.config import load_config
-from sites.link import Fleet
-from sites.running import run_site
-from sites.witness import Clock
+from dpvger.base import stopping
+from sites.service.client_process import run_site
+from sites.service.config import load_config
+from sites.service.link import Fleet
+from sites.service.watermarks import Clock
 
 
 class Dial:

@@ -17,12 +17,12 @@ from unittest import mock
 import typer
 
 from benchmarks.measure import measure
-from dpvger import console
-from dpvger.timetable import Moment
+from dpvger.base import console
+from dpvger.studies.timetable import Moment
+from server.scenarios.scenario import Scenario, find_scenario, load_scenario
+from server.scenarios.sources import Stream, load_stream
 from server.simulate import simulation
 from server.simulate.consortium import Consortium
-from server.simulate.scenario import Scenario, find_scenario, load_scenario
-from server.simulate.sources import Stream, load_stream
 
 
 def mnist(*changes: str) -> tuple[Scenario, Stream]:

@@ -10,9 +10,9 @@ import torch
 from skimage.feature import hog
 
 from benchmarks.trials import SETTINGS, Trial
-from dpvger import console
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.devices import CPU
+from dpvger.base import console
+from dpvger.base.devices import CPU
+from dpvger.encoders.choice import encoder_of
 from dpvger.generators import gaussian
 from dpvger.generators.kinds import Task
 from dpvger.privacy.curator import Curator

@@ -11,10 +11,10 @@ from statistics import mean
 
 import dpvger
 from benchmarks.measure import measure
-from dpvger import console
-from server.scoring import Scorer
-from server.simulate.scenario import find_scenario, load_scenario
-from server.simulate.sources import load_stream
+from dpvger.base import console
+from server.core.scoring import Scorer
+from server.scenarios.scenario import find_scenario, load_scenario
+from server.scenarios.sources import load_stream
 
 TARGETS = {
     "accuracy": ("at least", 0.97),

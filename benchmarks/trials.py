@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dpvger.data.records import joined
-from dpvger.devices import pick_device
-from dpvger.fit_job import FitJob, Plan
-from dpvger.fitting import fit_batch
+from dpvger.base.devices import pick_device
+from dpvger.base.yaml_file import validated
+from dpvger.fitting.batch import fit_batch
+from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.metrics import scores
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
 from dpvger.release import parse_release
-from dpvger.yaml_file import validated
-from server.simulate.scenario import Scenario, find_scenario, load_scenario
-from server.simulate.sources import Stream, load_stream
+from dpvger.studies.records import joined
+from server.scenarios.scenario import Scenario, find_scenario, load_scenario
+from server.scenarios.sources import Stream, load_stream
 
 
 @dataclass(frozen=True)

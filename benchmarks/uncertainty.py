@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from benchmarks.trials import Setting, Trial
-from dpvger import console
-from dpvger.devices import pick_device
+from dpvger.base import console
+from dpvger.base.devices import pick_device
 from dpvger.learning.metrics import auc, scores
 from dpvger.learning.network import Layer
 from dpvger.learning.training import train_model

@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from dpvger.base.devices import pick_device
+from dpvger.base.files import Array
+from dpvger.base.yaml_file import validated
 from dpvger.data.notes import warn_of_changes
 from dpvger.data.reading import as_records
-from dpvger.devices import pick_device
 from dpvger.errors import InputError, suggest
-from dpvger.files import Array
-from dpvger.fit_job import FitJob, Plan
-from dpvger.fitting import fit_batch
+from dpvger.fitting.batch import fit_batch
+from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.model import Model
 from dpvger.learning.replay import Replay
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import train_model
 from dpvger.privacy.budget import Budget
 from dpvger.release import Release, parse_release
-from dpvger.study import Study
-from dpvger.yaml_file import validated
+from dpvger.studies.study import Study
 
 
 def fit_release(

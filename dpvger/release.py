@@ -9,14 +9,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from dpvger import files
-from dpvger.disk import read_limited, write_atomically
+from dpvger.base import files
+from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.files import MAX_BYTES, Array
+from dpvger.base.settings import Name, Settings
+from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
-from dpvger.files import MAX_BYTES, Array
 from dpvger.privacy.budget import Mechanism
-from dpvger.settings import Name, Settings
-from dpvger.study import Study
-from dpvger.yaml_file import validated
+from dpvger.studies.study import Study
 
 FORMAT = 1
 MAX_COUNT = 10**10

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dpvger import console
-from dpvger.console import show
+from dpvger.base import console
+from dpvger.base.console import show
 from dpvger.errors import InputError
 
 if TYPE_CHECKING:
-    from server.config import Config
+    from server.service.config import ServerConfig
 
 ServerYaml = Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The server's file.")]
 SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name, as in its own file.")]
@@ -19,8 +19,8 @@ Hosts = Annotated[list[str], typer.Option("--host", help="A name or address that
 Text = str | None
 
 
-def _config(path: Path) -> "Config":
-    from server.config import load_config
+def _config(path: Path) -> "ServerConfig":
+    from server.service.config import load_config
 
     return load_config(path)
 
@@ -43,21 +43,21 @@ def study(
     encoder: Annotated[Text, typer.Option(help="[default: table, or gradients for images]")] = None,
 ) -> None:
     """Writes the study that all parties share. Everything in it is public."""
-    from server import set_up
+    from server.operate import new_server
 
-    keys: dict[str, Any] = set_up.study_of_run(like) if like else {"data": {}}
+    keys: dict[str, Any] = new_server.study_of_run(like) if like else {"data": {}}
     data = {
         "labels": labels and [each.strip() for each in labels.split(",")],
         "label": label,
         "patient": patient,
         "id": record,
-        "columns": set_up.columns_of(column or ()),
-        "image": image and set_up.image_of(image),
+        "columns": new_server.columns_of(column or ()),
+        "image": image and new_server.image_of(image),
     }
     keys["data"] |= {key: value for key, value in data.items() if value}
     usual = keys.get("encoder") or ("gradients" if image else "table")
     keys |= {"encoder": encoder or usual, "start": start, "period": period, "rounds": rounds}
-    made = set_up.create_study(out, {**keys, **({"name": name} if name else {})})
+    made = new_server.create_study(out, {**keys, **({"name": name} if name else {})})
     show(f"Wrote {out}. Round 1 begins at {made.start.isoformat()}, and lasts {made.period}.")
 
 
@@ -71,8 +71,8 @@ def init(
     ] = None,
 ) -> None:
     """Sets up a server, with a certificate of its own."""
-    from dpvger.credentials import fingerprint
-    from server.set_up import create_server
+    from dpvger.federation.credentials import fingerprint
+    from server.operate.new_server import create_server
 
     local = set(hosts) <= {"localhost", "127.0.0.1"}
     choices = {"listen": f"{'127.0.0.1' if local else '0.0.0.0'}:{port}"}
@@ -86,8 +86,8 @@ def init(
 
 def certificate(server: ServerYaml, hosts: Hosts) -> None:
     """Makes a new certificate and key, beside the old ones, which stay in use until you swap them."""
-    from dpvger import credentials
-    from server.set_up import check_hosts
+    from dpvger.federation import credentials
+    from server.operate.new_server import check_hosts
 
     config = _config(server)
     check_hosts(hosts)
@@ -108,8 +108,8 @@ def admit(
     replace: Annotated[bool, typer.Option("--replace", help="Change the key of a known site.")] = False,
 ) -> None:
     """Lists a site's key. A running server takes it up by itself."""
-    from dpvger.credentials import fingerprint
-    from server import upkeep
+    from dpvger.federation.credentials import fingerprint
+    from server.operate import upkeep
 
     upkeep.admit(_config(server), site, key, replace)
     show(f"Admitted {site}, whose key has the fingerprint {fingerprint(key)}")
@@ -124,7 +124,7 @@ def withdraw(
     yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False,
 ) -> None:
     """Drops a site with all its releases, or single releases, and retrains the model without them."""
-    from server import upkeep
+    from server.operate import upkeep
 
     config = _config(server)
     if not yes:
@@ -140,7 +140,7 @@ def status(
     server: ServerYaml, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Shows each site: whether it is connected and has the latest model, its releases, and any trouble."""
-    from server import upkeep
+    from server.operate import upkeep
 
     found = upkeep.status(_config(server))
     if as_json:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 
 
 def predict(
@@ -20,8 +20,8 @@ def predict(
     ] = None,
 ) -> None:
     """Writes a row per input row, in order: prediction, p_<label> for each label, and uncertainty."""
-    from dpvger.data.predictions import write_predictions
     from dpvger.learning.model import load_model
+    from dpvger.learning.predictions import write_predictions
 
     model = load_model(run)
     if not model.private:

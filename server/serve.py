@@ -6,17 +6,17 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 
 
 def main(server: Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The server's file.")]) -> None:
     """Runs the server until it is stopped: collects releases, trains the model and sends it to the sites."""
-    from server.config import load_config
+    from server.service.config import load_config
 
     with suppress(KeyboardInterrupt):
         config = load_config(server)
 
-        from server.running import run_server
+        from server.service.server_process import run_server
 
         run_server(config)
 

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dpvger import console
-from dpvger.console import show
+from dpvger.base import console
+from dpvger.base.console import show
 from dpvger.errors import InputError
 
 if TYPE_CHECKING:
-    from sites.config import Config
+    from sites.service.config import SiteConfig
 
 SiteYaml = Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Go ahead.")]
 
 
-def _config(path: Path) -> "Config":
-    from sites.config import load_config
+def _config(path: Path) -> "SiteConfig":
+    from sites.service.config import load_config
 
     return load_config(path)
 
@@ -40,8 +40,8 @@ def init(
     generator: Annotated[str, typer.Option(help="gaussian or dp-gan.")] = "gaussian",
 ) -> None:
     """Sets up a site. Its private key is made here, and stays here."""
-    from dpvger.credentials import fingerprint
-    from sites.set_up import PUBLIC_KEY, create_site
+    from dpvger.federation.credentials import fingerprint
+    from sites.operate.new_site import PUBLIC_KEY, create_site
 
     choices = {"name": name, "server": server, "privacy": {"epsilon": epsilon, "delta": delta}}
     keeping = {"retention": retention, "release_every": release_every, "generator": generator}
@@ -53,8 +53,8 @@ def init(
 
 def status(site: SiteYaml, as_json: AsJson = False) -> None:
     """Shows what is held, due, released and deleted, and the budget spent."""
-    from sites.status import status, status_lines
-    from sites.witness import Clock
+    from sites.operate.status import status, status_lines
+    from sites.service.watermarks import Clock
 
     found = status(_config(site), Clock())
     show(json.dumps(found, indent=1) if as_json else "\n".join(status_lines(found)))
@@ -62,7 +62,7 @@ def status(site: SiteYaml, as_json: AsJson = False) -> None:
 
 def log(site: SiteYaml, as_json: AsJson = False) -> None:
     """Shows the append-only log of arrivals, releases and deletions. It holds no patient's value."""
-    from sites.ledger import Ledger
+    from sites.core.ledger import Ledger
 
     with closing(Ledger(_config(site).folder)) as ledger:
         events = [asdict(event) for event in ledger.events()]
@@ -77,8 +77,8 @@ def erase(
     identifier: Annotated[str, typer.Argument(metavar="ID", help="The id, or - to read it from the input.")],
 ) -> None:
     """Erases one patient's stored records, and skips that patient in every later export."""
-    from sites import officer
-    from sites.witness import Clock
+    from sites.operate import officer
+    from sites.service.watermarks import Clock
 
     done = officer.erase(_config(site), sys.stdin.readline() if identifier == "-" else identifier, Clock())
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
@@ -101,8 +101,8 @@ def predict(
     keep: Annotated[list[str] | None, typer.Option("--id", metavar="COLUMN", help="Copy it too.")] = None,
 ) -> None:
     """Predicts with the latest model: a row per input row. The file that it writes is yours to delete."""
-    from dpvger.data.predictions import write_predictions
-    from sites import officer
+    from dpvger.learning.predictions import write_predictions
+    from sites.operate import officer
 
     rows, notes = write_predictions(officer.own_model(_config(site)), source, out, keep or ())
     for note in notes:
@@ -113,7 +113,7 @@ def predict(
 def score(site: SiteYaml, as_json: AsJson = False) -> None:
     """Scores the latest model on the records that the site holds. The scores are exact, and stay here."""
     from dpvger.learning.metrics import scores
-    from sites import officer
+    from sites.operate import officer
 
     config = _config(site)
     model, records = officer.own_model(config), officer.held_records(config)
@@ -131,7 +131,7 @@ def score(site: SiteYaml, as_json: AsJson = False) -> None:
 
 def backup(site: SiteYaml, out: Annotated[Path, typer.Argument(metavar="FILE", help="The copy.")]) -> None:
     """Copies the ledger, and no record. It is safe while the client runs."""
-    from sites import officer
+    from sites.operate import officer
 
     officer.back_up(_config(site), out)
     show(f"Copied the ledger to {out}.")
@@ -144,8 +144,8 @@ def resume(site: SiteYaml, yes: Yes = False) -> None:
     lost releases used: one who returns pays the budget again. Releases and records of closed rounds that
     have not left the site never will.
     """
-    from sites import officer
-    from sites.witness import Clock
+    from sites.operate import officer
+    from sites.service.watermarks import Clock
 
     config = _config(site)
     if not yes:
@@ -159,8 +159,8 @@ def close(
     abandon: Annotated[bool, typer.Option("--abandon", help="Even if the server lacks releases.")] = False,
 ) -> None:
     """Closes the site for good: deletes its records, inbox and id hashes. It never releases again."""
-    from sites import officer
-    from sites.witness import Clock
+    from sites.operate import officer
+    from sites.service.watermarks import Clock
 
     config = _config(site)
     if not yes:

@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 
 
 def main(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]) -> None:
     """Runs a site until it is stopped: takes in the inbox, releases, deletes, and keeps the latest model."""
-    from sites.config import load_config
-    from sites.running import run_site
-    from sites.witness import Clock
+    from sites.service.client_process import run_site
+    from sites.service.config import load_config
+    from sites.service.watermarks import Clock
 
     with suppress(KeyboardInterrupt):
         run_site(load_config(site), Clock())

@@ -1,8 +1,10 @@
 import os
+from contextlib import closing
 
+import pytest
 from hypothesis import HealthCheck, settings
 
-from dpvger.offline import forbid_calls_home
+from dpvger.base.offline import forbid_calls_home
 
 forbid_calls_home()
 # The tests' tensors are tiny, and threads that wait on a busy machine cost far more than they give.
@@ -19,3 +21,31 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def worker():
+    from sites.service.worker import Worker
+
+    with closing(Worker("gaussian")) as shared:
+        yield shared
+
+
+@pytest.fixture
+def ward_with(tmp_path, worker):
+    from tests.support.ward import Ward
+
+    wards = []
+
+    def make(name="north", **choices):
+        wards.append(Ward.create(tmp_path, worker, name, **choices))
+        return wards[-1]
+
+    yield make
+    for ward in wards:
+        ward.stop()
+
+
+@pytest.fixture
+def ward(ward_with):
+    return ward_with()

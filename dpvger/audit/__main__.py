@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
 from dpvger.audit.finding import Finding
+from dpvger.base import console
 from dpvger.errors import InputError, suggest
 
 FEWEST_TRIALS = 500
@@ -29,8 +29,8 @@ def audit(
     from dpvger.audit.cases import all_cases
     from dpvger.audit.encoding import check_pretrained
     from dpvger.audit.processes import check_processes
-    from dpvger.audit.running import audit_case, audit_encoders
-    from dpvger.devices import pick_device
+    from dpvger.audit.suite import audit_case, audit_encoders
+    from dpvger.base.devices import pick_device
     from dpvger.generators.kinds import KINDS
 
     if generator is not None and generator not in KINDS:

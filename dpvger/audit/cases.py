@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpvger import files, fitting
 from dpvger.audit.curators import Fit, record
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.records import Records
-from dpvger.devices import CPU
-from dpvger.files import Array
-from dpvger.fit_job import FitJob, Plan
+from dpvger.base import files
+from dpvger.base.devices import CPU
+from dpvger.base.files import Array
+from dpvger.encoders.choice import encoder_of
+from dpvger.fitting import batch as fitting
+from dpvger.fitting.job import FitJob, Plan
 from dpvger.generators.kinds import KINDS, kind_of
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
+from dpvger.studies.records import Records
 
 BUDGET = Budget(epsilon=10, delta=1e-6)
 """Loose on purpose. Its mu is near 2, where a few hundred trials tell the right noise from half of it."""

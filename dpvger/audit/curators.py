@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from dpvger import stopping
+from dpvger.base import stopping
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness

@@ -8,8 +8,8 @@ import torch
 from dpvger.audit.cases import Case
 from dpvger.audit.finding import Finding
 from dpvger.audit.replaying import ROUNDING
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.encoders.pretrained import BATCH
+from dpvger.encoders.choice import encoder_of
+from dpvger.encoders.pretrained import BATCH
 from dpvger.errors import InputError
 
 _ROWS = 400  # Of the larger images, more than an encoder takes in one chunk.

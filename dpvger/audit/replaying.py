@@ -16,9 +16,9 @@ import torch
 from dpvger.audit.cases import BATCH_ROWS, BUDGET, LABELS, Case, with_patient
 from dpvger.audit.curators import Diverged, Fit, Recorder, Replayer, record, replay
 from dpvger.audit.finding import Finding
-from dpvger.data.records import NO_LABEL
 from dpvger.privacy.accounting import spent_epsilon
 from dpvger.release import parse_release
+from dpvger.studies.records import NO_LABEL
 
 CROWD_ROWS = 1000
 ROUNDING = 1e-4

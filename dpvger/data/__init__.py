@@ -1,1 +1,1 @@
-"""Schemas, readers, encoders and named data sets."""
+"""From users' files to records. No reader quotes a value of a file in any message."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 
 
 def check(

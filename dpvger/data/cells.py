@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dpvger.data.schema import Column, Condition, Schema
-from dpvger.data.spelling import Lookup, as_text, captured, id_key, number_readings, tidy
-from dpvger.files import Array
+from dpvger.base.files import Array
+from dpvger.studies.schema import Column, Condition, Schema
+from dpvger.studies.spelling import Lookup, as_text, captured, id_key, number_readings, tidy
 
 Cells = Sequence[str] | Array
 """Texts, or an array of numbers with NaN for missing."""

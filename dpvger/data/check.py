@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from dpvger.console import show, show_table, working
+from dpvger.base.console import show, show_table, working
+from dpvger.base.devices import CPU
+from dpvger.base.yaml_file import load_settings
 from dpvger.data import cells
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.encoders.settings import EncoderSettings
 from dpvger.data.notes import notes_on, rows_in_words
 from dpvger.data.reading import Reading, column_cause, read_records
-from dpvger.data.records import Records
 from dpvger.data.source import Data, Source, find_source, has_test_part, labels_hint, study_of
-from dpvger.devices import CPU
+from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.study import Study
-from dpvger.yaml_file import load_settings
+from dpvger.studies.encoder_settings import EncoderSettings
+from dpvger.studies.records import Records
+from dpvger.studies.study import Study
 
 MOST_IMAGES_ENCODED = 500
 _COUNTED = {

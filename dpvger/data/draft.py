@@ -8,13 +8,13 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from dpvger.console import say, show
-from dpvger.data.dates import date_readings
-from dpvger.data.readers import delimited, parquet, workbook
-from dpvger.data.readers.header import HEAD_ROWS, Header, Row
-from dpvger.data.readers.tables import format_of
-from dpvger.data.spelling import name_key, number_readings, tidy
+from dpvger.base.console import say, show
+from dpvger.data.tables import delimited, parquet, workbook
+from dpvger.data.tables.dates import date_readings
+from dpvger.data.tables.formats import format_of
+from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
 from dpvger.errors import InputError, suggest
+from dpvger.studies.spelling import name_key, number_readings, tidy
 
 _TEMPLATE = """\
 # Fill in the blanks from public knowledge: a data dictionary, a protocol, what is physically possible.
@@ -67,7 +67,7 @@ def _quoted(text: str) -> str:
 
 
 def _column(file: Path, names: list[str], given: str) -> str:
-    if found := Header(0, names).matches(given):
+    if found := TableHeader(0, names).matches(given):
         return names[found[0]]
     raise InputError(f"{file}: has no column {given!r}. {suggest(given, names)}")
 

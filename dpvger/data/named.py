@@ -8,20 +8,16 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dpvger.console import say
+from dpvger.base.console import say
+from dpvger.base.data_folder import VARIABLE, own_folder
+from dpvger.data import limits
 from dpvger.data.catalogue import DataSet, File
-from dpvger.data.readers import limits
-from dpvger.data.readers.chunks import Request
-from dpvger.data.readers.delimited import read_delimited
-from dpvger.data.schema import Schema
+from dpvger.data.chunks import Request
+from dpvger.data.tables.delimited import read_delimited
 from dpvger.errors import InputError
+from dpvger.studies.schema import Schema
 
-VARIABLE = "DPVGER_DATA_DIR"
 TIMEOUT_SECONDS = 20
-
-
-def own_folder() -> Path | None:
-    return Path(given).expanduser() if (given := os.environ.get(VARIABLE)) else None
 
 
 def _cache() -> Path:

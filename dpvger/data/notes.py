@@ -3,7 +3,7 @@
 import warnings
 
 from dpvger.data import cells
-from dpvger.data.readers.chunks import OTHER_PART
+from dpvger.data.chunks import OTHER_PART
 from dpvger.data.reading import DROPPED, SKIPPED, Reading
 
 

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from dpvger import stopping
-from dpvger.data import cells
-from dpvger.data.readers import arrays, folders, limits
-from dpvger.data.readers.chunks import Chunk, Request
-from dpvger.data.readers.memory import read_memory
-from dpvger.data.readers.tables import read_table
-from dpvger.data.records import NO_LABEL, Records, joined
-from dpvger.data.schema import Schema
+from dpvger.base import stopping
+from dpvger.base.files import Array
+from dpvger.data import cells, limits
+from dpvger.data.chunks import Chunk, Request
+from dpvger.data.images import arrays, folders
+from dpvger.data.memory import read_memory
+from dpvger.data.tables.formats import read_table
 from dpvger.errors import InputError
-from dpvger.files import Array
+from dpvger.studies.records import NO_LABEL, Records, joined
+from dpvger.studies.schema import Schema
 
 DROPPED = "dropped: "
 SKIPPED = "skipped: "

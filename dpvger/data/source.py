@@ -7,18 +7,18 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from dpvger.base.scaffolding import beside
+from dpvger.base.settings import problem_at
+from dpvger.base.yaml_file import validated
 from dpvger.data import named
 from dpvger.data.catalogue import DATA_SETS
-from dpvger.data.dates import Order
-from dpvger.data.encoders.settings import EncoderSettings
-from dpvger.data.readers import arrays, folders, pixels
-from dpvger.data.readers.pictures import Unusable, is_picture, open_picture
-from dpvger.data.schema import Pattern, Schema
+from dpvger.data.images import arrays, folders, pixels
+from dpvger.data.images.pictures import Unusable, is_picture, open_picture
+from dpvger.data.tables.dates import Order
 from dpvger.errors import InputError, suggest
-from dpvger.set_up import beside
-from dpvger.settings import problem_at
-from dpvger.study import Study
-from dpvger.yaml_file import validated
+from dpvger.studies.encoder_settings import EncoderSettings
+from dpvger.studies.schema import Pattern, Schema
+from dpvger.studies.study import Study
 
 
 class Data(Schema):

@@ -12,7 +12,7 @@ from dpvger.generators.settings import GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.curator import Curator
 from dpvger.release import Generator
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 KINDS = {"gaussian": "dpvger.generators.gaussian", "dp-gan": "dpvger.generators.dp_gan"}
 

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dpvger.settings import Settings, kind_alone, problem_at
-from dpvger.study import Study
+from dpvger.base.settings import Settings, kind_alone, problem_at
+from dpvger.studies.study import Study
 
 MAX_WIDTH = 1024
 MAX_LAYERS = 6

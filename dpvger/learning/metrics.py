@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from dpvger.files import Array
+from dpvger.base.files import Array
 from dpvger.learning.model import Prediction
 
 BINS = 15

@@ -12,18 +12,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from dpvger import files
-from dpvger.data.encoders.choice import encoder_of
+from dpvger.base import files
+from dpvger.base.devices import CPU, pick_device
+from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.files import MAX_BYTES, MODEL_FILE, MODEL_FORMAT, Array
+from dpvger.base.settings import Settings
+from dpvger.base.yaml_file import validated
 from dpvger.data.notes import warn_of_changes
 from dpvger.data.reading import as_records
-from dpvger.devices import CPU, pick_device
-from dpvger.disk import read_limited, write_atomically
+from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.files import MAX_BYTES, MODEL_FILE, MODEL_FORMAT, Array
 from dpvger.learning.network import Network
-from dpvger.settings import Settings
-from dpvger.study import Study
-from dpvger.yaml_file import validated
+from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
 

@@ -10,7 +10,7 @@ from dpvger.errors import InputError
 from dpvger.generators.gaussian import Gaussian, GaussianPool
 from dpvger.generators.kinds import Pool, kind_of
 from dpvger.release import Release
-from dpvger.study import Study, disagreement
+from dpvger.studies.study import Study, disagreement
 
 Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
 """So many vectors of each label, and their positions in `Replay.labels`."""

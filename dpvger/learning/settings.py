@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dpvger.settings import Settings
+from dpvger.base.settings import Settings
 
 
 class ClassifierSettings(Settings):

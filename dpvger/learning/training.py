@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger.data.encoders.choice import encoder_of
+from dpvger.encoders.choice import encoder_of
 from dpvger.learning.model import Model
 from dpvger.learning.network import Network
 from dpvger.learning.replay import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 STEPS_PER_DRAW = 50
 LEAN = 0.5
@@ -65,7 +65,7 @@ def train_network(
     vectors, _ = draw(math.ceil(2000 / sizes[-1]), random)
     network.centre = vectors.mean(0)
     network.scale = (vectors - network.centre).square().mean().sqrt().clamp(min=1e-6).view(1)
-    rate = settings.learning_rate * _haste(sizes)
+    rate = settings.learning_rate * _rate_factor(sizes)
     optimiser = torch.optim.Adam(network.parameters(), rate, fused=True)
     for step, (vectors, targets) in enumerate(_batches(draw, sizes[-1], settings, random)):
         optimiser.param_groups[0]["lr"] = rate * (1 - step / settings.steps)
@@ -75,7 +75,7 @@ def train_network(
     return network
 
 
-def _haste(sizes: tuple[int, ...]) -> float:
+def _rate_factor(sizes: tuple[int, ...]) -> float:
     """Few inputs, no hidden layer and many labels all call for large weights, which take long to reach."""
     linear = 2 * math.sqrt(sizes[-1]) if len(sizes) == 2 else 1
     return linear * math.sqrt(max(FEW_INPUTS / sizes[0], 1))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 from dpvger.errors import InputError, suggest
 from dpvger.paper.curves import CURVES
 

@@ -9,17 +9,17 @@ import torch
 
 import dpvger.data
 from dpvger.data.reading import read_records
-from dpvger.data.records import Records
 from dpvger.generators.settings import DpGanSettings
-from dpvger.learning import baselines
-from dpvger.learning.baselines import Lesson
-from dpvger.learning.learner import Learner
 from dpvger.learning.model import Model
-from dpvger.learning.rehearsal import Rehearsal
 from dpvger.learning.settings import ClassifierSettings
+from dpvger.paper import baselines
+from dpvger.paper.baselines import Lesson
 from dpvger.paper.curves import PUBLIC_SHARE, TASKS, Curve
+from dpvger.paper.learner import Learner
+from dpvger.paper.rehearsal import Rehearsal
 from dpvger.privacy.budget import Budget
-from dpvger.study import Study
+from dpvger.studies.records import Records
+from dpvger.studies.study import Study
 
 MNIST = Path(dpvger.data.__file__).parent / "embedded" / "mnist.npz"
 VALIDATION_RECORDS = 5000

@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dpvger.disk import read_limited, write_atomically
+from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.settings import Settings
+from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.paper.curves import CURVES, TASKS
-from dpvger.settings import Settings
-from dpvger.yaml_file import validated
 
 FAR = 0.05
 """The gap in accuracy that we take "far below" to mean."""
@@ -47,7 +47,7 @@ class Runs(Settings):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Ordering:
     """`gaps` are differences in final accuracy, one for each seed that both curves have."""
 
     claim: str
@@ -61,12 +61,12 @@ class Finding:
         return f"{word} ({held} of {len(self.gaps)} seeds)"
 
 
-def findings(runs: Runs) -> list[Finding]:
+def findings(runs: Runs) -> list[Ordering]:
     found = []
     for claim, better, worse, least in FINDINGS:
         upper, lower = runs.curves.get(better, {}), runs.curves.get(worse, {})
         if seeds := sorted(upper.keys() & lower.keys()):
-            found.append(Finding(claim, [upper[seed][-1] - lower[seed][-1] for seed in seeds], least))
+            found.append(Ordering(claim, [upper[seed][-1] - lower[seed][-1] for seed in seeds], least))
     return found
 
 

@@ -5,9 +5,9 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from dpvger import console
-from dpvger.devices import pick_device
-from dpvger.disk import exclusive, remove_partial_files, write_atomically
+from dpvger.base import console
+from dpvger.base.devices import pick_device
+from dpvger.base.disk import exclusive, remove_partial_files, write_atomically
 from dpvger.errors import InputError
 from dpvger.paper.curves import CURVES, TASKS
 from dpvger.paper.experiment import accuracies, shortened, split_mnist

@@ -2,7 +2,7 @@
 
 from pydantic import Field, field_validator
 
-from dpvger.settings import Settings
+from dpvger.base.settings import Settings
 
 
 class Budget(Settings):

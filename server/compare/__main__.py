@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 from server.trials import options
 
 
@@ -26,20 +26,20 @@ def main(
 
     It uses the records many times and prints exact scores. Run it on public or simulated data.
     """
-    from server.simulate.scenario import find_scenario, load_scenario
+    from server.scenarios.scenario import find_scenario, load_scenario
 
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
 
     from server.compare.comparison import compare
     from server.compare.display import publish
-    from server.planner.drowning import warn_of_drowning
+    from server.scenarios.noise_forecast import warn_of_noise
     from server.trials.output import folder_for
     from server.trials.seeds import reseeded
     from server.trials.workers import workers_on
 
     runs = reseeded(settings, path, seeds)
-    warn_of_drowning(*runs[0])
+    warn_of_noise(*runs[0])
     out = folder_for(out, f"{settings.name}-comparison")
     with workers_on(backend) as workers:
         results = compare(runs, options.headline(metric, len(settings.data.labels)), alone, workers)

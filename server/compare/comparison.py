@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dpvger.learning.training import hidden_of
 from server.compare.rivals import DISCRIMINANT, PRODUCT, run_seed, sites_to_train_alone
 from server.compare.tuning import split_of, tune
-from server.results import Json
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream
-from server.trials.batches import batches_of
+from server.core.results import Json
+from server.scenarios.batches import batches_of
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
 from server.trials.product import seen_labels
 from server.trials.seeds import METRICS, interval, intervals
 from server.trials.workers import Workers

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from dpvger.devices import CPU
+from dpvger.base.devices import CPU
 from dpvger.learning.model import Prediction
 from dpvger.learning.replay import Replay
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from dpvger.console import show, show_table
+from dpvger.base.console import show, show_table
 from server.compare.comparison import MASKED, verdict
 from server.compare.rivals import PRODUCT
-from server.figures import counted
-from server.results import Json
+from server.core.results import Json
+from server.report.figures import counted
 from server.trials.output import BLUE, GREY, ORANGE, label_scores, save
 from server.trials.seeds import METRICS, caption, written
 

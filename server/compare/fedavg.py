@@ -21,13 +21,13 @@ from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import Tensor, nn
 
-from dpvger import stopping
-from dpvger.data.encoders.choice import encoder_of
+from dpvger.base import stopping
+from dpvger.encoders.choice import encoder_of
 from dpvger.learning.model import Prediction
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget
-from dpvger.study import Study
-from server.trials.batches import Batch
+from dpvger.studies.study import Study
+from server.scenarios.batches import Batch
 
 State = dict[str, Tensor]
 
@@ -56,7 +56,7 @@ class Knobs:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class EncodedBatch:
     """One batch, encoded. `declared` marks the labels that it may hold."""
 
     round: int
@@ -66,9 +66,11 @@ class Lesson:
     declared: Tensor
 
 
-def lessons_of(batches: Sequence[Batch], vectors: Tensor, targets: Tensor, study: Study) -> list[Lesson]:
+def lessons_of(
+    batches: Sequence[Batch], vectors: Tensor, targets: Tensor, study: Study
+) -> list[EncodedBatch]:
     return [
-        Lesson(
+        EncodedBatch(
             batch.round,
             batch.budget,
             vectors[batch.rows],
@@ -110,7 +112,7 @@ class FedAvg:
             else GradSampleModule(self._network, loss_reduction="sum")
         )
 
-    def rounds(self, lessons: Sequence[Lesson]) -> Iterator[int]:
+    def rounds(self, lessons: Sequence[EncodedBatch]) -> Iterator[int]:
         """Trains on the lessons, which come by round, and yields each round as it ends."""
         knobs = self._knobs
         rounds = [list(group) for _, group in groupby(lessons, lambda lesson: lesson.round)]
@@ -129,7 +131,7 @@ class FedAvg:
                 self._seen |= lesson.declared
             yield group[0].round
 
-    def fit(self, lessons: Sequence[Lesson]) -> Self:
+    def fit(self, lessons: Sequence[EncodedBatch]) -> Self:
         for _ in self.rounds(lessons):
             stopping.check()
         return self
@@ -144,7 +146,7 @@ class FedAvg:
     def state(self) -> State:
         return {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
 
-    def _reply(self, lesson: Lesson, start: State, rate: float, steps: int) -> RecordDict:
+    def _reply(self, lesson: EncodedBatch, start: State, rate: float, steps: int) -> RecordDict:
         self._network.load_state_dict(start)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook")
@@ -157,7 +159,7 @@ class FedAvg:
         size = MetricRecord({"num-examples": len(lesson.targets)})
         return RecordDict({"arrays": ArrayRecord(state), "metrics": size})
 
-    def _descend(self, lesson: Lesson, rate: float, steps: int) -> None:
+    def _descend(self, lesson: EncodedBatch, rate: float, steps: int) -> None:
         knobs, size = self._knobs, len(lesson.targets)
         optimiser = (DPOptimizerFastGradientClipping if self._ghost else DPOptimizer)(
             torch.optim.SGD(self._network.parameters(), rate / (size * knobs.sample_rate), knobs.momentum),

@@ -8,20 +8,20 @@ import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
 
-from dpvger import stopping
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.records import Records
-from dpvger.devices import CPU
+from dpvger.base import stopping
+from dpvger.base.devices import CPU
+from dpvger.encoders.choice import encoder_of
 from dpvger.learning.metrics import scores
 from dpvger.learning.model import Prediction
-from dpvger.learning.rehearsal import Rehearsal, balanced, resampler
 from dpvger.learning.training import train_model
+from dpvger.paper.rehearsal import Rehearsal, balanced, resampler
+from dpvger.studies.records import Records
 from server.compare.discriminant import discriminant
 from server.compare.fedavg import FedAvg, Knobs, lessons_of
-from server.results import Json
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream
-from server.trials.batches import batches_of
+from server.core.results import Json
+from server.scenarios.batches import batches_of
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
 from server.trials.product import replay_of, seen_labels
 
 PRODUCT = "dpvger"

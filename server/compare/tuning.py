@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.records import Records
-from dpvger.devices import CPU
-from dpvger.files import Array
+from dpvger.base.devices import CPU
+from dpvger.base.files import Array
+from dpvger.encoders.choice import encoder_of
 from dpvger.learning.metrics import scores
-from dpvger.study import Study
-from server.compare.fedavg import FedAvg, Knobs, Lesson, lessons_of
-from server.results import Json
-from server.simulate.arrivals import Lots
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream
-from server.trials.batches import batches_of
+from dpvger.studies.records import Records
+from dpvger.studies.study import Study
+from server.compare.fedavg import EncodedBatch, FedAvg, Knobs, lessons_of
+from server.core.results import Json
+from server.scenarios.arrivals import Lots
+from server.scenarios.batches import batches_of
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
 
 VALIDATION_SHARE = 0.2
 FEW_RECORDS = 20_000
@@ -40,11 +40,11 @@ LADDERS: dict[str, Sequence[Any]] = {
 
 
 @dataclass(frozen=True)
-class Split:
+class ValidationSplit:
     """The scenario's batches less the validation records, and those records. No test record is here."""
 
     study: Study
-    lessons: list[Lesson]
+    lessons: list[EncodedBatch]
     vectors: Tensor
     truth: Array
 
@@ -60,14 +60,14 @@ def validation_rows(scenario: Scenario, records: Records) -> Array:
     return Lots(records, scenario.seed).draw("validation") < VALIDATION_SHARE
 
 
-def split_of(scenario: Scenario, stream: Stream) -> Split:
+def split_of(scenario: Scenario, stream: Stream) -> ValidationSplit:
     records, batches = stream.arrivals.records, batches_of(scenario, stream.arrivals)
     held_out = validation_rows(scenario, records)
     rows = np.concatenate([batch.rows[held_out[batch.rows]] for batch in batches])
     rest = [replace(batch, rows=batch.rows[~held_out[batch.rows]]) for batch in batches]
     vectors = encoder_of(stream.study).encode(records.values, CPU)
     lessons = lessons_of(rest, vectors, torch.tensor(records.labels), stream.study)
-    return Split(stream.study, lessons, vectors[rows], records.labels[rows])
+    return ValidationSplit(stream.study, lessons, vectors[rows], records.labels[rows])
 
 
 class Search:
@@ -107,7 +107,7 @@ class Search:
         return best
 
 
-def tune(split: Split, masked: bool, hidden: tuple[int, ...], metric: str) -> tuple[Knobs, Json]:
+def tune(split: ValidationSplit, masked: bool, hidden: tuple[int, ...], metric: str) -> tuple[Knobs, Json]:
     """The best knobs, and a record of the search. A linear model is tuned, then `hidden` layers are tried."""
     search = Search(lambda knobs: split.score(knobs, metric))
     best = search.best([Knobs(mask="drop"), Knobs(mask="zero")] if masked else [Knobs()])

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 from dpvger.errors import InputError
 from server.trials import options
 
 if TYPE_CHECKING:
-    from server.simulate.scenario import Scenario
+    from server.scenarios.scenario import Scenario
 
 
 def _values(about: str) -> typer.models.OptionInfo:
@@ -41,7 +41,7 @@ def main(
     A sweep uses the records many times and prints exact scores. Run it on public or simulated data.
     """
     from server.planner.flags import sweeps_from
-    from server.simulate.scenario import find_scenario, load_scenario
+    from server.scenarios.scenario import find_scenario, load_scenario
 
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
@@ -52,14 +52,14 @@ def main(
         return _check(settings, path, expect)
     sweeps = sweeps_from(given, settings)
 
-    from server.planner.drowning import warn_of_drowning
     from server.planner.sweeps import plan, publish
+    from server.scenarios.noise_forecast import warn_of_noise
     from server.trials.output import folder_for
     from server.trials.seeds import reseeded
     from server.trials.workers import workers_on
 
     runs = reseeded(settings, path, seeds)
-    warn_of_drowning(*runs[0])
+    warn_of_noise(*runs[0])
     out = folder_for(out, f"{settings.name}-plan")
     with workers_on(backend) as workers:
         results = plan(runs, sweeps, options.headline(metric, len(settings.data.labels)), workers)
@@ -69,9 +69,9 @@ def main(
 def _check(scenario: "Scenario", path: Path, expect: list[str]) -> None:
     """Opens the data only to learn the size of its images, and only if the scenario does not give it."""
     from dpvger.data.source import find_source, study_of
-    from dpvger.generators.gaussian import DROWNS_ABOVE
-    from server.planner.drowning import noise_ratios, warning
+    from dpvger.generators.gaussian import MAX_NOISE_RATIO
     from server.planner.flags import totals_from
+    from server.scenarios.noise_forecast import noise_ratios, warning
 
     data = scenario.data
     totals = totals_from(expect, list(data.labels))
@@ -84,7 +84,7 @@ def _check(scenario: "Scenario", path: Path, expect: list[str]) -> None:
         ["Label", "Records expected", "Noise in its mean"],
         ([label, f"{totals[label]:,.0f}", f"{ratio:.3f}"] for label, ratio in ratios.items()),
     )
-    fine = f"None of these labels would drown: that takes noise above {DROWNS_ABOVE:g}."
+    fine = f"None of these labels would drown: that takes noise above {MAX_NOISE_RATIO:g}."
     console.show("\n" + (warning(scenario, study, totals) or fine))
 
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError, suggest
 from dpvger.privacy.budget import Budget
-from dpvger.yaml_file import validated
-from server.simulate.scenario import MAX_SITES, Scenario
+from server.scenarios.scenario import MAX_SITES, Scenario
 
 DEFAULT_EPSILONS = "0.1,0.3,1,3"
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from dpvger.console import show, show_table
-from server.planner.drowning import drowned, totals_of
-from server.planner.variants import SWEEPS, dealt_again
-from server.results import Json
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream
+from dpvger.base.console import show, show_table
+from server.core.results import Json
+from server.scenarios.noise_forecast import too_noisy, totals_of
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
+from server.scenarios.variants import SWEEPS, dealt_again
 from server.trials.output import BLUE, ORANGE, label_scores, save
 from server.trials.product import final_scores
 from server.trials.seeds import METRICS, caption, interval, intervals, written
@@ -19,7 +19,7 @@ from server.trials.workers import Workers
 
 def run_point(scenario: Scenario, stream: Stream, deals: bool) -> Json:
     stream = dealt_again(scenario, stream) if deals else stream
-    drowning = list(drowned(scenario, stream.study, totals_of(scenario, stream)))
+    drowning = list(too_noisy(scenario, stream.study, totals_of(scenario, stream)))
     return {**final_scores(scenario, stream), "drowning": drowning}
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpvger.files import Array
+from dpvger.base.files import Array
 from dpvger.learning.metrics import BINS, auc, forecasts
 from dpvger.learning.model import Prediction
+from server.core.results import Json
+from server.core.scoring import Scorer
 from server.report.charts import MOST_LINES, Axis, Chart, Line
 from server.report.grids import Confusion, confusion
-from server.results import Json
-from server.scoring import Scorer
 
 FEWEST_IN_BIN = 10
 REFERRED = 0.1

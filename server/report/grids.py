@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpvger.files import Array
+from dpvger.base.files import Array
 from dpvger.learning.model import Prediction
-from server.results import Json
+from server.core.results import Json
 
 MOST_COLUMNS = 24  # As many as fit across a printed page.
 MOST_MISTAKES = 5

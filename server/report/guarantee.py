@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from server.results import Json
+from server.core.results import Json
 
 FALSE_ALARMS = 0.01
 WEAK_ABOVE = 0.99  # A budget that lets the attacker guess better than this promises next to nothing.

@@ -8,13 +8,12 @@ import jinja2
 import yaml
 from markupsafe import Markup
 
-from dpvger.console import plain
-from dpvger.disk import write_atomically
-from server import figures
-from server.library import Library
-from server.report import curves, grids, guarantee, samples
-from server.results import Json
-from server.scoring import Scorer
+from dpvger.base.console import plain
+from dpvger.base.disk import write_atomically
+from server.core.library import Library
+from server.core.results import Json
+from server.core.scoring import Scorer
+from server.report import curves, figures, grids, guarantee, samples
 
 FILE = "report.html"
 

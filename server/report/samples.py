@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dpvger.data.encoders.base import Encoder
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.data.schema import Column
-from dpvger.devices import CPU
-from dpvger.files import Array
+from dpvger.base.devices import CPU
+from dpvger.base.files import Array
+from dpvger.encoders.base import Encoder
+from dpvger.encoders.choice import encoder_of
 from dpvger.learning.replay import Replay
+from dpvger.studies.schema import Column
 from server.report.charts import MOST_LINES, Axis, Chart, Line
 
 PICTURES = 8

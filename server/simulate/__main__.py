@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 from dpvger.errors import InputError
 
 
@@ -41,8 +41,8 @@ def main(
     ] = False,
 ) -> None:
     """Simulates a consortium of sites and its server. Run the same command again to resume."""
-    from server.simulate.scenario import find_scenario, load_scenario
-    from server.simulate.sources import load_stream
+    from server.scenarios.scenario import find_scenario, load_scenario
+    from server.scenarios.sources import load_stream
 
     if ray_address and backend == BackendKind.LOCAL:
         raise InputError("--ray-address: makes no sense with --backend local. Remove one of the two.")
@@ -57,12 +57,12 @@ def main(
     for note in stream.notes:
         console.say(note)
 
-    from server.planner.drowning import warn_of_drowning
+    from server.scenarios.noise_forecast import warn_of_noise
     from server.simulate.run_folder import default_folder, identity_of
     from server.simulate.simulation import backend_for, simulate
     from server.simulate.summary import show_results
 
-    warn_of_drowning(settings, stream)
+    warn_of_noise(settings, stream)
     if check:
         return
     out = out or default_folder(identity_of(settings, stream, reproducible))

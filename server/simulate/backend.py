@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from dpvger.devices import CPU, pick_device
+from dpvger.base.devices import CPU, pick_device
 from dpvger.errors import InputError
-from dpvger.fit_job import FitJob
-from dpvger.fitting import fit_batch
-from server.simulate.scenario import Resources
-from sites.site import Fit
+from dpvger.fitting.batch import fit_batch
+from dpvger.fitting.job import FitJob
+from server.scenarios.scenario import Resources
+from sites.core.site import Fit
 
 
 class Backend(Protocol):

@@ -4,15 +4,15 @@ from collections import Counter, deque
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from dpvger import stopping
+from dpvger.base import stopping
 from dpvger.errors import Failure
-from dpvger.timetable import Moment
-from server.results import Json
+from dpvger.studies.timetable import Moment
+from server.core.results import Json
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
 from server.simulate.backend import Backend
 from server.simulate.grid import SERVER_NODE, LocalGrid
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream
-from sites.site import Setup, Site
+from sites.core.site import Setup, Site
 
 
 class Consortium:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dpvger import console
+from dpvger.base import console
 from dpvger.errors import Failure
 
 ATTEMPTS = 6
@@ -23,14 +23,14 @@ def main(
     If the machine is too slow for the period, the study starts again with twice the period. That spends
     the budget again, so use public data only.
     """
-    from server.simulate.rehearsal import Rehearsal, TooSlow
-    from server.simulate.scenario import find_scenario, load_scenario
-    from server.simulate.sources import load_stream
+    from server.scenarios.scenario import find_scenario, load_scenario
+    from server.scenarios.sources import load_stream
+    from server.simulate.demo_federation import DemoFederation, TooSlow
 
     path = find_scenario(scenario)
     settings = load_scenario(path)
     with console.working("Reading the data"):
-        rehearsal = Rehearsal(settings, load_stream(settings, path), out)
+        rehearsal = DemoFederation(settings, load_stream(settings, path), out)
         period = period or rehearsal.suitable_period()
     for _ in range(ATTEMPTS):
         try:

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from sites.app import app
+from sites.core.app import app
 
 RUN = 1
 SERVER_NODE = 1

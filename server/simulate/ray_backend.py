@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 import dpvger
-from dpvger.devices import pick_device
+from dpvger.base.devices import pick_device
 from dpvger.errors import Failure, InputError
-from dpvger.fit_job import FitJob
-from dpvger.fitting import fit_batch
+from dpvger.fitting.batch import fit_batch
+from dpvger.fitting.job import FitJob
+from server.scenarios.scenario import Resources
 from server.simulate.backend import check_gpus
-from server.simulate.scenario import Resources
-from sites.site import Fit
+from sites.core.site import Fit
 
 RETRIES = 3
 

@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any
 
 import dpvger
-from dpvger import stopping
-from dpvger.console import working
+from dpvger.base import stopping
+from dpvger.base.console import working
 from dpvger.errors import InputError
-from server.janitor import janitor
+from server.service.janitor import janitor
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 _SETTINGS = {

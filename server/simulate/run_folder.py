@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from dpvger.disk import PARTIAL, exclusive, remove_partial_files
+from dpvger.base.disk import PARTIAL, exclusive, remove_partial_files
 from dpvger.errors import InputError
-from dpvger.study import first_difference
-from server.results import Json, write_json
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream
+from dpvger.studies.study import first_difference
+from server.core.results import Json, write_json
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
 
 FORMAT = 1
 FILE = "run.json"

@@ -6,22 +6,22 @@ from pathlib import Path
 
 import torch
 
-from dpvger.console import say, working
-from dpvger.devices import pick_device
-from server import results
-from server.app import server_app
-from server.library import Library
+from dpvger.base.console import say, working
+from dpvger.base.devices import pick_device
+from server.core import results
+from server.core.app import server_app
+from server.core.library import Library
+from server.core.results import Json
+from server.core.scoring import Scorer
+from server.core.trainer import Trainer
 from server.report import write_report
-from server.results import Json
-from server.scoring import Scorer
+from server.scenarios.scenario import Resources, Scenario
+from server.scenarios.sources import Stream
 from server.simulate.backend import Backend, LocalBackend, check_gpus
 from server.simulate.consortium import Consortium
 from server.simulate.ray_backend import RayBackend
 from server.simulate.ray_session import joined_ray, private_ray
 from server.simulate.run_folder import RunFolder, identity_of, open_run
-from server.simulate.scenario import Resources, Scenario
-from server.simulate.sources import Stream
-from server.trainer import Trainer
 
 
 def backend_for(

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from dpvger.console import show, show_table
+from dpvger.base.console import show, show_table
 from server import report
-from server.figures import counted, decimal, exact, percent, ranges
-from server.results import Json
+from server.core.results import Json
+from server.report.figures import counted, decimal, exact, percent, ranges
 
 MOST_SITES = 20
 NEAR_CHANCE = 0.56

@@ -12,11 +12,11 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from dpvger.console import show
-from dpvger.data.predictions import inert
-from dpvger.disk import write_atomically
+from dpvger.base.console import show
+from dpvger.base.disk import write_atomically
 from dpvger.errors import InputError
-from server.results import Json, write_json
+from dpvger.learning.predictions import inert
+from server.core.results import Json, write_json
 from server.trials.seeds import METRICS
 
 FORMAT = 1

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from dpvger import stopping
-from dpvger.devices import CPU
-from dpvger.fit_job import FitJob, Plan
-from dpvger.fitting import fit_batch
+from dpvger.base import stopping
+from dpvger.base.devices import CPU
+from dpvger.fitting.batch import fit_batch
+from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
 from dpvger.release import Release, parse_release
-from server.results import Json
-from server.scoring import Scorer
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream
-from server.trials.batches import batches_of
+from server.core.results import Json
+from server.core.scoring import Scorer
+from server.scenarios.batches import batches_of
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
 
 
 def releases_of(scenario: Scenario, stream: Stream, reproducible: bool = False) -> Iterator[Release]:

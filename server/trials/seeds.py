@@ -7,10 +7,10 @@ from pathlib import Path
 
 from scipy.special import stdtrit
 
-from dpvger.console import say, working
-from server.results import Json
-from server.simulate.scenario import Scenario
-from server.simulate.sources import Stream, load_stream
+from dpvger.base.console import say, working
+from server.core.results import Json
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream, load_stream
 
 METRICS = {
     "accuracy": "Accuracy",

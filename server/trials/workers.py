@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from dpvger import stopping
-from dpvger.console import say
+from dpvger.base import stopping
+from dpvger.base.console import say
 from dpvger.errors import Failure, InputError
 from server.simulate.ray_session import private_ray
 

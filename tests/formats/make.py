@@ -11,8 +11,8 @@ import numpy as np
 
 import dpvger
 from server.simulate.consortium import Consortium
-from tests import toy
-from tests.commands import run_here
+from tests.support import toy
+from tests.support.commands import run_here
 
 TABLE = {"labels": toy.LABELS, "columns": {"x": {"min": 0, "max": 255}, "y": {"values": [0, 1]}}}
 TINY = {"hidden": [8], "steps": 100}

@@ -12,7 +12,7 @@ from dpvger.generators.dp_gan.groups import Groups
 
 
 @dataclass(frozen=True)
-class Batch:
+class CriticBatch:
     """`coins` has two uniform draws in [0, 1] per real example. The number of `fakes` is public."""
 
     real: Tensor
@@ -29,13 +29,13 @@ class Critic(Protocol):
 
     def generator_loss(self, fakes: Tensor) -> Tensor: ...
 
-    def gradient(self, batch: Batch, groups: Groups | None) -> Tensor:
+    def gradient(self, batch: CriticBatch, groups: Groups | None) -> Tensor:
         """The sum over examples of the loss's gradients, each clipped by `groups` if given.
 
         With groups, adding a real example moves the sum by at most `group_sensitivity(groups.weights)`.
         """
 
-    def squares(self, batch: Batch) -> Tensor:
+    def squares(self, batch: CriticBatch) -> Tensor:
         """Squared norms of the real examples' gradients, in float64, as examples x blocks."""
 
 

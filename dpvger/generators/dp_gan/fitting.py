@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from dpvger.generators.dp_gan import groups as clipping
-from dpvger.generators.dp_gan.critic import Batch, full_precision
+from dpvger.generators.dp_gan.critic import CriticBatch, full_precision
 from dpvger.generators.dp_gan.groups import Groups
 from dpvger.generators.dp_gan.training import PLAIN_BATCH, Gan, Phase
 from dpvger.generators.kinds import Task
@@ -17,7 +17,7 @@ from dpvger.privacy.budget import Budget, Mechanism
 from dpvger.privacy.calibration import gaussian_mu
 from dpvger.privacy.curator import Curator
 from dpvger.release import Generator
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 PACE_AFTER_WARM_START = 0.15
 
@@ -98,5 +98,5 @@ class _PrivateCritic:
         # Pairing records with fakes by position would let one record shift the terms of all after it.
         coins = ndtr(self._curator.companions(len(rows), 2)).to(fakes.device)
         real = self._gan.seen(self._vectors.index_select(0, rows.to(fakes.device)))
-        total = self._gan.critic.gradient(Batch(real, fakes, coins), self.groups)
+        total = self._gan.critic.gradient(CriticBatch(real, fakes, coins), self.groups)
         return self._curator.release(mechanism, total).to(fakes.dtype).div_(len(fakes))

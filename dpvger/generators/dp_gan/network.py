@@ -25,7 +25,7 @@ def layer_shapes(sizes: Sequence[int]) -> dict[str, tuple[int, ...]]:
 
 
 @dataclass(frozen=True)
-class Network:
+class GeneratorNetwork:
     """Dense layers on a standard normal input. `output` is "sigmoid" or "linear", times `scale`."""
 
     arrays: dict[str, Tensor]

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.files import check_arrays
-from dpvger.generators.dp_gan.network import MAX_WEIGHT, Network, layer_shapes
+from dpvger.base.files import check_arrays
+from dpvger.encoders.choice import encoder_of
+from dpvger.generators.dp_gan.network import MAX_WEIGHT, GeneratorNetwork, layer_shapes
 from dpvger.generators.kinds import Sampler
 from dpvger.generators.settings import MAX_LAYERS, MAX_WIDTH
 from dpvger.release import Generator
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 MAX_VALUE = 1e4
 
@@ -36,7 +36,9 @@ class GanPool:
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
         return {
-            label: partial(_draw, [Network.of(each, device) for each in own], _weights(own).to(device))
+            label: partial(
+                _draw, [GeneratorNetwork.of(each, device) for each in own], _weights(own).to(device)
+            )
             for label, own in self._generators.items()
         }
 
@@ -49,7 +51,7 @@ def _weights(generators: list[Generator]) -> Tensor:
     return sure if sure.any() else counts.clamp(min=1)
 
 
-def _draw(networks: list[Network], weights: Tensor, size: int, random: torch.Generator) -> Tensor:
+def _draw(networks: list[GeneratorNetwork], weights: Tensor, size: int, random: torch.Generator) -> Tensor:
     picks = torch.multinomial(weights, size, replacement=True, generator=random)
     sizes = picks.bincount(minlength=len(networks)).tolist()
     vectors = torch.cat([network.sample(own, random) for network, own in zip(networks, sizes, strict=True)])

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from dpvger.data.schema import ImageShape
-from dpvger.generators.dp_gan.critic import Batch
+from dpvger.generators.dp_gan.critic import CriticBatch
 from dpvger.generators.dp_gan.groups import Groups
 from dpvger.generators.dp_gan.network import SLOPE
+from dpvger.studies.schema import ImageShape
 
 DENSE_CHUNK = 1024
 CONVOLUTION_CHUNK = {"cpu": 64, "cuda": 512}
@@ -60,10 +60,10 @@ class StandardCritic:
     def generator_loss(self, fakes: Tensor) -> Tensor:
         return self._losses(fakes, fakes.new_ones(1)).mean()
 
-    def squares(self, batch: Batch) -> Tensor:
+    def squares(self, batch: CriticBatch) -> Tensor:
         return self._measured(batch.real, batch.real.new_ones(1))[1]
 
-    def gradient(self, batch: Batch, groups: Groups | None) -> Tensor:
+    def gradient(self, batch: CriticBatch, groups: Groups | None) -> Tensor:
         vectors = torch.cat([batch.real, batch.fakes])
         signs = torch.cat([vectors.new_ones(len(batch.real)), -vectors.new_ones(len(batch.fakes))])
         total = torch.zeros_like(self.weights)

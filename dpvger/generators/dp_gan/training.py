@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpvger import stopping
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.generators.dp_gan.critic import Batch, Critic
-from dpvger.generators.dp_gan.network import Network
+from dpvger.base import stopping
+from dpvger.encoders.choice import encoder_of
+from dpvger.generators.dp_gan.critic import Critic, CriticBatch
+from dpvger.generators.dp_gan.network import GeneratorNetwork
 from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
 from dpvger.generators.settings import DpGanSettings
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 PLAIN_BATCH = 64
 GENERATOR_BATCH = 128
@@ -22,7 +22,7 @@ LINEAR_SCALE = 0.5
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CriticRecipe:
     """What suits one form of critic. `decay` holds down the noise that its weights gather."""
 
     hidden: tuple[int, ...]
@@ -32,9 +32,9 @@ class Recipe:
 
 
 RECIPES = {
-    ("wasserstein", "dense"): Recipe((32,), 0.004, 0.5, 3.0),
-    ("standard", "dense"): Recipe((32,), 0.01, 0.5, 0.0),
-    ("standard", "convolutional"): Recipe((8,), 0.02, 5.0, 0.0),
+    ("wasserstein", "dense"): CriticRecipe((32,), 0.004, 0.5, 3.0),
+    ("standard", "dense"): CriticRecipe((32,), 0.01, 0.5, 0.0),
+    ("standard", "convolutional"): CriticRecipe((8,), 0.02, 5.0, 0.0),
 }
 
 
@@ -62,7 +62,9 @@ class Gan:
         output, scale = (
             ("sigmoid", 1.0) if study.encoder.kind == "pixels" else ("linear", LINEAR_SCALE / self._gain)
         )
-        self.generator = Network.fresh([settings.latent, *settings.hidden, size], output, scale, self.random)
+        self.generator = GeneratorNetwork.fresh(
+            [settings.latent, *settings.hidden, size], output, scale, self.random
+        )
         self.critic = _critic(
             study, settings, [size, *(settings.critic_hidden or self._recipe.hidden)], self.random
         )
@@ -72,11 +74,11 @@ class Gan:
         """The critic's view. Centring on the fakes' mean is free, and shortens the gradients to clip."""
         return torch.add(self._centre * -self._gain, vectors, alpha=self._gain)
 
-    def plain_batch(self, vectors: Tensor, fakes: Tensor) -> Batch:
+    def plain_batch(self, vectors: Tensor, fakes: Tensor) -> CriticBatch:
         """As many of `vectors` as there are fakes, drawn with no secrecy."""
         rows = torch.randint(len(vectors), (len(fakes),), generator=self.random, device=vectors.device)
         coins = torch.rand(len(fakes), 2, generator=self.random, device=vectors.device)
-        return Batch(self.seen(vectors.index_select(0, rows)), fakes, coins)
+        return CriticBatch(self.seen(vectors.index_select(0, rows)), fakes, coins)
 
     def train_plainly(self, vectors: Tensor, steps: int) -> None:
         """With no clipping and no noise: for public data, or for a baseline without privacy."""

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 from torch.nn import functional
 
-from dpvger.generators.dp_gan.critic import Batch
+from dpvger.generators.dp_gan.critic import CriticBatch
 from dpvger.generators.dp_gan.groups import Groups
 from dpvger.generators.dp_gan.network import SLOPE
 
@@ -63,20 +63,20 @@ class WassersteinCritic:
             fakes = functional.leaky_relu(functional.linear(fakes, matrix, bias), SLOPE)
         return -functional.linear(fakes, self.matrices[-1]).mean()
 
-    def squares(self, batch: Batch) -> Tensor:
+    def squares(self, batch: CriticBatch) -> Tensor:
         return squared_norms(self._terms(batch), self.matrices[0])
 
-    def gradient(self, batch: Batch, groups: Groups | None) -> Tensor:
+    def gradient(self, batch: CriticBatch, groups: Groups | None) -> Tensor:
         terms = self._terms(batch)
         if groups is None:
             return self._sum(terms, batch.real.new_ones(len(batch.real), len(self.block_sizes)))
         squares = squared_norms(terms, self.matrices[0])
         finite = squares.isfinite().all(1)
         if not finite.all():  # Zero times NaN is NaN, so a factor of zero would not do.
-            return self.gradient(Batch(batch.real[finite], batch.fakes, batch.coins[finite]), groups)
+            return self.gradient(CriticBatch(batch.real[finite], batch.fakes, batch.coins[finite]), groups)
         return self._sum(terms, groups.factors(squares).to(batch.real.dtype))
 
-    def _terms(self, batch: Batch) -> Terms:
+    def _terms(self, batch: CriticBatch) -> Terms:
         first, *others = self.matrices
         picks = (batch.coins[:, 0] * len(batch.fakes)).long().clamp_(max=len(batch.fakes) - 1)
         fake = batch.fakes.index_select(0, picks)

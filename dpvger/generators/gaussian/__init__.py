@@ -2,9 +2,9 @@
 
 from dpvger.generators.gaussian.denoising import Gaussian
 from dpvger.generators.gaussian.pooling import GaussianPool
-from dpvger.generators.gaussian.recipe import DROWNS_ABOVE, clip_norm, noise_ratio
+from dpvger.generators.gaussian.recipe import MAX_NOISE_RATIO, clip_norm, noise_ratio
 from dpvger.generators.gaussian.statistics import check, fit
 
 pool = GaussianPool
 
-__all__ = ["DROWNS_ABOVE", "Gaussian", "GaussianPool", "check", "clip_norm", "fit", "noise_ratio", "pool"]
+__all__ = ["MAX_NOISE_RATIO", "Gaussian", "GaussianPool", "check", "clip_norm", "fit", "noise_ratio", "pool"]

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dpvger.data.encoders.choice import encoder_of
+from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.denoising import Estimate, Gaussian, denoised
 from dpvger.generators.gaussian.recipe import recipe_of
 from dpvger.generators.gaussian.statistics import unpacked
 from dpvger.generators.kinds import Sampler
 from dpvger.release import Generator
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 TYPICAL_VARIANCE = 0.4  # A label's total variance over the squared bound, where no release says better.
 

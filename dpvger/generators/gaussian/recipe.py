@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from dpvger.data.encoders.choice import encoder_of
+from dpvger.encoders.choice import encoder_of
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.calibration import gaussian_mu
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 PILOT_SHARE = 0.02
 COUNT_SHARE = 0.05
-DROWNS_ABOVE = 0.5
+MAX_NOISE_RATIO = 0.5
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def clip_norm(study: Study) -> float:
 def noise_ratio(study: Study, budget: Budget, count: float, releases: int = 1) -> float:
     """The length of the noise in a label's pooled mean, over the length of a vector, from public sizes.
 
-    `count` is the label's expected number of records in each release. Above DROWNS_ABOVE the noise is about
+    `count` is the label's expected number of records in each release. Above MAX_NOISE_RATIO the noise is about
     as long as the distance between two labels' means.
     """
     if count <= 0 or releases <= 0:

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dpvger.data.encoders.choice import encoder_of
-from dpvger.files import check_arrays
+from dpvger.base.files import check_arrays
+from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.recipe import COUNT_SHARE, PILOT_SHARE, clip_norm, recipe_of
 from dpvger.generators.kinds import Task
 from dpvger.privacy.budget import Mechanism
@@ -20,7 +20,7 @@ from dpvger.privacy.calibration import share_of
 from dpvger.privacy.clipping import clip_rows
 from dpvger.privacy.curator import Curator
 from dpvger.release import MAX_COUNT, Generator
-from dpvger.study import Study
+from dpvger.studies.study import Study
 
 CHUNK_VALUES = 1 << 17
 SMALLEST_CLIP = 0.05

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of studies: files, settings, the console, devices and signals."""

@@ -1,0 +1,96 @@
+"""What all commands share: exit statuses, progress, tables, and users' text kept as text."""
+
+import io
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, NoReturn
+
+import typer
+import typer.core
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from dpvger.base import stopping
+from dpvger.errors import Failure, InputError
+
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def run(*commands: Callable[..., Any], about: str | None = None) -> NoReturn:
+    """Runs one function as the program, or several as its subcommands.
+
+    Exits with 0 on success, 2 on bad input and 1 otherwise.
+    """
+    typer.core.HAS_RICH = False  # Else even plain help has its brackets escaped for Rich.
+    app = typer.Typer(help=about, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    for command in commands:
+        app.command()(_reporting(command))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash an ASCII terminal.
+    stopping.listen()
+    app()
+    sys.exit(0)
+
+
+def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(command)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        try:
+            command(*args, **kwargs)
+        except BaseException as error:
+            if stopping.requested() and not isinstance(error, typer.Exit | SystemExit):
+                _leave(1, "Stopped. What was finished is kept.")
+            if isinstance(error, InputError):
+                _leave(2, f"Error: {error}")
+            if isinstance(error, OSError | Failure):
+                _leave(1, f"Error: {error}")
+            raise
+
+    return wrapper
+
+
+def _leave(status: int, message: str) -> NoReturn:
+    say(message)
+    raise typer.Exit(status)
+
+
+def plain(text: str) -> str:
+    """Spells out control characters, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(message: str) -> None:
+    """Progress and warnings, on standard error."""
+    err.print(plain(message))
+
+
+def show(message: str) -> None:
+    """Results, on standard output."""
+    out.print(plain(message))
+
+
+@contextmanager
+def working(message: str) -> Iterator[None]:
+    """A spinner on a terminal; one line in a log."""
+    if err.is_terminal:
+        with err.status(Text(plain(message))):
+            yield
+    else:
+        say(message)
+        yield
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        table.add_column(Text(plain(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(str(cell))) for cell in row))
+    screen = out if out.is_terminal else Console(width=200)
+    screen.print()
+    screen.print(table, soft_wrap=False)

@@ -1,0 +1,1 @@
+"""Readers of images: arrays, and folders of picture files."""

@@ -1,0 +1,120 @@
+"""Records that a program hands over: arrays, tensors, data frames and lists."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dpvger.base.files import Array
+from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request, row_from
+from dpvger.data.images import pixels
+from dpvger.data.images.arrays import as_cells, image_chunk, rows_per_chunk
+from dpvger.data.tables.header import TableHeader
+from dpvger.errors import InputError
+from dpvger.studies.schema import Schema
+
+SOURCE = "records"
+
+
+def read_memory(schema: Schema, values: Any, labels: Any, ids: Any) -> Iterator[Chunk]:
+    if isinstance(values, str | bytes) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+        kinds = "an array or a list of images" if schema.image else "a DataFrame, a list of dicts or an array"
+        raise InputError(f"{SOURCE}: is a {type(values).__name__}. Give {kinds}.")
+    size, chunks = _images(schema, values) if schema.image else _table(schema, values, labels is not None)
+    labels, ids = _one_each("label", labels, size), _one_each("id", ids, size)
+    start = 0
+    for chunk in chunks:
+        rows = slice(start, start := start + chunk.size)
+        chunk.labels = None if labels is None else as_cells(labels[rows])
+        chunk.ids = None if ids is None else as_cells(ids[rows])
+        chunk.labels_by_name = True
+        yield chunk
+
+
+def _array(given: Any) -> Array:
+    return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+
+
+def _column(given: Any) -> Array:
+    """Lists, and pandas' own types, keep their cells as they are: one NaN must not round every long id."""
+    typed = isinstance(getattr(given, "dtype", None), np.dtype) or hasattr(given, "detach")
+    if typed or hasattr(given, "columns"):
+        return _array(given)
+    return np.array(given.astype(object) if hasattr(given, "astype") else given, object)
+
+
+def _one_each(word: str, given: Any, size: int) -> Array | None:
+    if given is None:
+        return None
+    column = _column(given).reshape(-1)
+    if len(column) != size:
+        raise InputError(f"There are {size} records but {len(column)} {word}s. Give one {word} per record.")
+    return column
+
+
+def _images(schema: Schema, values: Any) -> tuple[int, Iterator[Chunk]]:
+    try:
+        apart = isinstance(values, list | tuple)
+        stacks = [_array(image)[None] for image in values] if apart else [_array(values)]
+    except ValueError:
+        stacks = [np.array(None)]
+    for stack in stacks:
+        if stack.dtype.kind not in "biuf":
+            raise InputError(f"{SOURCE}: the images are not arrays of numbers. Convert them with np.asarray.")
+        if len(stack):
+            pixels.layout(stack.shape, schema.image, SOURCE)
+
+    def chunks() -> Iterator[Chunk]:
+        for index, stack in enumerate(stacks):
+            for start in range(0, len(stack), step := rows_per_chunk(stack.shape)):
+                yield image_chunk(stack[start : start + step], schema, SOURCE, index + start)
+
+    return sum(map(len, stacks)), chunks()
+
+
+def _table(schema: Schema, values: Any, labelled: bool) -> tuple[int, Iterator[Chunk]]:
+    request = Request(schema, labelled=False)
+    request = replace(request, extra=(*schema.keep, *schema.drop)) if labelled else request
+    names, columns = _named_columns(values, request)
+    found = {
+        name: _column(columns[at]) for name, at in TableHeader(0, names).positions(SOURCE, request).items()
+    }
+    shapes = {column.shape for column in found.values()}
+    if len(shapes) > 1 or len(min(shapes)) != 1:
+        raise InputError(f"{SOURCE}: each column needs one value per row. For one row, give [{{...}}].")
+    size = min(shapes)[0]
+
+    def chunks() -> Iterator[Chunk]:
+        for start in range(0, size, CHUNK_ROWS):
+            rows = slice(start, start + CHUNK_ROWS)
+            cells = {name: as_cells(column[rows], schema.decimal) for name, column in found.items()}
+            yield Chunk(min(CHUNK_ROWS, size - start), row_from(start), cells)
+
+    return size, chunks()
+
+
+def _named_columns(values: Any, request: Request) -> tuple[list[str], list[Any]]:
+    if hasattr(values, "items"):
+        pairs = list(values.items())
+        return [str(name) for name, _ in pairs], [column for _, column in pairs]
+    if titles := getattr(values, "column_names", None) or getattr(values, "columns", None):
+        found = [
+            values[title] for title in titles
+        ]  # Arrow and Polars, whose long ids must not become floats.
+        lists = [each.to_pylist() if hasattr(each, "to_pylist") else list(each) for each in found]
+        return [str(title) for title in titles], lists
+    if fields := getattr(getattr(values, "dtype", None), "names", None):
+        return list(fields), [values[name] for name in fields]
+    if not len(values):
+        return list(request.columns), [[] for _ in request.columns]
+    if isinstance(values, list | tuple) and all(isinstance(row, Mapping) for row in values):
+        keys = list(dict.fromkeys(key for row in values for key in row))
+        return [str(key) for key in keys], [[row.get(key) for row in values] for key in keys]
+    rows, names = _column(values), list(request.schema.columns)
+    if rows.ndim != 2 or rows.shape[1] != len(names):
+        raise InputError(
+            f"{SOURCE}: each row needs {len(names)} values, in this order: {', '.join(names)}. "
+            "Or give a DataFrame or a list of dicts, whose columns are found by name."
+        )
+    return names, list(rows.T)

@@ -1,1 +1,0 @@
-"""One module per format. Each yields chunks of rows, and quotes no value of a file in any message."""

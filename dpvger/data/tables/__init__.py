@@ -1,0 +1,1 @@
+"""One reader for each format of table. Each yields chunks of rows."""

@@ -1,0 +1,148 @@
+"""CSV and TSV, plain or gzipped.
+
+The header alone settles the delimiter, and each byte its own encoding, so no row changes how another reads.
+"""
+
+import codecs
+import csv
+import io
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import chain, count, islice
+from pathlib import Path
+
+import numpy as np
+
+from dpvger.base import stopping
+from dpvger.data import limits
+from dpvger.data.chunks import Chunk, Request
+from dpvger.data.tables.header import HEAD_ROWS, Row, Spanning, TableHeader, best_header, chunks_below
+from dpvger.errors import InputError
+from dpvger.studies.spelling import OR_WINDOWS
+
+DELIMITERS = (",", ";", "\t", "|")
+MAX_LINES_IN_A_CELL = 1000
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+Line = tuple[int, str | None]
+
+
+def read_delimited(path: Path, request: Request) -> Iterator[Chunk]:
+    with closing(lines_of(path, request.schema.encoding)) as lines:
+        head = list(islice(lines, HEAD_ROWS))
+        delimiter, header = _layout(head, request)
+        rows = split_rows(chain(head, lines), delimiter, len(header.names), header.line)
+        for chunk in chunks_below(header, rows, str(path), request):
+            chunk.usual_decimal = "," if delimiter == ";" else "."
+            yield chunk
+
+
+def _layout(head: list[Line], request: Request) -> tuple[str, TableHeader]:
+    names, pinned = request.schema.header, request.schema.delimiter
+    options = [
+        (mark, best_header(split_rows(head, mark), request))
+        for mark in sorted(DELIMITERS, key=lambda mark: mark != pinned)
+    ]
+    delimiter, header = max(options, key=lambda option: option[1].score(request))
+    if names is None or header.score(request) == len(request.columns):
+        return delimiter, header
+
+    def fitting_rows(mark: str) -> int:
+        return sum(len(cells or ()) >= max(2, len(names) - 1) for _, cells in split_rows(head, mark))
+
+    # Decimal commas can make a comma fit by chance, so it loses ties.
+    return pinned or max(reversed(DELIMITERS), key=fitting_rows), TableHeader(0, names)
+
+
+def lines_of(path: Path, encoding: str | None) -> Generator[Line, None, None]:
+    """Each line with its number; None in place of one that is too long."""
+    start = _measured(path)
+    with io.TextIOWrapper(limits.open_unpacked(path), _encoding(start, encoding), OR_WINDOWS) as file:
+        for number in count(1):
+            line = file.readline(limits.MAX_LINE)
+            if not line:
+                return
+            whole = len(line) < limits.MAX_LINE or line.endswith("\n")
+            while not whole and line and not line.endswith("\n"):
+                line = file.readline(limits.MAX_LINE)
+            yield number, line if whole else None
+
+
+def _measured(path: Path) -> bytes:
+    """The file's first bytes, after a quick pass that refuses a damaged or oversized file."""
+    limits.check_size(path, path.stat().st_size, "text")
+    size = feeds = returns = 0
+    with limits.decoding(path, "a text file"), limits.open_unpacked(path) as file:
+        start = block = file.read(1 << 22)
+        while block:
+            stopping.check()
+            codes = np.frombuffer(block, np.uint8)
+            size += len(block)
+            feeds += int(np.count_nonzero(codes == ord("\n")))
+            returns += int(np.count_nonzero(codes == ord("\r")))
+            limits.check_size(path, size, "text", packed=os.lseek(file.fileno(), 0, os.SEEK_CUR))
+            limits.check_rows(path, max(feeds, returns) - 1)
+            block = file.read(1 << 22)
+    if not start.strip(b" \t\r\n" + codecs.BOM_UTF8):
+        raise InputError(f"{path}: is empty. Export it again.")
+    return start[:4]
+
+
+def _encoding(start: bytes, pinned: str | None) -> str:
+    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+        return marked
+    if pinned and codecs.lookup(pinned).name not in ("utf-16", "utf-32"):
+        return pinned
+    return "utf-16-le" if start[1::2] == b"\0\0" else "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
+
+
+def split_rows(lines: Iterable[Line], delimiter: str, width: int = 0, below: int = 0) -> Iterator[Row]:
+    """Rows as RFC 4180 has them, except that a stray quote spoils its own line only.
+
+    Past line `below`, a quoted cell spans lines only if that gives a row of about `width` cells. It then
+    does so whatever those lines look like: read apart, one patient's note could become many records.
+    """
+    source, returned = iter(lines), deque[Line]()
+
+    def pull() -> Line | None:
+        return returned.popleft() if returned else next(source, None)
+
+    def continued(first: str, taken: list[Line]) -> Iterator[str]:
+        yield first
+        while len(taken) < MAX_LINES_IN_A_CELL and (line := pull()):
+            taken.append(line)
+            yield line[1] or "\n"
+
+    for number, text in iter(pull, None):
+        if text is None or '"' not in text:
+            yield number, None if text is None else text.rstrip("\n").split(delimiter)
+            continue
+        taken: list[Line] = []
+        cells = _parsed(continued(text, taken), delimiter, strict=True)
+        suspect = bool(taken and width and number > below)
+        if taken and (cells is None or (suspect and not _about(cells, width))):
+            returned.extendleft(reversed(taken))
+            cells = [cell.strip('" ') for cell in text.rstrip("\n").split(delimiter)]
+        elif cells and suspect and text.count(delimiter) + 1 >= width:
+            swallowed = [at for at, line in taken if line and line.count(delimiter) + 1 >= width]
+            cells = Spanning(cells, swallowed) if swallowed else cells
+        yield number, cells or _parsed([text.rstrip("\n")], delimiter, strict=False)
+
+
+def _about(cells: list[str], width: int) -> bool:
+    return len(cells) >= width and not any(cells[width:])
+
+
+def _parsed(lines: Iterable[str], delimiter: str, strict: bool) -> list[str] | None:
+    try:
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict))
+    except csv.Error:
+        return None

@@ -1,0 +1,37 @@
+"""What every encoder offers."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpvger.base.files import Array
+
+CHUNK_VALUES = 1 << 18
+
+
+class Encoder(ABC):
+    """`bound` is a public length that few vectors exceed. A fit clips to it, so it need not hold."""
+
+    dimension: int
+    bound: float = 1.0
+
+    def encode(self, values: Array, device: torch.device) -> Tensor:
+        """Float32 vectors for `Records.values`, made in chunks. A vector depends on its own row alone."""
+        vectors = torch.empty(len(values), self.dimension, device=device)
+        step = max(1, CHUNK_VALUES // int(np.prod(values.shape[1:])))
+        for start in range(0, len(values), step):
+            chunk = torch.from_numpy(values[start : start + step].astype(np.float32)).to(device)
+            if values.ndim == 4:
+                chunk = chunk.permute(0, 3, 1, 2) / np.iinfo(values.dtype).max
+            vectors[start : start + step] = self._encode(chunk)
+        return vectors
+
+    @abstractmethod
+    def _encode(self, chunk: Tensor) -> Tensor:
+        """Images come as (rows, channels, height, width) in [0, 1]; tables as (rows, columns)."""
+
+    def decode(self, vectors: Tensor) -> Array | None:
+        """The nearest `Records.values`, or None if this encoder cannot be undone."""
+        return None

@@ -1,0 +1,1 @@
+"""What sites and the server share: the protocol, credentials and the study file."""

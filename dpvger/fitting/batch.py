@@ -1,0 +1,68 @@
+"""From a batch of records to the bytes of a release. All that leaves a site is made here."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from dpvger.encoders.choice import encoder_of
+from dpvger.fitting.job import FitJob, Plan
+from dpvger.generators.kinds import Task, kind_of
+from dpvger.privacy.accounting import spent_epsilon
+from dpvger.privacy.curator import Curator
+from dpvger.privacy.randomness import Randomness
+from dpvger.release import Entry, Header, pack_release
+
+
+def fit_batch(
+    job: FitJob, device: torch.device, curator_for: Callable[[Randomness], Curator] = Curator
+) -> bytes:
+    """A release that is (epsilon, delta)-DP for adding or removing one record, or all rows of one id.
+
+    Each id gives its first row, whatever its label, and labels partition the rows. So one id reaches one
+    generator, and each generator may spend the whole budget. Rows of undeclared labels are left out.
+    """
+    plan, study = job.plan, job.plan.study
+    if study.data.unit == "patient" and job.records.ids is None and len(job.records):
+        raise ValueError("A study that protects patients needs a patient id on every record.")
+    records = job.records.first_per_id()
+    randomness = _randomness(plan)
+    encoder, kind = encoder_of(study), kind_of(plan.generator.kind)
+    public = None if job.public is None else encoder.encode(job.public.values, device)
+    entries, arrays = {}, {}
+    for label in plan.labels:
+        index = study.labels.index(label)
+        curator = curator_for(randomness)
+        vectors = encoder.encode(records.values[records.labels == index], device)
+        generator = kind.fit(vectors, task_of(job, index, public), curator)
+        if not spent_epsilon(curator.mechanisms, plan.budget.delta) <= plan.budget.epsilon:
+            raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
+        entries[label] = Entry(count=generator.count, form=generator.form, mechanisms=curator.mechanisms)
+        arrays[label] = generator.arrays
+    header = Header(
+        study=study,
+        site=plan.site,
+        round=plan.round,
+        generator=plan.generator.kind,
+        private=randomness.private,
+        epsilon=plan.budget.epsilon,
+        delta=plan.budget.delta,
+        unit=study.data.unit,
+        public_data=job.public is not None and plan.generator.kind != "gaussian",
+        labels=entries,
+    )
+    return pack_release(header, arrays)
+
+
+def _randomness(plan: Plan) -> Randomness:
+    return Randomness.seeded(plan.seed, plan.site, plan.round) if plan.reproducible else Randomness.secret()
+
+
+def task_of(job: FitJob, label: int, public: torch.Tensor | None) -> Task:
+    """The public side of one label's fit. `public` holds the vectors of `job.public`."""
+    plan = job.plan
+    seed = int(np.random.SeedSequence([plan.seed, plan.round, label]).generate_state(1)[0])
+    if job.public is None or public is None:
+        return Task(plan.study, plan.generator, plan.budget, seed)
+    own = torch.from_numpy(job.public.labels == label).to(public.device)
+    return Task(plan.study, plan.generator, plan.budget, seed, public[own], public[~own])

@@ -1,0 +1,94 @@
+"""From a file of records to a CSV file of predictions."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dpvger.base.disk import write_atomically
+from dpvger.data.images import arrays, folders
+from dpvger.data.notes import notes_on
+from dpvger.data.reading import Reading, read_unlabelled
+from dpvger.errors import InputError
+from dpvger.learning.model import Model
+from dpvger.studies.schema import Schema
+from dpvger.studies.spelling import name_key
+
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
+# Some spreadsheets split a line at semicolons or tabs, so a cell can also begin after one.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"\0]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+def inert(text: str) -> str:
+    """Text that no spreadsheet will run as a formula."""
+    return text if _NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", text)
+
+
+def write_predictions(
+    model: Model, source: Path, out: Path, keep: Sequence[str] = ()
+) -> tuple[int, list[str]]:
+    """Writes a row per input row, in order; one that cannot be read keeps its place, with no prediction.
+
+    Returns the number of rows, and notes for the screen, which may name files. Id columns are copied, as
+    are the columns in `keep`.
+    """
+    _check_target(source, out)
+    schema = model.study.data
+    ids = {name_key(name): name for name in reversed((*keep, *_id_columns(schema, source)))}
+    reading = read_unlabelled(source, schema, keep, list(reversed(ids.values())))
+    notes = notes_on(reading, str(source), dropped="no prediction for")
+    if not len(reading.rows) and (len(reading.records) or source.is_dir()):
+        raise InputError(" ".join([f"{source}: holds no record that can be read. Check the path.", *notes]))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out.resolve(), _as_csv(model, reading))
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from None
+    return len(reading.records), notes
+
+
+def _check_target(source: Path, out: Path) -> None:
+    if out.suffix.lower() not in ("", ".csv", ".txt") or (
+        out.exists() and not (out.is_file() and out.suffix)
+    ):
+        raise InputError(
+            f"{out}: is not a CSV file that predictions may replace or create. Name a .csv file with --out."
+        )
+    if (
+        out.exists()
+        and source.exists()
+        and (out.samefile(source) or source.resolve() in out.resolve().parents)
+    ):
+        raise InputError(f"{out}: is the input, which would be lost. Choose another --out.")
+    if out.is_file():
+        with out.open("rb") as file:
+            first = file.readline(1 << 20)
+        if first and not first.rstrip().endswith(b"uncertainty"):
+            raise InputError(f"{out}: exists, and holds no predictions. Delete it, or choose another --out.")
+
+
+def _id_columns(schema: Schema, source: Path) -> list[str]:
+    if schema.image is None:
+        return [name for name in (schema.id, schema.patient, "id") if name]
+    in_arrays = source.exists() and arrays.holds_arrays(source)
+    return [name for name in (schema.id, schema.patient, "ids") if name] if in_arrays else [folders.FILE]
+
+
+def _as_csv(model: Model, reading: Reading) -> bytes:
+    good = np.zeros(len(reading.records), bool)
+    good[reading.rows] = True
+    result = model.predict_values(reading.records.values)
+    titles = ["prediction", *(f"p_{label}" for label in result.labels), "uncertainty"]
+    copied = [f"input_{name}" if name in titles else name for name in reading.extras]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(inert, [*copied, *titles]))
+    names, blank = [inert(label) for label in result.labels], [""] * len(titles)
+    rows = zip(good, result.probabilities, result.uncertainty, *reading.extras.values(), strict=True)
+    for usable, chances, uncertainty, *texts in rows:
+        numbers = (f"{number:.8f}" for number in (*chances.tolist(), uncertainty))
+        writer.writerow([*map(inert, texts), *([names[chances.argmax()], *numbers] if usable else blank)])
+    return text.getvalue().encode(errors="replace")

@@ -1,0 +1,1 @@
+"""The public facts of a study: schema, labels, encoder settings and calendar."""

@@ -1,0 +1,124 @@
+"""Rounds on a real clock. Times are seconds since 1970, as `time.time` gives them."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from dateutil.relativedelta import relativedelta
+from pydantic import BeforeValidator, PlainSerializer
+
+from dpvger.studies.timetable import Moment
+
+_MEAN_MONTH = 2_629_746
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604_800}
+_MONTHS = {"month": 1, "quarter": 3, "year": 12}
+_SHORT = {"s": "second", "sec": "second", "min": "minute", "h": "hour", "hr": "hour", "d": "day", "w": "week"}
+_SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,6})?) *([a-z]+)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Period:
+    """So many seconds, or so many calendar months."""
+
+    seconds: float = 0.0
+    months: int = 0
+
+    def __str__(self) -> str:
+        if self.months:
+            count, unit = float(self.months), "month"
+        else:
+            unit = next((name for name in reversed(_SECONDS) if self.seconds % _SECONDS[name] == 0), "second")
+            count = self.seconds / _SECONDS[unit]
+        return f"{count:.15g} {unit}{'' if count == 1 else 's'}"
+
+    @property
+    def shortest(self) -> float:
+        """A lower bound on its length in seconds."""
+        return self.seconds or self.months * 28.0 * 86400
+
+
+def _span(given: Any) -> Period:
+    if isinstance(given, Period):
+        return given
+    if found := _SPAN.fullmatch(str(given).strip().lower()):
+        count, unit = float(found[1]), found[2]
+        unit = _SHORT.get(unit) or _SHORT.get(unit.removesuffix("s")) or unit.removesuffix("s")
+        if unit in _SECONDS:
+            return Period(seconds=count * _SECONDS[unit])
+        if unit in _MONTHS and count.is_integer():
+            return Period(months=int(count) * _MONTHS[unit])
+    raise ValueError(
+        f"{given!r:.40} is no length of time. Write a number and a unit, as in 30 seconds, 10 minutes, "
+        "1.5 hours, 2 weeks or 3 months; months come whole."
+    )
+
+
+def _period(given: Any) -> Period:
+    period = _span(given)
+    if not 1 <= period.shortest <= 10 * 366 * 86400:
+        raise ValueError(f"{given!r:.40} is no usable period. Choose from 1 second to 10 years.")
+    return period
+
+
+def _seconds(given: Any) -> float:
+    if isinstance(given, int | float) or given == "0":
+        return float(given)
+    span = _span(given)
+    if span.months:
+        raise ValueError("cannot be in months, whose length varies. Write it in days.")
+    return span.seconds
+
+
+def _instant(given: Any) -> datetime:
+    try:
+        time = datetime.fromisoformat(re.sub(r" ?(UTC|z)$", "Z", str(given).strip()))
+    except ValueError:
+        raise ValueError(
+            f"{given!r:.40} is no date. Write it year first, as in 2027-01-01 or 2027-01-01T08:00+01:00."
+        ) from None
+    if not 2000 <= time.year < 3000:
+        raise ValueError(f"{given!r:.40} is not in this millennium. Correct the year.")
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+PeriodSetting = Annotated[Period, BeforeValidator(_period), PlainSerializer(str)]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+Instant = Annotated[datetime, BeforeValidator(_instant)]
+"""A time with no offset is in UTC, so that all parties read it alike."""
+
+
+@dataclass(frozen=True)
+class Calendar:
+    """Round 1 begins at `start`. Intake for a round closes `window` seconds before its end."""
+
+    start: datetime
+    period: Period
+    window: float = 0.0
+
+    def end(self, round: int) -> float:
+        if self.period.months:
+            return (self.start + relativedelta(months=round * self.period.months)).timestamp()
+        return self.start.timestamp() + round * self.period.seconds
+
+    def closing(self, round: int) -> float:
+        return self.end(round) - self.window
+
+    def moment(self, time: float) -> Moment:
+        return Moment(closed=self._ended(time + self.window), ended=self._ended(time))
+
+    def _ended(self, time: float) -> int:
+        length = self.period.seconds or self.period.months * _MEAN_MONTH
+        round = max(0, int((time - self.start.timestamp()) / length) - 1)
+        while self.end(round + 1) <= time:
+            round += 1
+        return round
+
+    def terms(self) -> dict[str, str]:
+        """Months are counted in the start's own offset, so only for them does that matter."""
+        start = self.start if self.period.months else self.start.astimezone(UTC)
+        return {"start": start.isoformat(), "period": str(self.period)}
+
+
+def written(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")

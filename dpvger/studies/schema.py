@@ -1,0 +1,210 @@
+"""The public description of a record. Nothing in it may be read off private data."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dpvger.base.settings import Settings, problem_at
+from dpvger.studies.spelling import name_key
+
+
+def _as_groups(given: Any) -> Any:
+    if isinstance(given, list | tuple | range):
+        names = [str(name) for name in given]
+        if len(set(names)) < len(names):
+            raise ValueError("lists a value twice. Keep one of the two.")
+        return {name: [name] for name in names}
+    if isinstance(given, dict):
+        return {name: raw if isinstance(raw, list | tuple) else [raw] for name, raw in given.items()}
+    raise ValueError("should be a list such as [a, b], or groups such as {dead: [1], alive: [2, 3]}.")
+
+
+def _disjoint(groups: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    values = [value for group in groups.values() for value in group]
+    if len(set(values)) < len(values):
+        raise ValueError("puts one value in two groups. Keep it in one.")
+    return groups
+
+
+Groups = Annotated[dict[str, tuple[str, ...]], BeforeValidator(_as_groups), AfterValidator(_disjoint)]
+"""Names, in order, each with the values in a file that stand for it. A list means one value per name."""
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str | int | float) else given
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression ({error}). Put it in single quotes.") from None
+    return pattern
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b"ab\0\0".decode(name, "replace")
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding. Use a name such as utf-8 or cp1250.") from None
+    return name
+
+
+def _as_mark(given: Any) -> Any:
+    words = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "bar": "|", "point": "."}
+    return words.get(given, given) if isinstance(given, str) else given
+
+
+def _names_only(given: Any) -> Any:
+    if isinstance(given, str | bool):
+        raise ValueError("is for files with no header. List all their columns in order, or leave it out.")
+    return given
+
+
+def _enough_labels(labels: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    if not 2 <= len(labels) <= 1000:
+        raise ValueError(f"has {len(labels)} labels. List from 2 to 1,000, as in [home, readmitted].")
+    return labels
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Pattern = Annotated[str, AfterValidator(_compiles)]
+
+
+class Condition(Settings):
+    """A test of one cell: it is among `values`, or it is a number from `min` to `max`."""
+
+    values: Texts | None = None
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _values_or_bounds(self) -> Self:
+        if (self.values is None) == (self.min is None and self.max is None):
+            raise ValueError("should be values such as [a, b], or bounds such as {min: 18}.")
+        return self
+
+
+Conditions = dict[
+    str,
+    Annotated[
+        Condition, BeforeValidator(lambda it: it if isinstance(it, dict | Condition) else {"values": it})
+    ],
+]
+
+
+class Column(Settings):
+    """A number with public bounds, or a category with public values. `codes` are texts for numbers.
+
+    With `bins`, each of so many equal ranges of a number has an effect of its own.
+    """
+
+    min: float | None = None
+    max: float | None = None
+    typical: float | None = None
+    bins: int | None = Field(default=None, ge=3, le=64)
+    values: Groups | None = None
+    other: bool = False
+    missing: Texts = ()
+    codes: dict[str, float] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _number_or_category(self) -> Self:
+        if self.values is not None:
+            if (self.min, self.max, self.typical) != (None, None, None):
+                raise ValueError("has both values and bounds. Keep `values`, or `min` and `max`.")
+            if self.bins:
+                raise problem_at("bins", "is for numbers. Remove it.")
+            if not self.values:
+                raise problem_at("values", "is empty. List the categories, from public knowledge.")
+            if self.codes:
+                raise problem_at("codes", "is for numbers. Merge categories as in {values: {a: [1, 2]}}.")
+            if self.other and "other" in self.values:
+                raise problem_at("other", "clashes with the category named other. Keep one of the two.")
+        elif self.min is None or self.max is None:
+            raise ValueError("needs `min` and `max`, or `values`. Take them from public knowledge.")
+        elif self.other:
+            raise problem_at("other", "is for categories. Remove it, or list `values`.")
+        elif self.min >= self.max:
+            raise problem_at("max", f"{self.max:g} is not above min, {self.min:g}. Correct the bounds.")
+        elif self.typical is not None and not self.min <= self.typical <= self.max:
+            raise problem_at(
+                "typical", f"{self.typical:g} is outside the bounds. Choose a value within them."
+            )
+        return self
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """Empty for a number."""
+        return (*(self.values or ()), *(["other"] if self.other else []))
+
+
+class ImageShape(Settings):
+    height: int = Field(ge=4, le=1024)
+    width: int = Field(ge=4, le=1024)
+    channels: int = 1
+
+    @model_validator(mode="after")
+    def _grey_or_colour(self) -> Self:
+        if self.channels not in (1, 3):
+            raise problem_at("channels", "should be 1 for grey or 3 for colour.")
+        return self
+
+
+class Schema(Settings):
+    """A table has `columns`; images have `image`. The keys after those say how files spell things."""
+
+    labels: Annotated[Groups, AfterValidator(_enough_labels)]
+    label: str | None = None
+    patient: str | None = None
+    id: str | None = None
+    missing: Texts = ("",)
+    columns: dict[str, Column] = Field(default_factory=dict)
+    image: ImageShape | None = None
+    keep: Conditions = Field(default_factory=dict)
+    drop: Conditions = Field(default_factory=dict)
+    header: Annotated[tuple[str, ...] | None, BeforeValidator(_names_only)] = None
+    delimiter: Annotated[Literal[",", ";", "\t", "|"] | None, BeforeValidator(_as_mark)] = None
+    decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_as_mark)] = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    sheet: str | None = None
+    id_pattern: Pattern | None = None
+    pixel_range: tuple[float, float] | None = None
+
+    @model_validator(mode="after")
+    def _roles_are_apart(self) -> Self:
+        ids = {name_key(name) for name in (self.patient, self.id) if name}
+        for name in self.columns:
+            if name_key(name) in ids or (self.label and name_key(name) == name_key(self.label)):
+                raise problem_at(f"columns.{name}", "is the label or an id. Remove it from `columns`.")
+        for key, conditions in (("keep", self.keep), ("drop", self.drop)):
+            if conditions and not self.columns:
+                raise problem_at(key, "is for tables. Leave the unwanted images out of the folder or file.")
+            if named := [name for name in conditions if name_key(name) in ids]:
+                raise problem_at(
+                    f"{key}.{named[0]}", "would publish ids, as a study is public. Filter the export instead."
+                )
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise problem_at("pixel_range", "should be [black, white], the lower value first.")
+        return self
+
+    @property
+    def identifier(self) -> str | None:
+        """The column whose values become `Records.ids`."""
+        return self.patient or self.id
+
+    @property
+    def unit(self) -> Literal["record", "patient"]:
+        """What the guarantee protects."""
+        return "patient" if self.patient else "record"
+
+    def meaning(self) -> dict[str, Any]:
+        """What fixes the meaning of a vector. How files spell things is left out, and so are the labels."""
+        columns: dict[str, list[Any]] = {
+            name: [*(column.categories or (column.min, column.max, column.typical))]
+            for name, column in self.columns.items()
+        }
+        columns |= {name: [*columns[name], each.bins] for name, each in self.columns.items() if each.bins}
+        image = self.image and [self.image.height, self.image.width, self.image.channels]
+        return {"columns": columns, "column order": list(columns), "image": image, "unit": self.unit}

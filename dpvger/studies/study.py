@@ -1,0 +1,71 @@
+"""The public facts that all parties agree on."""
+
+import hashlib
+import json
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from dpvger.base.settings import Name, Settings, problem_at
+from dpvger.studies.encoder_settings import EncoderSettings
+from dpvger.studies.schema import Schema
+
+MAX_PIXELS = 4096
+
+
+class Study(Settings):
+    """A name, a schema with its labels, and an encoder. Releases and models belong to one study."""
+
+    name: Name
+    data: Schema
+    encoder: EncoderSettings
+
+    @model_validator(mode="after")
+    def _encoder_suits_data(self) -> Self:
+        image = self.data.image
+        if self.encoder.kind == "table":
+            if image or not self.data.columns:
+                raise problem_at("encoder", "table needs `data.columns`. For images, use gradients.")
+        elif self.data.columns:
+            raise problem_at("encoder", f"{self.encoder.kind} is for images. For columns, use table.")
+        elif image is None:
+            raise problem_at("data.image", "is missing. Add the size, as in {height: 28, width: 28}.")
+        elif self.encoder.kind == "pixels" and image.height * image.width * image.channels > MAX_PIXELS:
+            raise problem_at("encoder", f"pixels takes at most {MAX_PIXELS} values an image. Use dct.")
+        return self
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self.data.labels)
+
+    def meaning(self) -> dict[str, Any]:
+        """What fixes the meaning of a vector. Labels are left out, as they may be appended mid-study."""
+        return {"data": self.data.meaning(), "encoder": self.encoder.model_dump(mode="json")}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.meaning(), sort_keys=True).encode()).hexdigest()
+
+    def terms(self) -> dict[str, Any]:
+        """What two parties compare, as JSON values. See `disagreement`."""
+        labels = [[name, sorted(values)] for name, values in self.data.labels.items()]
+        return {"name": self.name, **self.meaning(), "labels": labels}
+
+
+def disagreement(ours: dict[str, Any], theirs: Any) -> str | None:
+    """The first field in which two studies' terms differ. One list of labels may extend the other."""
+    if not isinstance(theirs, dict) or not isinstance(theirs.get("labels"), list):
+        return "labels"
+    shared = min(len(ours["labels"]), len(theirs["labels"]))
+    ours, theirs = ({**terms, "labels": terms["labels"][:shared]} for terms in (ours, theirs))
+    return first_difference(ours, theirs)
+
+
+def first_difference(ours: Any, theirs: Any, place: str = "") -> str | None:
+    """The dotted key at which two JSON values first differ."""
+    if not isinstance(ours, dict) or not isinstance(theirs, dict):
+        return None if ours == theirs else place
+    for key in {**ours, **theirs}:
+        if found := first_difference(ours.get(key), theirs.get(key), f"{place}.{key}" if place else key):
+            return found
+    return None

@@ -1,0 +1,56 @@
+"""The Flower ServerApp. Tests, simulations and deployments differ only in their Grid and their Host."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from server.core.exchange import Exchange
+from server.core.library import Library
+from server.core.trainer import Trainer
+from server.core.withdrawn import Withdrawn
+
+
+class Host(Protocol):
+    """The clock, and all else that the ServerApp is given. A turn waits `patience` seconds for replies."""
+
+    library: Library
+    trainer: Trainer
+    patience: float
+
+    def turns(self) -> Iterator[int]:
+        """Yields the round each time that the server should talk to the sites. A round may repeat."""
+
+    def site_of(self, node: int) -> str | None:
+        """The admitted site behind a node."""
+
+    def after_turn(self, round: int) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+def serve(grid: Grid, host: Host, watch: Callable[[Exchange], None] | None = None) -> None:
+    """Where withdrawals leave no model, the empty offer recalls the sites' copies."""
+    exchange = Exchange(grid, host.library, host.site_of, host.warn)
+    for round in host.turns():
+        exchange.ask_for_releases()
+        exchange.settle(host.patience)
+        host.trainer.update(host.library.replay)
+        if host.trainer.model or host.library.withdrawn != Withdrawn():
+            exchange.offer_model(host.trainer.data)
+            exchange.settle(0)
+        host.after_turn(round)
+        if watch:
+            watch(exchange)
+
+
+def server_app(host: Host, watch: Callable[[Exchange], None] | None = None) -> ServerApp:
+    """`watch` is shown the exchange after each turn."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        serve(grid, host, watch)
+
+    return app

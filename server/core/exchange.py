@@ -1,0 +1,180 @@
+"""The server's side of the protocol, over any Flower Grid. One slow site never holds up another."""
+
+import hashlib
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+
+from dpvger.base import stopping
+from dpvger.errors import InputError
+from dpvger.federation import protocol
+from dpvger.federation.protocol import Status
+from dpvger.studies.study import disagreement
+from server.core.library import Library
+
+PATIENCE = 600.0  # Seconds after which a message counts as lost, and is sent again.
+MAX_REFUSED = 1000  # Releases of one site. Beyond them, nothing more is taken from it until a restart.
+MAX_PAUSE = 16  # Turns between two offers of a model that a site fails to keep.
+
+_REFUSED = "had releases refused. The server's log says why."
+_TROUBLE = {
+    Status.OTHER_VERSION: "speaks another version of the protocol. Upgrade dpvger on both sides.",
+    Status.HALTED: "has stopped releasing, as its ledger was lost or rolled back. Its operator must act.",
+    Status.FAILED: "could not answer a message. Its own log says where.",
+}
+
+
+@dataclass(frozen=True)
+class _Sent:
+    node: int
+    site: str
+    kind: str
+    offer: int
+    time: float
+
+
+@dataclass
+class _Standing:
+    """What the server knows of one site, until it restarts. `offer` numbers the model that it confirmed.
+
+    A site that was `away` is offered the model again, as its folder may have been restored meanwhile.
+    """
+
+    offer: int = 0
+    away: bool = False
+    failed_offers: int = 0
+    pause: int = 0
+    refused: set[str] = field(default_factory=set)
+    troubles: dict[str, str] = field(default_factory=dict)
+
+
+class Exchange:
+    """`site_of` names the site behind a node, or None for a node that is not admitted."""
+
+    def __init__(
+        self, grid: Grid, library: Library, site_of: Callable[[int], str | None], warn: Callable[[str], None]
+    ) -> None:
+        self._grid, self._library, self._site_of, self._warn = grid, library, site_of, warn
+        self._open: dict[str, _Sent] = {}
+        self._sites: defaultdict[str, _Standing] = defaultdict(_Standing)
+        self._nodes: list[int] = []
+        self._model: bytes | None = None
+        self._offer = 0
+
+    def standing(self, site: str) -> dict[str, Any]:
+        """For the operator."""
+        own = self._sites[site]
+        return {
+            "connected": site in map(self._site_of, self._nodes),
+            "has_model": bool(self._model) and own.offer == self._offer,
+            "refused": len(own.refused),
+            "trouble": next(iter(own.troubles.values()), _REFUSED if own.refused else None),
+        }
+
+    def ask_for_releases(self) -> None:
+        for site, node in self._idle(protocol.RELEASES):
+            self._ask(site, node)
+
+    def offer_model(self, model: bytes) -> None:
+        """Sends the model to each site that has not confirmed it."""
+        if model != self._model:
+            self._model, self._offer = model, self._offer + 1
+        for site, node in self._idle(protocol.MODEL):
+            own = self._sites[site]
+            if own.pause:
+                own.pause -= 1
+            elif own.offer != self._offer or own.away:
+                self._send(site, node, protocol.MODEL, {"model": model})
+
+    def settle(self, seconds: float) -> None:
+        """Takes replies until none is awaited, or none has come for `seconds`. Late ones count next time."""
+        deadline = time.monotonic() + seconds
+        while self._open:
+            stopping.check()
+            before = set(self._open)
+            for reply in self._grid.pull_messages(list(self._open)):
+                sent = self._open.pop(reply.metadata.reply_to_message_id, None)
+                if sent and reply.metadata.src_node_id == sent.node and reply.has_content():
+                    self._take(sent, reply)
+            if set(self._open) == before:
+                if time.monotonic() >= deadline:
+                    break
+                time.sleep(max(0.1, seconds / 8))
+        self._open = {
+            key: sent for key, sent in self._open.items() if time.monotonic() < sent.time + PATIENCE
+        }
+
+    def _idle(self, kind: str) -> list[tuple[str, int]]:
+        busy = {sent.node for sent in self._open.values() if sent.kind == kind}
+        self._nodes = list(self._grid.get_node_ids())
+        present = set(map(self._site_of, self._nodes))
+        for name, own in self._sites.items():
+            own.away |= name not in present
+        nodes = [node for node in self._nodes if node not in busy]
+        return sorted((site, node) for node in nodes if (site := self._site_of(node)))
+
+    def _ask(self, site: str, node: int) -> None:
+        if len(refused := self._sites[site].refused) < MAX_REFUSED:
+            known = {**self._library.withdrawn.releases.get(site, {}), **self._library.known(site)}
+            have = [protocol.mention(round, sha256) for round, sha256 in sorted(known.items()) if sha256]
+            self._send(site, node, protocol.RELEASES, {"have": have, "skip": sorted(refused)})
+
+    def _send(self, site: str, node: int, kind: str, fields: dict[str, Any]) -> None:
+        terms = json.dumps(self._library.terms)
+        record = ConfigRecord({"version": protocol.VERSION, "study": terms, **fields})
+        message = Message(RecordDict({protocol.RECORD: record}), node, kind, ttl=PATIENCE)
+        for message_id in self._grid.push_messages([message]):
+            if message_id:
+                self._open[message_id] = _Sent(node, site, kind, self._offer, time.monotonic())
+
+    def _take(self, sent: _Sent, reply: Message) -> None:
+        """Warns of a trouble when it begins, and not on every turn that it lasts."""
+        if self._site_of(sent.node) != sent.site:
+            return
+        own = self._sites[sent.site]
+        try:
+            trouble = self._read(sent, dict(reply.content.config_records[protocol.RECORD]))
+        except (KeyError, ValueError, TypeError, RecursionError):
+            trouble = "sent a reply that does not follow the protocol. It was ignored."
+        if trouble and trouble not in own.troubles.values():
+            self._warn(f"{sent.site} {trouble}")
+        own.troubles.pop(sent.kind, None)
+        if trouble:
+            own.troubles[sent.kind] = trouble
+        if sent.kind == protocol.MODEL:
+            own.failed_offers = own.failed_offers + 1 if trouble else 0
+            own.pause = min(max(own.failed_offers - 1, 0), MAX_PAUSE)
+
+    def _read(self, sent: _Sent, fields: dict[str, Any]) -> str | None:
+        status = Status(fields["status"])
+        if status == Status.OTHER_STUDY:
+            field = disagreement(self._library.terms, json.loads(fields["study"]))
+            return f"has another study: its {field!s:.80} differs. Use the same study file."
+        if status != Status.OK:
+            return _TROUBLE[status]
+        if sent.kind == protocol.MODEL:
+            self._sites[sent.site].offer, self._sites[sent.site].away = sent.offer, False
+        else:
+            self._shelve(sent, fields["releases"], fields["more"])
+        return None
+
+    def _shelve(self, sent: _Sent, releases: list[bytes], more: bool) -> None:
+        """What is refused is not asked for again, so that later releases get through."""
+        refused = self._sites[sent.site].refused
+        before = len(self._library.known(sent.site)) + len(refused)
+        for data in releases:
+            sha256 = hashlib.sha256(data).hexdigest()
+            if sha256 not in refused and len(refused) < MAX_REFUSED:
+                try:
+                    self._library.add(sent.site, data)
+                except InputError as error:
+                    self._warn(f"Refused. {error!s:.1000}")
+                    refused.add(sha256)
+        if more and len(self._library.known(sent.site)) + len(refused) > before:
+            self._ask(sent.site, sent.node)

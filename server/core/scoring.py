@@ -1,0 +1,36 @@
+"""Scores models on real test records, which never reach training. The scores are not private."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dpvger.base.devices import CPU
+from dpvger.base.files import Array
+from dpvger.encoders.choice import encoder_of
+from dpvger.learning.metrics import scores
+from dpvger.learning.model import Model, Prediction
+from dpvger.studies.records import Records
+from dpvger.studies.study import Study
+
+
+class Scorer:
+    """Encodes the records once. `prediction` is that of the model that was scored last."""
+
+    def __init__(self, study: Study, test: Records) -> None:
+        self._labels = study.labels
+        self.vectors = encoder_of(study).encode(test.values, CPU)
+        self.truth = test.labels
+        self._model: Model | None = None
+        self.prediction = Prediction(study.labels, np.zeros((0, len(study.labels))))
+
+    def score(self, model: Model | None, labels: Sequence[str], among: Array | None = None) -> dict[str, Any]:
+        """On the records of `labels`, and of those only the ones that the mask `among` keeps."""
+        if model is None:
+            return scores(Prediction(self._labels, np.zeros((0, len(self._labels)))), self.truth[:0])
+        if model is not self._model:
+            self._model, self.prediction = model, model.predict_vectors(self.vectors)
+        rows = np.isin(self.truth, [self._labels.index(label) for label in labels])
+        if among is not None:
+            rows &= among
+        return scores(Prediction(self._labels, self.prediction.probabilities[rows]), self.truth[rows])

@@ -1,0 +1,1 @@
+"""What the server's operator does: set it up, admit sites and withdraw releases."""

@@ -1,0 +1,118 @@
+"""What the server's operator can do to its folder, while the server runs or not."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from dpvger.base import stopping
+from dpvger.base.disk import exclusive, is_held
+from dpvger.base.scaffolding import check_owner
+from dpvger.base.settings import Name
+from dpvger.errors import InputError, suggest
+from dpvger.federation import credentials
+from dpvger.release import load_release
+from server.core.withdrawn import Withdrawn, shelved
+from server.service.config import LOCK, ServerConfig
+from server.service.state import State
+
+STATUS_FORMAT = 1
+
+
+@contextmanager
+def _tombstones(config: ServerConfig) -> Iterator[Withdrawn]:
+    check_owner(config.folder)
+    config.releases.mkdir(exist_ok=True)
+    with exclusive(config.folder / "admin.lock", f"{config.folder}: another command is at work. Wait.", 60):
+        yield Withdrawn.load(config.releases)
+
+
+def admit(config: ServerConfig, site: str, key_file: Path, replace: bool = False) -> None:
+    """A withdrawn site may come back. The releases that were withdrawn stay so."""
+    try:
+        TypeAdapter(Name).validate_python(site)
+    except ValidationError as error:
+        raise InputError(f"NAME: {error.errors()[0]['ctx']['error']}") from None
+    key, path = credentials.load_public_key(key_file), config.key_path(site)
+    with _tombstones(config) as withdrawn:
+        admitted = config.admitted(lambda warning: None)
+        if (owner := admitted.get(credentials.on_the_wire(key))) not in (None, site):
+            raise InputError(
+                f"{key_file}: is already the key of {owner}. Each site makes its own. If that name was a "
+                f"mistake, delete {config.key_path(str(owner))} and admit the site again."
+            )
+        if twin := next(
+            (n for n in admitted.values() if n != site and n.casefold() == site.casefold()), None
+        ):
+            raise InputError(f"NAME: {site!r} differs from {twin!r} in case only. Choose another name.")
+        if path.exists() and owner is None and not replace:
+            raise InputError(f"{path}: {site} already has another key. Add --replace to change it.")
+        path.parent.mkdir(exist_ok=True)
+        credentials.write_public_key(path, key)
+        if site in withdrawn.sites:
+            others = tuple(each for each in withdrawn.sites if each != site)
+            withdrawn.model_copy(update={"sites": others}).save(config.releases)
+
+
+def withdraw(config: ServerConfig, site: str, rounds: Sequence[int]) -> list[int]:
+    """Writes the tombstones, of the whole site if `rounds` is empty. Returns the rounds that they cover."""
+    with _tombstones(config) as withdrawn:
+        sites = status(config)["sites"]
+        if site not in sites:
+            remedy = suggest(site, sites) if sites else "No site is admitted yet."
+            raise InputError(f"{config.folder}: knows no site {site!r}. {remedy}")
+        known = dict(withdrawn.releases.get(site, {}))
+        held = {round: path for name, round, path in shelved(config.releases) if name == site}
+        for round in set(rounds) - held.keys() - known.keys():
+            listed = ", ".join(map(str, held)) or "none"
+            raise InputError(
+                f"--round {round}: the server holds no such release of {site}. It has: {listed}."
+            )
+        for round in (set(rounds) or held.keys()) - known.keys():
+            known[round] = ""
+            with suppress(InputError):
+                known[round] = load_release(held[round]).sha256
+        barred = withdrawn.sites if rounds else tuple(sorted({*withdrawn.sites, site}))
+        Withdrawn(sites=barred, releases={**withdrawn.releases, site: known}).save(config.releases)
+        if not rounds:
+            config.key_path(site).unlink(missing_ok=True)
+    return sorted(set(rounds) or known)
+
+
+def retrain(config: ServerConfig) -> None:
+    """Returns once the model and the results are free of all that is withdrawn. A running server does it."""
+    while State.load(config.folder).withdrawn != Withdrawn.load(config.releases):
+        if not is_held(config.folder / LOCK):
+            from server.service.server_process import holding
+
+            with holding(config) as host:
+                host.catch_up()
+        time.sleep(0.1)
+        stopping.check()
+
+
+def status(config: ServerConfig) -> dict[str, Any]:
+    running = config.folder.is_dir() and is_held(config.folder / LOCK)
+    state, withdrawn = State.load(config.folder), Withdrawn.load(config.releases)
+    admitted = set(config.admitted(lambda warning: None).values()) - set(withdrawn.sites)
+    held = [(site, round) for site, round, path in shelved(config.releases) if path.suffix != ".refused"]
+    sites = {
+        site: {
+            "admitted": site in admitted,
+            **{"connected": False, "has_model": False, "refused": 0, "trouble": None},
+            **(state.sites.get(site, {}) if running else {}),
+            "releases": [r for name, r in held if name == site and not withdrawn.covers(site, r)],
+            "withdrawn": sorted(withdrawn.releases.get(site, ())),
+        }
+        for site in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases})
+    }
+    return {
+        "format": STATUS_FORMAT,
+        "study": config.study.name,
+        "running": running,
+        **config.study.progress(time.time()),
+        "sites": sites,
+    }

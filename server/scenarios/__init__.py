@@ -1,0 +1,1 @@
+"""Scenario files, and how their records are dealt to sites and rounds."""

@@ -1,0 +1,1 @@
+"""A real server's process: its settings, state, gateway and SuperLink."""

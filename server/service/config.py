@@ -1,0 +1,80 @@
+"""server.yaml, and the sites that the server admits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from dpvger.base.scaffolding import beside, tidy_address
+from dpvger.base.settings import Settings
+from dpvger.base.yaml_file import load_settings
+from dpvger.errors import InputError
+from dpvger.federation.credentials import load_public_key, on_the_wire
+from dpvger.federation.study_file import StudyFile, load_study
+from dpvger.learning.settings import ClassifierSettings
+from dpvger.studies.calendar import Seconds
+
+FILE = "server.yaml"
+LOCK = "server.lock"
+
+
+class ServerFile(Settings):
+    """Paths start from the file's own folder. `validation` names labelled records that are public."""
+
+    study: Path
+    folder: Path
+    listen: Annotated[str, AfterValidator(tidy_address)]
+    certificate: Path
+    key: Path
+    validation: Path | None = None
+    classifier: ClassifierSettings = ClassifierSettings()
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    device: str = "auto"
+    poll: Annotated[Seconds, Field(ge=0.05, le=3600)] | None = None
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    path: Path
+    settings: ServerFile
+    study: StudyFile
+
+    def file(self, given: Path) -> Path:
+        return beside(self.path, given)
+
+    @property
+    def folder(self) -> Path:
+        return self.file(self.settings.folder)
+
+    @property
+    def releases(self) -> Path:
+        return self.folder / "releases"
+
+    @property
+    def poll(self) -> float:
+        return self.settings.poll or min(30.0, max(0.5, self.study.period.shortest / 10))
+
+    def key_path(self, site: str) -> Path:
+        return self.folder / "keys" / f"{site}.pub"
+
+    def admitted(self, warn: Callable[[str], None]) -> dict[bytes, str]:
+        """The site behind each listed key. A key that is listed under two names counts for neither."""
+        names: dict[bytes, list[str]] = {}
+        for path in sorted((self.folder / "keys").glob("*.pub")):
+            try:
+                names.setdefault(on_the_wire(load_public_key(path)), []).append(path.stem)
+            except InputError as error:
+                warn(str(error))
+        for sites in names.values():
+            if len(sites) > 1:
+                warn(f"{' and '.join(sites)} have the same key, and are refused. Remove one from keys/.")
+        return {key: sites[0] for key, sites in names.items() if len(sites) == 1}
+
+
+def load_config(path: Path) -> ServerConfig:
+    """`path` is the server's file, or the folder that holds it."""
+    path = path / FILE if path.is_dir() else path
+    settings = load_settings(path, ServerFile)
+    return ServerConfig(path, settings, load_study(beside(path, settings.study)))

@@ -1,0 +1,166 @@
+"""The ServerApp's host in a deployment. It needs no calendar: a round counts when its releases come."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flwr.app import Context, RecordDict
+from flwr.serverapp import Grid
+
+from dpvger.base import stopping
+from dpvger.base.devices import pick_device
+from dpvger.base.disk import remove_partial_files
+from dpvger.data.notes import notes_on
+from dpvger.data.reading import read_records
+from dpvger.federation.study_file import check_unchanged
+from dpvger.learning.model import Model
+from dpvger.learning.replay import Replay
+from dpvger.learning.training import train_model
+from dpvger.release import load_release
+from server.core import results
+from server.core.app import server_app
+from server.core.exchange import Exchange
+from server.core.library import Library
+from server.core.scoring import Scorer
+from server.core.trainer import Trainer
+from server.report import write_report
+from server.service.config import ServerConfig
+from server.service.state import State
+
+Admit = Callable[[dict[bytes, str]], None]
+log = logging.getLogger(__name__)
+
+
+class RealHost:
+    """The caller holds the folder. `turns_taken` counts those that ended well."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        self._config, settings = config, config.settings
+        self.patience = 2 * config.poll
+        self.turns_taken = 0
+        self._state = State.load(config.folder)
+        terms = {**config.study.terms(), **config.study.calendar_terms()}
+        check_unchanged(self._state.terms or terms, terms, config.folder)
+        self._scorer = _scorer(config)
+        remove_partial_files(config.folder)
+        self.library = Library(config.releases, config.study, self.warn)
+        device = pick_device(settings.device)
+        self.trainer = Trainer(config.folder, settings.classifier, settings.seed, device, self.warn)
+        self._training = {"classifier": settings.classifier.model_dump(mode="json"), "seed": settings.seed}
+        if self._state.training != self._training:
+            self.trainer.model = None
+        self._published: tuple[Model | None, Any] | None = None
+        self._sites: dict[int, str] = {}
+        self._admitted: dict[bytes, str] = {}
+        self._remember(terms=terms, sites={})
+
+    def run(self, grid: Grid, admit: Admit) -> None:
+        """Runs the ServerApp until something fails. `admit` is told the listed keys before each turn."""
+        self._grid, self._admit = grid, admit
+        server_app(self, self._watch)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+
+    def turns(self) -> Iterator[int]:
+        while True:
+            began = time.monotonic()
+            self.library.refresh()
+            barred = self.library.withdrawn.sites
+            admitted = self._config.admitted(self.warn)
+            self._admitted = {key: site for key, site in admitted.items() if site not in barred}
+            self._admit(self._admitted)
+            nodes = [node for node in self._grid.get_nodes() if node.public_key in self._admitted]
+            self._sites = {node.node_id: self._admitted[node.public_key] for node in nodes}
+            yield self._newest()
+            self.turns_taken += 1
+            time.sleep(max(0.0, began + self._config.poll - time.monotonic()))
+            stopping.check()
+
+    def site_of(self, node: int) -> str | None:
+        return self._sites.get(node)
+
+    def warn(self, message: str) -> None:
+        log.warning("%s", message)
+
+    def catch_up(self) -> None:
+        """Brings the model and the results in step with the library, without a word to the sites."""
+        self.trainer.update(self.library.replay)
+        self.after_turn(self._newest())
+
+    def score_skipped_rounds(self) -> None:
+        """A busy server trains once for several rounds. This scores the others, from their releases."""
+        releases, settings = sorted(self.library.replay.releases), self._config.settings
+        rounds = {each["round"]: each for each in self._state.rounds}
+        for round in sorted({round for _, round in releases} - rounds.keys()):
+            replay = Replay(self.library.study)
+            for site, earlier in releases:
+                if earlier <= round:
+                    replay.add(load_release(self.library.path_of(site, earlier)))
+            if self._scorer and replay.labels:
+                model = train_model(replay, settings.classifier, settings.seed, pick_device(settings.device))
+                rounds[round] = _scores(self._scorer, model, round)
+        self._remember(rounds=[rounds[round] for round in sorted(rounds)])
+        self._published = None
+        self.catch_up()
+
+    def after_turn(self, round: int) -> None:
+        model, library = self.trainer.model, self.library
+        if self._published and self._published[0] is model and self._published[1] == library.withdrawn:
+            return
+        rounds = self._rounds()
+        outcome = results.results_of(library, rounds)
+        outcome["round"] = self._newest()
+        outcome["settings"] = {**self._training, **self._config.study.calendar_terms()}
+        outcome["withdrawn"] = {site: sorted(each) for site, each in library.withdrawn.releases.items()}
+        results.write_json(self._config.folder / results.FILE, outcome)
+        write_report(self._config.folder, outcome, library, self._scorer if model else None)
+        self._remember(rounds=rounds, training=self._training, withdrawn=library.withdrawn)
+        self._published = (model, library.withdrawn)
+        if model:
+            accuracy = rounds[-1]["accuracy"] if rounds else None
+            scored = "" if accuracy is None else f" Its accuracy on the validation file is {accuracy:.1%}."
+            log.info(
+                "A new model is ready (releases: %d, to round %d).%s",
+                len(model.releases),
+                self._newest(),
+                scored,
+            )
+
+    def _rounds(self) -> list[results.Json]:
+        """The scores of a model that saw a withdrawn release go too."""
+        before, newest = self._state.withdrawn, self._newest()
+        dropped = self.library.withdrawn.releases.items()
+        first = min([newest, *(r for site, rounds in dropped for r in rounds if not before.covers(site, r))])
+        rounds = [each for each in self._state.rounds if each["round"] < first]
+        if not self._scorer:
+            return []
+        if self.trainer.model:
+            rounds.append(_scores(self._scorer, self.trainer.model, newest))
+        return rounds
+
+    def _newest(self) -> int:
+        return max((round for _, round in self.library.replay.releases), default=0)
+
+    def _watch(self, exchange: Exchange) -> None:
+        self._remember(sites={site: exchange.standing(site) for site in self._admitted.values()})
+
+    def _remember(self, **changes: Any) -> None:
+        if (state := self._state.model_copy(update=changes)) != self._state:
+            state.save(self._config.folder)
+            self._state = state
+
+
+def _scores(scorer: Scorer, model: Model, round: int) -> results.Json:
+    seen = list(model.counts)
+    return {"round": round, "seen": seen, "releases": len(model.releases), **scorer.score(model, seen)}
+
+
+def _scorer(config: ServerConfig) -> Scorer | None:
+    if config.settings.validation is None:
+        return None
+    path = config.file(config.settings.validation)
+    reading = read_records(path, config.study.without_ids(), "test")
+    for note in notes_on(reading, str(path)):
+        log.warning("%s", note)
+    if not len(reading.records):  # No reason to stop: that would hold up a withdrawal too.
+        log.error("%s: gives no usable record, so no model is scored. Mend it, and restart.", path)
+    return Scorer(config.study.study, reading.records)

@@ -1,0 +1,109 @@
+"""The Flower ClientApp. A reply depends on the ledger alone, and no message can start a fit.
+
+The node's own configuration names the site's `folder`. A real site adds the last round that has `ended`:
+a release waits for the end of its round, so that its time of departure does not tell how long the fit took.
+"""
+
+import hashlib
+import json
+import logging
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from dpvger.base import files
+from dpvger.base.disk import write_atomically
+from dpvger.base.logs import describe
+from dpvger.federation import protocol
+from dpvger.federation.protocol import Status
+from dpvger.release import MAX_ROUND
+from dpvger.studies.study import Study, disagreement
+from sites.core.ledger import Ledger
+
+Fields = dict[str, Any]
+log = logging.getLogger(__name__)
+app = ClientApp()
+
+
+@app.query("releases")
+def releases(message: Message, context: Context) -> Message:
+    through = int(context.node_config.get("ended", MAX_ROUND))
+    return _reply(message, context, partial(_missing_releases, through=through))
+
+
+@app.query("model")
+def model(message: Message, context: Context) -> Message:
+    return _reply(message, context, _keep_model)
+
+
+def _reply(message: Message, context: Context, answer: Callable[[Ledger, Fields], Fields]) -> Message:
+    try:
+        with closing(Ledger(Path(str(context.node_config["folder"])))) as ledger:
+            request = dict(message.content.config_records[protocol.RECORD])
+            fields = _refusal(ledger, request) or answer(ledger, request)
+    except Exception as error:
+        # Flower would send the exception's text to the server, and logs outlive retention.
+        log.error("A message failed: %s.", describe(error))
+        fields = {"status": Status.FAILED.value}
+    return Message(RecordDict({protocol.RECORD: ConfigRecord(fields)}), reply_to=message)
+
+
+def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
+    if request.get("version") != protocol.VERSION:
+        log.error("The server speaks another version of the protocol. Upgrade dpvger on both sides.")
+        return {"status": Status.OTHER_VERSION.value}
+    terms = ledger.fact("study")
+    if field := disagreement(terms, json.loads(request["study"])):
+        log.error("The server's study differs from this site's in %.80r. Use the same study file.", field)
+        return {"status": Status.OTHER_STUDY.value, "study": json.dumps(terms)}
+    return None
+
+
+def _missing_releases(ledger: Ledger, request: Fields, through: int) -> Fields:
+    resumed = max(ledger.fact("resumed") or [0])
+    ours = {protocol.mention(each.round, each.sha256): each for each in ledger.receipts()}
+    theirs, skip = set(request["have"]), set(request.get("skip", ()))
+    if any(int(mention.partition(":")[0]) > resumed for mention in theirs - ours.keys()):
+        ledger.halt("the server knows a release that this ledger does not, so it was lost or rolled back")
+    if (confirmed := [ours[key].round for key in ours if key in theirs]) != (ledger.fact("confirmed") or []):
+        with suppress(sqlite3.Error):  # It is for the status alone, so a full disk must not fail the reply.
+            ledger.set_fact("confirmed", confirmed)
+    missing = [
+        receipt
+        for mention, receipt in ours.items()
+        if mention not in theirs and receipt.sha256 not in skip and resumed < receipt.round <= through
+    ]
+    found: list[bytes] = []
+    for receipt in missing:
+        data = ledger.release(receipt.round)
+        if found and sum(map(len, found)) + len(data) > protocol.REPLY_BYTES:
+            break
+        if hashlib.sha256(data).hexdigest() != receipt.sha256:
+            # Damaged bytes could be any page of the disk.
+            ledger.halt(f"the ledger's copy of the release of round {receipt.round} is damaged")
+        found.append(data)
+    if ledger.fact("halted"):
+        return {"status": Status.HALTED.value}
+    return {"status": Status.OK.value, "releases": found, "more": len(found) < len(missing)}
+
+
+def _keep_model(ledger: Ledger, request: Fields) -> Fields:
+    """Checks the container and the study; the weights are checked whenever the model is loaded."""
+    data, path = request["model"], ledger.path.with_name(files.MODEL_FILE)
+    if data == b"":
+        path.unlink(missing_ok=True)
+        return {"status": Status.OK.value}
+    if len(data) > files.MAX_BYTES:
+        return {"status": Status.FAILED.value}
+    header = files.unpack(data, "model", files.MODEL_FORMAT, "the server's model").header
+    terms = ledger.fact("study")
+    if disagreement(terms, {**terms, **Study.model_validate(header["study"]).terms()}):
+        return {"status": Status.FAILED.value}
+    write_atomically(path, data)
+    return {"status": Status.OK.value}

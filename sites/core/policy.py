@@ -1,0 +1,32 @@
+"""What a site decides for itself. No message changes any of it."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from dpvger.base.settings import Name, Settings, problem_at
+from dpvger.generators.settings import GaussianSettings, GeneratorSettings
+from dpvger.privacy.budget import Budget
+
+
+class Keeping(Settings):
+    """`retention` is in rounds, counting the one in which a record arrives."""
+
+    name: Name
+    retention: int = Field(default=1, ge=1)
+    release_every: int = Field(default=1, ge=1)
+
+    @model_validator(mode="after")
+    def _releases_before_expiry(self) -> Self:
+        if self.release_every > self.retention:
+            raise problem_at(
+                "release_every",
+                f"{self.name} releases every {self.release_every} rounds but keeps records for "
+                f"{self.retention}. Raise retention or release sooner.",
+            )
+        return self
+
+
+class Policy(Keeping):
+    privacy: Budget
+    generator: GeneratorSettings = GaussianSettings()

@@ -1,0 +1,226 @@
+"""One hospital. Records arrive, wait, feed one release, and are deleted when retention ends."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from dpvger.base.disk import remove_partial_files
+from dpvger.base.files import MODEL_FILE
+from dpvger.errors import InputError
+from dpvger.federation.study_file import check_unchanged
+from dpvger.fitting.job import FitJob, Plan
+from dpvger.release import parse_release
+from dpvger.studies.records import Records, joined
+from dpvger.studies.study import Study
+from dpvger.studies.timetable import Moment, Timetable
+from sites.core.ledger import Ledger
+from sites.core.policy import Policy
+from sites.core.store import RecordFile, Store, as_ids, without
+
+
+class Fit(Protocol):
+    """A fit that runs somewhere: in place, in a child process, or on another node."""
+
+    def result(self) -> bytes | None:
+        """The release, or None while it is still running. Never waits."""
+
+    def cancel(self) -> None:
+        """Destroys the work unseen."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`first_round` counts only for a new ledger. `reproducible` exists for simulations alone.
+
+    A real site has a `calendar` among its terms, and may know that its folder was `used_before`.
+    """
+
+    study: Study
+    policy: Policy
+    timetable: Timetable
+    first_round: int = 1
+    public: Records | None = None
+    seed: int = 0
+    reproducible: bool = False
+    calendar: dict[str, Any] = field(default_factory=dict)
+    used_before: bool = False
+
+    def terms(self) -> dict[str, Any]:
+        return {**self.study.terms(), **self.calendar}
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    round: int
+    record_files: list[RecordFile]
+    erased: set[bytes]
+    used: list[bytes]
+    records: int
+    left_out: dict[str, int]
+    fit: Fit
+
+
+class Site:
+    """The caller holds the folder exclusively."""
+
+    def __init__(self, folder: Path, setup: Setup, start_fit: Callable[[FitJob], Fit]) -> None:
+        self.folder, self.setup = folder, setup
+        self._start_fit = start_fit
+        self._attempt: _Attempt | None = None
+        self.store = Store(folder)
+        remove_partial_files(folder)
+        facts = {
+            "site": setup.policy.name,
+            "study": setup.terms(),
+            "ids": _id_rule(setup.study),
+            "first round": setup.first_round,
+        }
+        if setup.used_before or self.store.record_files() or (folder / MODEL_FILE).exists():
+            facts["halted"] = "the folder was in use before, but its ledger is gone"
+        self.ledger = Ledger(folder, facts)
+        try:
+            self._check_identity()
+        except BaseException:
+            self.ledger.close()
+            raise
+
+    def _check_identity(self) -> None:
+        name, known, terms = self.ledger.fact("site"), self.ledger.fact("study"), self.setup.terms()
+        if name != self.setup.policy.name:
+            raise InputError(
+                f"{self.ledger.path}: belongs to the site {name!r}. Use that name, or a new folder."
+            )
+        check_unchanged(known, terms, self.ledger.path)
+        if self.ledger.fact("ids") != _id_rule(self.setup.study):
+            raise InputError(
+                f"{self.ledger.path}: was filled under another data.patient, data.id or data.id_pattern, so "
+                "returning patients would pass for new ones. Restore those keys as they were."
+            )
+        if terms != known:
+            self.ledger.set_fact("study", terms)
+
+    def close(self) -> None:
+        self._abandon()
+        self.ledger.close()
+
+    def deliver(self, name: str, records: Records, round: int, note: str = "") -> None:
+        """Stores records that arrive in `round`, or in the first open one. A repeated `name` is ignored."""
+        delivery = hashlib.sha256(name.encode()).hexdigest()[:32]
+        if self.ledger.knows_delivery(delivery) or any(
+            p.delivery == delivery for p in self.store.record_files()
+        ):
+            return
+        round = max(round, self.ledger.closed_round() + 1)
+        if records.ids is not None:
+            records = replace(records, ids=as_ids(self.ledger.hashed(records.ids.tolist())))
+            records = without(records, self.ledger.erased())
+        self.store.write(round, delivery, records, self.setup.study.digest, self.ledger.key_mark)
+        self.ledger.note_arrival(delivery, round, len(records), note)
+
+    def advance(self, now: Moment) -> bool:
+        """Deletes what is overdue, then commits what is due. False while a fit is still running.
+
+        It never waits for a fit, so a stuck one cannot hold up deletion. Call it again and again.
+        """
+        self.store.expire(now.ended - self.setup.policy.retention + 1)
+        while True:
+            round = self._due(now)
+            record_files = self._waiting(round) if round else []
+            basis, attempt = (round, record_files, self.ledger.erased()), self._attempt
+            if attempt and (attempt.round, attempt.record_files, attempt.erased) != basis:
+                self._abandon()
+            self._reconcile(now)
+            if round is None:
+                return True
+            self._attempt = self._attempt or self._start(round, record_files)
+            if not self._commit_if_done(self._attempt):
+                return False
+
+    def _due(self, now: Moment) -> int | None:
+        round = self.setup.timetable.next_release(self.ledger.closed_round(), self.setup.policy.release_every)
+        return round if round and round <= now.closed and not self.ledger.fact("halted") else None
+
+    def _waiting(self, round: int) -> list[RecordFile]:
+        closed = self.ledger.closed_round()
+        return [
+            record_file for record_file in self.store.record_files() if closed < record_file.round <= round
+        ]
+
+    def _reconcile(self, now: Moment) -> None:
+        """Brings the log up to date with the store, which a crash can leave one step ahead."""
+        held = self.ledger.held_deliveries()
+        present = {record_file.delivery: record_file for record_file in self.store.record_files()}
+        for delivery in sorted(present.keys() - held.keys()):
+            self.ledger.note_arrival(delivery, present[delivery].round, len(self._read([present[delivery]])))
+        for delivery in sorted(held.keys() - present.keys()):
+            self.ledger.note_deletion(delivery, now.ended)
+
+    def _read(self, record_files: list[RecordFile]) -> Records:
+        parts = []
+        for record_file in record_files:
+            try:
+                parts.append(self.store.read(record_file, self.setup.study.digest, self.ledger.key_mark))
+            except InputError:
+                self.ledger.log(
+                    "unreadable", record_file.round, 0, "a stored delivery is damaged and is left out"
+                )
+        return joined(self.setup.study.data, parts)
+
+    def _start(self, round: int, record_files: list[RecordFile]) -> _Attempt:
+        setup = self.setup
+        labels = setup.timetable.declared(self.ledger.closed_round() + 1, round, setup.study.labels)
+        waiting = self._read(record_files)
+        fresh = self._fresh(waiting.first_per_id())
+        # A row of another label reaches no generator, so its id stays free for a later round.
+        records = fresh.take(np.isin(fresh.labels, [setup.study.labels.index(label) for label in labels]))
+        plan = Plan(
+            study=setup.study,
+            site=setup.policy.name,
+            round=round,
+            labels=labels,
+            budget=setup.policy.privacy,
+            generator=setup.policy.generator,
+            seed=setup.seed,
+            reproducible=setup.reproducible,
+        )
+        used = [] if records.ids is None else records.ids.tolist()
+        fit = self._start_fit(FitJob(plan, records, setup.public))
+        left_out = {
+            "of ids that an earlier record has": len(waiting) - len(fresh),
+            "of labels not in this round": len(fresh) - len(records),
+        }
+        return _Attempt(round, record_files, self.ledger.erased(), used, len(records), left_out, fit)
+
+    def _fresh(self, records: Records) -> Records:
+        """Leaves out every id that an earlier release used, or that was erased."""
+        if records.ids is None:
+            return records
+        return without(records, {*self.ledger.used_among(records.ids.tolist()), *self.ledger.erased()})
+
+    def _commit_if_done(self, attempt: _Attempt) -> bool:
+        try:
+            data = attempt.fit.result()
+            if data is None:
+                return False
+            self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
+            for cause, count in attempt.left_out.items():
+                if count:
+                    self.ledger.log("left out", attempt.round, count, cause)
+        except BaseException:
+            self._abandon()
+            raise
+        self._attempt = None
+        return True
+
+    def _abandon(self) -> None:
+        if self._attempt:
+            attempt, self._attempt = self._attempt, None
+            attempt.fit.cancel()
+
+
+def _id_rule(study: Study) -> list[str | None]:
+    return [study.data.identifier, study.data.id_pattern]

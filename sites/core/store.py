@@ -1,0 +1,89 @@
+"""The records that a site holds: one file per delivery, named by its round of arrival.
+
+Expiry reads names only, so it works with a full disk, a damaged file or a lost ledger.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dpvger.base import files
+from dpvger.base.disk import remove_partial_files, sync_folder, write_atomically
+from dpvger.base.files import Array
+from dpvger.errors import InputError
+from dpvger.studies.records import Records
+
+FORMAT = 1
+_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.safetensors")
+
+
+@dataclass(frozen=True, order=True)
+class RecordFile:
+    """Sorts by arrival. Two are equal only if the file was not rewritten in between."""
+
+    round: int
+    written: int
+    delivery: str
+    size: int
+    path: Path
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / "records"
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def record_files(self) -> list[RecordFile]:
+        found = []
+        for path in self.folder.iterdir():
+            if name := _NAME.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    found.append(RecordFile(int(name[1]), status.st_mtime_ns, name[2], status.st_size, path))
+        return sorted(found)
+
+    def write(self, round: int, delivery: str, records: Records, digest: str, key_mark: str) -> None:
+        """`records.ids` holds hashes under the key that `key_mark` names: no id is stored as it was given."""
+        arrays = {"values": records.values, "labels": records.labels}
+        if records.ids is not None:
+            arrays["ids"] = np.ascontiguousarray(records.ids).view(np.uint8).reshape(-1, 16)
+        data = files.pack("records", FORMAT, digest, {"key": key_mark}, arrays)
+        write_atomically(self.folder / f"{round:06d}-{delivery}.safetensors", data, 0o600)
+
+    def rewrite(self, record_file: RecordFile, records: Records, digest: str, key_mark: str) -> None:
+        """Keeps the file's place in the order of arrival, which decides each patient's first record."""
+        self.write(record_file.round, record_file.delivery, records, digest, key_mark)
+        os.utime(record_file.path, ns=(record_file.written, record_file.written))
+
+    def read(self, record_file: RecordFile, digest: str, key_mark: str) -> Records:
+        """Refuses ids that another ledger hashed: they would pass for new ones."""
+        contents = files.unpack(record_file.path.read_bytes(), "records", FORMAT, str(record_file.path))
+        if (contents.digest, contents.header) != (digest, {"key": key_mark}):
+            raise InputError(f"{record_file.path}: is of another study or ledger. Deliver its records again.")
+        arrays = contents.arrays
+        ids = arrays["ids"].reshape(-1).view("V16") if "ids" in arrays else None
+        return Records(arrays["values"], arrays["labels"], ids)
+
+    def expire(self, through: int, alone: bool = True) -> None:
+        """Deletes what arrived in round `through` or before, and if `alone`, any half-written copy."""
+        if alone:
+            remove_partial_files(self.folder)
+        if overdue := [record_file for record_file in self.record_files() if record_file.round <= through]:
+            for record_file in overdue:
+                record_file.path.unlink(missing_ok=True)
+            sync_folder(self.folder)
+
+
+def as_ids(hashes: list[bytes]) -> Array:
+    """Hashes as `Records.ids`; `tolist` gives them back."""
+    return np.frombuffer(b"".join(hashes), "V16")
+
+
+def without(records: Records, hashes: set[bytes]) -> Records:
+    if records.ids is None or not hashes:
+        return records
+    return records.take(np.array([each not in hashes for each in records.ids.tolist()], bool))

@@ -1,0 +1,183 @@
+"""What an operator or a privacy officer can do to a site's folder, while its client runs or not."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dpvger.base.disk import exclusive, sync_folder, write_atomically
+from dpvger.base.files import MODEL_FILE
+from dpvger.base.scaffolding import check_owner
+from dpvger.errors import InputError
+from dpvger.release import MAX_ROUND
+from dpvger.studies.calendar import written
+from dpvger.studies.records import Records, joined
+from sites.core.ledger import FILE as LEDGER
+from sites.core.ledger import Ledger
+from sites.core.store import Store, without
+from sites.service.config import CLOSED, RECORDS_LOCK, RESUMED, SiteConfig
+from sites.service.inbox import INBOX, REJECTED, rejected_in, remove
+from sites.service.watermarks import Clock, Watermarks
+
+if TYPE_CHECKING:
+    from dpvger.learning.model import Model
+
+
+@contextmanager
+def _alone(config: SiteConfig) -> Iterator[None]:
+    check_owner(config.folder)
+    with exclusive(config.folder / RECORDS_LOCK, f"{config.folder}: is busy. Try again.", 120):
+        yield
+
+
+@contextmanager
+def checked_ledger(config: SiteConfig) -> Iterator[Ledger]:
+    """An old copy is noticed here too, since the client may be stopped."""
+    with _alone(config), closing(Ledger(config.folder)) as ledger:
+        Watermarks(config.folder, Clock()).check(ledger)
+        yield ledger
+
+
+@contextmanager
+def _open_ledger(config: SiteConfig) -> Iterator[Ledger]:
+    """Of a site that is not closed."""
+    with checked_ledger(config) as ledger:
+        if ledger.fact("closed") or (config.folder / CLOSED).exists():
+            raise InputError(f"{config.folder}: the site is closed. It holds no records, and stays closed.")
+        yield ledger
+
+
+def resumptions(folder: Path) -> list[bytes]:
+    return (folder / RESUMED).read_bytes().splitlines(True) if (folder / RESUMED).exists() else []
+
+
+def own_model(config: SiteConfig) -> "Model":
+    """The latest model, set to read files as this site spells them, which may not be the server's way."""
+    from dpvger.learning.model import load_model
+
+    if not (config.folder / MODEL_FILE).exists():
+        raise InputError(f"{config.folder}: has no model yet. One comes after the first release.")
+    model = load_model(config.folder)
+    if model.study.digest != config.study.digest:
+        raise InputError(f"{config.folder / MODEL_FILE}: is of another study. Check the key `study`.")
+    schema = config.study.data.model_copy(update={"labels": model.study.data.labels})
+    return replace(model, study=model.study.model_copy(update={"data": schema}))
+
+
+def held_records(config: SiteConfig) -> Records:
+    """Each id's first record."""
+    store = Store(config.folder)
+    with _open_ledger(config) as ledger:
+        parts = [
+            store.read(record_file, config.study.digest, ledger.key_mark)
+            for record_file in store.record_files()
+        ]
+    return joined(config.study.data, parts).first_per_id()
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """`released` lists the rounds whose release used the id; the ledger may have `forgotten` others."""
+
+    records: int
+    released: tuple[int, ...]
+    unsearched: int
+    forgotten: bool = False
+    repeated: bool = False
+
+
+def erase(config: SiteConfig, identifier: str, clock: Clock) -> Erasure:
+    """Removes an id's stored records, and keeps its hash so that no later export brings them back."""
+    from dpvger.data.cells import ROUNDED_ID, read_ids
+    from dpvger.data.images.folders import id_of_file
+    from dpvger.studies.spelling import id_key
+
+    schema = config.study.data
+    texts = [identifier, id_of_file(identifier.strip(), schema)]
+    spellings = {*read_ids(texts, schema).tolist(), id_key(identifier) or ""}
+    if not (spellings := spellings - {"", ROUNDED_ID}):
+        raise InputError("The id is empty or unusable. Give it as the exports spell it.")
+    store, digest = Store(config.folder), config.study.digest
+    round = config.calendar.moment(Watermarks(config.folder, clock).now()).ended + 1
+    with _open_ledger(config) as ledger:
+        hashes = ledger.hashed(spellings)
+        repeated = ledger.erased() >= set(hashes)
+        ledger.bar(hashes)
+        erased, unsearched = 0, len(rejected_in(config.folder / REJECTED))
+        for record_file in store.record_files():
+            try:
+                records = store.read(record_file, digest, ledger.key_mark)
+            except (InputError, FileNotFoundError):
+                unsearched += record_file.path.exists()
+                continue
+            if count := len(records) - len(rest := without(records, set(hashes))):
+                store.rewrite(record_file, rest, digest, ledger.key_mark)
+                ledger.note_erasure(record_file.delivery, round, count)
+                erased += count
+        if not erased:
+            ledger.log("erased", round, 0, "on request")
+        unsearched += len(list((config.folder / INBOX).glob("*")))
+        released = tuple(sorted(set(ledger.used_among(hashes).values())))
+        forgotten = bool(ledger.fact("halted") or ledger.fact("resumed") or resumptions(config.folder))
+        return Erasure(erased, released, unsearched, forgotten, repeated)
+
+
+def undelivered(config: SiteConfig) -> list[int]:
+    """The rounds whose release closing would strand."""
+    with suppress(InputError), _open_ledger(config) as ledger:
+        return ledger.unconfirmed()
+    return []
+
+
+def close(config: SiteConfig, clock: Clock) -> None:
+    """The mark goes first, and outside the ledger, so that neither a crash nor a backup reopens the site."""
+    folder, time = config.folder, Watermarks(config.folder, clock).now()
+    round = config.calendar.moment(time).ended + 1
+    with _alone(config):
+        (folder / CLOSED).touch()
+        Store(folder).expire(MAX_ROUND)
+        for path in (folder / INBOX, *(path for _, path in rejected_in(folder / REJECTED))):
+            remove(path)
+        sync_folder(folder)
+        if (folder / LEDGER).exists():
+            with closing(Ledger(folder)) as ledger:
+                for delivery in sorted(ledger.held_deliveries()):
+                    ledger.note_deletion(delivery, round)
+                ledger.shut(written(time), round)
+
+
+def resume(config: SiteConfig, clock: Clock) -> int:
+    """Returns the first round that will be released."""
+    watermarks = Watermarks(config.folder, clock)
+    with _open_ledger(config) as ledger:
+        if not ledger.fact("halted"):
+            raise InputError(f"{config.folder}: the site has not stopped releasing. There is nothing to do.")
+        lines = [*resumptions(config.folder), f"{written(watermarks.now())}\n".encode()]
+        write_atomically(config.folder / RESUMED, b"".join(lines))
+        ledger.resume(max(config.calendar.moment(watermarks.now()).closed, watermarks.released))
+        return ledger.closed_round() + 1
+
+
+def back_up(config: SiteConfig, out: Path) -> None:
+    """A consistent copy of the ledger, even while the client writes to it. It replaces no better one."""
+    if any(out.resolve().is_relative_to((config.folder / name).resolve()) for name in (INBOX, REJECTED)):
+        raise InputError(f"{out}: is where the site deletes files. Choose a place outside its folder.")
+    partial = out.parent / f".{out.name}.{os.getpid()}.part"
+    watermarks = Watermarks(config.folder, Clock())
+    with closing(Ledger(config.folder)) as ledger:
+        watermarks.check(ledger)
+        if reason := ledger.fact("halted"):
+            raise InputError(f"{ledger.path}: is not fit to back up: {reason}. Keep the backups that exist.")
+        if out.exists() and (out.samefile(ledger.path) or not ledger.extends(out)):
+            raise InputError(f"{out}: exists, and is no earlier copy of this ledger. Choose another name.")
+        try:
+            partial.touch(0o600)
+        except OSError as error:
+            raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another place.") from None
+        try:
+            ledger.back_up(partial)
+            partial.replace(out)
+        finally:
+            partial.unlink(missing_ok=True)

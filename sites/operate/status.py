@@ -1,0 +1,141 @@
+"""How a real site stands, for its operator and its privacy officer. The counts are exact, so not private."""
+
+from collections import Counter
+from typing import Any
+
+from dpvger.base.disk import is_held
+from dpvger.base.files import MODEL_FILE
+from dpvger.studies.calendar import written
+from sites.core.ledger import Ledger
+from sites.core.store import Store
+from sites.operate.officer import checked_ledger, resumptions
+from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
+from sites.service.inbox import INBOX, REJECTED, Inbox, rejected_in
+from sites.service.watermarks import Clock, Watermarks
+
+FORMAT = 1
+DELIVERY_SECONDS = 300.0
+
+
+def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
+    folder, watermarks = config.folder, Watermarks(config.folder, clock)
+    time = watermarks.now()
+    with checked_ledger(config) as ledger:
+        totals = Counter[str]()
+        for event in ledger.events():
+            totals[event.kind] += event.records
+        closed = ledger.fact("closed") or (folder / CLOSED).exists()
+        state = "closed" if closed else "halted" if ledger.fact("halted") else "open"
+        found = {
+            "format": FORMAT,
+            "site": config.settings.name,
+            "study": config.study.name,
+            "state": state,
+            "reason": ledger.fact("halted"),
+            "running": is_held(folder / CLIENT_LOCK),
+            "time": written(time),
+            **config.study.progress(time),
+            **_holdings(config, ledger, time),
+            "arrived": totals["arrived"],
+            "released": {"records": totals["released"], "rounds": [each.round for each in ledger.receipts()]},
+            "undelivered": ledger.unconfirmed(),
+            "deleted": totals["deleted"],
+            "erased": totals["erased"],
+            "id_hashes": ledger.used_count() + len(ledger.erased()),
+            **_spent(config, ledger, watermarks, state == "halted"),
+            "model": (folder / MODEL_FILE).exists(),
+        }
+    return {**found, "alerts": [] if closed else _alerts(config, found, time)}
+
+
+def _spent(config: SiteConfig, ledger: Ledger, watermarks: Watermarks, halted: bool) -> dict[str, Any]:
+    """A patient of a lost release may pay again after each resumption.
+
+    Such a release counts at the largest budget that the folder remembers or that the site's file sets.
+    """
+    resumed = max(len(ledger.fact("resumed") or ()), len(resumptions(config.folder)))
+    budgets = [(each.epsilon, each.delta) for each in ledger.receipts()] + [
+        (watermarks.epsilon, watermarks.delta)
+    ]
+    if resumed or halted:
+        budgets.append((config.settings.privacy.epsilon, config.settings.privacy.delta))
+    epsilon, delta = ((1 + resumed) * max(values) for values in zip(*budgets, strict=True))
+    return {"epsilon": epsilon, "delta": delta, "unit": config.study.data.unit, "resumed": resumed}
+
+
+def _alerts(config: SiteConfig, found: dict[str, Any], time: float) -> list[str]:
+    held, due, end = found["held"], found["due"]["release"], config.calendar.end
+    waited = any(end(round) + DELIVERY_SECONDS < time for round in found["undelivered"])
+    troubles = {
+        "the client is not running, so nothing is released or deleted": not found["running"],
+        f"the site has stopped releasing: {found['reason']}": found["state"] == "halted",
+        "records or files are overdue for deletion": held["overdue"] or held["overdue_files"],
+        "a release is late; the client's output says why": due and end(due["round"]) < time,
+        "the server has not confirmed every release; see the output of both": waited,
+    }
+    return [text for text, holds in troubles.items() if holds]
+
+
+def _overdue_files(config: SiteConfig, time: float) -> int:
+    """Those that the client was not running to delete, or has no right to."""
+    inbox = Inbox(config.folder, config.calendar, config.settle, Watermarks(config.folder, Clock()).inbox)
+    if inbox.folder.is_dir():
+        inbox.look(time)
+    return len(inbox.overdue(config.calendar.moment(time).ended - config.settings.retention + 1))
+
+
+def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]:
+    counts, closed = ledger.held_deliveries(), ledger.closed_round()
+    held: Counter[int] = Counter()
+    for record_file in Store(config.folder).record_files():
+        held[record_file.round] += counts.get(record_file.delivery, 0)
+    due = config.study.timetable.next_release(closed, config.settings.release_every)
+    return {
+        "held": {
+            "records": held.total(),
+            "overdue": sum(count for round, count in held.items() if config.expiry(round) <= time),
+            "overdue_files": _overdue_files(config, time),
+            "inbox_files": len(list((config.folder / INBOX).glob("*"))),
+            "rejected_files": len(rejected_in(config.folder / REJECTED)),
+        },
+        "due": {
+            "release": None
+            if due is None or ledger.fact("halted")
+            else {
+                "round": due,
+                "time": written(config.calendar.end(due)),
+                "records": sum(count for round, count in held.items() if closed < round <= due),
+            },
+            "deletions": [
+                {"round": round, "time": written(config.expiry(round)), "records": count}
+                for round, count in sorted(held.items())
+            ],
+        },
+    }
+
+
+def status_lines(found: dict[str, Any]) -> list[str]:
+    held, release, rounds = found["held"], found["due"]["release"], found["released"]["rounds"]
+    running = "running" if found["running"] else "not running"
+    resumed, waiting = found["resumed"], len(found["undelivered"])
+    rows = [
+        ("Site", f"{found['site']}, of {found['study']}: {found['phase']}"),
+        ("State", "closed" if found["state"] == "closed" else running),
+        *(("ALERT", text) for text in found["alerts"]),
+        ("Held", f"{held['records']} records" + (f", {held['overdue']} OVERDUE" if held["overdue"] else "")),
+        ("Files", f"{held['inbox_files']} in the inbox, {held['rejected_files']} rejected"),
+        ("Files", held["overdue_files"] and f"{held['overdue_files']} OVERDUE"),
+        ("Due", release and "release of round {round} at {time}; {records} records wait".format(**release)),
+        *(
+            ("Due", "deletion of {records} records at {time}".format(**each))
+            for each in found["due"]["deletions"]
+        ),
+        ("Released", f"{found['released']['records']} records; releases: {len(rounds)}"),
+        ("Waiting", waiting and f"releases that the server has not confirmed: {waiting}"),
+        ("Deleted", f"{found['deleted']} records, and {found['erased']} erased on request"),
+        ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
+        ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}"),
+        ("Resumed", resumed and f"{resumed} x that this folder knows of; Spent counts them"),
+        ("Model", "received" if found["model"] else "none"),
+    ]
+    return [f"{title:<10} {text}" for title, text in rows if text]

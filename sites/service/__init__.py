@@ -1,0 +1,1 @@
+"""A real site's process: its settings, inbox, clock, workers and link."""

@@ -1,0 +1,110 @@
+"""A real site's process: the keeper in the main thread, and the link in another."""
+
+import logging
+import os
+import resource
+import threading
+import time
+from contextlib import closing
+from dataclasses import replace
+
+from flwr.app import Context, Message, RecordDict
+
+from dpvger.base import stopping
+from dpvger.base.disk import exclusive
+from dpvger.base.logs import logging_to_stderr
+from dpvger.errors import InputError
+from dpvger.federation.credentials import load_private_key, trusting
+from dpvger.studies.records import Records
+from sites.core.app import app
+from sites.core.ledger import FILE as LEDGER
+from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
+from sites.service.keeper import Keeper
+from sites.service.link import Fleet, Link
+from sites.service.watermarks import Clock
+from sites.service.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+def run_site(config: SiteConfig, clock: Clock) -> None:
+    """Returns when the site is closed, and raises KeyboardInterrupt when it is stopped."""
+    settings, folder = config.settings, config.folder
+    if (folder / CLOSED).exists():
+        raise InputError(f"{folder}: the site is closed, and never releases again. Stop its service.")
+    _check_place(config)
+    key, trust = load_private_key(config.file(settings.key)), trusting(config.file(settings.certificate))
+    public = _public(config)
+    os.umask(0o077)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would be a copy of the records.
+    with (
+        logging_to_stderr("sites"),
+        exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
+        closing(Worker(settings.generator.kind)) as worker,
+        closing(Keeper(_with_usable_device(config), clock, worker, public)) as keeper,
+    ):
+
+        def answer(message: Message) -> Message:
+            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": keeper.now.ended}
+            return app(message, Context(0, 0, own, RecordDict(), {}))
+
+        log.info(
+            "%s is running, in round %d. Its inbox is %s.",
+            settings.name,
+            keeper.now.ended + 1,
+            folder / "inbox",
+        )
+        _keep(
+            keeper, Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll), config.poll
+        )
+        log.info("The site is closed.")
+
+
+def _check_place(config: SiteConfig) -> None:
+    """A second folder would mean a second ledger, and nobody would delete the records in the first."""
+    home, folder = config.path.parent, config.folder
+    left_behind = (home / LEDGER).exists() and not (folder / LEDGER).exists()
+    if left_behind or not folder.is_dir():
+        cause = f"has no ledger, while {home} has one" if left_behind else "is no existing folder"
+        raise InputError(
+            f"{config.path}: folder: {folder} {cause}. To move a site, move all that its old folder holds; "
+            "for a new site, create the folder."
+        )
+
+
+def _with_usable_device(config: SiteConfig) -> SiteConfig:
+    """A new site is refused a GPU that is not there. One that may hold records must run to delete them."""
+    if config.settings.device.startswith("cuda"):
+        from dpvger.base.devices import pick_device
+
+        try:
+            pick_device(config.settings.device)
+        except InputError as error:
+            if not (config.folder / LEDGER).exists():
+                raise InputError(f"{config.path}: {error}") from None
+            log.error("%s: %s Until a restart, the site fits on the CPU.", config.path, error)
+            return replace(config, settings=config.settings.model_copy(update={"device": "cpu"}))
+    return config
+
+
+def _keep(keeper: Keeper, link: Link, poll: float) -> None:
+    thread = threading.Thread(target=link.run, daemon=True)
+    thread.start()
+    try:
+        while keeper.tick():
+            time.sleep(min(poll, 0.1 if keeper.busy else 1.0))
+            stopping.check()
+    finally:
+        link.stop.set()
+        thread.join(2)
+
+
+def _public(config: SiteConfig) -> Records | None:
+    if config.settings.public is None:
+        return None
+    from dpvger.data.reading import read_records
+
+    path = config.file(config.settings.public)
+    if path.resolve().is_relative_to((config.folder / "inbox").resolve()):
+        raise InputError(f"{config.path}: public: is in the inbox. Name a file that is already published.")
+    return read_records(path, config.study.without_ids()).records

@@ -1,0 +1,97 @@
+"""site.yaml: all that a real site decides for itself."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from dpvger.base.scaffolding import beside, tidy_address
+from dpvger.base.yaml_file import load_settings
+from dpvger.errors import InputError
+from dpvger.federation.study_file import StudyFile, load_study
+from dpvger.studies.calendar import Calendar, Seconds
+from sites.core.policy import Policy
+
+FILE = "site.yaml"
+CLIENT_LOCK = "client.lock"  # Held by a client for as long as it runs.
+RECORDS_LOCK = "records.lock"  # Held while records or the ledger change.
+CLOSED = "closed"
+RESUMED = "resumed"  # A line for each resumption, outside the ledger that may be lost again.
+
+
+def _proxy(given: str) -> str:
+    if not re.fullmatch(r"http://\S+", given):
+        raise ValueError("is no HTTP proxy. Write it as in http://proxy.example.org:3128.")
+    return given
+
+
+class SiteFile(Policy):
+    """Paths start from the file's own folder. Times left at None follow the study's period."""
+
+    study: Path
+    folder: Path
+    server: Annotated[str, AfterValidator(tidy_address)]
+    certificate: Path
+    key: Path
+    proxy: Annotated[str, AfterValidator(_proxy)] | None = None
+    fitting_window: Annotated[Seconds, Field(gt=0)] | None = None
+    settle: Annotated[Seconds, Field(ge=0)] | None = None
+    poll: Annotated[Seconds, Field(ge=0.05, le=60)] | None = None
+    public: Path | None = None
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+
+
+@dataclass(frozen=True)
+class SiteConfig:
+    path: Path
+    settings: SiteFile
+    study: StudyFile
+
+    def file(self, given: Path) -> Path:
+        return beside(self.path, given)
+
+    @property
+    def folder(self) -> Path:
+        return self.file(self.settings.folder)
+
+    @property
+    def calendar(self) -> Calendar:
+        period = self.study.period.shortest
+        usual = min(period / 2, max(60.0, period / 20), 12 * 3600.0)
+        return self.study.calendar(self.settings.fitting_window or usual)
+
+    @property
+    def settle(self) -> float:
+        given = self.settings.settle
+        return min(30.0, self.study.period.shortest / 20) if given is None else given
+
+    @property
+    def poll(self) -> float:
+        return self.settings.poll or min(10.0, max(0.25, self.study.period.shortest / 40))
+
+    def expiry(self, round: int) -> float:
+        """When the records that arrived in `round` are deleted."""
+        return self.calendar.end(round + self.settings.retention - 1)
+
+    def check(self) -> None:
+        for key, seconds in (("fitting_window", self.calendar.window), ("settle", self.settle)):
+            if seconds >= self.study.period.shortest:
+                raise InputError(
+                    f"{self.path}: {key}: is not shorter than the study's period, {self.study.period}. "
+                    "Shorten it."
+                )
+        try:
+            self.settings.generator.check_suits(self.study)
+        except ValueError as error:
+            raise InputError(f"{self.path}: generator: {error}") from None
+
+
+def load_config(path: Path) -> SiteConfig:
+    """`path` is the site's file, or the folder that holds it."""
+    path = path / FILE if path.is_dir() else path
+    settings = load_settings(path, SiteFile)
+    config = SiteConfig(path, settings, load_study(beside(path, settings.study)))
+    config.check()
+    return config

@@ -1,0 +1,66 @@
+"""The work that a real site gives to child processes, as safetensors and JSON: reading a file, and a fit."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpvger.base import files
+from dpvger.base.files import Array
+from dpvger.fitting.job import FitJob, Plan
+from dpvger.studies.records import Records
+from dpvger.studies.schema import Schema
+
+
+def read_request(path: Path, schema: Schema) -> bytes:
+    return _pack({"read": str(path.absolute()), "schema": schema.model_dump(mode="json")}, {})
+
+
+def read_result(data: bytes) -> tuple[Records, Counter[str]]:
+    header, parts = _unpack(data)
+    return parts["records"], Counter(header["tally"])
+
+
+def fit_request(job: FitJob, device: str) -> bytes:
+    parts = {"records": job.records} | ({} if job.public is None else {"public": job.public})
+    return _pack({"plan": job.plan.model_dump(mode="json"), "device": device}, parts)
+
+
+def perform(request: bytes) -> bytes:
+    """Runs in the child."""
+    from dpvger.base.devices import pick_device
+    from dpvger.data.reading import read_records
+    from dpvger.fitting.batch import fit_batch
+
+    header, parts = _unpack(request)
+    if "read" in header:
+        reading = read_records(Path(header["read"]), Schema.model_validate(header["schema"]))
+        return _pack({"tally": dict(reading.tally)}, {"records": reading.records})
+    job = FitJob(Plan.model_validate(header["plan"]), parts["records"], parts.get("public"))
+    return fit_batch(job, pick_device(header["device"]))
+
+
+def _pack(header: dict[str, Any], parts: dict[str, Records]) -> bytes:
+    arrays: dict[str, Array] = {}
+    kinds: dict[str, str | None] = {}
+    for name, records in parts.items():
+        arrays |= {f"{name}.values": records.values, f"{name}.labels": records.labels}
+        kinds[name] = None
+        if records.ids is not None:
+            ids = np.ascontiguousarray(records.ids)
+            arrays[f"{name}.ids"], kinds[name] = ids.view(np.uint8), ids.dtype.str
+    return files.pack("job", 1, "", {**header, "ids": kinds}, arrays)
+
+
+def _unpack(data: bytes) -> tuple[dict[str, Any], dict[str, Records]]:
+    contents = files.unpack(data, "job", 1, "a job")
+    arrays = contents.arrays
+    return contents.header, {
+        name: Records(
+            arrays[f"{name}.values"],
+            arrays[f"{name}.labels"],
+            None if kind is None else arrays[f"{name}.ids"].view(kind),
+        )
+        for name, kind in contents.header["ids"].items()
+    }

@@ -1,0 +1,168 @@
+"""Runs each job in a child process of its own, which can be killed and takes its memory with it.
+
+One helper process imports PyTorch once, never holds a record, and forks a child per job. Records reach the
+child through a socket, never a file. Each job also has a pipe whose only writer is the site: when that
+closes, by a cancellation or by the site's death, the helper kills the child.
+"""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+from dpvger.base.logs import describe
+from dpvger.errors import Failure, InputError
+from sites.service import jobs
+
+_DONE, _REFUSED, _FAILED = b"d", b"r", b"f"
+
+
+class Crashed(Failure):
+    """The child ended without an answer."""
+
+
+class Job:
+    """A `Fit`. The text of an InputError from `result` may quote a file's name; that of a Failure is safe."""
+
+    def __init__(self, channel: socket.socket, lifeline: int, request: bytes) -> None:
+        self._lifeline: int | None = lifeline
+        self._answer = b""
+        self._thread = threading.Thread(target=self._exchange, args=(channel, request), daemon=True)
+        self._thread.start()
+
+    def _exchange(self, channel: socket.socket, request: bytes) -> None:
+        with channel, suppress(OSError, EOFError):
+            _send(channel, request)
+            self._answer = _receive(channel)
+
+    def result(self) -> bytes | None:
+        if self._thread.is_alive():
+            return None
+        self.cancel()
+        outcome, data = self._answer[:1], self._answer[1:]
+        if outcome == _DONE:
+            return data
+        if outcome == _REFUSED:
+            raise InputError(data.decode())
+        if outcome == _FAILED:
+            raise Failure(data.decode())
+        raise Crashed("its process was killed, perhaps for lack of memory")
+
+    def cancel(self) -> None:
+        if self._lifeline is not None:
+            os.close(self._lifeline)
+            self._lifeline = None
+
+
+class Worker:
+    """`kind` is the generator whose code is worth loading beforehand."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._process, self._control = self._spawn()
+
+    def _spawn(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "sites.service.worker", self._kind],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,
+            )
+        ours.setblocking(False)
+        return process, ours
+
+    def revive(self) -> None:
+        """Replaces a helper that has died, and ends the children that it left."""
+        if select.select([self._control], [], [], 0)[0]:
+            process, control = self._spawn()
+            self.close()
+            self._process, self._control = process, control
+
+    def start(self, request: bytes) -> Job:
+        self.revive()
+        ours, theirs = socket.socketpair()
+        watched, lifeline = os.pipe()
+        try:
+            socket.send_fds(self._control, [b"."], [theirs.fileno(), watched])
+        except OSError:
+            ours.close()
+            os.close(lifeline)
+            raise
+        finally:
+            theirs.close()
+            os.close(watched)
+        return Job(ours, lifeline, request)
+
+    def close(self) -> None:
+        # The helper is not yet reaped, so the id of its process group cannot have passed to another.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._control.close()
+
+
+def _send(channel: socket.socket, data: bytes) -> None:
+    channel.sendall(len(data).to_bytes(8, "little"))
+    channel.sendall(data)
+
+
+def _receive(channel: socket.socket) -> bytes:
+    with channel.makefile("rb") as stream:
+        front = stream.read(8)
+        data = stream.read(size := int.from_bytes(front, "little"))
+    if len(front) < 8 or len(data) < size:
+        raise EOFError
+    return data
+
+
+def _help(kind: str) -> NoReturn:
+    import_module("dpvger.data.reading")
+    import_module("dpvger.fitting.batch")
+    import_module("dpvger.generators.kinds").kind_of(kind)
+    control = socket.socket(fileno=os.dup(0))
+    children: dict[int, int] = {}
+    while True:
+        for ready in select.select([control.fileno(), *children], [], [])[0]:
+            if ready in children:
+                os.kill(children[ready], signal.SIGKILL)
+                os.waitpid(children.pop(ready), 0)
+                os.close(ready)
+                continue
+            descriptors = socket.recv_fds(control, 1, 2)[1]
+            if not descriptors:
+                os.killpg(os.getpid(), signal.SIGKILL)
+            channel, watched = descriptors
+            children[watched] = os.fork()
+            if not children[watched]:
+                control.close()
+                _work(socket.socket(fileno=channel))
+            os.close(channel)
+
+
+def _work(channel: socket.socket) -> NoReturn:
+    try:
+        # A library's warning could quote a record.
+        for stream in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+        try:
+            answer = _DONE + jobs.perform(_receive(channel))
+        except InputError as error:
+            answer = _REFUSED + str(error).encode(errors="backslashreplace")
+        except Exception as error:
+            answer = _FAILED + describe(error).encode()
+        _send(channel, answer)
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    _help(sys.argv[1])

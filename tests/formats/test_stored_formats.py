@@ -1,0 +1,36 @@
+"""What users stored with a release opens whole in every later one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import dpvger
+from tests.server.simulate.test_simulation import committed, releases, results, simulate
+from tests.support.commands import ROOT
+
+FORMATS = ROOT / "tests/formats"
+
+
+@pytest.mark.parametrize("name", ["pixels", "dct", "gradients", "table", "dp-gan"])
+def test_a_stored_model_predicts_and_a_stored_release_replays_as_it_did(name):
+    folder = FORMATS / "1/generators" / name
+    expected = np.load(folder / "expected.npz")
+    probabilities = dpvger.load_model(folder).predict(expected["records"]).probabilities
+    np.testing.assert_allclose(probabilities, expected["probabilities"], atol=0.01)
+    vectors, labels = dpvger.replay([dpvger.load_release(folder / "release.safetensors")], 4000)
+    gap = np.linalg.norm(vectors[labels == "0"].mean(0) - expected["mean"])
+    assert gap < 0.25 * np.linalg.norm(expected["deviation"])
+
+
+def test_a_stored_run_resumes_with_its_ledgers_records_and_releases(tmp_path):
+    folder = shutil.copytree(FORMATS / "1/simulation", tmp_path / "simulation")
+    out = folder / "run"
+    before, first_round = committed(out), json.loads((out / "run.json").read_text())["rounds"][0]
+    assert len(before) == 2
+    assert list((out / "sites/harbour/records").iterdir())
+    assert simulate(folder / "toy.yaml", out) == 0
+    assert before.items() < releases(out).items()
+    assert results(out)["rounds"][0] == first_round
+    assert sum(site["used"] for site in results(out)["sites"].values()) == 400

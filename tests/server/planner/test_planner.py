@@ -1,0 +1,149 @@
+import json
+import re
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from dpvger.encoders.choice import encoder_of
+from dpvger.generators.gaussian import noise_ratio
+from server.scenarios.batches import batches_of
+from server.scenarios.noise_forecast import noise_ratios, too_noisy, warning
+from server.scenarios.variants import SWEEPS, dealt_again, with_epsilon, with_release_every
+from server.trials.output import folder_for
+from server.trials.product import releases_of
+from tests.support import toy
+from tests.support.commands import environment, line, loopback_only, run_here
+from tests.support.pages import loaded
+
+STRICT = {"epsilon": 0.5, "delta": 1e-6}
+
+
+def test_the_forecast_matches_the_noise_that_is_really_added(tmp_path):
+    scenario, stream = loaded(tmp_path, rounds=4, sites=3, privacy=STRICT)
+    forecast = noise_ratios(scenario, stream.study, {"0": 300})["0"]
+    assert forecast == pytest.approx(noise_ratio(stream.study, scenario.privacy, 25, 12))
+
+    nothing = stream.arrivals.take(np.zeros(4000, bool))
+    releases = list(releases_of(scenario, replace(stream, arrivals=nothing), True))
+    noise = [sum(each.generators[label].arrays["sum"] for each in releases) for label in toy.LABELS]
+    length = np.sqrt(np.square(noise).sum(1).mean())
+    assert length / 300 / encoder_of(stream.study).bound == pytest.approx(forecast, rel=0.15)
+
+
+def test_each_remedy_is_the_least_that_works(tmp_path):
+    scenario, stream = loaded(tmp_path, rounds=6, sites=3, privacy=STRICT)
+    study, totals = stream.study, {"0": 400, "1": 50_000}
+    text = warning(scenario, study, totals)
+    assert "'0'" in text
+    assert "'1'" not in text
+    needed, pace, epsilon = (
+        float(re.search(pattern + r" ([\d.,]*\d)", text)[1].replace(",", ""))
+        for pattern in ("it needs", "retention to", "epsilon to")
+    )
+    assert warning(scenario, study, {"0": needed}) is None
+    assert too_noisy(scenario, study, {"0": needed - 1})
+    assert not too_noisy(with_release_every(scenario, int(pace)), study, totals)
+    assert too_noisy(with_release_every(scenario, int(pace) - 1), study, totals)
+    assert not too_noisy(with_epsilon(scenario, epsilon), study, totals)
+    assert too_noisy(with_epsilon(scenario, epsilon * 0.6), study, totals)
+
+
+def test_a_label_with_no_records_is_named_and_one_that_never_arrives_is_not(tmp_path):
+    scenario, stream = loaded(tmp_path, rounds=[{"labels": [0, 1]}], sites=1)
+    text = warning(scenario, stream.study, {"0": 0, "1": 5000, "2": 0})
+    assert "1 label would drown" in text
+    assert "'0': no record" in text
+    assert "epsilon" not in text
+
+
+@pytest.mark.parametrize(("epsilon", "warned"), [(0.01, True), (4, False)])
+def test_a_simulation_warns_before_its_first_round(tmp_path, capsys, epsilon, warned):
+    path = toy.scenario(tmp_path, rounds=1, sites=1, privacy={"epsilon": epsilon, "delta": 1e-6})
+    assert run_here("server.simulate", path, "--backend", "local", "--out", tmp_path / "run") == 0
+    assert ("4 labels would drown" in capsys.readouterr().err.partition("Round 1")[0]) == warned
+
+
+def test_expected_sizes_are_checked_with_no_data(tmp_path, capsys):
+    columns = {"age": {"min": 0, "max": 100}}
+    data = {"source": "absent.csv", "label": "y", "labels": ["well", "a=b"], "columns": columns}
+    settings = {"name": "t", "data": data, "encoder": "table", "privacy": STRICT, "rounds": 12, "sites": 5}
+    (tmp_path / "t.yaml").write_text(yaml.safe_dump(settings))
+    assert run_here("server.planner", tmp_path / "t.yaml", "--expect", "a=b=40", "--expect", "10,000") == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"well +10,000", printed)
+    assert "1 label would drown in noise.\n  'a=b': about 40 records" in printed
+
+
+def test_sweeps_change_what_they_say(tmp_path):
+    sites = [{"name": "a", "privacy": {"epsilon": 9, "delta": 1e-9}}, {"name": "b"}]
+    scenario, stream = loaded(tmp_path, sites=sites)
+
+    def batches(key, value, most):
+        varied = SWEEPS[key].vary(scenario, value, most)
+        return batches_of(varied, (dealt_again(varied, stream) if SWEEPS[key].deals else stream).arrivals)
+
+    budgets = {(each.budget.epsilon, each.budget.delta) for each in batches("epsilon", 0.3, 1)}
+    assert budgets == {(0.3, 1e-9), (0.3, 1e-6)}
+    assert [each.round for each in batches("release_every", 2, 3)] == [2, 2, 3, 3]
+    split, joined = batches("sites", 5, 10), batches("joining", 5, 10)
+    assert len(split) == len(joined) == 15
+    assert sum(len(each.rows) for each in split) == 4000
+    assert sum(len(each.rows) for each in joined) == pytest.approx(2000, abs=150)
+
+
+def test_the_command_shows_what_epsilon_buys(tmp_path, capsys):
+    sweeps = ["--epsilon", "4, 0.001", "--sites", "2", "--seeds", 2, "--backend", "local"]
+    path = toy.scenario(tmp_path, rounds=1, sites=1)
+    assert run_here("server.planner", path, *sweeps, "--out", tmp_path / "out") == 0
+    found = json.loads((tmp_path / "out" / "plan.json").read_text())["sweeps"]
+    strict, loose = found["epsilon"]
+    assert (strict["value"], sorted(strict["drowning"]), loose["drowning"]) == (0.001, toy.LABELS, [])
+    assert loose["accuracy"]["mean"] > 0.9
+    assert len(found["sites"][0]["accuracy"]["runs"]) == 2
+    assert len((tmp_path / "out" / "plan.csv").read_text().splitlines()) == 4
+    assert Image.open(tmp_path / "out" / "plan.png").width > 600
+    assert "Gain in Accuracy" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not loopback_only(), reason="needs `unshare` and `ip` for a network namespace")
+def test_a_sweep_on_ray(tmp_path):
+    path = toy.scenario(tmp_path, rounds=1, sites=1)
+    command = [*loopback_only(), *line("server.planner", path, "--epsilon", "0.001,4", "--seeds", 1)]
+    run = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "Starting Ray" in run.stderr
+    strict, loose = json.loads((tmp_path / "runs/toy-plan/plan.json").read_text())["sweeps"]["epsilon"]
+    assert (len(strict["drowning"]), loose["drowning"]) == (4, [])
+    assert loose["accuracy"]["mean"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--epsilon", "1,x"], "not a list of numbers"),
+        (["--epsilon", ""], "not a list of numbers"),
+        (["--epsilon", "0"], "no usable epsilon"),
+        (["--epsilon", "nan"], "finite"),
+        (["--sites", "1.5"], "whole numbers"),
+        (["--joining", "inf"], "whole numbers"),
+        (["--release-every", "4"], "1 to 3, the number of rounds"),
+        (["--expect", "7=10"], "not one of the labels"),
+        (["--expect", "0=-1"], "no number of records"),
+        (["--expect", "9", "--sites", "2"], "takes no sweep"),
+        (["--seeds", "1", "--out", "toy.npz"], "cannot be created"),
+    ],
+)
+def test_bad_flags_are_refused(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert run_here("server.planner", toy.scenario(tmp_path), "--backend", "local", *arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_default_folder_keeps_earlier_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder_for(None, "x-plan") / "plan.json").write_text("{}")
+    assert folder_for(None, "x-plan").name == "x-plan-2"
