@@ -1,4 +1,4 @@
-"""python -m server.admin COMMAND"""
+"""`dpvger server COMMAND`, also run as `python -m server.admin`."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ import typer
 from dpvger.base import console
 from dpvger.base.console import show
 from dpvger.errors import InputError
+from server.serve import run
 
 if TYPE_CHECKING:
     from server.service.config import ServerConfig
@@ -160,5 +161,7 @@ def status(
     console.show_table(header, rows)
 
 
+COMMANDS = (study, init, certificate, admit, run, withdraw, status)
+
 if __name__ == "__main__":
-    console.run(study, init, certificate, admit, withdraw, status, about="Sets up and looks after a server.")
+    console.run(*COMMANDS, about="Sets up, runs and looks after a server.")

@@ -1,4 +1,4 @@
-"""python -m server.predict RUN_DIR INPUT --out FILE.csv"""
+"""`dpvger predict RUN_DIR INPUT --out FILE.csv`, also run as `python -m server.predict`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""python -m server.serve SERVER.yaml"""
+"""`dpvger server run SERVER.yaml`, also run as `python -m server.serve`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +9,7 @@ import typer
 from dpvger.base import console
 
 
-def main(server: Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The server's file.")]) -> None:
+def run(server: Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The server's file.")]) -> None:
     """Runs the server until it is stopped: collects releases, trains the model and sends it to the sites."""
     from server.service.config import load_config
 
@@ -22,4 +22,4 @@ def main(server: Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The
 
 
 if __name__ == "__main__":
-    console.run(main)
+    console.run(run)

@@ -1,4 +1,4 @@
-"""python -m sites.admin COMMAND"""
+"""`dpvger site COMMAND`, also run as `python -m sites.admin`."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ import typer
 from dpvger.base import console
 from dpvger.base.console import show
 from dpvger.errors import InputError
+from sites.client import run
 
 if TYPE_CHECKING:
     from sites.service.config import SiteConfig
@@ -174,16 +175,7 @@ def close(
     show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")
 
 
+COMMANDS = (init, run, status, log, erase, predict, score, backup, resume, close)
+
 if __name__ == "__main__":
-    console.run(
-        init,
-        status,
-        log,
-        erase,
-        predict,
-        score,
-        backup,
-        resume,
-        close,
-        about="Sets up and looks after a site.",
-    )
+    console.run(*COMMANDS, about="Sets up, runs and looks after a site.")

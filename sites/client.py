@@ -1,4 +1,4 @@
-"""python -m sites.client SITE.yaml"""
+"""`dpvger site run SITE.yaml`, also run as `python -m sites.client`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +9,7 @@ import typer
 from dpvger.base import console
 
 
-def main(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]) -> None:
+def run(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]) -> None:
     """Runs a site until it is stopped: takes in the inbox, releases, deletes, and keeps the latest model."""
     from sites.service.client_process import run_site
     from sites.service.config import load_config
@@ -20,4 +20,4 @@ def main(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The sit
 
 
 if __name__ == "__main__":
-    console.run(main)
+    console.run(run)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NoReturn
 
+import click
 import typer
 import typer.core
 from rich import box
@@ -21,19 +22,26 @@ out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
-def run(*commands: Callable[..., Any], about: str | None = None) -> NoReturn:
-    """Runs one function as the program, or several as its subcommands.
+def run(*functions: Callable[..., Any], about: str | None = None) -> NoReturn:
+    """Runs one function as the program, or several as its subcommands."""
+    start(command(*functions, about=about))
 
-    Exits with 0 on success, 2 on bad input and 1 otherwise.
-    """
+
+def command(*functions: Callable[..., Any], about: str | None = None) -> click.Command:
+    """One function as a command, or several as a group that `about` describes."""
+    app = typer.Typer(help=about, add_completion=False, rich_markup_mode=None)
+    for function in functions:
+        app.command()(_reporting(function))
+    return typer.main.get_command(app)
+
+
+def start(program: click.Command) -> NoReturn:
+    """Exits with 0 on success, 2 on bad input and 1 otherwise."""
     typer.core.HAS_RICH = False  # Else even plain help has its brackets escaped for Rich.
-    app = typer.Typer(help=about, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    for command in commands:
-        app.command()(_reporting(command))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash an ASCII terminal.
     stopping.listen()
-    app()
+    program()
     sys.exit(0)
 
 

@@ -122,6 +122,8 @@ def _apply(tree: dict[str, Any], override: str) -> Place:
     *parents, last = key.strip().split(".")
     place: list[str] = []
     node: Any = tree
+    if isinstance(sites := tree.get("sites"), list):
+        tree["sites"] = [{"name": site} if isinstance(site, str) else site for site in sites]
     for part in parents:
         slot = _slot(node, part, override)
         child = node[slot] if isinstance(node, list) else node.get(slot)

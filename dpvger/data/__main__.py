@@ -1,4 +1,4 @@
-"""python -m dpvger.data check | draft"""
+"""`dpvger data check | draft`, also run as `python -m dpvger.data`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +20,7 @@ def check(
 
     data = check_files(settings, files or ())
     if data.site_column or data.round_column:
-        console.show("For the rows that reach no site or round, run: python -m server.simulate YAML --check")
+        console.show("For the rows that reach no site or round, run: dpvger simulate YAML --check")
 
 
 def draft(
@@ -37,5 +37,7 @@ def draft(
     write_draft(file, label, patient, out)
 
 
+COMMANDS = (check, draft)
+
 if __name__ == "__main__":
-    console.run(check, draft, about="Prepares a study's data.")
+    console.run(*COMMANDS, about="Prepares a study's data.")

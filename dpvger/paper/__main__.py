@@ -1,4 +1,4 @@
-"""python -m dpvger.paper --out DIR"""
+"""`dpvger paper --out DIR`, also run as `python -m dpvger.paper`."""
 
 from pathlib import Path
 from typing import Annotated

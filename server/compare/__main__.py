@@ -1,4 +1,4 @@
-"""python -m server.compare SCENARIO"""
+"""`dpvger compare SCENARIO`, also run as `python -m server.compare`."""
 
 from pathlib import Path
 from typing import Annotated

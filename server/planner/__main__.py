@@ -1,4 +1,4 @@
-"""python -m server.planner SCENARIO"""
+"""`dpvger plan SCENARIO`, also run as `python -m server.planner`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

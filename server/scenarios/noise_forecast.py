@@ -64,7 +64,7 @@ def warning(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> st
     savable = {label: totals[label] for label, ratio in ratios.items() if math.isfinite(ratio)}
     remedies = _remedies(scenario, study, savable) if savable else []
     if len(savable) < len(ratios):
-        remedies.append("see with `server.simulate --check` where the rows are lost, and check `offline`")
+        remedies.append("see with `dpvger simulate --check` where the rows are lost, and check `offline`")
     remedies.append("under data.labels, merge a rare label with another, or leave it out")
     return "\n".join([*lines, "What to change:", *(f"  - {remedy}" for remedy in remedies)])
 

@@ -71,8 +71,9 @@ def _rounds(given: Any) -> Any:
 
 
 def _sites(given: Any) -> Any:
-    count = _how_many(given, MAX_SITES)
-    return [{"name": f"site{n + 1:0{len(str(count))}d}"} for n in range(count)] if count else given
+    if count := _how_many(given, MAX_SITES):
+        given = [f"site{n + 1:0{len(str(count))}d}" for n in range(count)]
+    return [{"name": site} if isinstance(site, str) else site for site in given]
 
 
 class Scenario(Settings):

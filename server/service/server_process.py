@@ -87,7 +87,7 @@ def _identity(config: ServerConfig) -> tuple[Path, Path]:
     except ssl.SSLError:
         raise InputError(
             f"{certificate} and {key}: are no PEM certificate and its key, without a password. Check the "
-            "paths, or run `python -m server.admin certificate`."
+            "paths, or run `dpvger server certificate`."
         ) from None
     return certificate, key
 

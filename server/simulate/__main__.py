@@ -1,4 +1,4 @@
-"""python -m server.simulate SCENARIO"""
+"""`dpvger simulate SCENARIO`, also run as `python -m server.simulate`."""
 
 from enum import StrEnum
 from pathlib import Path

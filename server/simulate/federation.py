@@ -1,4 +1,4 @@
-"""python -m server.simulate.federation [SCENARIO]"""
+"""`dpvger federation [SCENARIO]`, also run as `python -m server.simulate.federation`."""
 
 from pathlib import Path
 from typing import Annotated

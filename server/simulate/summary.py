@@ -41,7 +41,9 @@ def show_results(results: Json, out: Path) -> None:
     if final["auc"] is not None and final["auc"] < NEAR_CHANCE:
         table = results["study"]["encoder"]["kind"] == "table"
         hint = " If a number matters at both of its ends, give its column `bins`." if table else ""
-        show(f"Warning: the model is hardly better than chance. server.compare shows what is possible.{hint}")
+        show(
+            f"Warning: the model is hardly better than chance. `dpvger compare` shows what is possible.{hint}"
+        )
     if results["private"]:
         show("The releases and the model are private; the scores and counts above are not.")
         if any(site["public_data"] for _, site in sites):

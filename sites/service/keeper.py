@@ -120,9 +120,7 @@ class Keeper:
         ledger = site.ledger
         self._check_rollback(site)
         if reason := ledger.fact("halted"):
-            log.error(
-                "The site has stopped releasing: %s. See `python -m sites.admin resume --help`.", reason
-            )
+            log.error("The site has stopped releasing: %s. See `dpvger site resume --help`.", reason)
             self._intake.cancel()
         else:
             with _guarded("Taking in a file"):

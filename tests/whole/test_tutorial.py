@@ -23,8 +23,7 @@ def test_the_tutorial_goes_from_a_csv_file_to_predictions(tmp_path, monkeypatch,
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.DOTALL)
     for kind, text in blocks:
         if kind == "sh":
-            assert text.startswith("python -m ")
-            assert run_here(*shlex.split(text)[2:]) == 0, text
+            assert run_here(*shlex.split(text.removeprefix("python -m "))) == 0, text
         elif kind == "yaml":
             Path("admissions.yaml").write_text(text)
         elif kind == "text":

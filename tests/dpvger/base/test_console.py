@@ -6,7 +6,7 @@ from tests.support.commands import ROOT
 
 SWALLOWS_A_STOP = """
 import signal
-from dpvger import console, stopping
+from dpvger.base import console, stopping
 
 def main():
     try:

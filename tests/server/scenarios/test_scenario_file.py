@@ -113,3 +113,12 @@ def test_every_shipped_scenario_loads_by_its_bare_name():
         assert load_scenario(find_scenario(name)).name == name
     with pytest.raises(InputError, match="Did you mean 'three_hospitals'"):
         find_scenario("three_hospital")
+
+
+def test_sites_may_be_plain_names(tmp_path):
+    text = CLEAN[: CLEAN.index("sites:")] + "sites: [UK, NO, 007, {name: ITAL, share: 0.1}]\n"
+    sites = load(tmp_path, text, "sites.NO.retention=3").sites
+    assert [site.name for site in sites] == ["UK", "NO", "007", "ITAL"]
+    assert [site.retention for site in sites] == [1, 3, 1, 1]
+    with pytest.raises(InputError, match=r"line \d+: sites\.0.*folder name"):
+        load(tmp_path, text.replace("UK", "../up"))
