@@ -72,8 +72,8 @@ def clip_norm(study: Study) -> float:
 def noise_ratio(study: Study, budget: Budget, count: float, releases: int = 1) -> float:
     """The length of the noise in a label's pooled mean, over the length of a vector, from public sizes.
 
-    `count` is the label's expected number of records in each release. Above MAX_NOISE_RATIO the noise is about
-    as long as the distance between two labels' means.
+    `count` is the label's expected number of records in each release. Above MAX_NOISE_RATIO the noise is
+    about as long as the distance between two labels' means.
     """
     if count <= 0 or releases <= 0:
         return math.inf
