@@ -1,0 +1,3 @@
+from dpvger.base.offline import forbid_calls_home
+
+forbid_calls_home()

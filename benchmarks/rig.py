@@ -4,6 +4,7 @@ The sites read the time from a file, so a round lasts as long as its work takes,
 """
 
 import json
+import math
 import os
 import resource
 import select
@@ -174,14 +175,17 @@ class Hospital(Party):
 
 
 class Relay:
-    """An HTTP proxy whose line can be cut. It leads only to `address`, where the server is to listen."""
+    """An HTTP proxy whose line can be cut or slowed. It leads only to `address`, where the server listens.
+
+    `rate` is in bits a second. A connection is dropped once it has carried `lifetime` bytes.
+    """
 
     def __init__(self):
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = free_address()
         self._target = ("127.0.0.1", int(self.address.rpartition(":")[2]))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.cut = False
+        self.cut, self.rate, self.lifetime, self.carried = False, math.inf, math.inf, 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -200,11 +204,15 @@ class Relay:
             other = {near: far, far: near}
             for end in other:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while not self.cut:
+            carried = 0
+            while not self.cut and carried < self.lifetime:
                 for end in select.select(list(other), [], [], 0.05)[0]:
-                    if not (data := end.recv(1 << 16)):
+                    if not (data := end.recv(1 << 14)):
                         return
+                    time.sleep(8 * len(data) / self.rate)
                     other[end].sendall(data)
+                    carried += len(data)
+                    self.carried += len(data)
 
 
 class Rig(ExitStack):

@@ -18,7 +18,7 @@ from dpvger.federation.protocol import Status
 from dpvger.studies.study import disagreement
 from server.core.library import Library
 
-PATIENCE = 600.0  # Seconds after which a message counts as lost, and is sent again.
+PATIENCE = 600.0  # Seconds after which a message counts as lost, unless the grid has a `ttl` of its own.
 MAX_REFUSED = 1000  # Releases of one site. Beyond them, nothing more is taken from it until a restart.
 MAX_PAUSE = 16  # Turns between two offers of a model that a site fails to keep.
 
@@ -61,6 +61,7 @@ class Exchange:
         self, grid: Grid, library: Library, site_of: Callable[[int], str | None], warn: Callable[[str], None]
     ) -> None:
         self._grid, self._library, self._site_of, self._warn = grid, library, site_of, warn
+        self._ttl: float = getattr(grid, "ttl", PATIENCE)
         self._open: dict[str, _Sent] = {}
         self._sites: defaultdict[str, _Standing] = defaultdict(_Standing)
         self._nodes: list[int] = []
@@ -107,7 +108,7 @@ class Exchange:
                     break
                 time.sleep(max(0.1, seconds / 8))
         self._open = {
-            key: sent for key, sent in self._open.items() if time.monotonic() < sent.time + PATIENCE
+            key: sent for key, sent in self._open.items() if time.monotonic() < sent.time + self._ttl
         }
 
     def _idle(self, kind: str) -> list[tuple[str, int]]:
@@ -128,7 +129,7 @@ class Exchange:
     def _send(self, site: str, node: int, kind: str, fields: dict[str, Any]) -> None:
         terms = json.dumps(self._library.terms)
         record = ConfigRecord({"version": protocol.VERSION, "study": terms, **fields})
-        message = Message(RecordDict({protocol.RECORD: record}), node, kind, ttl=PATIENCE)
+        message = Message(RecordDict({protocol.RECORD: record}), node, kind, ttl=self._ttl)
         for message_id in self._grid.push_messages([message]):
             if message_id:
                 self._open[message_id] = _Sent(node, site, kind, self._offer, time.monotonic())

@@ -2,14 +2,18 @@
 
 It stands in for `flower-supernode`, which would run whatever code the server sends. This one never fetches
 the app bundle. All of the site's imports of Flower's internals are here.
+
+Large objects travel in pieces that take a few seconds each, and go on where they were after a new connection.
+So only a stall runs into a time limit, whatever the message and however slow the line.
 """
 
+import hashlib
 import logging
 import ssl
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -22,6 +26,7 @@ from flwr.proto.message_pb2 import (
     ConfirmMessageReceivedRequest,
     ObjectTree,
     PullObjectRequest,
+    PullObjectResponse,
     PushObjectRequest,
 )
 from flwr.proto.node_pb2 import Node
@@ -33,12 +38,15 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from google.protobuf.wrappers_pb2 import UInt64Value
 
 from dpvger.base.logs import describe
 from dpvger.federation import protocol
 from dpvger.federation.credentials import on_the_wire
 
 HEARTBEAT = 30.0  # The SuperLink counts a site as gone after twice as many seconds of silence.
+STALL = 60.0  # Seconds that one request may stand still.
+FIRST_PIECE = 16 << 10  # Bytes. Later pieces grow with the line's speed.
 log = logging.getLogger(__name__)
 
 
@@ -63,9 +71,23 @@ class Fleet(FleetHttpClient):
             verify=trust,
             proxy=proxy,
             trust_env=False,
-            timeout=60,
+            timeout=STALL,
             headers={"accept-encoding": "identity"},
             event_hooks={"response": [_refuse_unbounded]},
+        )
+
+    def push_piece(self, name: str, offset: int, piece: bytes) -> int:
+        """Returns how much of the object the gateway holds."""
+        path = f"/v1/fleet/push-piece?offset={offset}"
+        request = PushObjectRequest(object_id=name, object_content=piece)
+        held = self._unary_unary(path=path, rpc_method=path, request=request, response_type=UInt64Value)
+        return int(held.value)
+
+    def pull_piece(self, request: PullObjectRequest, offset: int, size: int) -> PullObjectResponse:
+        """A SuperLink without our gateway sends the whole object."""
+        path = f"/v1/fleet/pull-object?offset={offset}&size={size}"
+        return self._unary_unary(
+            path=path, rpc_method=path, request=request, response_type=PullObjectResponse
         )
 
 
@@ -76,6 +98,8 @@ class Link:
         self._client, self._answer, self._poll = client, answer, poll
         self._node = Node()
         self._failures = 0
+        self._piece = FIRST_PIECE
+        self._unfinished: dict[str, bytearray] = {}
         self.stop = threading.Event()
 
     def run(self) -> None:
@@ -84,6 +108,8 @@ class Link:
             try:
                 self._converse()
             except Exception as error:
+                if self.stop.is_set():
+                    break
                 log.warning("No connection to the server: %s Releases wait here meanwhile.", _explain(error))
                 self._failures += 1
                 self.stop.wait(self._poll * min(self._failures, 6))
@@ -125,14 +151,55 @@ class Link:
         message.metadata.__dict__["_message_id"] = tree.object_id
         return message
 
+    @contextmanager
+    def _paced(self) -> Iterator[int]:
+        """Gives the size of the next piece, which aims at a tenth of the time that counts as a stall."""
+        if self.stop.is_set():
+            raise TimeoutError
+        began = time.monotonic()
+        yield self._piece
+        growth = min(STALL / 10 / max(time.monotonic() - began, 1e-6), 2)
+        self._piece = min(max(int(self._piece * growth), FIRST_PIECE), protocol.PIECE_BYTES)
+
     def _pull(self, run: int, name: str) -> bytes:
-        for _ in range(600):
-            found = self._client.PullObject(PullObjectRequest(node=self._node, run_id=run, object_id=name))
-            if found.object_available:
-                return found.object_content
-            if not found.object_found or self.stop.wait(0.1):
-                break
-        raise TimeoutError
+        """An object's name is its SHA-256, which tells when it is whole."""
+        request = PullObjectRequest(node=self._node, run_id=run, object_id=name)
+        content = self._unfinished.get(name, bytearray())
+        digest, waits, self._piece = hashlib.sha256(content), 0, FIRST_PIECE
+        while digest.hexdigest() != name:
+            with self._paced() as size:
+                found = self._client.pull_piece(request, len(content), size)
+            if not found.object_available:
+                waits, self._piece = waits + 1, FIRST_PIECE
+                if not found.object_found or waits > 600 or self.stop.wait(0.1):
+                    raise TimeoutError
+                continue
+            content += found.object_content
+            digest.update(found.object_content)
+            if len(found.object_content) == size and len(content) <= protocol.OBJECT_BYTES:
+                self._unfinished = {name: content}
+            elif digest.hexdigest() != name:
+                self._unfinished.clear()
+                raise ValueError
+        self._unfinished.pop(name, None)
+        return bytes(content)
+
+    def _send_ahead(self, name: str, content: bytes) -> bytes:
+        """Hands a large object to the gateway. Returns what is left for Flower's own call to carry."""
+        if len(content) <= FIRST_PIECE:
+            return content
+        try:
+            held, self._piece = self._client.push_piece(name, 0, b""), FIRST_PIECE
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != 404:
+                raise
+            return content  # A SuperLink without our gateway.
+        while held < len(content):
+            with self._paced() as size:
+                before, held = held, self._client.push_piece(name, held, content[held : held + size])
+            if held <= before:
+                raise ValueError
+        return b""
 
     def _reply(self, message: Message) -> Message:
         try:
@@ -144,6 +211,8 @@ class Link:
     def _send(self, run: int, reply: Message) -> None:
         """Flower has a field for the time that the reply took. It stays empty."""
         reply.metadata.__dict__["_message_id"] = reply.object_id
+        objects = get_all_nested_objects(reply)
+        left = {name: self._send_ahead(name, each.deflate()) for name, each in objects.items()}
         pushed = self._client.PushMessages(
             fleet.PushMessagesRequest(
                 node=self._node,
@@ -151,10 +220,12 @@ class Link:
                 message_object_trees=[get_object_tree(reply)],
             )
         )
-        for name, each in get_all_nested_objects(reply).items():
+        if not pushed.objects_to_push:  # The SuperLink has dropped the reply.
+            raise TimeoutError
+        for name, content in left.items():
             if name in pushed.objects_to_push:
                 request = PushObjectRequest(node=self._node, run_id=run, session_id=pushed.session_id)
-                request.object_id, request.object_content = name, each.deflate()
+                request.object_id, request.object_content = name, content
                 if not self._client.PushObject(request).stored:
                     raise TimeoutError
 

@@ -1,7 +1,7 @@
 """The only port that sites can reach: TLS by uvicorn, then eight of the SuperLink's Fleet calls and no more.
 
 The SuperLink serves its unauthenticated Control API on the same port as the Fleet API, caps no message, and
-does not check that a reply names its true sender.
+does not check that a reply names its true sender. The gateway itself answers for pieces of large objects.
 """
 
 import logging
@@ -9,24 +9,30 @@ import socket
 import ssl
 import threading
 from base64 import b64decode
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import uvicorn
-from flwr.common.constant import TIMESTAMP_HEADER
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, TIMESTAMP_HEADER
 from flwr.proto.fleet_pb2 import DeactivateNodeRequest, PushMessagesRequest
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.message_pb2 import PullObjectRequest, PullObjectResponse, PushObjectRequest
+from flwr.proto.node_pb2 import Node
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import UInt64Value
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from dpvger.federation import protocol
+from server.service.link.pieces import Pieces
 
 SMALL = 64 << 10
 LIMITS = {
@@ -38,8 +44,10 @@ LIMITS = {
     "confirm-message-received": SMALL,
     "push-messages": SMALL,
     "push-object": protocol.OBJECT_BYTES,
+    "push-piece": protocol.PIECE_BYTES + SMALL,
 }
 _SIGNED = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_HEADER)
+Forward = Callable[[str, bytes], Awaitable[bytes]]
 log = logging.getLogger(__name__)
 
 
@@ -50,6 +58,7 @@ class Gateway:
         self.upstream: str | None = None
         self.admitted: Collection[bytes] = ()
         self.nodes: dict[bytes, int] = {}
+        self._pieces: defaultdict[bytes, Pieces] = defaultdict(Pieces)
         self._client = httpx.AsyncClient(verify=trust, timeout=120, trust_env=False)
 
     @contextmanager
@@ -89,20 +98,55 @@ class Gateway:
             log.warning("Refused an oversized request from a site.")
             return Response(status_code=413)
         headers = {name: request.headers.get(name, "") for name in ("content-type", *_SIGNED)}
-        try:
-            body = await request.body()
-            if call == "push-messages" and not _is_own_reply(body):
-                return Response(status_code=400)
-            if call == "activate-node" and key in self.nodes:
-                # A site that was killed never signed off, and would be locked out for a minute.
-                farewell = DeactivateNodeRequest(node_id=self.nodes[key]).SerializeToString()
-                await self._client.post(
-                    f"{upstream}/v1/fleet/deactivate-node", content=farewell, headers=headers
-                )
+
+        async def forward(call: str, body: bytes) -> bytes:
             answer = await self._client.post(f"{upstream}/v1/fleet/{call}", content=body, headers=headers)
+            return answer.raise_for_status().content
+
+        try:
+            return Response(await self._answer(request, key, forward), media_type=headers["content-type"])
+        except httpx.HTTPStatusError as error:
+            return Response(status_code=error.response.status_code)
         except (httpx.HTTPError, ClientDisconnect):
             return Response(status_code=503)
-        return Response(answer.content, answer.status_code, media_type=answer.headers.get("content-type"))
+        except (DecodeError, KeyError, ValueError):
+            return Response(status_code=400)
+
+    async def _answer(self, request: Request, key: bytes, forward: Forward) -> bytes:
+        call, body = request.path_params["call"], await request.body()
+        if call == "push-piece" or (call == "pull-object" and request.query_params):
+            return await self._piece(request, key, forward)
+        if call == "push-messages" and not _is_own_reply(body):
+            raise ValueError
+        if call == "activate-node" and key in self.nodes:
+            # A site that was killed never signed off, and would be locked out for a minute.
+            with suppress(httpx.HTTPStatusError):
+                farewell = DeactivateNodeRequest(node_id=self.nodes[key])
+                await forward("deactivate-node", farewell.SerializeToString())
+        if call == "push-object" and not (push := PushObjectRequest.FromString(body)).object_content:
+            push.object_content = bytes(self._pieces[key].arriving.pop(push.object_id))
+            body = push.SerializeToString()
+        return await forward(call, body)
+
+    async def _piece(self, request: Request, key: bytes, forward: Forward) -> bytes:
+        """Each piece counts as a heartbeat, by which the SuperLink also checks the signature's time."""
+        beat = SendNodeHeartbeatRequest(
+            node=Node(node_id=self.nodes[key]), heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
+        )
+        await forward("send-node-heartbeat", beat.SerializeToString())
+        pieces, offset, body = self._pieces[key], int(request.query_params["offset"]), await request.body()
+        if request.path_params["call"] == "push-piece":
+            push = PushObjectRequest.FromString(body)
+            held = UInt64Value(value=pieces.add(push.object_id, offset, push.object_content))
+            return bytes(held.SerializeToString())
+        if (name := PullObjectRequest.FromString(body).object_id) not in pieces.leaving:
+            found = PullObjectResponse.FromString(answer := await forward("pull-object", body))
+            if not found.object_available:
+                return answer
+            pieces.leaving = {name: found.object_content}
+        piece = pieces.cut(name, offset, int(request.query_params["size"]))
+        found = PullObjectResponse(object_found=True, object_available=True, object_content=piece)
+        return bytes(found.SerializeToString())
 
     def _signer(self, request: Request) -> bytes | None:
         """Checked before a body is read. The SuperLink checks again, with the time and the node."""
@@ -118,11 +162,8 @@ class Gateway:
 
 def _is_own_reply(body: bytes) -> bool:
     """The SuperLink ties `node` to the signature, and a reply's sender to the node that was asked."""
-    try:
-        push = PushMessagesRequest.FromString(body)
-        [message], [tree] = push.messages_list, push.message_object_trees
-    except (DecodeError, ValueError):
-        return False
+    push = PushMessagesRequest.FromString(body)
+    [message], [tree] = push.messages_list, push.message_object_trees
     metadata = message.metadata
     return (
         metadata.src_node_id == push.node.node_id

@@ -24,12 +24,20 @@ class _Awaited:
 
     sent: Message
     connection: str | None
+    recalled: bool = False
     reply: Message | None = None
     tree: ObjectTree = field(default_factory=ObjectTree)
     objects: dict[str, bytes] = field(default_factory=dict)
 
 
 class LinkGrid(HttpGrid):
+    """It reports a message as lost once its site falls silent or connects anew, so messages can live long.
+
+    A transfer that outlasts `ttl` goes on where it was when the message is repeated.
+    """
+
+    ttl = 86400.0
+
     def __init__(self, client: RuntimeHttpClient, token: str) -> None:
         super().__init__(token=token)
         self._client = client
@@ -52,7 +60,8 @@ class LinkGrid(HttpGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         """A message to a node that has since connected anew is reported as lost, so that it is sent again.
 
-        It is still followed to its end, as the SuperLink frees only what is confirmed.
+        It is recalled, so that no copies queue up, and still followed to its end, as the SuperLink frees only
+        what is confirmed.
         """
         wanted, replies = set(message_ids), []
         self._collect_announcements()
@@ -64,6 +73,9 @@ class LinkGrid(HttpGrid):
                     self._free(name)
             elif awaited.connection != self._connections.get(awaited.sent.metadata.dst_node_id):
                 reply = _lost(awaited)
+                if not awaited.recalled:
+                    awaited.recalled = True
+                    self._free(name)
             if reply and name in wanted:
                 replies.append(reply)
         return replies
