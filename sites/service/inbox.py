@@ -86,7 +86,7 @@ class Inbox:
         return sorted(entries, key=lambda entry: (entry.first, entry.path.name))
 
     def unfinished(self, through: int) -> bool:
-        """Whether a file of round `through` or before still has, or holds, an unfinished name."""
+        """Whether a file of round `through` or before still has an unfinished name."""
         return any(entry.signature is None and entry.round <= through for entry in self._entries.values())
 
     def ready(self, now: float) -> InboxEntry | None:
@@ -98,11 +98,8 @@ class Inbox:
         return None
 
     def unchanged(self, entry: InboxEntry) -> bool:
-        try:
-            writing = any(_being_written(path) for path in _tree(entry.path))
-            return not writing and _signature(entry.path) == entry.signature
-        except FileNotFoundError:
-            return False
+        files = (path for path, status in _tree(entry.path) if stat.S_ISREG(status.st_mode))
+        return not any(map(_being_written, files)) and _signature(entry.path) == entry.signature
 
     def discard(self, entry: InboxEntry) -> None:
         entry.taken = True
@@ -150,35 +147,38 @@ def remove(path: Path) -> None:
 
 def is_plain(path: Path) -> bool:
     """Whether it is files and folders alone. A link could lead anywhere, and a pipe may never end."""
-    return all(stat.S_IFMT(each.lstat().st_mode) in (stat.S_IFREG, stat.S_IFDIR) for each in _tree(path))
+    return all(stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR) for _, status in _tree(path))
 
 
 def _mark(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_ctime_ns}"
 
 
-def _tree(path: Path) -> Iterator[Path]:
-    yield path
-    if not path.is_symlink():
-        for parent, folders, names in os.walk(path):
-            yield from (Path(parent, name) for name in folders + names)
+def _tree(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """What cannot be looked at is left out, as the readers leave it out: it must not hold back the rest."""
+    ahead = [path]
+    while ahead:
+        each = ahead.pop()
+        with suppress(OSError):
+            yield each, (status := each.lstat())
+            ahead += each.iterdir() if stat.S_ISDIR(status.st_mode) else ()
 
 
 def _signature(path: Path) -> Signature | None:
-    """Changes with any write. None for what its name marks as hidden or unfinished."""
-    paths = list(_tree(path))
-    if path.name.startswith((".", "~$")) or any(each.name.lower().endswith(UNFINISHED) for each in paths):
+    """Changes with any write. None if its own name marks it as hidden or unfinished.
+
+    The names inside a folder are those of records, and one record must not hold back the others.
+    """
+    if path.name.startswith((".", "~$")) or path.name.lower().endswith(UNFINISHED):
         return None
-    try:
-        statuses = [each.lstat() for each in paths]
-    except OSError:
-        return None
-    return len(paths), sum(each.st_size for each in statuses), sum(each.st_ctime_ns for each in statuses)
+    found = [status for _, status in _tree(path)]
+    sizes, times = sum(each.st_size for each in found), sum(each.st_ctime_ns for each in found)
+    return (len(found), sizes, times) if found else None
 
 
 def _being_written(path: Path) -> bool:
     """Linux refuses a read lease on such a file. It answers only for a local file of the same user."""
-    if sys.platform != "linux" or not stat.S_ISREG(path.lstat().st_mode):
+    if sys.platform != "linux":
         return False
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
