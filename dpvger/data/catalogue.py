@@ -10,6 +10,7 @@ class File:
 
     With `columns`, it covers just those columns' cells, for a table whose copies differ in spelling.
     `aliases` are other names of such copies. A `url` that ends in .zip holds the file under its `name`.
+    `page` is the publisher's lasting address, for a person to start from if `url` has moved.
     """
 
     name: str
@@ -17,6 +18,7 @@ class File:
     sha256: str
     aliases: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    page: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ _PNEUMONIA = File(
     "pneumoniamnist.npz",
     "https://zenodo.org/records/10519652/files/pneumoniamnist.npz?download=1",
     "e1792d3f03751cb101e99f19a63b3c1941436c988665f47853417b05be250cd8",
+    page="https://doi.org/10.5281/zenodo.10519652",
 )
 _STROKE = File(
     "IST_corrected.csv",
@@ -59,11 +62,13 @@ _STROKE = File(
         *("AGE", "RSBP", "RDELAY", "RCONSC", "SEX", "RATRIAL", "RVISINF", "STYPE", "COUNTRY", "OCCODE"),
         *(f"RDEF{number}" for number in range(1, 9)),
     ),
+    page="https://doi.org/10.7488/ds/104",
 )
 _DIABETES = File(
     "diabetic_data.csv",
     f"{_UCI}/static/public/296/diabetes+130-us+hospitals+for+years+1999-2008.zip",
     "0689e7ec031237dc63031b938805c48377748761a3b26acab621567afa24df97",
+    page="https://doi.org/10.24432/C5230J",
 )
 
 

@@ -84,9 +84,10 @@ def _download(file: File, target: Path) -> Path:
     import pooch
 
     zipped = file.url.endswith(".zip")
+    places = " or ".join(filter(None, (file.page, file.url)))
     by_hand = (
-        f"Get {f'{target.name} out of ' if zipped else ''}{file.url} on any machine and save it as {target}, "
-        f"or as {file.name} in a folder that {VARIABLE} names."
+        f"On any machine, get {target.name} from {places}{' (unzip it)' if zipped else ''} and save it as "
+        f"{target}, or as {file.name} in a folder that {VARIABLE} names."
     )
     say(f"Downloading {file.url}")
     try:
@@ -96,13 +97,11 @@ def _download(file: File, target: Path) -> Path:
             pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)(file.url, str(fresh), None)
             fresh = _unzipped(fresh, target.name) if zipped else fresh
             if checksum(fresh, file) != file.sha256:
-                raise InputError(
-                    f"{file.url}: the download does not match the data set's checksum, and was discarded. "
-                    "Try again; or get the file yourself and give its path as `data.source`."
-                )
+                raise InputError("what came does not match the data set's checksum, and was discarded")
             return fresh.replace(target)
-    except (OSError, zipfile.BadZipFile) as error:
-        cause = getattr(error, "strerror", None) or type(error).__name__
+    except Exception as error:  # A server, or a proxy in its place, can answer anything.
+        cause = error if isinstance(error, InputError) else getattr(error, "strerror", None)
+        cause = cause or type(error).__name__
         raise InputError(
             f"{target.name}: is not here and could not be downloaded ({cause}). {by_hand}"
         ) from None

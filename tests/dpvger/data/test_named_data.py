@@ -28,11 +28,13 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server():
-    """Serves the file, a zip of it and a wrong file; it hangs up on any other request."""
+    """Serves the file, a zip of it and wrong files; it hangs up on any other request."""
     packed, requests = io.BytesIO(), []
     with zipfile.ZipFile(packed, "w") as archive:
         archive.writestr("../inner/set.csv", CONTENT)
     bodies = {"/set.csv": CONTENT, "/set.zip": packed.getvalue(), "/wrong.csv": b"a,b\n"}
+    unknown_method = packed.getvalue().replace(b"\x14\0\0\0\0\0", b"\x14\0\0\0\x63\0")
+    bodies |= {"/page.zip": b"<html>Sign in</html>", "/damaged.zip": unknown_method}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -68,11 +70,13 @@ def test_a_wrong_download_is_discarded(folder, server):
     assert not list(folder.iterdir())
 
 
-def test_with_no_network_the_error_says_which_file_to_put_where(folder, server):
-    url = server[0] + "/gone.csv"
+@pytest.mark.parametrize("name", ["/gone.csv", "/wrong.csv", "/page.zip", "/damaged.zip"])
+def test_any_failed_download_says_where_to_get_the_file_and_where_to_put_it(folder, server, name):
+    url, page = server[0] + name, server[0] + "/about"
     with pytest.raises(InputError) as error:
-        named.fetch(data_set(url))
-    assert all(part in str(error.value) for part in (url, str(folder / "set.csv"), "DPVGER_DATA_DIR"))
+        named.fetch(data_set(url, page=page))
+    assert all(part in str(error.value) for part in (url, page, str(folder / "set.csv"), "DPVGER_DATA_DIR"))
+    assert (server[1], list(folder.iterdir())) == ([name], [])
 
 
 def test_a_local_copy_may_be_gzipped_and_is_verified_but_never_deleted(folder):
