@@ -47,18 +47,24 @@ def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
         radius = _radius(vectors, centre, divisor, mechanism(shares.radius, "radius", bound), curator)
         clip = min(max(radius, SMALLEST_CLIP * bound), bound)
         arrays["centre"] = centre
-    total = torch.zeros_like(centre)
-    moment = total.new_zeros((size, size) if shares.moment else 0)
-    for residuals in _residuals(vectors, centre, clip):
-        total += residuals.sum(0)
-        if shares.moment:
-            moment.addmm_(residuals.T, residuals)
-    arrays["sum"] = curator.release(mechanism(shares.sum, "sum", clip), total)
+    exact = residual_sums(vectors, centre, clip, bool(shares.moment))
+    arrays["sum"] = curator.release(mechanism(shares.sum, "sum", clip), exact["sum"])
     if shares.moment:
-        arrays["moment"] = curator.release(mechanism(shares.moment, "moment", clip**2), packed(moment))
+        arrays["moment"] = curator.release(mechanism(shares.moment, "moment", clip**2), exact["moment"])
     return Generator(
         count, {name: each.float().cpu().numpy() for name, each in arrays.items()}, {"pilot": pilot}
     )
+
+
+def residual_sums(vectors: Tensor, centre: Tensor, clip: float, with_moment: bool) -> dict[str, Tensor]:
+    """The `sum` and second `moment` of clipped residuals, of sensitivity `clip` and its square."""
+    total = torch.zeros_like(centre)
+    moment = total.new_zeros((len(total), len(total)) if with_moment else 0)
+    for residuals in _residuals(vectors, centre, clip):
+        total += residuals.sum(0)
+        if with_moment:
+            moment.addmm_(residuals.T, residuals)
+    return {"sum": total, "moment": packed(moment)} if with_moment else {"sum": total}
 
 
 def _chunks(vectors: Tensor) -> tuple[Tensor, ...]:
@@ -82,11 +88,15 @@ def _centre(vectors: Tensor, divisor: float, mechanism: Mechanism, curator: Cura
 
 def _radius(vectors: Tensor, centre: Tensor, divisor: float, mechanism: Mechanism, curator: Curator) -> float:
     """The mean distance from the centre."""
+    return curator.release(mechanism, distance_sum(vectors, centre, mechanism.sensitivity)).item() / divisor
+
+
+def distance_sum(vectors: Tensor, centre: Tensor, bound: float) -> Tensor:
     total = centre.new_zeros(1)
     for chunk in _chunks(vectors):
         lengths = torch.linalg.vector_norm(chunk - centre, dim=1, keepdim=True)
-        total += clip_rows(lengths, mechanism.sensitivity).sum()
-    return curator.release(mechanism, total).item() / divisor
+        total += clip_rows(lengths, bound).sum()
+    return total
 
 
 def _triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
