@@ -2,8 +2,10 @@
 
 import io
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -20,6 +22,9 @@ from dpvger.errors import Failure, InputError
 
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+SECONDS_BETWEEN_LOG_LINES = 10
+_on_progress = ContextVar[Callable[[str], None] | None]("on_progress", default=None)
 
 
 def run(*functions: Callable[..., Any], about: str | None = None) -> NoReturn:
@@ -84,13 +89,30 @@ def show(message: str) -> None:
 
 @contextmanager
 def working(message: str) -> Iterator[None]:
-    """A spinner on a terminal; one line in a log."""
-    if err.is_terminal:
-        with err.status(Text(plain(message))):
-            yield
-    else:
+    """A spinner on a terminal; in a log, one line, and another now and then if there is `progress`."""
+    status, said = err.status(Text(plain(message))), time.monotonic()
+
+    def update(detail: str) -> None:
+        nonlocal said
+        status.update(Text(plain(f"{message}: {detail}")))
+        if not err.is_terminal and time.monotonic() >= said + SECONDS_BETWEEN_LOG_LINES:
+            said = time.monotonic()
+            say(f"{message}: {detail}")
+
+    if not err.is_terminal:
         say(message)
-        yield
+    token = _on_progress.set(update)
+    try:
+        with status if err.is_terminal else nullcontext():
+            yield
+    finally:
+        _on_progress.reset(token)
+
+
+def progress(detail: str) -> None:
+    """Says how far the work has come. Silent outside `working`, as in a site or a user's program."""
+    if update := _on_progress.get():
+        update(detail)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -168,6 +168,7 @@ class Schema(Settings):
     delimiter: Annotated[Literal[",", ";", "\t", "|"] | None, BeforeValidator(_as_mark)] = None
     decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_as_mark)] = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    multiline: bool | None = Field(default=None, exclude_if=lambda given: given is None)
     sheet: str | None = None
     id_pattern: Pattern | None = None
     pixel_range: tuple[float, float] | None = None
