@@ -106,13 +106,15 @@ def test_a_later_format_the_wrong_kind_and_values_that_are_not_finite_are_refuse
 
 
 def test_the_manual_declares_every_public_name_and_its_example_runs(tmp_path, monkeypatch):
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/reference/api.md").read_text()
     for name in dpvger.__all__:
         assert f"`{name}" in page
+        assert re.search(rf"^::: \S+\.{name}$", page, re.MULTILINE)
         assert inspect.getdoc(getattr(dpvger, name))
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    tutorial = (ROOT / "docs/tutorials/python.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", tutorial, re.DOTALL)[1], names)
     assert list(names["result"].predictions) == ["home", "readmitted"]
 
 

@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md as a reader would."""
+"""Follows docs/tutorials/csv-to-predictions.md as a reader would."""
 
 import json
 import re
@@ -18,12 +18,13 @@ def words(output):
 
 def test_the_tutorial_goes_from_a_csv_file_to_predictions(tmp_path, monkeypatch, capsys):
     for name in ("admissions.csv", "new_patients.csv"):
-        shutil.copy(ROOT / "docs/tutorial" / name, tmp_path)
+        shutil.copy(ROOT / "docs/tutorials" / name, tmp_path)
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.DOTALL)
+    page = (ROOT / "docs/tutorials/csv-to-predictions.md").read_text("utf-8")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     for kind, text in blocks:
         if kind == "sh":
-            assert run_here(*shlex.split(text.removeprefix("python -m "))) == 0, text
+            assert run_here(*shlex.split(text)) == 0, text
         elif kind == "yaml":
             Path("admissions.yaml").write_text(text)
         elif kind == "text":

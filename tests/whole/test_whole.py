@@ -21,7 +21,22 @@ from sites.service.config import load_config as site_config
 from tests.support import toy
 from tests.support.commands import ROOT, alive, environment, line, loopback_only, run_here, wait_until
 
-GUIDE = (ROOT / "docs" / "deployment.md").read_text()
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text("utf-8")
+
+
+# In the order in which their commands are run.
+GUIDE = "".join(
+    page(name)
+    for name in (
+        "tutorials/deployment",
+        "how-to/oversee-a-site",
+        "how-to/back-up",
+        "how-to/run-a-site",
+        "how-to/run-the-server",
+    )
+)
 
 
 def test_one_fault_of_each_kind_breaks_no_promise(tmp_path):
@@ -66,20 +81,20 @@ class Reader(ExitStack):
         self.folder, self.mark = folder, self.enter_context(janitor())[1]
 
     def run(self, words):
-        if words[0] != "python":
+        if words[0] != "dpvger":
             subprocess.run(" ".join(words), shell=True, check=True)
-        elif words[2] == "server.serve":
+        elif words[1:3] == ["server", "run"]:
             self._add(words[3], "poll: 0.3 s\nclassifier: {steps: 40}\n")
-            self.server = self._start(Party, server_config(self.folder / words[3]), words[2:])
-        elif words[2] == "sites.client":
+            self.server = self._start(Party, server_config(self.folder / words[3]), words)
+        elif words[1:3] == ["site", "run"]:
             self._add(words[3], "poll: 0.1 s\nsettle: 0 s\n")
             config = site_config(self.folder / words[3])
             self.set_time(config.calendar.end(0) + 60)
             self.site = self._start(Hospital, config, ["benchmarks.rig_site", words[3], "clock.json"])
         else:
-            if words[3] == "predict":
+            if words[2] == "predict":
                 self._pass_a_round()
-            assert run_here(*words[2:]) == 0, words
+            assert run_here(*words) == 0, words
 
     def _add(self, name, text):
         with (self.folder / name).open("a") as file:
@@ -135,7 +150,9 @@ def test_the_guides_commands_work(tmp_path, monkeypatch, capsys):
 
 
 def test_the_guide_names_every_setting_and_its_unit_starts_the_client():
-    for kind in (StudyFile, ServerFile, SiteFile):
-        assert [key for key in kind.model_fields if f"`{key}`" not in GUIDE] == []
-    start = re.search(r"^ExecStart=\S+ -m (\S+) \S+$", GUIDE, re.MULTILINE)
-    assert run_here(start[1], "--help") == 0
+    for kind, name in ((StudyFile, "study"), (ServerFile, "server"), (SiteFile, "site")):
+        assert [
+            key for key in kind.model_fields if f"`{key}`" not in page(f"reference/{name}-settings")
+        ] == []
+    start = re.search(r"^ExecStart=\S+/(dpvger site run) \S+$", GUIDE, re.MULTILINE)
+    assert run_here(*start[1].split(), "--help") == 0

@@ -130,11 +130,12 @@ def test_a_learner_of_format_1_opens_and_its_gans_sample():
 
 
 def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs" / "method.md").read_text()
+    page = (ROOT / "docs/how-to/one-institution.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert capsys.readouterr().out == "['2' '2' '2']\n"
-    assert all(f"| `{key}` |" in page for key in DpGanSettings.model_fields if key != "kind")
+    settings = (ROOT / "docs/reference/dp-gan.md").read_text()
+    assert all(f"| `{key}` |" in settings for key in DpGanSettings.model_fields if key != "kind")
 
 
 def final_model(baseline, *arguments):

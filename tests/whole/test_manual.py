@@ -1,0 +1,25 @@
+"""What `make docs` does not check: the README's links, and that every command is listed."""
+
+import re
+from pkgutil import resolve_name
+
+from dpvger.cli import COMMANDS
+from tests.support.commands import ROOT
+
+
+def test_the_readmes_links_lead_to_files_and_headings():
+    links = re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text("utf-8"))
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).is_file()
+        if anchor:
+            assert f"# {anchor.replace('-', ' ')}\n" in (ROOT / path).read_text("utf-8").lower()
+
+
+def test_the_reference_lists_every_command():
+    page = (ROOT / "docs/reference/commands.md").read_text("utf-8")
+    for name, (home, _) in COMMANDS.items():
+        listed = " ".join(re.findall(rf"^\| `dpvger ({name}\b[^|]*)", page, re.MULTILINE))
+        found = resolve_name(home)
+        below = {function.__name__ for function in found} if isinstance(found, tuple) else set()
+        assert {name, *below} <= set(re.findall(r"\w+", listed))
