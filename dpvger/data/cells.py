@@ -1,117 +1,85 @@
 """From a column's cells to the values of records. A cell's reading depends on it and the schema alone."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dpvger.base.files import Array
+from dpvger.studies.numbers import MISSING, Meaning, NumberReader
 from dpvger.studies.schema import Column, Condition, Schema
-from dpvger.studies.spelling import Lookup, as_text, captured, id_key, number_readings, tidy
+from dpvger.studies.spelling import Lookup, as_text, captured, id_key, is_no_id, number_readings, tidy
 
 Cells = Sequence[str] | Array
 """Texts, or an array of numbers with NaN for missing."""
 
-MISSING = "missing"
 CLAMPED = "clamped to its bounds"
 UNKNOWN = "unknown value, read as missing"
-NOT_A_NUMBER = "not a number, read as missing"
 OTHER = "unlisted value, read as other"
-AMBIGUOUS = "ambiguous mark before three digits, as in 1,234; set data.decimal to point or comma"
-REMARKS = ("", MISSING, CLAMPED, UNKNOWN, NOT_A_NUMBER, OTHER, AMBIGUOUS)
-_CODE = {remark: code for code, remark in enumerate(REMARKS)}
+ZEROS = "differs from a listed code only in zeros, and was taken for it; if it is another code, list it too"
+UNSAVED = "a formula saved without a value; open the workbook in a spreadsheet program and save it"
 
 ROUNDED_ID = "\n"  # No id has a line break.
-_SIMPLE = re.compile(r"-?\d+(\.(\d\d?|\d{4,}))?", re.ASCII).fullmatch
+UNSAVED_CELL = "\u2063"  # Invisible, so it reads as an empty cell.
+
+
+def _distinct(cells: Cells) -> tuple[list[str], Array]:
+    if isinstance(cells, np.ndarray):
+        found, positions = np.unique(cells, return_inverse=True)
+        return [as_text(cell) for cell in (found if cells.dtype == np.float32 else found.tolist())], positions
+    index = {text: position for position, text in enumerate(dict.fromkeys(cells))}
+    return list(index), np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
 
 
 def each(cells: Cells, read: Callable[[str], Any], dtype: Any) -> Array:
     """`read` of every cell, called once per distinct text."""
-    if isinstance(cells, np.ndarray):
-        distinct, positions = np.unique(cells, return_inverse=True)
-        texts = [as_text(cell) for cell in (distinct if cells.dtype == np.float32 else distinct.tolist())]
-    else:
-        index = {text: position for position, text in enumerate(dict.fromkeys(cells))}
-        texts, positions = list(index), np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
+    texts, positions = _distinct(cells)
     return np.array([read(text) for text in texts], dtype)[positions]
 
 
-@dataclass(frozen=True)
-class Numbers:
-    """Reads numbers. `decimal` is the mark that the study sets, or else the one that suits the delimiter."""
-
-    decimal: str
-    certain: bool
-    missing: tuple[str, ...]
-
-    def read(self, cells: Cells, column: Column) -> tuple[Array, Array]:
-        """Unclamped values, and each one's position in REMARKS."""
-        assert column.min is not None
-        assert column.max is not None
-        codes = {**dict.fromkeys(("", *self.missing, *column.missing), math.nan), **column.codes}
-        if isinstance(cells, np.ndarray):
-            values = cells.astype(np.float64)
-            for code, meaning in _numeric(codes).items():
-                values[cells == code] = meaning
-            return values, np.isnan(values) * _CODE[MISSING]
-        pairs = each(cells, self._reader(codes, column.min, column.max), np.float64).reshape(-1, 2)
-        return pairs[:, 0], pairs[:, 1].astype(np.int64)
-
-    def _reader(self, codes: dict[str, float], low: float, high: float) -> Callable[[str], tuple[float, int]]:
-        lookup, meanings, numeric = Lookup([code] for code in codes), list(codes.values()), _numeric(codes)
-
-        def read(text: str) -> tuple[float, int]:
-            if _SIMPLE(text) and (number := float(text)) not in numeric:
-                return number, 0
-            readings = number_readings(text, self.decimal, self.certain)
-            coded = [numeric[number] for number in readings if number in numeric]
-            if not readings and (found := lookup.find(text)) is not None:
-                coded = [meanings[found]]
-            if coded:
-                return coded[0], _CODE[MISSING] if math.isnan(coded[0]) else 0
-            if not readings:
-                return math.nan, _CODE[NOT_A_NUMBER]
-            possible = [number for number in readings if low <= number <= high] or readings
-            if len(possible) == 1:
-                return possible[0], 0
-            return possible[self.decimal == "."], _CODE[AMBIGUOUS]
-
-        return read
+def _meanings(cells: Cells, read: Callable[[str], Meaning]) -> tuple[Array, dict[str, Array]]:
+    texts, positions = _distinct(cells)
+    values, remarks = zip(*map(read, texts), strict=True)
+    made = sorted(set().union(*remarks))
+    rows = {remark: np.array([remark in some for some in remarks])[positions] for remark in made}
+    return np.array(values, np.float64)[positions], rows
 
 
-def _numeric(codes: dict[str, float]) -> dict[float, float]:
-    return {number: meaning for code, meaning in codes.items() for number in number_readings(code, ".", True)}
+def _numbers(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
+    reader = NumberReader(column, schema.missing, schema.decimal or decimal, schema.decimal is not None)
+    if not isinstance(cells, np.ndarray):
+        return _meanings(cells, reader.read)
+    values = cells.astype(np.float64)
+    for code, meaning in reader.numeric_codes.items():
+        values[cells == code] = meaning
+    return values, {MISSING: np.isnan(values)}
 
 
-def read_column(cells: Cells, column: Column, numbers: Numbers) -> tuple[Array, Array]:
-    """The column of `Records.values`, and each cell's position in REMARKS."""
+def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
+    """The column of `Records.values`, and the cells of each remark. `decimal` is the file's usual mark."""
     if column.values is None:
-        assert column.min is not None
-        values, remarks = numbers.read(cells, column)
+        values, remarks = _numbers(cells, column, schema, decimal)
         clamped = values.clip(column.min, column.max)
-        return clamped, np.where((clamped != values) & ~np.isnan(values), _CODE[CLAMPED], remarks)
-    listed, missing = Lookup(column.values.values()), Lookup([("", *numbers.missing, *column.missing)])
-    unlisted = (len(column.values), _CODE[OTHER]) if column.other else (math.nan, _CODE[UNKNOWN])
+        return clamped, {**remarks, CLAMPED: (clamped != values) & ~np.isnan(values)}
+    listed, missing = Lookup(column.values.values()), Lookup([("", *schema.missing, *column.missing)])
+    unlisted = (len(column.values), (OTHER,)) if column.other else (math.nan, (UNKNOWN,))
 
-    def read(text: str) -> tuple[float, int]:
+    def read(text: str) -> Meaning:
         if (found := listed.find(text)) is not None:
-            return found, 0
-        return (math.nan, _CODE[MISSING]) if text in missing else unlisted
+            return found, (ZEROS,) * listed.only_by_zeros(text)
+        return (math.nan, (MISSING,)) if text in missing else unlisted
 
-    pairs = each(cells, read, np.float64).reshape(-1, 2)
-    return pairs[:, 0], pairs[:, 1].astype(np.int64)
+    return _meanings(cells, read)
 
 
-def meets(cells: Cells, condition: Condition, column: Column | None, numbers: Numbers) -> Array:
+def meets(cells: Cells, condition: Condition, column: Column | None, schema: Schema, decimal: str) -> Array:
     """Which cells meet `condition`. `column` lends its codes, if the study also learns from this column."""
     if condition.values is not None:
         return each(cells, Lookup([condition.values]).__contains__, bool)
     if column is None or column.values is not None:
         column = Column(min=-1e300, max=1e300)
-    values = numbers.read(cells, column)[0]
+    values = _numbers(cells, column, schema, decimal)[0]
     low = -math.inf if condition.min is None else condition.min
     high = math.inf if condition.max is None else condition.max
     return (values >= low) & (values <= high)
@@ -138,7 +106,8 @@ def read_ids(cells: Cells, schema: Schema) -> Array:
     missing = {id_key(code) for code in schema.missing if not number_readings(code, ".", True)}
 
     def read(text: str) -> str:
+        text = text.encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
         key = id_key(captured(schema.id_pattern, tidy(text)) if schema.id_pattern else text)
-        return ROUNDED_ID if key is None else "" if key in missing else key
+        return ROUNDED_ID if key is None else "" if key in missing or is_no_id(key) else key
 
     return each(cells, read, str)

@@ -12,19 +12,21 @@ from dpvger.base.devices import CPU
 from dpvger.base.yaml_file import load_settings
 from dpvger.data import cells
 from dpvger.data.notes import notes_on, rows_in_words
-from dpvger.data.reading import Reading, column_cause, read_records
+from dpvger.data.reading import SKIPPED, Reading, column_cause, read_records
 from dpvger.data.source import Data, Source, find_source, has_test_part, labels_hint, study_of
+from dpvger.data.tables.header import SWALLOWED
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.studies.encoder_settings import EncoderSettings
+from dpvger.studies.numbers import MISSING, NOT_A_NUMBER
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 
 MOST_IMAGES_ENCODED = 500
 _COUNTED = {
-    "Missing": (cells.MISSING,),
+    "Missing": (MISSING,),
     "Clamped": (cells.CLAMPED,),
-    "Unknown": (cells.UNKNOWN, cells.NOT_A_NUMBER),
+    "Unknown": (cells.UNKNOWN, NOT_A_NUMBER),
     "As other": (cells.OTHER,),
 }
 
@@ -43,7 +45,7 @@ class _Described(BaseModel):
 
 
 def check_files(settings: Path, files: Sequence[Path], overrides: Sequence[str] = ()) -> Data:
-    """Raises InputError if a file cannot be read, or gives no record at all."""
+    """Raises InputError if a file cannot be read, gives no record at all, or may lose rows to a quote."""
     described = load_settings(settings, _Described, overrides)
     data, sources = described.data, [Source(str(file), file) for file in files]
     sources = sources or [find_source(name, settings) for name in described.sources()]
@@ -55,19 +57,21 @@ def check_files(settings: Path, files: Sequence[Path], overrides: Sequence[str] 
         parts.append((find_source(data.test, settings), "test"))
     else:
         parts += [(source, "test") for source in sources if has_test_part(source.path, study.data)]
-    empty = []
+    problems = []
     for source, part in parts:
         name = source.name + (" (test)" if part == "test" else "")
         extra = [column for column in (data.site_column, data.round_column) if column and part == "train"]
         with working(f"Reading {name}"):
             reading = read_records(source.path, study.data, part, () if files else extra)
         _show(name, reading, study)
-        if not len(reading.records):
+        if places := reading.places.get(SKIPPED + SWALLOWED):
+            problems.append(f"{name}: {places[0]}: {SWALLOWED}.")
+        elif not len(reading.records):
             problem = f"{name}: gives no usable record. Check the causes above."
-            empty.append(" ".join([problem, *labels_hint(reading.tally)]))
+            problems.append(" ".join([problem, *labels_hint(reading.tally)]))
     show("These counts are exact, and so not private. Keep them at the site, and set no bound from them.")
-    if empty:
-        raise InputError(empty[0])
+    if problems:
+        raise InputError(problems[0])
     return data
 
 

@@ -15,7 +15,8 @@ OTHER_PART = "a {} part, which is never learned from"
 class Request:
     """Without `labelled`, rows are read for prediction: no label, id or filter is needed.
 
-    `extra` columns must be there and `optional` ones may be. Both come back as text.
+    `extra` columns must be there and `optional` ones may be. Both come back as text. `known` ones are
+    given by a partition's folder, so the file may lack them.
     """
 
     schema: Schema
@@ -23,13 +24,20 @@ class Request:
     labelled: bool = True
     extra: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
+    known: tuple[str, ...] = ()
 
     @property
     def columns(self) -> tuple[str, ...]:
         """Those that a table must have."""
         schema = self.schema
         roles = (schema.label, schema.identifier, *schema.keep, *schema.drop) if self.labelled else ()
-        return tuple(dict.fromkeys(name for name in (*schema.columns, *roles, *self.extra) if name))
+        names = (*schema.columns, *roles, *self.extra)
+        return tuple(dict.fromkeys(name for name in names if name and name not in self.known))
+
+    def is_measure(self, name: str) -> bool:
+        """Whether the study reads this column as numbers."""
+        uses = (self.schema.columns.get(name), self.schema.keep.get(name), self.schema.drop.get(name))
+        return next((use.values is None for use in uses if use), False)
 
 
 @dataclass(repr=False)

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from dpvger.base.console import say, show
-from dpvger.data.tables import delimited, parquet, workbook
+from dpvger.data.tables import delimited, typed, workbook
 from dpvger.data.tables.dates import date_readings
 from dpvger.data.tables.formats import format_of
 from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
@@ -58,7 +58,7 @@ def write_draft(file: Path, label: str | None, patient: str | None, out: Path | 
             draft.write(text)
     except OSError as error:
         raise InputError(f"{out}: cannot be created ({error.strerror}). Choose another --out.") from None
-    say(f"Wrote {out}. Fill in its blanks, then check it with: python -m dpvger.data check")
+    say(f"Wrote {out}. Fill in its blanks, then check it with: dpvger data check")
 
 
 def _quoted(text: str) -> str:
@@ -74,9 +74,9 @@ def _column(file: Path, names: list[str], given: str) -> str:
 
 def _header(file: Path, label: str | None) -> list[str]:
     kind = format_of(file)
-    if kind == "parquet":
-        return [name for name in parquet.column_names(file) if not name.startswith("__index_level_")]
-    if kind == "workbook":
+    if kind in typed.READERS:
+        return [name for name in typed.column_names(file, kind) if not name.startswith("__index_level_")]
+    if kind == workbook.KIND:
         with workbook.sheets_of(file) as sheets:
             found = [_candidate(workbook.sheet_rows(file, sheet), label) for sheet in sheets]
     else:

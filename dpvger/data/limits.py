@@ -1,12 +1,15 @@
 """How much input is taken, and how files are opened. docs/data.md states these limits."""
 
+import bz2
 import gzip
+import lzma
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from dpvger.errors import InputError
 
@@ -33,8 +36,27 @@ def first_bytes(path: Path, size: int = 8) -> bytes:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
 
 
-def open_unpacked(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if first_bytes(path).startswith(GZIP) else path.open("rb")
+@contextmanager
+def open_unpacked(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file, unpacking(file, first_bytes(path, 10)) as stream:
+        yield stream
+
+
+def unpacking(file: IO[bytes], start: bytes) -> Any:
+    """The contents of a gzip, bzip2, xz, Zstandard or one-file zip that begins with `start`; else `file`."""
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow
+
+        return pyarrow.input_stream(file, "zstd")
+    if start.startswith(ZIP):
+        archive = zipfile.ZipFile(file)
+        return archive.open(members_of(archive)[0])
+    packers: dict[bytes, Any] = {GZIP: gzip.open, rb"BZh\d1AY&SY": bz2.open, b"\xfd7zXZ": lzma.open}
+    return next((opener(file) for mark, opener in packers.items() if re.match(mark, start)), file)
+
+
+def members_of(archive: zipfile.ZipFile) -> list[str]:
+    return [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.[^/]|__MACOSX)", name)]
 
 
 def check_size(path: Path, unpacked: int, kind: str = "binary", packed: int | None = None) -> None:
@@ -73,5 +95,8 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
             yield
     except (InputError, MemoryError):
         raise
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise InputError(f"{path}: needs {package} to be read. Run: pip install {package}") from None
     except Exception:
         raise InputError(f"{path}: is damaged, cut short, or not {kind}. Export it again.") from None

@@ -11,6 +11,7 @@ from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request, row_from
 from dpvger.data.images import pixels
 from dpvger.data.images.arrays import as_cells, image_chunk, rows_per_chunk
 from dpvger.data.tables.header import TableHeader
+from dpvger.data.tables.typed import typed_cells
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
 
@@ -88,7 +89,7 @@ def _table(schema: Schema, values: Any, labelled: bool) -> tuple[int, Iterator[C
     def chunks() -> Iterator[Chunk]:
         for start in range(0, size, CHUNK_ROWS):
             rows = slice(start, start + CHUNK_ROWS)
-            cells = {name: as_cells(column[rows], schema.decimal) for name, column in found.items()}
+            cells = {name: typed_cells(column[rows], name, request) for name, column in found.items()}
             yield Chunk(min(CHUNK_ROWS, size - start), row_from(start), cells)
 
     return size, chunks()

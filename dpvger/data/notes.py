@@ -2,9 +2,9 @@
 
 import warnings
 
-from dpvger.data import cells
 from dpvger.data.chunks import OTHER_PART
 from dpvger.data.reading import DROPPED, SKIPPED, Reading
+from dpvger.studies.numbers import MISSING
 
 
 def rows_in_words(count: int) -> str:
@@ -32,7 +32,7 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
             notes.append(
                 f"{source}: skipped {count:,}: {cause.removeprefix(SKIPPED)} ({where(reading, cause)})"
             )
-        elif not cause.endswith(f": {cells.MISSING}"):
+        elif not cause.endswith(f": {MISSING}"):
             verb = f"{dropped} " if cause.startswith(DROPPED) else ""
             text = cause.removeprefix(DROPPED)
             notes.append(f"{source}: {verb}{rows_in_words(count)}: {text} ({where(reading, cause)})")

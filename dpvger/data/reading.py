@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dpvger.base import stopping
+from dpvger.base import console, stopping
 from dpvger.base.files import Array
 from dpvger.data import cells, limits
 from dpvger.data.chunks import Chunk, Request
@@ -21,6 +21,7 @@ from dpvger.data.tables.formats import read_table
 from dpvger.errors import InputError
 from dpvger.studies.records import NO_LABEL, Records, joined
 from dpvger.studies.schema import Schema
+from dpvger.studies.spelling import Lookup
 
 DROPPED = "dropped: "
 SKIPPED = "skipped: "
@@ -97,8 +98,13 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
             if name in chunk.cells or name in extras:
                 texts = cells.each(chunk.cells.get(name, [""] * chunk.size), str, object)[chosen]
                 extras.setdefault(name, [np.full(size, "", object)]).append(texts)
-        size, weight = size + len(parts[-1]), weight + parts[-1].values.nbytes
+        # An image counts as 8 bits a value, or one of 16 would raise the weight of its whole chunk.
+        size, weight = (
+            size + len(parts[-1]),
+            weight + parts[-1].values.size * (4 if chunk.images is None else 1),
+        )
         limits.check_rows(source, size, weight // max(size, 1))
+        console.progress(f"{size:,} {'images' if request.schema.image else 'rows'} so far")
     records = joined(request.schema, parts)
     if has_ids and records.ids is None:
         records = Records(records.values, records.labels, np.zeros(0, str))
@@ -135,11 +141,13 @@ class _Rows:
         self, chunk: Chunk, schema: Schema, tally: Counter[str], places: dict[str, list[str]]
     ) -> None:
         self._chunk, self._schema, self._tally, self._places = chunk, schema, tally, places
-        decimal = schema.decimal or chunk.usual_decimal
-        self._numbers = cells.Numbers(decimal, schema.decimal is not None, schema.missing)
         self.kept = np.ones(chunk.size, bool)
         for cause, rows in chunk.faults.items():
             self._drop(cause, rows)
+        for name, column in chunk.cells.items():
+            if isinstance(column, list) and cells.UNSAVED_CELL in column:
+                unsaved = cells.each(column, cells.UNSAVED_CELL.__eq__, bool)
+                self._count(column_cause(name, cells.UNSAVED), unsaved)
         labels, ids = self._labels(), self._ids()
         for cause, rows in chunk.remarks.items():
             self._count(cause, rows)
@@ -152,11 +160,14 @@ class _Rows:
             return np.full(chunk.size, NO_LABEL, np.int64)
         for key, conditions in (("keep", schema.keep), ("drop", schema.drop)):
             for name, condition in conditions.items():
-                met = cells.meets(chunk.cells[name], condition, schema.columns.get(name), self._numbers)
+                column = schema.columns.get(name)
+                met = cells.meets(chunk.cells[name], condition, column, schema, chunk.usual_decimal)
                 self._drop(f"filtered out by data.{key}.{name}", met if key == "drop" else ~met)
         labels = cells.read_labels(chunk.labels, schema, chunk.labels_by_name)
         self._drop("no label", labels == -2)
         self._drop("a label that is not in data.labels", labels == -1)
+        zeros = cells.each(chunk.labels, Lookup(schema.labels.values()).only_by_zeros, bool)
+        self._count(f"a label that {cells.ZEROS}", zeros)
         return labels
 
     def _ids(self) -> Array | None:
@@ -168,11 +179,12 @@ class _Rows:
         return ids
 
     def _table(self) -> Array:
-        values = np.empty((self._chunk.size, len(self._schema.columns)), np.float32)
-        for index, (name, column) in enumerate(self._schema.columns.items()):
-            values[:, index], remarks = cells.read_column(self._chunk.cells[name], column, self._numbers)
-            for code in np.unique(remarks[remarks > 0]):
-                self._count(column_cause(name, cells.REMARKS[code]), remarks == code)
+        chunk, schema, decimal = self._chunk, self._schema, self._chunk.usual_decimal
+        values = np.empty((chunk.size, len(schema.columns)), np.float32)
+        for index, (name, column) in enumerate(schema.columns.items()):
+            values[:, index], remarks = cells.read_column(chunk.cells[name], column, schema, decimal)
+            for remark, rows in remarks.items():
+                self._count(column_cause(name, remark), rows)
         self._count("no usable value in any column", np.asarray(np.isnan(values).all(1)))
         return values
 
@@ -189,5 +201,5 @@ class _Rows:
 
 
 def column_cause(name: str, remark: str) -> str:
-    """The tally's key for one of `cells.REMARKS` in a column."""
+    """The tally's key for a remark on a column's cells."""
     return f"column {name}: {remark}"

@@ -15,12 +15,18 @@ OR_WINDOWS = "dpvger-or-cp1252"
 """An error handler: bytes that are not UTF-8 read as Windows-1252, so no row sets the encoding of another."""
 
 MAX_ID_LENGTH = 64
+SIGNS = str.maketrans({"≤": "<=", "⩽": "<=", "≦": "<=", "≥": ">=", "⩾": ">=", "≧": ">=", "\u2013": "-"})
 
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|[.,]\d{1,40})(e[+-]?\d\d?)?", re.ASCII)
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([,. '\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?", re.ASCII)
 _THREE_PLACES = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?([eE])\+(\d\d)", re.ASCII)
 _NOT_DIGITS = str.maketrans({"\u2212": "-", **{mark: f"^{mark}" for mark in "⁰¹²³⁴⁵⁶⁷⁸⁹"}})
+_CODE = re.compile(r"\d+(\.\d+)?", re.ASCII)
+_NO_ID = re.compile(
+    r"[\W_]*(n[./]?a|nan|nat|null|nil|none|unknown|missing|undefined|blank|empty|not available)[\W_]*|[\W_]*"
+    r"|\\n|\.[a-z]|na_(character|integer|real)_|#(ref!|value!|div/0!|name\?|num!|spill!|calc!|nv)"
+)
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -44,6 +50,12 @@ def as_text(value: Any, decimal: str | None = None) -> str:
     if decimal == "," and isinstance(value, float | np.floating | Decimal):
         text = text.replace(".", ",")
     return "" if text in ("nan", "NaN", "NaT", "<NA>") else text
+
+
+def as_measure(value: Any, decimal: str | None = None) -> str:
+    """`as_text` for a column of numbers: a typed 1.234 gains a zero, so that it cannot pass for 1234."""
+    text = as_text(value, decimal)
+    return f"{text}0" if not isinstance(value, str | bytes) and _THREE_PLACES.fullmatch(text) else text
 
 
 def tidy(text: str) -> str:
@@ -89,15 +101,20 @@ def id_key(text: str) -> str | None:
     return key if len(key) <= MAX_ID_LENGTH else hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
+def is_no_id(key: str) -> bool:
+    """Whether an `id_key` is how a database, a spreadsheet or a clerk writes that there is none."""
+    return bool(_NO_ID.fullmatch(key))
+
+
 def number_readings(text: str, decimal: str, certain: bool) -> tuple[float, ...]:
     """What `text` may mean: nothing, one number, or for the likes of `1,234` two, the smaller first.
 
-    `decimal` is the file's usual decimal mark. Unless that is `certain`, the other mark may be one too.
+    `decimal` is the file's usual decimal mark. Unless that is `certain`, either mark may be either.
     """
     text = tidy(text).casefold()
     if _THREE_PLACES.fullmatch(text):
         small, large = float(text.replace(",", ".")), float(text[:-4] + text[-3:])
-        return (small,) if text[-4] == decimal else (large,) if certain else (small, large)
+        return (small, large) if not certain else (small,) if text[-4] == decimal else (large,)
     try:
         number = float(_ungrouped(text) or _TRUTH.get(text, text).replace(",", "."))
     except ValueError:
@@ -110,6 +127,11 @@ def _ungrouped(text: str) -> str | None:
     return found and f"{found[1].replace(found[2], '')}.{found[3] or 0}"
 
 
+def _signs_key(text: str) -> str:
+    """Equal for `>=90` and `≥ 90`, and for `70-79` and `70 - 79`."""
+    return re.sub(r" ?([<>=+/%-]) ?", r"\1", tidy(text).casefold().translate(SIGNS))
+
+
 class Lookup:
     """Finds the group that a text belongs to.
 
@@ -119,9 +141,10 @@ class Lookup:
     def __init__(self, groups: Iterable[Iterable[str]]) -> None:
         self._exact = {tidy(text): index for index, group in enumerate(groups) for text in group}
         self._loose: dict[str, int | None] = {}
+        self._signed: dict[str, int | None] = {}
         for text, index in self._exact.items():
-            key = value_key(text)
-            self._loose[key] = index if self._loose.get(key, index) == index else None
+            for keys, key in ((self._loose, value_key(text)), (self._signed, _signs_key(text))):
+                keys[key] = index if keys.get(key, index) == index else None
 
     def find(self, text: str) -> int | None:
         if not self._exact:
@@ -132,7 +155,15 @@ class Lookup:
         groups = {self._loose.get(value_key(each)) for each in (text, _ungrouped(tidy(text)) or text)} - {
             None
         }
+        if not groups:
+            return self._signed.get(_signs_key(text))
         return groups.pop() if len(groups) == 1 else None
+
+    def only_by_zeros(self, text: str) -> bool:
+        """Whether `text` is found, yet may be another code, as ICD-9's 389 is not 0389. 389.0 is 389."""
+        text = tidy(text)
+        plain = _CODE.fullmatch(text) and len(value_key(text).strip("0.").replace(".", "")) >= 3
+        return bool(plain) and not {text, text.removesuffix(".0")} & self._exact.keys() and text in self
 
     def __contains__(self, text: str) -> bool:
         return self.find(text) is not None

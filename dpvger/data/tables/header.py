@@ -4,22 +4,27 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import islice
+from itertools import islice, zip_longest
 from operator import itemgetter
 
 import numpy as np
 
 from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request, nothing_but
 from dpvger.errors import InputError
-from dpvger.studies.spelling import name_key, tidy
+from dpvger.studies.spelling import Lookup, name_key, tidy
 
 HEAD_ROWS = 100
 CHUNK_CHARACTERS = 32 << 20
 TOO_MANY_CELLS = "more cells than the header; put quotes around text that holds the delimiter"
+ROW_NAMES = "a cell more than the header, perhaps R's row names; export with row.names = FALSE"
+ROW_NAME_CUT = "a first cell that has no header, as R's row names have, was left out"
 TOO_FEW_CELLS = "fewer cells than the header; the last ones were read as missing"
 EXTRA_CELL = "an empty cell more than the header has; the columns may have shifted"
 SHIFTED_ID = "not as many cells as the header, so the id's cell is uncertain; make the two agree"
-SWALLOWED = "a line inside a quoted cell that looks like a row; check for a stray quote above it"
+SWALLOWED = (
+    "a line inside a quoted cell that looks like a row; if the quote is a stray one, remove it or set "
+    "data.multiline to false, and else to true"
+)
 MIXED = "a quoted cell ends on what looks like another row, so later cells may be another patient's"
 EMPTY = "a row of empty cells"
 TOO_LONG = "the line is too long"
@@ -36,6 +41,18 @@ class Spanning(list[str]):
         self.swallowed = swallowed
 
 
+class RowNamed(list[str]):
+    """A row as R's write.table has it, less the name that came first."""
+
+
+class NoColumn(InputError):
+    """A file that lacks a wanted column."""
+
+
+class NoHeader(NoColumn):
+    """A file that has none of the wanted columns."""
+
+
 @dataclass(frozen=True)
 class TableHeader:
     """`line` is 0 where the names do not come from a line of the file."""
@@ -45,11 +62,11 @@ class TableHeader:
 
     def matches(self, name: str) -> list[int]:
         """The closest spelling wins, so a file may have both `K` and `k`."""
-        for key in (tidy, lambda text: tidy(text).casefold(), lambda text: (name_key(text), _signs(text))):
+        for key in (tidy, lambda text: tidy(text).casefold(), lambda text: (_loose(text), _signs(text))):
             wanted = key(name)
             if found := [index for index, cell in enumerate(self.names) if key(cell) == wanted]:
                 return found
-        alike = [index for index, cell in enumerate(self.names) if name_key(cell) == name_key(name)]
+        alike = [index for index, cell in enumerate(self.names) if _loose(cell) == _loose(name)]
         return [index for index in alike if not (_signs(name) and _signs(self.names[index]))]
 
     def score(self, request: Request) -> int:
@@ -57,25 +74,32 @@ class TableHeader:
         return sum(name_key(name) in keys for name in request.columns)
 
     def positions(self, source: str, request: Request) -> dict[str, int]:
-        found = {name: self.matches(name) for name in (*request.columns, *request.optional)}
+        found = {name: self.matches(name) for name in (*request.columns, *request.optional, *request.known)}
         if absent := [name for name in request.columns if not found[name]]:
-            raise InputError(self._lacking(source, absent, len(absent) < len(request.columns)))
+            raise self._lacking(source, absent, len(absent) < len(request.columns))
         taken: dict[int, str] = {}
         for name in request.columns:
             if len(found[name]) > 1:
                 raise InputError(f"{source}: has two columns named {name!r}. Rename or remove one.")
             if name in request.schema.columns and taken.setdefault(found[name][0], name) != name:
-                raise InputError(self._lacking(source, [name], True))
+                raise self._lacking(source, [name], True)
         return {name: indices[0] for name, indices in found.items() if indices}
 
-    def _lacking(self, source: str, absent: list[str], is_header: bool) -> str:
+    def _lacking(self, source: str, absent: list[str], is_header: bool) -> InputError:
         problem = f"{source}: has no column {', '.join(map(repr, absent[:12]))}"
         problem += f" and {len(absent) - 12} more." if len(absent) > 12 else "."
         if not is_header:
-            return f"{problem} Check the file; if it has no header, list its columns under `data.header`."
+            return NoHeader(f"{problem} If the file has no header, list its columns under `data.header`.")
         # Only a line known to be a header is quoted: any other may be a patient's.
         close = get_close_matches(absent[0], [tidy(name) for name in self.names], n=1, cutoff=0.75)
-        return f"{problem} {f'Is it {close[0]!r}? ' if close else ''}Correct the header, or the study."
+        hint = f"Is it {close[0]!r}? " if close else ""
+        return NoColumn(f"{problem} {hint}Correct the header, or the study.")
+
+
+def _loose(name: str) -> tuple[str, list[tuple[bool, str]]]:
+    """Keeps numbers apart: q1_12 is not q11_2, and REDCap's sym____1, for choice -1, is not sym___1."""
+    numbers = re.findall(r"(____|(?<![^\W_])-)?(\d+)", tidy(name))
+    return name_key(name), [(bool(minus), digits) for minus, digits in numbers]
 
 
 def _signs(name: str) -> list[str]:
@@ -84,15 +108,29 @@ def _signs(name: str) -> list[str]:
 
 
 def best_header(rows: Iterable[Row], request: Request) -> TableHeader:
-    """The first row that names all the wanted columns, or else the one that names most."""
-    best, most = TableHeader(0, ()), 0
+    """The first row, or pair of rows, that names all the wanted columns, or else the row that names most."""
+    best, most, above = TableHeader(0, ()), 0, list[str]()
     for line, cells in islice(rows, HEAD_ROWS):
-        header = TableHeader(line, cells or ())
+        header, both = (
+            TableHeader(line, cells or ()),
+            TableHeader(line, _stacked(above, cells or [], request)),
+        )
+        if whole := [it for it in (header, both) if it.score(request) == len(request.columns)]:
+            return whole[0]
         if (score := header.score(request)) > most:
             best, most = header, score
-        if most == len(request.columns):
-            break
+        above = cells or []
     return best
+
+
+def _stacked(above: list[str], below: list[str], request: Request) -> list[str]:
+    """A header of two rows: each column's lower name, with its group's before it if the study has it so."""
+    names, group, wanted = [], "", set(map(name_key, request.columns))
+    for upper, lower in zip_longest(above, below, fillvalue=""):
+        group = upper.strip() or group
+        name = f"{group} {lower}" if name_key(group + lower) in wanted else lower
+        names.append(name if lower.strip() else upper)
+    return names
 
 
 def chunks_below(
@@ -107,6 +145,8 @@ def chunks_below(
     word = "row" if ragged else "line"
     found: list[tuple[int, str, tuple[str, ...]]] = []
     empty, swallowed, characters = list[str](), list[str](), 0
+    label_at = positions.get(request.schema.label or "", -1) if request.labelled else -1
+    labels = Lookup(request.schema.labels.values() if label_at >= 0 else ())
     for line, cells in rows:
         text = "".join(cells or ())
         if line <= header.line:
@@ -118,8 +158,12 @@ def chunks_below(
         if cells is not None and len(cells) == width - 1 and absent_label is not None:
             cells.insert(absent_label, "")
         fault = "" if ragged else _fault(cells, width, len(header.names), id_may_shift)
+        if fault and cells and len(cells) == len(header.names) + 1 and cells[0].strip('" ').isdigit():
+            fault = ROW_NAMES if cells[label_at + 1] in labels else fault
+        if isinstance(cells, RowNamed):
+            fault = ROW_NAMES if request.labelled and request.schema.identifier else ROW_NAME_CUT
         if isinstance(cells, Spanning):
-            swallowed += [f"{word} {each}" for each in cells.swallowed]
+            swallowed += [f"line {each}, in the quote that opens on line {line}" for each in cells.swallowed]
             fault = MIXED if "\n" in "".join(cells[: max(positions.values())]) else fault
         found.append(
             (line, fault, pick(cells if cells and len(cells) >= width else [*(cells or ()), *blank]))
@@ -156,6 +200,6 @@ def _chunk(found: list[tuple[int, str, tuple[str, ...]]], names: list[str], word
         len(found),
         lambda row: f"{word} {lines[row]}",
         {name: [row[2][index] for row in found] for index, name in enumerate(names)},
-        faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID, MIXED)},
-        remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL)},
+        faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID, MIXED, ROW_NAMES)},
+        remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL, ROW_NAME_CUT)},
     )

@@ -167,7 +167,8 @@ def test_a_table_pasted_into_a_note_stays_part_of_one_record(tmp_path):
 def test_rows_between_two_stray_quotes_are_counted(tmp_path):
     reading = read(tmp_path, CLEAN.replace(",a\n", ',"see Smith, John\n').replace(",c\n", ",5'11\"\n"))
     assert reading.records.ids.tolist() == ["7", "10"]
-    assert reading.places == {SKIPPED + header.SWALLOWED: ["line 3", "line 4"]}
+    places = [f"line {line}, in the quote that opens on line 2" for line in (3, 4)]
+    assert reading.places == {SKIPPED + header.SWALLOWED: places}
 
 
 def test_stray_quotes_never_put_one_patients_cells_under_anothers_id(tmp_path):
@@ -175,7 +176,7 @@ def test_stray_quotes_never_put_one_patients_cells_under_anothers_id(tmp_path):
     text = 'patient,note,age,outcome\n1,"fell,20,home\n2,5ft 10",90,readmitted\n3,"a\nb, c",30,home\n'
     reading = read(tmp_path, text, **keys)
     assert (reading.records.ids.tolist(), reading.dropped) == (["3"], 1)
-    assert reading.places[SKIPPED + header.SWALLOWED] == ["line 3"]
+    assert reading.places[SKIPPED + header.SWALLOWED] == ["line 3, in the quote that opens on line 2"]
 
 
 def test_an_empty_file_does_not_spoil_its_folder(tmp_path):
@@ -298,7 +299,7 @@ def test_no_record_changes_how_the_others_read(tmp_path, cells, quoted):
         (SAVED["gzipped"][:-20], "cut short"),
         (b"PK\x03\x04SECRET", "not an Excel workbook"),
         (b"PAR1SECRET", "not a Parquet file"),
-        (b"\xd0\xcf\x11\xe0SECRET", "Save it as plain .xlsx"),
+        (b"\xd0\xcf\x11\xe0SECRET", "without a password"),
     ],
     ids=range(8),
 )
