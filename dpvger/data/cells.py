@@ -60,7 +60,7 @@ def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> t
     """The column of `Records.values`, and the cells of each remark. `decimal` is the file's usual mark."""
     if column.values is None:
         values, remarks = _numbers(cells, column, schema, decimal)
-        clamped = values.clip(column.min, column.max)
+        clamped = np.clip(values, column.min, column.max)
         return clamped, {**remarks, CLAMPED: (clamped != values) & ~np.isnan(values)}
     listed, missing = Lookup(column.values.values()), Lookup([("", *schema.missing, *column.missing)])
     unlisted = (len(column.values), (OTHER,)) if column.other else (math.nan, (UNKNOWN,))

@@ -107,7 +107,7 @@ def _measured(path: Path) -> bytes:
             block = file.read(1 << 22)
     if not start.strip(b" \t\r\n" + codecs.BOM_UTF8):
         raise InputError(f"{path}: is empty. Export it again.")
-    return start[:4]
+    return bytes(start[:4])
 
 
 def _encoding(start: bytes, pinned: str | None) -> str:

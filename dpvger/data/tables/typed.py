@@ -122,7 +122,7 @@ def _stata(path: Path, choose: Choose, request: Request) -> Batches:
             cells = {name: typed_cells(frame[it].to_numpy(), name, request) for name, it in wanted.items()}
             for name, column in wanted.items():
                 listed = Lookup([_listed(name, request.schema)])
-                words = {
+                words: dict[Any, str] = {
                     n: it for n, it in labels_of[column].items() if it in listed and str(n) not in listed
                 }
                 if words:
