@@ -69,8 +69,9 @@ def _missing_releases(ledger: Ledger, request: Fields, through: int) -> Fields:
     resumed = max(ledger.fact("resumed") or [0])
     ours = {protocol.mention(each.round, each.sha256): each for each in ledger.receipts()}
     theirs, skip = set(request["have"]), set(request.get("skip", ()))
-    if any(int(mention.partition(":")[0]) > resumed for mention in theirs - ours.keys()):
+    if (lacked := max((int(each.partition(":")[0]) for each in theirs - ours.keys()), default=0)) > resumed:
         ledger.halt("the server knows a release that this ledger does not, so it was lost or rolled back")
+        ledger.note_lack(min(lacked, through))
     if (confirmed := [ours[key].round for key in ours if key in theirs]) != (ledger.fact("confirmed") or []):
         with suppress(sqlite3.Error):  # It is for the status alone, so a full disk must not fail the reply.
             ledger.set_fact("confirmed", confirmed)
@@ -90,7 +91,8 @@ def _missing_releases(ledger: Ledger, request: Fields, through: int) -> Fields:
         found.append(data)
     if ledger.fact("halted"):
         return {"status": Status.HALTED.value}
-    return {"status": Status.OK.value, "releases": found, "more": len(found) < len(missing)}
+    reply = {"status": Status.OK.value, "releases": found, "more": len(found) < len(missing)}
+    return reply | ({"resumed": rounds} if (rounds := ledger.fact("resumed")) else {})
 
 
 def _keep_model(ledger: Ledger, request: Fields) -> Fields:

@@ -1,4 +1,7 @@
-"""A site's durable table of its releases and of the ids that they used. It never holds a record."""
+"""A site's durable table of its releases and of the ids that they used. It never holds a record.
+
+Its SQL keeps to SQLite 3.34, which RHEL 9 ships.
+"""
 
 import hashlib
 import json
@@ -63,8 +66,9 @@ class Event:
 class Ledger:
     """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key` and `first round`.
 
-    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `closed` (the time) and
-    `confirmed` (the rounds of the releases that the server last said it has).
+    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `closed` (the time),
+    `confirmed` (the rounds of the releases that the server last said it has) and `lacks` (the round of the
+    newest release that the site is known to have made, and that is not here).
     """
 
     def __init__(self, folder: Path, facts: dict[str, Any] | None = None) -> None:
@@ -124,6 +128,11 @@ class Ledger:
             with self.transaction():
                 self.set_fact("halted", reason)
                 self.log("halted", self.closed_round(), 0, reason)
+
+    def note_lack(self, round: int) -> None:
+        """The site released in `round`, and this ledger does not hold that release."""
+        if round > (self.fact("lacks") or 0):
+            self.set_fact("lacks", round)
 
     def resume(self, round: int) -> None:
         """Starts afresh after `round`. Earlier releases never leave, as they may repeat lost ones."""
@@ -240,12 +249,37 @@ class Ledger:
             self._db.execute("UPDATE deliveries SET records = records - ? WHERE id = ?", (records, delivery))
             self.log("erased", round, records, "on request")
 
-    def note_deletion(self, delivery: str, round: int) -> None:
+    def note_deletions(self, present: Iterable[str], round: int) -> None:
+        """Logs each held delivery that is not among the `present` as deleted. An unreleased one is lost."""
+        for delivery in sorted(self.held_deliveries().keys() - set(present)):
+            with self.transaction():
+                arrival, records = self._let_go(delivery)
+                if self.is_released(arrival):
+                    self.log("deleted", round, records, f"arrived in round {arrival}")
+                elif arrival <= (self.fact("lacks") or 0):
+                    note = f"arrived in round {arrival}, before a release that this ledger lacks"
+                    self.log("deleted", round, records, note)
+                else:
+                    self.log("deleted", round, records, f"arrived in round {arrival}, unreleased")
+                    if records:
+                        self.log("lost", arrival, records, "deleted before any release used them")
+
+    def note_taking_back(self, delivery: str, round: int, note: str) -> int:
+        """Returns how many records the delivery held."""
         with self.transaction():
-            query = "UPDATE deliveries SET held = 0 WHERE id = ? RETURNING round, records"
-            [(arrival, records)] = self._db.execute(query, (delivery,)).fetchall()
-            unused = "" if arrival <= self.closed_round() else ", unreleased"
-            self.log("deleted", round, records, f"arrived in round {arrival}{unused}")
+            records = self._let_go(delivery)[1]
+            self.log("taken back", round, records, note)
+        return records
+
+    def _let_go(self, delivery: str) -> tuple[int, int]:
+        self._db.execute("UPDATE deliveries SET held = 0 WHERE id = ?", (delivery,))
+        row = self._db.execute("SELECT round, records FROM deliveries WHERE id = ?", (delivery,)).fetchone()
+        return row or (0, 0)
+
+    def is_released(self, arrival: int) -> bool:
+        """Whether a release here covers the round of `arrival`. None covers what a resumption skipped."""
+        [first] = self._db.execute("SELECT MIN(round) FROM releases WHERE round >= ?", (arrival,)).fetchone()
+        return bool(first) and not any(arrival <= round < first for round in self.fact("resumed") or ())
 
     def log(self, kind: str, round: int, records: int, note: str = "") -> None:
         """`note` must never quote a patient's value or a file's name."""
@@ -254,6 +288,7 @@ class Ledger:
             "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", (time, kind, round, records, note)
         )
 
-    def events(self) -> list[Event]:
-        rows = self._db.execute("SELECT time, kind, round, records, note FROM events ORDER BY number")
-        return [Event(*row) for row in rows]
+    def events(self, skip: int = 0) -> list[Event]:
+        """Oldest first, without the first `skip`."""
+        query = "SELECT time, kind, round, records, note FROM events WHERE number > ? ORDER BY number"
+        return [Event(*row) for row in self._db.execute(query, (skip,))]

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.generators.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
+from dpvger.studies.timetable import Moment
 
 
 class Keeping(Settings):
@@ -25,6 +26,14 @@ class Keeping(Settings):
                 f"{self.retention}. Raise retention or release sooner.",
             )
         return self
+
+    def last_round(self, arrival: int) -> int:
+        """The round at whose end the records of the round of `arrival` are deleted."""
+        return arrival + self.retention - 1
+
+    def expired(self, now: Moment) -> int:
+        """The newest round whose records are due for deletion."""
+        return now.ended - self.last_round(0)
 
 
 class Policy(Keeping):

@@ -83,50 +83,41 @@ class Site:
             facts["halted"] = "the folder was in use before, but its ledger is gone"
         self.ledger = Ledger(folder, facts)
         try:
-            self._check_identity()
+            check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
+            if setup.terms() != self.ledger.fact("study"):
+                self.ledger.set_fact("study", setup.terms())
         except BaseException:
             self.ledger.close()
             raise
-
-    def _check_identity(self) -> None:
-        name, known, terms = self.ledger.fact("site"), self.ledger.fact("study"), self.setup.terms()
-        if name != self.setup.policy.name:
-            raise InputError(
-                f"{self.ledger.path}: belongs to the site {name!r}. Use that name, or a new folder."
-            )
-        check_unchanged(known, terms, self.ledger.path)
-        if self.ledger.fact("ids") != _id_rule(self.setup.study):
-            raise InputError(
-                f"{self.ledger.path}: was filled under another data.patient, data.id or data.id_pattern, so "
-                "returning patients would pass for new ones. Restore those keys as they were."
-            )
-        if terms != known:
-            self.ledger.set_fact("study", terms)
 
     def close(self) -> None:
         self._abandon()
         self.ledger.close()
 
-    def deliver(self, name: str, records: Records, round: int, note: str = "") -> None:
-        """Stores records that arrive in `round`, or in the first open one. A repeated `name` is ignored."""
+    def deliver(self, name: str, records: Records, round: int, note: str = "") -> str:
+        """Stores records that arrive in `round`, or in the first open one. Returns the delivery's id.
+
+        A repeated `name` is ignored.
+        """
         delivery = hashlib.sha256(name.encode()).hexdigest()[:32]
         if self.ledger.knows_delivery(delivery) or any(
             p.delivery == delivery for p in self.store.record_files()
         ):
-            return
+            return delivery
         round = max(round, self.ledger.closed_round() + 1)
         if records.ids is not None:
             records = replace(records, ids=as_ids(self.ledger.hashed(records.ids.tolist())))
             records = without(records, self.ledger.erased())
         self.store.write(round, delivery, records, self.setup.study.digest, self.ledger.key_mark)
         self.ledger.note_arrival(delivery, round, len(records), note)
+        return delivery
 
     def advance(self, now: Moment) -> bool:
         """Deletes what is overdue, then commits what is due. False while a fit is still running.
 
         It never waits for a fit, so a stuck one cannot hold up deletion. Call it again and again.
         """
-        self.store.expire(now.ended - self.setup.policy.retention + 1)
+        self.store.expire(self.setup.policy.expired(now))
         while True:
             round = self._due(now)
             record_files = self._waiting(round) if round else []
@@ -156,8 +147,7 @@ class Site:
         present = {record_file.delivery: record_file for record_file in self.store.record_files()}
         for delivery in sorted(present.keys() - held.keys()):
             self.ledger.note_arrival(delivery, present[delivery].round, len(self._read([present[delivery]])))
-        for delivery in sorted(held.keys() - present.keys()):
-            self.ledger.note_deletion(delivery, now.ended)
+        self.ledger.note_deletions(present, now.ended)
 
     def _read(self, record_files: list[RecordFile]) -> Records:
         parts = []
@@ -220,6 +210,22 @@ class Site:
         if self._attempt:
             attempt, self._attempt = self._attempt, None
             attempt.fit.cancel()
+
+
+def check_identity(ledger: Ledger, name: str, study: Study, terms: dict[str, Any]) -> None:
+    """Refuses a ledger that was begun by another site, or for another study."""
+    if (owner := ledger.fact("site")) != name:
+        raise InputError(f"{ledger.path}: belongs to the site {owner!r}. Use that name, or a new folder.")
+    check_unchanged(ledger.fact("study"), terms, ledger.path)
+    check_id_rule(ledger, study)
+
+
+def check_id_rule(ledger: Ledger, study: Study) -> None:
+    if ledger.fact("ids") != _id_rule(study):
+        raise InputError(
+            f"{ledger.path}: was filled under another data.patient, data.id or data.id_pattern, so "
+            "returning patients would pass for new ones. Restore those keys as they were."
+        )
 
 
 def _id_rule(study: Study) -> list[str | None]:

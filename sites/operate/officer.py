@@ -143,8 +143,7 @@ def close(config: SiteConfig, clock: Clock) -> None:
         sync_folder(folder)
         if (folder / LEDGER).exists():
             with closing(Ledger(folder)) as ledger:
-                for delivery in sorted(ledger.held_deliveries()):
-                    ledger.note_deletion(delivery, round)
+                ledger.note_deletions((), round)
                 ledger.shut(written(time), round)
 
 

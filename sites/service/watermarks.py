@@ -59,6 +59,8 @@ class Watermarks:
         """Halts a ledger that lacks a release which was seen here. Returns whether it is whole."""
         if not (whole := ledger.closed_round() >= self.released):
             ledger.halt("the ledger is older than the rest of the folder, so it was lost or rolled back")
+        if ledger.released_round() < self.released:
+            ledger.note_lack(self.released)
         return whole
 
     def note(self, ledger: Ledger) -> None:
