@@ -4,12 +4,14 @@ The SuperLink, the gateway, the site's link and the server's exchange are the re
 limits. The releases and the model are random bytes, since the line does not look inside.
 """
 
+import hashlib
 import os
 import socket
 import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +21,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from benchmarks.rig import Relay, wait
 from dpvger.federation import credentials, protocol
 from server.core.exchange import Exchange
+from server.core.standing import Standing
 from server.core.withdrawn import Withdrawn
 from server.service.janitor import janitor
 from server.service.link.gateway import Gateway
@@ -46,7 +49,8 @@ class Line(ExitStack):
         session.register([self.fleet.public_key])
         gateway.admitted, gateway.nodes, gateway.upstream = session.nodes, session.nodes, session.url
         library = SimpleNamespace(terms={}, withdrawn=Withdrawn(), known=lambda site: {}, add=self._add)
-        self.exchange = Exchange(session.grid, library, lambda node: "far", print)
+        self._sites = defaultdict(Standing)
+        self.exchange = Exchange(session.grid, library, lambda node: "far", print, self._sites)
         link = Link(self.fleet, self._answer, poll)
         threading.Thread(target=link.run, daemon=True).start()
         self.callback(link.stop.set)
@@ -70,7 +74,7 @@ class Line(ExitStack):
     def download(self, model, seconds=240):
         self._turns(
             lambda: self.exchange.offer_model(model),
-            lambda: self.exchange.standing("far")["has_model"],
+            lambda: self._sites["far"].model == hashlib.sha256(model).hexdigest(),
             seconds,
         )
 

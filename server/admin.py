@@ -138,27 +138,38 @@ def withdraw(
 
 
 def status(
-    server: ServerYaml, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+    server: ServerYaml,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if there is any alert.")] = False,
 ) -> None:
-    """Shows each site: whether it is connected and has the latest model, its releases, and any trouble."""
-    from server.operate import upkeep
+    """Shows the alerts, and each site: when it last answered, whether it has the model, and its releases."""
+    from server.operate.status import status
 
-    found = upkeep.status(_config(server))
+    found = status(_config(server))
     if as_json:
         show(json.dumps(found, indent=1))
-        return
+    else:
+        _show_status(found)
+    if check and found["alerts"]:
+        raise typer.Exit(1)
+
+
+def _show_status(found: dict[str, Any]) -> None:
     show(f"{found['study']}: {found['phase']}. The server {'runs' if found['running'] else 'is off'}.")
+    for text in found["alerts"]:
+        show(f"ALERT {text}")
     rows = [
         [
             name,
             *("yes" if site[key] else "no" for key in ("admitted", "connected", "has_model")),
+            site["last_heard"] or "never",
             *(len(site["releases"]), max(site["releases"], default="-"), len(site["withdrawn"])),
-            *(site["refused"], site["trouble"] or ""),
+            *(site["refused"], site["resumed"]),
         ]
         for name, site in found["sites"].items()
     ]
-    header = ["site", "admitted", "connected", "has model", "releases", "newest", "withdrawn", "refused", ""]
-    console.show_table(header, rows)
+    header = ["site", "admitted", "connected", "has model", "last heard", "releases", "newest", "withdrawn"]
+    console.show_table([*header, "refused", "resumed"], rows)
 
 
 COMMANDS = (study, init, certificate, admit, run, withdraw, status)

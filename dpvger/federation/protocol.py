@@ -3,7 +3,7 @@
 RELEASES asks for the releases that the server lacks. It holds `study` (the terms, as JSON), `have` (a
 "ROUND:SHA256" for each release of this site that the server holds or has withdrawn) and `skip` (the SHA-256
 of each that it refused). The reply holds `releases` (oldest first) and `more` (whether the size limit held
-some back).
+some back). A site that has resumed without its ledger adds `resumed`, the rounds after which it did.
 
 MODEL holds `study` and `model`; an empty `model` recalls the site's copy. Every reply holds a `status`, and
 a site's own `study` if the two differ.

@@ -1,6 +1,7 @@
 """The Flower ServerApp. Tests, simulations and deployments differ only in their Grid and their Host."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Protocol
 
 from flwr.app import Context
@@ -8,6 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from server.core.exchange import Exchange
 from server.core.library import Library
+from server.core.standing import Standing
 from server.core.trainer import Trainer
 from server.core.withdrawn import Withdrawn
 
@@ -30,9 +32,9 @@ class Host(Protocol):
     def warn(self, message: str) -> None: ...
 
 
-def serve(grid: Grid, host: Host, watch: Callable[[Exchange], None] | None = None) -> None:
+def serve(grid: Grid, host: Host, sites: defaultdict[str, Standing] | None = None) -> None:
     """Where withdrawals leave no model, the empty offer recalls the sites' copies."""
-    exchange = Exchange(grid, host.library, host.site_of, host.warn)
+    exchange = Exchange(grid, host.library, host.site_of, host.warn, sites)
     for round in host.turns():
         exchange.ask_for_releases()
         exchange.settle(host.patience)
@@ -41,16 +43,14 @@ def serve(grid: Grid, host: Host, watch: Callable[[Exchange], None] | None = Non
             exchange.offer_model(host.trainer.data)
             exchange.settle(0)
         host.after_turn(round)
-        if watch:
-            watch(exchange)
 
 
-def server_app(host: Host, watch: Callable[[Exchange], None] | None = None) -> ServerApp:
-    """`watch` is shown the exchange after each turn."""
+def server_app(host: Host, sites: defaultdict[str, Standing] | None = None) -> ServerApp:
+    """`sites` is kept up to date with how each site stands."""
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        serve(grid, host, watch)
+        serve(grid, host, sites)
 
     return app

@@ -5,7 +5,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -15,17 +15,18 @@ from dpvger.base import stopping
 from dpvger.errors import InputError
 from dpvger.federation import protocol
 from dpvger.federation.protocol import Status
+from dpvger.release import MAX_ROUND
 from dpvger.studies.study import disagreement
 from server.core.library import Library
+from server.core.standing import HALTED, Standing
 
 PATIENCE = 600.0  # Seconds after which a message counts as lost, unless the grid has a `ttl` of its own.
 MAX_REFUSED = 1000  # Releases of one site. Beyond them, nothing more is taken from it until a restart.
 MAX_PAUSE = 16  # Turns between two offers of a model that a site fails to keep.
 
-_REFUSED = "had releases refused. The server's log says why."
 _TROUBLE = {
     Status.OTHER_VERSION: "speaks another version of the protocol. Upgrade dpvger on both sides.",
-    Status.HALTED: "has stopped releasing, as its ledger was lost or rolled back. Its operator must act.",
+    Status.HALTED: HALTED,
     Status.FAILED: "could not answer a message. Its own log says where.",
 }
 
@@ -35,48 +36,30 @@ class _Sent:
     node: int
     site: str
     kind: str
-    offer: int
+    model: str
     time: float
 
 
-@dataclass
-class _Standing:
-    """What the server knows of one site, until it restarts. `offer` numbers the model that it confirmed.
+class Exchange:
+    """`site_of` names the site behind a node, or None for a node that is not admitted.
 
-    A site that was `away` is offered the model again, as its folder may have been restored meanwhile.
+    What it learns of each site goes into `sites`, which a host may give it in order to keep them.
     """
 
-    offer: int = 0
-    away: bool = False
-    failed_offers: int = 0
-    pause: int = 0
-    refused: set[str] = field(default_factory=set)
-    troubles: dict[str, str] = field(default_factory=dict)
-
-
-class Exchange:
-    """`site_of` names the site behind a node, or None for a node that is not admitted."""
-
     def __init__(
-        self, grid: Grid, library: Library, site_of: Callable[[int], str | None], warn: Callable[[str], None]
+        self,
+        grid: Grid,
+        library: Library,
+        site_of: Callable[[int], str | None],
+        warn: Callable[[str], None],
+        sites: defaultdict[str, Standing] | None = None,
     ) -> None:
         self._grid, self._library, self._site_of, self._warn = grid, library, site_of, warn
         self._ttl: float = getattr(grid, "ttl", PATIENCE)
         self._open: dict[str, _Sent] = {}
-        self._sites: defaultdict[str, _Standing] = defaultdict(_Standing)
-        self._nodes: list[int] = []
+        self._sites = defaultdict(Standing) if sites is None else sites
         self._model: bytes | None = None
-        self._offer = 0
-
-    def standing(self, site: str) -> dict[str, Any]:
-        """For the operator."""
-        own = self._sites[site]
-        return {
-            "connected": site in map(self._site_of, self._nodes),
-            "has_model": bool(self._model) and own.offer == self._offer,
-            "refused": len(own.refused),
-            "trouble": next(iter(own.troubles.values()), _REFUSED if own.refused else None),
-        }
+        self._offer = ""  # The SHA-256 of the model.
 
     def ask_for_releases(self) -> None:
         for site, node in self._idle(protocol.RELEASES):
@@ -85,12 +68,12 @@ class Exchange:
     def offer_model(self, model: bytes) -> None:
         """Sends the model to each site that has not confirmed it."""
         if model != self._model:
-            self._model, self._offer = model, self._offer + 1
+            self._model, self._offer = model, hashlib.sha256(model).hexdigest()
         for site, node in self._idle(protocol.MODEL):
             own = self._sites[site]
             if own.pause:
                 own.pause -= 1
-            elif own.offer != self._offer or own.away:
+            elif own.model != self._offer or own.away:
                 self._send(site, node, protocol.MODEL, {"model": model})
 
     def settle(self, seconds: float) -> None:
@@ -113,12 +96,12 @@ class Exchange:
 
     def _idle(self, kind: str) -> list[tuple[str, int]]:
         busy = {sent.node for sent in self._open.values() if sent.kind == kind}
-        self._nodes = list(self._grid.get_node_ids())
-        present = set(map(self._site_of, self._nodes))
-        for name, own in self._sites.items():
-            own.away |= name not in present
-        nodes = [node for node in self._nodes if node not in busy]
-        return sorted((site, node) for node in nodes if (site := self._site_of(node)))
+        present = sorted((site, node) for node in self._grid.get_node_ids() if (site := self._site_of(node)))
+        names = {site for site, _ in present}
+        for name in {*names, *self._sites}:
+            self._sites[name].connected = name in names
+            self._sites[name].away |= name not in names
+        return [(site, node) for site, node in present if node not in busy]
 
     def _ask(self, site: str, node: int) -> None:
         if len(refused := self._sites[site].refused) < MAX_REFUSED:
@@ -139,6 +122,7 @@ class Exchange:
         if self._site_of(sent.node) != sent.site:
             return
         own = self._sites[sent.site]
+        own.heard = int(time.time())
         try:
             trouble = self._read(sent, dict(reply.content.config_records[protocol.RECORD]))
         except (KeyError, ValueError, TypeError, RecursionError):
@@ -159,9 +143,14 @@ class Exchange:
             return f"has another study: its {field!s:.80} differs. Use the same study file."
         if status != Status.OK:
             return _TROUBLE[status]
+        own = self._sites[sent.site]
         if sent.kind == protocol.MODEL:
-            self._sites[sent.site].offer, self._sites[sent.site].away = sent.offer, False
+            own.model, own.away = sent.model, False
         else:
+            resumed = set(fields.get("resumed", ()))
+            if not all(type(round) is int and 0 <= round <= MAX_ROUND for round in resumed):
+                raise ValueError
+            own.resumed |= resumed
             self._shelve(sent, fields["releases"], fields["more"])
         return None
 

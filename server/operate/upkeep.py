@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,10 +15,9 @@ from dpvger.errors import InputError, suggest
 from dpvger.federation import credentials
 from dpvger.release import load_release
 from server.core.withdrawn import Withdrawn, shelved
+from server.operate.status import status
 from server.service.config import LOCK, ServerConfig
 from server.service.state import State
-
-STATUS_FORMAT = 1
 
 
 @contextmanager
@@ -92,27 +90,3 @@ def retrain(config: ServerConfig) -> None:
                 host.catch_up()
         time.sleep(0.1)
         stopping.check()
-
-
-def status(config: ServerConfig) -> dict[str, Any]:
-    running = config.folder.is_dir() and is_held(config.folder / LOCK)
-    state, withdrawn = State.load(config.folder), Withdrawn.load(config.releases)
-    admitted = set(config.admitted(lambda warning: None).values()) - set(withdrawn.sites)
-    held = [(site, round) for site, round, path in shelved(config.releases) if path.suffix != ".refused"]
-    sites = {
-        site: {
-            "admitted": site in admitted,
-            **{"connected": False, "has_model": False, "refused": 0, "trouble": None},
-            **(state.sites.get(site, {}) if running else {}),
-            "releases": [r for name, r in held if name == site and not withdrawn.covers(site, r)],
-            "withdrawn": sorted(withdrawn.releases.get(site, ())),
-        }
-        for site in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases})
-    }
-    return {
-        "format": STATUS_FORMAT,
-        "study": config.study.name,
-        "running": running,
-        **config.study.progress(time.time()),
-        "sites": sites,
-    }

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,9 +21,9 @@ from dpvger.learning.training import train_model
 from dpvger.release import load_release
 from server.core import results
 from server.core.app import server_app
-from server.core.exchange import Exchange
 from server.core.library import Library
 from server.core.scoring import Scorer
+from server.core.standing import Standing
 from server.core.trainer import Trainer
 from server.report import write_report
 from server.service.config import ServerConfig
@@ -53,12 +54,14 @@ class RealHost:
         self._published: tuple[Model | None, Any] | None = None
         self._sites: dict[int, str] = {}
         self._admitted: dict[bytes, str] = {}
-        self._remember(terms=terms, sites={})
+        kept = {site: Standing.restored(saved) for site, saved in self._state.sites.items()}
+        self.standings = defaultdict(Standing, kept)
+        self._remember(terms=terms, sites=self._saved_standings())
 
     def run(self, grid: Grid, admit: Admit) -> None:
         """Runs the ServerApp until something fails. `admit` is told the listed keys before each turn."""
         self._grid, self._admit = grid, admit
-        server_app(self, self._watch)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+        server_app(self, self.standings)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
 
     def turns(self) -> Iterator[int]:
         while True:
@@ -104,17 +107,24 @@ class RealHost:
 
     def after_turn(self, round: int) -> None:
         model, library = self.trainer.model, self.library
-        if self._published and self._published[0] is model and self._published[1] == library.withdrawn:
+        self._remember(sites=self._saved_standings())
+        resumed = {site: len(own.resumed) for site, own in self.standings.items() if own.resumed}
+        basis = (library.withdrawn, resumed)
+        if self._published and self._published[0] is model and self._published[1] == basis:
             return
         rounds = self._rounds()
         outcome = results.results_of(library, rounds)
+        for site, own in outcome["sites"].items():
+            # After each resumption, a patient of a lost release may pay again.
+            own["resumed"] = times = resumed.get(site, 0)
+            own["epsilon"], own["delta"] = (1 + times) * own["epsilon"], min(1.0, (1 + times) * own["delta"])
         outcome["round"] = self._newest()
         outcome["settings"] = {**self._training, **self._config.study.calendar_terms()}
         outcome["withdrawn"] = {site: sorted(each) for site, each in library.withdrawn.releases.items()}
         results.write_json(self._config.folder / results.FILE, outcome)
         write_report(self._config.folder, outcome, library, self._scorer if model else None)
         self._remember(rounds=rounds, training=self._training, withdrawn=library.withdrawn)
-        self._published = (model, library.withdrawn)
+        self._published = (model, basis)
         if model:
             accuracy = rounds[-1]["accuracy"] if rounds else None
             scored = "" if accuracy is None else f" Its accuracy on the validation file is {accuracy:.1%}."
@@ -140,8 +150,8 @@ class RealHost:
     def _newest(self) -> int:
         return max((round for _, round in self.library.replay.releases), default=0)
 
-    def _watch(self, exchange: Exchange) -> None:
-        self._remember(sites={site: exchange.standing(site) for site in self._admitted.values()})
+    def _saved_standings(self) -> dict[str, dict[str, Any]]:
+        return {site: own.saved() for site, own in sorted(self.standings.items())}
 
     def _remember(self, **changes: Any) -> None:
         if (state := self._state.model_copy(update=changes)) != self._state:

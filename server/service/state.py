@@ -32,7 +32,7 @@ class State(Settings):
         except ValueError:
             raise InputError(
                 f"{folder / FILE}: is damaged, or of a later format. Upgrade dpvger, or delete the file: "
-                "only the scores of earlier rounds are lost."
+                "the scores of earlier rounds are lost, and the resumptions of sites that have left."
             ) from None
 
     def save(self, folder: Path) -> None:

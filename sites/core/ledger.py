@@ -138,6 +138,11 @@ class Ledger:
         """Starts afresh after `round`. Earlier releases never leave, as they may repeat lost ones."""
         with self.transaction():
             round = max(round, self.closed_round())
+            stranded = set(self.unconfirmed())
+            for event in self.events():
+                if event.kind == "released" and event.round in stranded and event.records:
+                    note = "in a release that the server had not confirmed when the site resumed"
+                    self.log("lost", event.round, event.records, note)
             self.set_fact("resumed", [*(self.fact("resumed") or []), round])
             self.set_fact("first round", round + 1)
             self.set_fact("halted", None)
@@ -249,8 +254,9 @@ class Ledger:
             self._db.execute("UPDATE deliveries SET records = records - ? WHERE id = ?", (records, delivery))
             self.log("erased", round, records, "on request")
 
-    def note_deletions(self, present: Iterable[str], round: int) -> None:
-        """Logs each held delivery that is not among the `present` as deleted. An unreleased one is lost."""
+    def note_deletions(self, present: Iterable[str], round: int) -> int:
+        """Logs each held delivery that is not `present` as deleted. Returns how many records were lost."""
+        lost = 0
         for delivery in sorted(self.held_deliveries().keys() - set(present)):
             with self.transaction():
                 arrival, records = self._let_go(delivery)
@@ -263,6 +269,8 @@ class Ledger:
                     self.log("deleted", round, records, f"arrived in round {arrival}, unreleased")
                     if records:
                         self.log("lost", arrival, records, "deleted before any release used them")
+                    lost += records
+        return lost
 
     def note_taking_back(self, delivery: str, round: int, note: str) -> int:
         """Returns how many records the delivery held."""
@@ -288,7 +296,6 @@ class Ledger:
             "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", (time, kind, round, records, note)
         )
 
-    def events(self, skip: int = 0) -> list[Event]:
-        """Oldest first, without the first `skip`."""
-        query = "SELECT time, kind, round, records, note FROM events WHERE number > ? ORDER BY number"
-        return [Event(*row) for row in self._db.execute(query, (skip,))]
+    def events(self) -> list[Event]:
+        rows = self._db.execute("SELECT time, kind, round, records, note FROM events ORDER BY number")
+        return [Event(*row) for row in rows]

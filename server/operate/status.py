@@ -1,0 +1,75 @@
+"""How a real server and its sites stand, whether it runs or not."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any
+
+from dpvger.base.disk import is_held
+from dpvger.base.files import MODEL_FILE
+from dpvger.federation.alerts import Alert, listed
+from dpvger.studies.calendar import written
+from server.core import standing
+from server.core.withdrawn import Withdrawn, shelved
+from server.service.config import LOCK, ServerConfig
+from server.service.state import State
+
+FORMAT = 1
+SILENCE_SECONDS = 900.0
+
+
+class ServerAlert(StrEnum):
+    NOT_RUNNING = "not-running"
+    SITE_SILENT = "site-silent"
+    SITE_HALTED = "site-halted"
+    SITE_TROUBLE = "site-trouble"
+    RELEASES_REFUSED = "releases-refused"
+
+
+def status(config: ServerConfig) -> dict[str, Any]:
+    now, running = time.time(), config.folder.is_dir() and is_held(config.folder / LOCK)
+    state, withdrawn = State.load(config.folder), Withdrawn.load(config.releases)
+    admitted = set(config.admitted(lambda warning: None).values()) - set(withdrawn.sites)
+    held = [(site, round) for site, round, path in shelved(config.releases) if path.suffix != ".refused"]
+    path = config.folder / MODEL_FILE
+    model = hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
+    sites: dict[str, dict[str, Any]] = {}
+    alerts = [] if running else [Alert(ServerAlert.NOT_RUNNING, "the server is not running")]
+    for site in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases}):
+        own = standing.Standing().saved() | state.sites.get(site, {})
+        sites[site] = {
+            "admitted": site in admitted,
+            "connected": running and own["connected"],
+            "last_heard": own["heard"] and written(own["heard"]),
+            "has_model": bool(model) and own["model"] == model,
+            "refused": own["refused"],
+            "trouble": own["trouble"],
+            "resumed": len(own["resumed"]),
+            "releases": [r for name, r in held if name == site and not withdrawn.covers(site, r)],
+            "withdrawn": sorted(withdrawn.releases.get(site, ())),
+        }
+        if site in admitted:
+            stale = now > (own["heard"] or 0) + max(SILENCE_SECONDS, 3 * config.poll)
+            done = config.study.timetable.last in sites[site]["releases"] + sites[site]["withdrawn"]
+            awaited = running and now >= config.study.start.timestamp() and not done
+            alerts += _alerts(site, sites[site], awaited and (stale or not own["connected"]))
+    return {
+        "format": FORMAT,
+        "study": config.study.name,
+        "running": running,
+        **config.study.progress(now),
+        "sites": sites,
+        **listed(alerts),
+    }
+
+
+def _alerts(name: str, site: dict[str, Any], silent: bool) -> Iterator[Alert]:
+    if silent:
+        since = f"has not answered since {site['last_heard']}" if site["last_heard"] else "has never answered"
+        yield Alert(ServerAlert.SITE_SILENT, f"{name} {since}. Its own output says why.", name)
+    if (trouble := site["trouble"]) and trouble != standing.REFUSED:
+        code = ServerAlert.SITE_HALTED if trouble == standing.HALTED else ServerAlert.SITE_TROUBLE
+        yield Alert(code, f"{name} {trouble}", name)
+    if site["refused"]:
+        yield Alert(ServerAlert.RELEASES_REFUSED, f"{name} {standing.REFUSED}", name)

@@ -1,0 +1,94 @@
+"""What a real server remembers of its sites, and what it tells its operator."""
+
+import json
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+from benchmarks.rig import rows
+from dpvger.base.disk import exclusive
+from server.core.app import serve
+from server.operate import upkeep
+from server.operate.new_server import create_server
+from server.operate.status import status
+from server.service.config import LOCK, load_config
+from server.service.host import RealHost
+from server.simulate.grid import LocalGrid
+from sites.operate import officer
+from tests.support.commands import run_here
+from tests.support.ward import shared_files
+
+
+@pytest.fixture
+def server(tmp_path, ward):
+    choices = {"listen": "127.0.0.1:1", "classifier": {"steps": 5}}
+    config = load_config(create_server(tmp_path / "hub", shared_files(tmp_path)[0], ["127.0.0.1"], choices))
+    upkeep.admit(config, "north", ward.folder / "site.pub")
+    return config
+
+
+def one_turn(server, ward=None):
+    """Of a server that has just started."""
+    host = RealHost(server)
+    host.turns, host.site_of = lambda: [1], {2: "north"}.get
+    serve(LocalGrid({2: ward.folder} if ward else {}), host, host.standings)
+
+
+@contextmanager
+def running(server, seconds_into_study=60):
+    now = server.study.start.timestamp() + seconds_into_study
+    with exclusive(server.folder / LOCK, ""), mock.patch.object(time, "time", return_value=now):
+        yield
+
+
+def codes(server):
+    return [(each["code"], each["site"]) for each in status(server)["alert_details"]]
+
+
+@pytest.mark.slow
+def test_a_restarted_server_remembers_a_halt_the_model_and_every_resumption(ward, server):
+    def results():
+        site = json.loads((server.folder / "results.json").read_text())["sites"]["north"]
+        return site["resumed"], site["epsilon"], site["delta"]
+
+    ward.pass_round(1, rows(range(10)))
+    one_turn(server, ward)
+    assert results() == (0, 1000, 1e-6)
+    for times in (1, 2):
+        (ward.folder / "ledger.sqlite").unlink()
+        ward.open_round(times + 1)
+        ward.tick()
+        one_turn(server, ward)
+        one_turn(server)
+        north = status(server)["sites"]["north"]
+        assert (north["has_model"], north["connected"]) == (True, False)
+        assert codes(server) == [("not-running", None), ("site-halted", "north")]
+        officer.resume(ward.config, ward.clock)
+        ward.pass_round(times + 1, rows(range(10)))
+        one_turn(server, ward)
+        one_turn(server)
+        assert results() == (times, ward.status()["epsilon"], ward.status()["delta"])
+        assert results()[1] == 1000 * (1 + times)
+    upkeep.withdraw(server, "north", [1])
+    upkeep.retrain(server)
+    assert (results()[0], status(server)["sites"]["north"]["has_model"]) == (2, False)
+
+
+def test_the_status_says_when_a_site_last_answered_and_the_check_fails_on_any_alert(ward, server, capsys):
+    ward.tick()
+    assert run_here("dpvger", "server", "status", server.path) == 0
+    assert run_here("dpvger", "server", "status", server.path, "--check") == 1
+    with running(server, -60):
+        assert codes(server) == []
+    with running(server):
+        assert "north has never answered" in status(server)["alerts"][0]
+        one_turn(server, ward)
+        assert run_here("dpvger", "server", "status", server.path, "--check") == 0
+    assert "2030-01-01T00:01:00+00:00" in capsys.readouterr().out
+    with running(server, 3600):
+        assert codes(server) == [("site-silent", "north")]
+    with running(server):
+        one_turn(server)
+        assert "has not answered since 2030-01-01T00:01:00" in status(server)["alerts"][0]
