@@ -1,6 +1,6 @@
 # Coronary disease at four real hospitals, each with its own file. 920 patients are few: scores swing
 # from run to run, and the test set is too small to trust. There is one round because each further release
-# would add as much noise again. docs/scenarios.md has the figures.
+# would add as much noise again. docs/results/tables.md has the figures.
 name: heart_disease
 data:
   header: [age, sex, cp, trestbps, chol, fbs, restecg, thalach, exang, oldpeak, slope, ca, thal, num]

@@ -1,4 +1,4 @@
-"""The data sets that a scenario can name. docs/data.md has their credits and licences."""
+"""The data sets that a scenario can name. docs/reference/data-sets.md has their credits and licences."""
 
 from dataclasses import dataclass
 from pathlib import Path

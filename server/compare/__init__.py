@@ -1,1 +1,1 @@
-"""This product beside DP-FedAvg, a discriminant, and training without privacy. See docs/evidence.md."""
+"""This product beside DP-FedAvg, a discriminant, and training without privacy. See docs/how-to/compare.md."""

@@ -1,4 +1,4 @@
-"""The paper's generator: a GAN per label whose critic is trained by DP-SGD. See docs/method.md."""
+"""The paper's generator: a GAN per label, its critic trained by DP-SGD. See docs/explanation/dp-gan.md."""
 
 from dpvger.generators.dp_gan.fitting import fit
 from dpvger.generators.dp_gan.pooling import GanPool as pool

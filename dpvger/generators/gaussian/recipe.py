@@ -28,7 +28,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One for all images and one for all tables. docs/benchmarks.md says what each part buys."""
+    """One for all images and one for all tables. docs/results/ablation.md says what each part buys."""
 
     tiers: dict[float, Shares]  # By the least batch size, in units of sqrt(dimension) / mu.
     individuality: float  # How far a label's covariance is expected to stray from the shared one.

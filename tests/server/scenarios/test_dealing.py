@@ -219,6 +219,6 @@ def test_a_scenario_that_cannot_work_is_refused(tmp_path, data, changes, message
 )
 def test_the_shipped_scenarios_read_their_real_data(name, data_set, train, test):
     if not local_folder(DATA_SETS[data_set]):
-        pytest.skip("the data set is not on this machine; see DPVGER_DATA_DIR in docs/data.md")
+        pytest.skip("the data set is not on this machine; see DPVGER_DATA_DIR in docs/reference/data-sets.md")
     stream = load_stream(load_scenario(find_scenario(name)), find_scenario(name))
     assert (len(stream.arrivals.records), len(stream.test)) == (train, test)
