@@ -1,11 +1,22 @@
 """Continual learning from differentially private generators.
 
-The names in `__all__` are the public API, which later releases keep working. Everything else in `dpvger`,
-`sites` and `server` is internal. Names load on first use, so that commands start without PyTorch.
+The names in `__all__`, here and in `dpvger.plugin`, are the public API, which later releases keep working.
+Everything else in `dpvger`, `sites` and `server` is internal. Names load on first use, so that commands
+start without PyTorch.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dpvger.api import encode, fit_release, replay, train
+    from dpvger.base.plugins import allow_plugins
+    from dpvger.errors import InputError
+    from dpvger.learning.model import Model, Prediction, load_model
+    from dpvger.paper.learner import Learner, load_learner
+    from dpvger.privacy.budget import Budget
+    from dpvger.release import Release, load_release
+    from dpvger.studies.study import Study
 
 __version__ = "0.1.0"
 
@@ -17,6 +28,8 @@ _HOMES = {
     "Prediction": "dpvger.learning.model",
     "Release": "dpvger.release",
     "Study": "dpvger.studies.study",
+    "allow_plugins": "dpvger.base.plugins",
+    "encode": "dpvger.api",
     "fit_release": "dpvger.api",
     "load_learner": "dpvger.paper.learner",
     "load_model": "dpvger.learning.model",
@@ -25,13 +38,31 @@ _HOMES = {
     "train": "dpvger.api",
 }
 
-__all__ = list(_HOMES)
+__all__ = [
+    "Budget",
+    "InputError",
+    "Learner",
+    "Model",
+    "Prediction",
+    "Release",
+    "Study",
+    "allow_plugins",
+    "encode",
+    "fit_release",
+    "load_learner",
+    "load_model",
+    "load_release",
+    "replay",
+    "train",
+]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'dpvger' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+if not TYPE_CHECKING:  # Else a type checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'dpvger' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The method as plain functions, for programs. See docs/python.md."""
+"""The method as plain functions, for programs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
 from dpvger.data.notes import warn_of_changes
 from dpvger.data.reading import as_records
+from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError, suggest
 from dpvger.fitting.batch import fit_batch
 from dpvger.fitting.job import FitJob, Plan
@@ -21,6 +22,23 @@ from dpvger.learning.training import train_model
 from dpvger.privacy.budget import Budget
 from dpvger.release import Release, parse_release
 from dpvger.studies.study import Study
+
+
+def encode(study: Study, records: Any, *, device: str = "cpu") -> Array:
+    """The vectors that generators and the classifier see. They are as private as the records.
+
+    Args:
+        study: Its schema says how records are read, and its encoder how they become vectors.
+        records: An array or a list of images; or a table's rows, as a DataFrame, a list of dicts, or an
+            array with the study's columns in order.
+        device: cpu, cuda, cuda:N or auto.
+
+    Returns:
+        A float32 array with one row per record, in the space of the vectors that `replay` gives.
+    """
+    reading = as_records(study.data, records)
+    warn_of_changes(reading)
+    return encoder_of(study).encode(reading.records.values, pick_device(device)).cpu().numpy()
 
 
 def fit_release(
@@ -38,12 +56,31 @@ def fit_release(
     seed: int = 0,
     device: str = "cpu",
 ) -> Release:
-    """Fits a generator for each `declared` label (by default, all of the study's) with secret noise.
+    """Fits a generator for each declared label, with secret noise.
 
     The release is (epsilon, delta)-DP for adding or removing one record, or one patient if the study names
-    a patient column. No ledger stands behind this call: a record that you pass twice pays twice. Choose
-    `declared` without looking at the records. `public` holds the records and labels of already published
-    data, which `dp-gan` starts from and does not protect. `seed` sets initial weights, never the noise.
+    a patient column. No ledger stands behind this call: a record that you pass twice pays twice.
+
+    Args:
+        study: The public facts: schema, labels and encoder.
+        records: Images or a table's rows, as `encode` takes them.
+        labels: One label per record. A record with an unknown label is left out, with a warning.
+        budget: What each record, or patient, pays.
+        patients: One id per record, if and only if the study sets `data.patient`.
+        declared: The labels that get a generator; by default, all. Choose them without looking at records.
+        generator: A kind's name, or its keys with `kind`.
+        public: The records and labels of already published data, for a kind that starts from such data, as
+            `dp-gan` does. They are not protected.
+        site: The site's name on the receipt.
+        round: The round on the receipt, from 1.
+        seed: Sets initial weights, never the noise.
+        device: cpu, cuda, cuda:N or auto.
+
+    Returns:
+        The release, which is safe to share.
+
+    Raises:
+        InputError: An argument does not suit the study.
     """
     if (patients is None) != (study.data.patient is None):
         raise InputError("patients: give one id per record if, and only if, the study sets `data.patient`.")
@@ -62,7 +99,16 @@ def fit_release(
 
 
 def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tuple[Array, Array]:
-    """Synthetic vectors in the encoder's space, and the name of each one's label."""
+    """Draws synthetic vectors from the pooled generators. That is post-processing, and costs no budget.
+
+    Args:
+        releases: Releases of one study. One that is given twice counts once.
+        per_label: How many vectors to draw for each label that has a generator.
+        seed: Sets the draw.
+
+    Returns:
+        The vectors, in the encoder's space, and the name of each one's label.
+    """
     if per_label < 1:
         raise InputError(f"per_label: is {per_label}. Ask for at least 1.")
     pooled = _pooled(releases)
@@ -77,7 +123,17 @@ def train(
     seed: int = 0,
     device: str = "cpu",
 ) -> Model:
-    """A classifier from replay alone. `classifier` takes the keys that a scenario's does."""
+    """Trains a classifier by replay alone. That is post-processing, and costs no budget.
+
+    Args:
+        releases: Releases of one study. One that is given twice counts once.
+        classifier: The keys that a scenario takes under `classifier`.
+        seed: Sets the initial weights and the replayed samples.
+        device: cpu, cuda, cuda:N or auto.
+
+    Returns:
+        The model, which is as private as the releases.
+    """
     settings = validated(ClassifierSettings, dict(classifier or {}), "classifier")
     return train_model(_pooled(releases), settings, seed, pick_device(device))
 

@@ -8,6 +8,7 @@ from typer.core import TyperGroup
 
 from dpvger import __version__
 from dpvger.base import console
+from dpvger.errors import InputError
 
 COMMANDS = {
     "simulate": ("server.simulate.__main__:main", "Simulates a consortium of sites and its server."),
@@ -36,8 +37,21 @@ class _LazyGroup(TyperGroup):
         return name, console.command(*functions, about=summary), rest
 
 
+def _allow(plugin: tuple[str, ...]) -> None:
+    if plugin:
+        from dpvger.base.plugins import allow_plugins
+
+        try:
+            allow_plugins(*plugin)
+        except InputError as error:
+            raise click.BadParameter(str(error), param_hint="--plugin") from None
+
+
 def main() -> NoReturn:
+    trust = "Allow this encoder or generator of another package, and trust its code. Repeat it."
     program = _LazyGroup(
+        params=[click.Option(["--plugin"], multiple=True, metavar="NAME", help=trust)],
+        callback=_allow,
         commands=[click.Command(name, short_help=summary) for name, (_, summary) in COMMANDS.items()],
         help="Federated continual learning from differentially private generators.",
         no_args_is_help=True,

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -43,6 +43,7 @@ class Header(Settings):
     """Configured or noisy values only. Labels partition a batch, so each label may spend the whole budget.
 
     `public_data` says that the fit also saw records that count as published, and did not protect them.
+    `outside_code` names the plug-ins that saw the records: the guarantee holds only if they kept its rules.
     """
 
     study: Study
@@ -54,6 +55,9 @@ class Header(Settings):
     delta: float = Field(gt=0, lt=1)
     unit: Literal["record", "patient"]
     public_data: bool = False
+    outside_code: tuple[Annotated[str, Field(max_length=300)], ...] = Field(
+        default=(), max_length=2, exclude_if=lambda names: not names
+    )
     labels: dict[str, Entry]
 
 
@@ -70,6 +74,7 @@ class Release:
         return hashlib.sha256(self.data).hexdigest()
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the release to the file `path`, atomically."""
         write_atomically(Path(path), self.data)
 
     def __repr__(self) -> str:
@@ -106,5 +111,12 @@ def parse_release(data: bytes, source: str) -> Release:
 
 
 def load_release(path: str | os.PathLike[str]) -> Release:
-    """Opens a release file. Raises InputError if it is damaged, oversized or of a later format."""
+    """Opens a release.
+
+    Args:
+        path: Its file.
+
+    Raises:
+        InputError: It is damaged, oversized, of a later format, or names an encoder that is not allowed.
+    """
     return parse_release(read_limited(Path(path), MAX_BYTES), str(path))

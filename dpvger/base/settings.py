@@ -34,11 +34,6 @@ def problem_at(key: str, text: str) -> PydanticCustomError:
     return PydanticCustomError("at_key", "{key}: {text}", {"key": key, "text": text})
 
 
-def kind_alone(given: Any) -> Any:
-    """Reads `encoder: dct` as `encoder: {kind: dct}`."""
-    return {"kind": given} if isinstance(given, str) else given
-
-
 def _folder_safe(name: str) -> str:
     name = unicodedata.normalize("NFC", name)
     letters = "".join(c for c in name if not unicodedata.category(c).startswith("M"))

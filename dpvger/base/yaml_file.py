@@ -178,11 +178,6 @@ def _explain(error: ErrorDetails) -> str:
             return str(context["error"])
         case "missing":
             return "is missing, and has no default. Add it."
-        case "union_tag_invalid":
-            kinds = str(context["expected_tags"]).replace("'", "").split(", ")
-            return f"unknown kind {context['tag']!r}. {suggest(str(context['tag']), kinds)}"
-        case "union_tag_not_found":
-            return "does not say which kind it is. Add the key `kind`."
         case "model_type" | "dict_type" | "model_attributes_type":
             wanted = "should hold keys and values, as in {key: value}"
         case "path_type":

@@ -83,10 +83,9 @@ def has_test_part(path: Path, schema: Schema) -> bool:
 def study_of(name: str, data: Data, encoder: EncoderSettings, settings: Path, first: Path) -> Study:
     """Without `data.image`, the shape that all images in `first` share is taken to be public."""
     schema = {key: getattr(data, key) for key in Schema.model_fields}
-    if encoder.kind != "table" and not data.columns and data.image is None:
+    if encoder.reads == "images" and not data.columns and data.image is None:
         schema["image"] = _common_shape(first, settings)
-    if encoder.kind == "pretrained" and (settings.parent / encoder.model / "config.json").is_file():
-        encoder = encoder.model_copy(update={"model": str((settings.parent / encoder.model).resolve())})
+    encoder = encoder.located(settings.parent)
     return validated(Study, {"name": name, "data": schema, "encoder": encoder}, str(settings))
 
 

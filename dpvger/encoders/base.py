@@ -7,12 +7,22 @@ import torch
 from torch import Tensor
 
 from dpvger.base.files import Array
+from dpvger.studies.schema import ImageShape
+from dpvger.studies.study import Study
 
 CHUNK_VALUES = 1 << 18
 
 
 class Encoder(ABC):
-    """`bound` is a public length that few vectors exceed. A fit clips to it, so it need not hold."""
+    """A fixed map from a record to a vector, made from the study alone. A subclass writes `_encode`.
+
+    A vector must depend on its own record only: no statistic of a batch, and nothing learned from private
+    records. The privacy guarantee rests on that.
+
+    Attributes:
+        dimension: The number of values in a vector.
+        bound: A public length that few vectors exceed. A fit clips to it, so it need not hold.
+    """
 
     dimension: int
     bound: float = 1.0
@@ -35,3 +45,8 @@ class Encoder(ABC):
     def decode(self, vectors: Tensor) -> Array | None:
         """The nearest `Records.values`, or None if this encoder cannot be undone."""
         return None
+
+
+def image_of(study: Study) -> ImageShape:
+    assert study.data.image is not None
+    return study.data.image

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger.encoders.base import Encoder
+from dpvger.encoders.base import Encoder, image_of
 from dpvger.encoders.images import cosines
 from dpvger.encoders.posture import in_grey, resized, upright
-from dpvger.studies.schema import ImageShape
+from dpvger.studies.study import Study
 
 SIDE = 28
 CELLS = 5
@@ -28,8 +28,8 @@ WHITENING = 0.35
 class Gradients(Encoder):
     """Unit vectors, centred and partly whitened by constants that come from synthetic images."""
 
-    def __init__(self, shape: ImageShape) -> None:
-        self.dimension = GREY_MAPS * CELLS**2 + (shape.channels - 1) * COLOUR_CELLS**2
+    def __init__(self, study: Study) -> None:
+        self.dimension = GREY_MAPS * CELLS**2 + (image_of(study).channels - 1) * COLOUR_CELLS**2
 
     def _encode(self, chunk: Tensor) -> Tensor:
         images = resized(chunk, SIDE, SIDE)

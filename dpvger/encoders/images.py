@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpvger.base.files import Array
-from dpvger.encoders.base import Encoder
+from dpvger.encoders.base import Encoder, image_of
 from dpvger.encoders.posture import resized, upright
-from dpvger.studies.schema import ImageShape
+from dpvger.studies.study import Study
 
 DCT_SIDE = 32
 HIGHEST_FREQUENCY = 14
@@ -23,7 +23,8 @@ def _as_pictures(images: Tensor) -> Array:
 class Pixels(Encoder):
     """The raw image in [0, 1], as in the paper."""
 
-    def __init__(self, shape: ImageShape) -> None:
+    def __init__(self, study: Study) -> None:
+        shape = image_of(study)
         self._shape = (shape.channels, shape.height, shape.width)
         self.dimension = math.prod(self._shape)
         self.bound = 0.6 * math.sqrt(self.dimension)
@@ -41,7 +42,8 @@ class Dct(Encoder):
     Higher frequencies are amplified, so that privacy noise harms all of them about equally.
     """
 
-    def __init__(self, shape: ImageShape) -> None:
+    def __init__(self, study: Study) -> None:
+        shape = image_of(study)
         self._shape = shape
         self._sides = (min(shape.height, DCT_SIDE), min(shape.width, DCT_SIDE))
         self.dimension = shape.channels * len(_spectrum(*self._sides)[1])

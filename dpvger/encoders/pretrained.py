@@ -24,6 +24,7 @@ from dpvger.base.offline import forbid_calls_home
 from dpvger.encoders.base import Encoder
 from dpvger.errors import InputError
 from dpvger.studies.encoder_settings import PretrainedSettings
+from dpvger.studies.study import Study
 
 BATCH = 16
 _FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"]
@@ -37,9 +38,10 @@ class _Loaded:
 
 
 class Pretrained(Encoder):
-    def __init__(self, settings: PretrainedSettings) -> None:
-        self._settings = settings
-        self.dimension = settings.dimension
+    def __init__(self, study: Study) -> None:
+        assert isinstance(study.encoder, PretrainedSettings)
+        self._settings = study.encoder
+        self.dimension = study.encoder.dimension
 
     def encode(self, values: Array, device: torch.device) -> Tensor:
         # Loads even for no records. Otherwise a missing model would fail just the fits that have some.

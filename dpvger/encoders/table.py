@@ -8,13 +8,14 @@ from torch import Tensor
 from dpvger.base.files import Array
 from dpvger.encoders.base import Encoder
 from dpvger.studies.schema import Column
+from dpvger.studies.study import Study
 
 
 class Table(Encoder):
     """Numbers scaled by their public bounds, categories and bins as centred one-hots, missing values as 0."""
 
-    def __init__(self, columns: dict[str, Column]) -> None:
-        self._columns = list(columns.values())
+    def __init__(self, study: Study) -> None:
+        self._columns = list(study.data.columns.values())
         self._widths = [len(column.categories) or column.bins or 1 for column in self._columns]
         self.dimension = sum(self._widths)
         # A little over the length of a row whose numbers are each a sixth of their range from typical.

@@ -28,13 +28,16 @@ def fit_batch(
     records = job.records.first_per_id()
     randomness = _randomness(plan)
     encoder, kind = encoder_of(study), kind_of(plan.generator.kind)
-    public = None if job.public is None else encoder.encode(job.public.values, device)
+    published = job.public if plan.generator.uses_public_data else None
+    public = None if published is None else encoder.encode(published.values, device)
     entries, arrays = {}, {}
     for label in plan.labels:
         index = study.labels.index(label)
         curator = curator_for(randomness)
         vectors = encoder.encode(records.values[records.labels == index], device)
         generator = kind.fit(vectors, task_of(job, index, public), curator)
+        if not curator.mechanisms:
+            raise RuntimeError("The fit drew no noise through its curator. Nothing was released.")
         if not spent_epsilon(curator.mechanisms, plan.budget.delta) <= plan.budget.epsilon:
             raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
         entries[label] = Entry(count=generator.count, form=generator.form, mechanisms=curator.mechanisms)
@@ -48,7 +51,8 @@ def fit_batch(
         epsilon=plan.budget.epsilon,
         delta=plan.budget.delta,
         unit=study.data.unit,
-        public_data=job.public is not None and plan.generator.kind != "gaussian",
+        public_data=public is not None,
+        outside_code=tuple(filter(None, (study.encoder.outside_code, plan.generator.outside_code))),
         labels=entries,
     )
     return pack_release(header, arrays)

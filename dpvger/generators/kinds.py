@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from dpvger.generators.settings import GeneratorSettings
+from dpvger.generators.settings import GENERATORS, GeneratorKind
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.curator import Curator
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 
-KINDS = {"gaussian": "dpvger.generators.gaussian", "dp-gan": "dpvger.generators.dp_gan"}
+KINDS = GENERATORS
 
 Sampler = Callable[[int, torch.Generator], Tensor]
 """Draws so many float32 vectors, on the device of the torch.Generator."""
@@ -28,7 +28,7 @@ class Task:
     """
 
     study: Study
-    settings: GeneratorSettings
+    settings: GeneratorKind
     budget: Budget
     seed: int
     public: Tensor | None = None
@@ -38,23 +38,29 @@ class Task:
 class Pool(Protocol):
     """All of one kind's generators in a library."""
 
-    def add(self, label: str, generator: Generator) -> None: ...
+    def add(self, label: str, generator: Generator) -> None:
+        """Takes one label's generator from one release. It has passed `check`."""
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
         """One for each label that was added."""
 
 
-class Kind(Protocol):
+class GeneratorCode(Protocol):
+    """The functions of the module that a `GeneratorKind` names as its `code`."""
+
     def fit(self, vectors: Tensor, task: Task, curator: Curator) -> Generator:
-        """Fits one label, on the device of `vectors`, within the budget. Succeeds on any vectors, or none."""
+        """Fits one label, on the device of `vectors`, within the budget. Succeeds on any vectors, or none.
+
+        The result may depend on `vectors` only through what `curator` releases.
+        """
 
     def check(self, generator: Generator, study: Study) -> None:
         """Raises ValueError with the cause if a generator from elsewhere is unsafe to add to a pool."""
 
-    def pool(self, study: Study) -> Pool: ...
+    def pool(self, study: Study) -> Pool:
+        """An empty pool, at the server."""
 
 
-def kind_of(name: str) -> Kind:
-    if name not in KINDS:
-        raise ValueError(f"its kind of generator, {name!r}, is unknown to this version of dpvger")
-    return cast(Kind, import_module(KINDS[name]))
+def kind_of(name: str) -> GeneratorCode:
+    """Raises ValueError, with a remedy, for a kind that is unknown or not allowed."""
+    return cast(GeneratorCode, resolve_name(GENERATORS.named(name).code))

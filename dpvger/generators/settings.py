@@ -1,10 +1,11 @@
-"""What a site may say under `generator`."""
+"""The kinds of generator, and what a site may say of each."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from dpvger.base.settings import Settings, kind_alone, problem_at
+from dpvger.base.plugins import KindSettings, Registry
+from dpvger.base.settings import problem_at
 from dpvger.studies.study import Study
 
 MAX_WIDTH = 1024
@@ -13,15 +14,35 @@ MAX_LAYERS = 6
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 
-class GaussianSettings(Settings):
-    kind: Literal["gaussian"] = "gaussian"
+class GeneratorKind(KindSettings):
+    """A kind of generator. Its fields are the keys that a site may set beside `kind`.
+
+    Attributes:
+        code: The module that offers what `GeneratorCode` lists.
+        uses_public_data: Whether its fits are given published records, which they do not protect.
+        gives_moments: Whether its pool is a `GaussianPool`, which states each label's mean and covariance.
+    """
+
+    role = "generator"
+    uses_public_data: ClassVar[bool] = False
+    gives_moments: ClassVar[bool] = False
 
     def check_suits(self, study: Study) -> None:
-        """Every study can use this kind."""
+        """Raises ValueError, with a remedy, if these settings cannot fit the study's vectors."""
 
 
-class DpGanSettings(Settings):
+class GaussianSettings(GeneratorKind):
+    code = "dpvger.generators.gaussian"
+    gives_moments = True
+
+    kind: Literal["gaussian"] = "gaussian"
+
+
+class DpGanSettings(GeneratorKind):
     """docs/method.md explains each key. Those left at None follow the critic or the noisy count."""
+
+    code = "dpvger.generators.dp_gan"
+    uses_public_data = True
 
     kind: Literal["dp-gan"] = "dp-gan"
     loss: Literal["wasserstein", "standard"] = "wasserstein"
@@ -48,7 +69,6 @@ class DpGanSettings(Settings):
         return self
 
     def check_suits(self, study: Study) -> None:
-        """Raises ValueError, with a remedy, if these settings cannot fit the study's vectors."""
         if self.critic == "convolutional" and study.encoder.kind != "pixels":
             raise ValueError(
                 f"a convolutional critic needs `encoder: pixels`, and the study has {study.encoder.kind}. "
@@ -56,6 +76,6 @@ class DpGanSettings(Settings):
             )
 
 
-GeneratorSettings = Annotated[
-    GaussianSettings | DpGanSettings, Field(discriminator="kind"), BeforeValidator(kind_alone)
-]
+GENERATORS = Registry[GeneratorKind](GaussianSettings, DpGanSettings)
+
+GeneratorSettings = Annotated[SerializeAsAny[GeneratorKind], BeforeValidator(GENERATORS.parse)]

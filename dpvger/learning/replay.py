@@ -36,8 +36,12 @@ class Replay:
                 "All parties must use the same study."
             )
         try:
+            kind = kind_of(header.generator)
+        except ValueError as error:
+            raise InputError(f"{source}: generator: {error}") from None
+        try:
             for generator in release.generators.values():
-                kind_of(header.generator).check(generator, self.study)
+                kind.check(generator, self.study)
         except ValueError as error:
             raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
 
@@ -64,8 +68,8 @@ class Replay:
 
     def gaussians(self) -> dict[str, Gaussian]:
         """The pooled and denoised Gaussian of each label that has a release of that kind."""
-        pool = self._pools.get("gaussian")
-        found = pool.gaussians() if isinstance(pool, GaussianPool) else {}
+        pool = next((each for each in self._pools.values() if isinstance(each, GaussianPool)), None)
+        found = pool.gaussians() if pool else {}
         return {label: found[label] for label in self.labels if label in found}
 
     def sampler(self, device: torch.device) -> Draw:

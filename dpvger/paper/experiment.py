@@ -9,7 +9,7 @@ import torch
 
 import dpvger.data
 from dpvger.data.reading import read_records
-from dpvger.generators.settings import DpGanSettings
+from dpvger.generators.settings import GENERATORS, DpGanSettings
 from dpvger.learning.model import Model
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.paper import baselines
@@ -44,7 +44,8 @@ def split_mnist(*, validation: bool = False, quick: bool = False) -> Split:
 
 def shortened(curve: Curve) -> Curve:
     """Enough to try an installation, and far too little to learn well."""
-    brief = {} if curve.generator.get("kind") == "gaussian" else {"steps": 6, "warm_steps": 6}
+    keys = GENERATORS[curve.generator["kind"]].model_fields
+    brief = {key: 6 for key in ("steps", "warm_steps") if key in keys}
     return replace(curve, generator=curve.generator | brief, steps=10)
 
 

@@ -1,30 +1,71 @@
-"""What a study may say under `encoder`. These enter the study's digest, defaults included."""
+"""The kinds of encoder, and what a study may say of each. That enters its digest, defaults included."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from dpvger.base.settings import Settings, kind_alone
+from dpvger.base.plugins import KindSettings, Registry
+from dpvger.studies.schema import Column, Schema
+from dpvger.studies.spelling import name_key
+
+MAX_VALUES = 4096
 
 
-class GradientsSettings(Settings):
+class EncoderKind(KindSettings):
+    """A kind of encoder. Its fields are the keys that a study may set beside `kind`.
+
+    Attributes:
+        code: Its `Encoder` class, as "module:Class", which is called with the study.
+        reads: Whether its records are rows of a `"table"` or `"images"`.
+    """
+
+    role = "encoder"
+    reads: ClassVar[Literal["table", "images"]] = "images"
+
+    def suited(self, schema: Schema) -> Schema:
+        """The schema that this encoder reads. Raises ValueError, with a remedy, if this one will not do."""
+        return schema
+
+    def located(self, folder: Path) -> Self:
+        """These settings, with any path in them taken from `folder`, that of the scenario."""
+        return self
+
+
+class GradientsSettings(EncoderKind):
+    code = "dpvger.encoders.gradients:Gradients"
+
     kind: Literal["gradients"] = "gradients"
 
 
-class DctSettings(Settings):
+class DctSettings(EncoderKind):
+    code = "dpvger.encoders.images:Dct"
+
     kind: Literal["dct"] = "dct"
 
 
-class PixelsSettings(Settings):
+class PixelsSettings(EncoderKind):
+    code = "dpvger.encoders.images:Pixels"
+
     kind: Literal["pixels"] = "pixels"
 
+    def suited(self, schema: Schema) -> Schema:
+        if (image := schema.image) and image.height * image.width * image.channels > MAX_VALUES:
+            raise ValueError(f"pixels takes at most {MAX_VALUES} values an image. Use dct.")
+        return schema
 
-class TableSettings(Settings):
+
+class TableSettings(EncoderKind):
+    code = "dpvger.encoders.table:Table"
+    reads = "table"
+
     kind: Literal["table"] = "table"
 
 
-class PretrainedSettings(Settings):
+class PretrainedSettings(EncoderKind):
     """`model` is a hub name or a folder. It sees images at `side` pixels; `dimension` values are kept."""
+
+    code = "dpvger.encoders.pretrained:Pretrained"
 
     kind: Literal["pretrained"] = "pretrained"
     model: str = Field(default="facebook/dinov2-small", min_length=1, max_length=500)
@@ -32,9 +73,45 @@ class PretrainedSettings(Settings):
     side: int = Field(default=224, ge=14, le=1024)
     dimension: int = Field(default=256, ge=2, le=1024)
 
+    def located(self, folder: Path) -> Self:
+        local = (folder / self.model / "config.json").is_file()
+        return self.model_copy(update={"model": str((folder / self.model).resolve())}) if local else self
 
-EncoderSettings = Annotated[
-    GradientsSettings | DctSettings | PixelsSettings | TableSettings | PretrainedSettings,
-    Field(discriminator="kind"),
-    BeforeValidator(kind_alone),
-]
+
+class VectorsSettings(EncoderKind):
+    """Features that the user computed: `length` numbers, scaled down to a Euclidean norm of at most `bound`.
+
+    They are the columns x0, x1 and so on, unless `data.columns` names others.
+    """
+
+    code = "dpvger.encoders.vectors:Vectors"
+    reads = "table"
+
+    kind: Literal["vectors"] = "vectors"
+    length: int = Field(ge=1, le=MAX_VALUES)
+    bound: float = Field(ge=1e-3, le=1e4)
+
+    def suited(self, schema: Schema) -> Schema:
+        # So wide that a long vector is scaled as a whole, and keeps its direction.
+        wide = Column(min=-1000 * self.bound, max=1000 * self.bound)
+        columns = schema.columns or {f"x{index}": wide for index in range(self.length)}
+        if {name_key(name) for name in (schema.label, schema.patient, schema.id) if name} & set(columns):
+            raise ValueError("vectors reads the label's or the id's column too. Rename that column.")
+        if len(columns) != self.length or any(column.categories for column in columns.values()):
+            raise ValueError(
+                f"vectors of length {self.length} need just so many numbers, and no category, under "
+                "`data.columns`. Correct the length, or leave `data.columns` out."
+            )
+        return schema.model_copy(update={"columns": columns})
+
+
+ENCODERS = Registry[EncoderKind](
+    GradientsSettings,
+    DctSettings,
+    PixelsSettings,
+    TableSettings,
+    PretrainedSettings,
+    VectorsSettings,
+)
+
+EncoderSettings = Annotated[SerializeAsAny[EncoderKind], BeforeValidator(ENCODERS.parse)]

@@ -10,11 +10,15 @@ from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.schema import Schema
 
-MAX_PIXELS = 4096
-
 
 class Study(Settings):
-    """A name, a schema with its labels, and an encoder. Releases and models belong to one study."""
+    """A name, a schema with its labels, and an encoder. Releases and models belong to one study.
+
+    Attributes:
+        name: Its name, which must be safe as that of a folder.
+        data: The keys under a scenario's `data` that describe a record: `labels`, `columns` or `image`, ...
+        encoder: A kind's name, or its keys with `kind`.
+    """
 
     name: Name
     data: Schema
@@ -22,16 +26,18 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _encoder_suits_data(self) -> Self:
-        image = self.data.image
-        if self.encoder.kind == "table":
-            if image or not self.data.columns:
-                raise problem_at("encoder", "table needs `data.columns`. For images, use gradients.")
+        kind = self.encoder.kind
+        try:
+            self.__dict__["data"] = self.encoder.suited(self.data)
+        except ValueError as error:
+            raise problem_at("encoder", str(error)) from None
+        if self.encoder.reads == "table":
+            if self.data.image or not self.data.columns:
+                raise problem_at("encoder", f"{kind} needs `data.columns`. For images, use gradients.")
         elif self.data.columns:
-            raise problem_at("encoder", f"{self.encoder.kind} is for images. For columns, use table.")
-        elif image is None:
+            raise problem_at("encoder", f"{kind} is for images. For columns, use table.")
+        elif self.data.image is None:
             raise problem_at("data.image", "is missing. Add the size, as in {height: 28, width: 28}.")
-        elif self.encoder.kind == "pixels" and image.height * image.width * image.channels > MAX_PIXELS:
-            raise problem_at("encoder", f"pixels takes at most {MAX_PIXELS} values an image. Use dct.")
         return self
 
     @property

@@ -45,7 +45,7 @@ def run_seed(
     )
     questions, vectors = encoder.encode(test.values, CPU), encoder.encode(records.values, CPU)
     replay = replay_of(scenario, stream)
-    all_gaussian = all(scenario.policy(site).generator.kind == "gaussian" for site in scenario.sites)
+    all_gaussian = all(scenario.policy(site).generator.gives_moments for site in scenario.sites)
     answers = {
         PRODUCT: train_model(replay, scenario.classifier, scenario.seed, CPU).predict_vectors(questions),
         DISCRIMINANT: discriminant(replay, questions, all_gaussian),

@@ -2,7 +2,8 @@
 
 import json
 import platform
-from importlib.metadata import version
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from server.core.library import Library
 FORMAT = 1
 FILE = "results.json"
 Json = dict[str, Any]
+_PACKAGES = ("torch", "numpy", "opacus", "flwr", "ray")  # Those that are installed have their version noted.
 
 
 def results_of(library: Library, rounds: list[Json]) -> Json:
     """`rounds` holds each round's number and scores. A site's epsilon is the largest on its receipts."""
     history = [{label: own["accuracy"] for label, own in each["labels"].items()} for each in rounds]
-    packages = {name: version(name) for name in ("torch", "numpy", "opacus", "flwr", "ray")}
+    headers = [header for own in library.headers.values() for header in own.values()]
+    packages = {name: each.version for name in _PACKAGES for each in islice(distributions(name=name), 1)}
     return {
         "format": FORMAT,
         "name": library.study.name,
@@ -27,6 +30,7 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
         "final": {**(rounds[-1] if rounds else {}), "forgetting": forgetting(history)},
         "rounds": rounds,
         "sites": {site: _site(library, site) for site in sorted(library.headers)},
+        "outside_code": sorted({name for header in headers for name in header.outside_code}),
         "noisy_counts": library.replay.counts,
         "study": library.study.model_dump(mode="json"),
         "versions": {"dpvger": dpvger.__version__, "python": platform.python_version(), **packages},

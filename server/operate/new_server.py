@@ -8,6 +8,7 @@ from typing import Any
 
 from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.files import MAX_HEADER_BYTES
+from dpvger.base.plugins import allowed_plugins
 from dpvger.base.scaffolding import HOST, new_folder, write_yaml
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
@@ -88,7 +89,7 @@ def create_server(
     folder: Path, study: Path, hosts: Sequence[str], choices: dict[str, Any], allowed: Sequence[Path] = ()
 ) -> Path:
     """`choices` holds the keys of server.yaml but for its paths. Returns the path of that file."""
-    settings = {**choices, **_PATHS}
+    settings = {**choices, **_PATHS} | ({"plugins": allowed_plugins()} if allowed_plugins() else {})
     validated(ServerFile, settings, "The options")
     study_file.load_study(study)
     check_hosts(hosts)

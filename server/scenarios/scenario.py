@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from dpvger.base.plugins import OwnFile
 from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.base.yaml_file import load_settings
 from dpvger.data.source import Data
@@ -76,7 +77,7 @@ def _sites(given: Any) -> Any:
     return [{"name": site} if isinstance(site, str) else site for site in given]
 
 
-class Scenario(Settings):
+class Scenario(OwnFile):
     name: Name
     seed: int = Field(default=0, ge=0, lt=2**63)
     data: Data

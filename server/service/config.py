@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from dpvger.base.plugins import OwnFile
 from dpvger.base.scaffolding import beside, tidy_address
-from dpvger.base.settings import Settings
 from dpvger.base.yaml_file import load_settings
 from dpvger.errors import InputError
 from dpvger.federation.credentials import load_public_key, on_the_wire
@@ -20,7 +20,7 @@ FILE = "server.yaml"
 LOCK = "server.lock"
 
 
-class ServerFile(Settings):
+class ServerFile(OwnFile):
     """Paths start from the file's own folder. `validation` names labelled records that are public."""
 
     study: Path

@@ -25,7 +25,7 @@ class Consortium:
         with ExitStack() as opened:
             for each in scenario.sites:
                 policy = scenario.policy(each)
-                public = None if policy.generator.kind == "gaussian" else stream.public
+                public = stream.public if policy.generator.uses_public_data else None
                 setup = Setup(stream.study, policy, timetable, 1, public, scenario.seed, reproducible)
                 self.sites.append(
                     opened.enter_context(closing(Site(folder / each.name, setup, backend.start)))

@@ -134,7 +134,7 @@ class DemoFederation:
                 "server": address,
                 "fitting_window": f"{period * 0.75} s",
             }
-            if self._stream.public is not None and policy.generator.kind != "gaussian":
+            if self._stream.public is not None and policy.generator.uses_public_data:
                 self._export(self._stream.public, out / "public.npz")
                 choices["public"] = "../../public.npz"
             sites.append(

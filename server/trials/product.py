@@ -29,7 +29,7 @@ def releases_of(scenario: Scenario, stream: Stream, reproducible: bool = False) 
             seed=scenario.seed,
             reproducible=reproducible,
         )
-        public = None if batch.generator.kind == "gaussian" else stream.public
+        public = stream.public if batch.generator.uses_public_data else None
         job = FitJob(plan, stream.arrivals.records.take(batch.rows), public)
         yield parse_release(fit_batch(job, CPU), "the new release")
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dpvger.base.disk import write_atomically
+from dpvger.base.plugins import allowed_plugins
 from dpvger.base.scaffolding import new_folder, write_yaml
 from dpvger.base.yaml_file import validated
 from dpvger.federation import credentials, study_file
@@ -16,7 +17,7 @@ _PATHS = {"study": study_file.FILE, "folder": ".", "certificate": "server.crt", 
 
 def create_site(folder: Path, study: Path, certificate: Path, choices: dict[str, Any]) -> Path:
     """`choices` holds the keys of site.yaml but for its paths. Returns the path of that file."""
-    settings = {**choices, **_PATHS}
+    settings = {**choices, **_PATHS} | ({"plugins": allowed_plugins()} if allowed_plugins() else {})
     SiteConfig(
         folder / FILE, validated(SiteFile, settings, "The options"), study_file.load_study(study)
     ).check()

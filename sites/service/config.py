@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from dpvger.base.plugins import OwnFile
 from dpvger.base.scaffolding import beside, tidy_address
 from dpvger.base.yaml_file import load_settings
 from dpvger.errors import InputError
@@ -27,7 +28,7 @@ def _proxy(given: str) -> str:
     return given
 
 
-class SiteFile(Policy):
+class SiteFile(Policy, OwnFile):
     """Paths start from the file's own folder. Times left at None follow the study's period."""
 
     study: Path

@@ -17,6 +17,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from dpvger.base.logs import describe
+from dpvger.base.plugins import allow_plugins, allowed_plugins
 from dpvger.errors import Failure, InputError
 from sites.service import jobs
 
@@ -71,7 +72,7 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "sites.service.worker", self._kind],
+                [sys.executable, "-P", "-m", "sites.service.worker", self._kind, *allowed_plugins()],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -124,7 +125,8 @@ def _receive(channel: socket.socket) -> bytes:
     return data
 
 
-def _help(kind: str) -> NoReturn:
+def _help(kind: str, *plugins: str) -> NoReturn:
+    allow_plugins(*plugins)
     import_module("dpvger.data.reading")
     import_module("dpvger.fitting.batch")
     import_module("dpvger.generators.kinds").kind_of(kind)
@@ -165,4 +167,4 @@ def _work(channel: socket.socket) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _help(sys.argv[1])
+    _help(*sys.argv[1:])

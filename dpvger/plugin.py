@@ -1,0 +1,34 @@
+"""What a package needs to add an encoder or a generator. Later releases keep these names working.
+
+An encoder is an `EncoderKind` under the entry point group `dpvger.encoders`, with an `Encoder`. A generator
+is a `GeneratorKind` under `dpvger.generators`, with code that offers what `GeneratorCode` lists.
+"""
+
+from dpvger.base.files import check_arrays
+from dpvger.encoders.base import Encoder
+from dpvger.encoders.choice import encoder_of
+from dpvger.generators.kinds import GeneratorCode, Pool, Sampler, Task
+from dpvger.generators.settings import GeneratorKind
+from dpvger.privacy.budget import Mechanism
+from dpvger.privacy.calibration import share_of
+from dpvger.privacy.clipping import clip_rows
+from dpvger.privacy.curator import Curator
+from dpvger.release import Generator
+from dpvger.studies.encoder_settings import EncoderKind
+
+__all__ = [
+    "Curator",
+    "Encoder",
+    "EncoderKind",
+    "Generator",
+    "GeneratorCode",
+    "GeneratorKind",
+    "Mechanism",
+    "Pool",
+    "Sampler",
+    "Task",
+    "check_arrays",
+    "clip_rows",
+    "encoder_of",
+    "share_of",
+]
