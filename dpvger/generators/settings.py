@@ -39,7 +39,7 @@ class GaussianSettings(GeneratorKind):
 
 
 class DpGanSettings(GeneratorKind):
-    """docs/method.md explains each key. Those left at None follow the critic or the noisy count."""
+    """docs/reference/dp-gan.md explains each key. Those left at None follow the critic or the noisy count."""
 
     code = "dpvger.generators.dp_gan"
     uses_public_data = True
