@@ -5,6 +5,7 @@ and `no` or `007` is a name where a name belongs.
 """
 
 import codecs
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ MAX_BYTES = 1 << 20
 MAX_NODES = 200_000
 
 Place = tuple[str, ...]
+_PART = r"""(?:"[^"]*"|'[^']*'|[^.=]*)"""  # Of a key in --set.
 T = TypeVar("T", bound=BaseModel)
 
 
@@ -116,16 +118,20 @@ class _Reader:
 
 
 def _apply(tree: dict[str, Any], override: str) -> Place:
-    key, equals, text = override.partition("=")
-    if not equals or not key.strip():
+    found = re.fullmatch(rf"\s*((?:{_PART}\.)*{_PART})\s*=(.*)", override, re.DOTALL)
+    if not found or not found[1].strip():
         raise InputError(f"--set {override}: write KEY=VALUE, such as --set privacy.epsilon=2.")
-    *parents, last = key.strip().split(".")
+    parts, text = re.findall(rf"({_PART})\.", f"{found[1].strip()}."), found[2]
     place: list[str] = []
     node: Any = tree
     if isinstance(sites := tree.get("sites"), list):
         tree["sites"] = [{"name": site} if isinstance(site, str) else site for site in sites]
-    for part in parents:
+    while True:
+        part, parts = _next_name(node, parts)
         slot = _slot(node, part, override)
+        if not parts:
+            node[slot] = _Reader(f"--set {override}").read(text)
+            return (*place, str(slot))
         child = node[slot] if isinstance(node, list) else node.get(slot)
         if not isinstance(child, dict | list):
             if child and part not in ("encoder", "generator"):
@@ -136,9 +142,15 @@ def _apply(tree: dict[str, Any], override: str) -> Place:
             node[slot] = {"kind": child} if child else {}
         node = node[slot]
         place.append(str(slot))
-    slot = _slot(node, last, override)
-    node[slot] = _Reader(f"--set {override}").read(text)
-    return (*place, str(slot))
+
+
+def _next_name(node: Any, parts: list[str]) -> tuple[str, list[str]]:
+    """A name may hold dots: a quoted one counts as written, and else the longest that is there already."""
+    if quoted := re.fullmatch(r"([\"'])(.*)\1", parts[0], re.DOTALL):
+        return quoted[2], parts[1:]
+    names = node if isinstance(node, dict) else [item.get("name") for item in node if isinstance(item, dict)]
+    size = max((size for size in range(1, len(parts) + 1) if ".".join(parts[:size]) in names), default=1)
+    return ".".join(parts[:size]), parts[size:]
 
 
 def _slot(node: Any, part: str, override: str) -> Any:
