@@ -34,14 +34,14 @@ def main(
     from server.compare.comparison import compare
     from server.compare.display import publish
     from server.scenarios.noise_forecast import warn_of_noise
-    from server.trials.output import folder_for
+    from server.trials.output import filling, folder_for
     from server.trials.seeds import reseeded
     from server.trials.workers import workers_on
 
     runs = reseeded(settings, path, seeds)
     warn_of_noise(*runs[0])
     out = folder_for(out, f"{settings.name}-comparison")
-    with workers_on(backend) as workers:
+    with filling(out), workers_on(backend) as workers:
         results = compare(runs, options.headline(metric, len(settings.data.labels)), alone, workers)
     publish(results, out)
 

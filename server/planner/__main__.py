@@ -54,14 +54,14 @@ def main(
 
     from server.planner.sweeps import plan, publish
     from server.scenarios.noise_forecast import warn_of_noise
-    from server.trials.output import folder_for
+    from server.trials.output import filling, folder_for
     from server.trials.seeds import reseeded
     from server.trials.workers import workers_on
 
     runs = reseeded(settings, path, seeds)
     warn_of_noise(*runs[0])
     out = folder_for(out, f"{settings.name}-plan")
-    with workers_on(backend) as workers:
+    with filling(out), workers_on(backend) as workers:
         results = plan(runs, sweeps, options.headline(metric, len(settings.data.labels)), workers)
     publish(results, out)
 

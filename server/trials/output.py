@@ -4,7 +4,8 @@ import csv
 import io
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from dpvger.base.console import show
+from dpvger.base import stopping
+from dpvger.base.console import say, show
 from dpvger.base.disk import write_atomically
 from dpvger.errors import InputError
 from dpvger.learning.predictions import inert
@@ -34,6 +36,23 @@ def folder_for(out: Path | None, name: str) -> Path:
     if not os.access(out, os.W_OK):
         raise InputError(f"{out}: cannot be written to. Choose another --out.")
     return out
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """Trials write nothing before their end, so a stop or a failure leaves no empty folder behind."""
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if folder.resolve() != Path.cwd():
+                folder.rmdir()
+        if stopping.requested():
+            say(
+                "Stopped. Nothing was written, as the results need every trial. Fewer --seeds take less time."
+            )
+            raise SystemExit(1) from None
+        raise
 
 
 def label_scores(axis: Axis, metric: str) -> None:
