@@ -1,4 +1,4 @@
-"""Line charts, laid out for the SVG in `templates/parts.html`. The browser draws all text, in any script."""
+"""Line charts, laid out for the `parts` template. Unlike matplotlib, a browser draws any script."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 LEFT, RIGHT, TOP, BOTTOM = 48, 288, 10, 170
-MOST_LINES = 8  # As many as the style sheet has colours.
+MOST_LINES = 8  # Of one chart. The style sheet has colours for two charts' worth of labels.
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,13 @@ def _round_step(span: float) -> float:
 
 @dataclass(frozen=True)
 class Line:
+    """The line of a `label` has that label's colour, all through the page. Other lines are black or grey."""
+
     name: str
     xs: Sequence[float]
     ys: Sequence[float]
     dots: bool = False
+    label: str | None = None
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ def _roc(prediction: Prediction, truth: Array) -> Chart:
         false, true = roc_points(scores[:, index], truth == index)
         even = np.searchsorted(false + true, np.linspace(0, 2 - 1e-9, ROC_POINTS))
         name = f"{prediction.labels[index]} ({areas[index]:.3f})"
-        lines.append(Line(name, false[even].tolist(), true[even].tolist()))
+        lines.append(Line(name, false[even].tolist(), true[even].tolist(), label=prediction.labels[index]))
     return Chart("ROC", Axis.shares("False positives"), Axis.shares("True positives"), lines, diagonal=True)
 
 

@@ -13,7 +13,7 @@ from dpvger.base.disk import write_atomically
 from server.core.library import Library
 from server.core.results import Json
 from server.core.scoring import Scorer
-from server.report import curves, figures, grids, guarantee, samples
+from server.report import curves, figures, grids, guarantee, noise, samples
 
 FILE = "report.html"
 
@@ -24,7 +24,11 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
     `scorer` must have scored the final model last.
     """
     final, sites = results["final"], results["sites"]
-    page = _templates().get_template("report.html")
+    tested = curves.tested(scorer, list(final.get("labels", ()))) if scorer else None
+    replayed = samples.replayed(library.replay)
+    drawn = {line.label for line in tested.roc.lines} if tested else set()
+    drawn |= set(replayed.labels if replayed and not replayed.pictures else ())
+    page = _templates([label for label in library.study.labels if label in drawn]).get_template("report.html")
     text = page.render(
         results=results,
         final=final if final.get("accuracy") is not None else None,
@@ -36,8 +40,9 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         timeline=grids.timeline(results),
         forgetting=grids.forgetting_map(results["rounds"], library.study.labels),
         by_round=curves.accuracy_by_round(results["rounds"]),
-        tested=scorer and curves.tested(scorer, list(final.get("labels", ()))),
-        replayed=samples.replayed(library.replay),
+        tested=tested,
+        replayed=replayed,
+        too_noisy=noise.too_noisy(library),
         statements=guarantee.statements(sites),
         overlaps=guarantee.overlaps(sites),
         settings=_settings(results),
@@ -51,9 +56,10 @@ def _settings(results: Json) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
 
 
-def _templates() -> jinja2.Environment:
+def _templates(coloured: list[str]) -> jinja2.Environment:
+    """`coloured` holds the labels that the charts draw."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("server.report"),
+        loader=jinja2.FunctionLoader(_source),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_as_text,
@@ -67,9 +73,15 @@ def _templates() -> jinja2.Environment:
         ranges=figures.ranges,
         at_most=guarantee.at_most,
         exact=figures.exact,
+        colour=lambda label, place=0: f"n{place}" if label is None else f"c{coloured.index(label)}",
         grouped="{:,}".format,
     )
     return environment
+
+
+def _source(name: str) -> str:
+    """Each template's file ends in .md, as a Flower bundle can hold no .html or .css file."""
+    return (Path(__file__).with_name("templates") / f"{name}.md").read_text(encoding="utf-8")
 
 
 def _as_text(value: Any) -> Any:
