@@ -15,7 +15,6 @@ from typing import Literal, Self
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, MetricRecord, RecordDict
-from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 from opacus import GradSampleModule, GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
@@ -28,6 +27,7 @@ from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget
 from dpvger.studies.study import Study
 from server.scenarios.batches import Batch
+from server.service.link.in_process import federated_average
 
 State = dict[str, Tensor]
 
@@ -124,9 +124,7 @@ class FedAvg:
             for steps in np.array_split(range(knobs.steps), min(knobs.exchanges, knobs.steps)):
                 start = self.state()
                 replies = [self._reply(lesson, start, rate, len(steps)) for lesson in group]
-                self._network.load_state_dict(
-                    aggregate_arrayrecords(replies, "num-examples").to_torch_state_dict()
-                )
+                self._network.load_state_dict(federated_average(replies).to_torch_state_dict())
             for lesson in group:
                 self._seen |= lesson.declared
             yield group[0].round

@@ -5,11 +5,9 @@ from itertools import count
 from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
-from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
+from server.service.link.in_process import Run, begin_run, over_the_wire
 from sites.core.app import app
 
 RUN = 1
@@ -20,10 +18,9 @@ class LocalGrid(Grid):
     """`folders` maps each node to its site's folder. Nodes in `offline` cannot be reached."""
 
     def __init__(self, folders: dict[int, Path]) -> None:
-        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN, 1, SERVER_NODE
         self.offline: set[int] = set()
         self._folders = folders
-        self._run = Run.create_empty(RUN)
+        self._run = begin_run(RUN, SERVER_NODE)
         self._numbers = count(1)
         self._replies: dict[str, Message] = {}
 
@@ -57,8 +54,8 @@ class LocalGrid(Grid):
             ids.append(str(next(self._numbers)))
             node = message.metadata.dst_node_id
             if node in self._folders and node not in self.offline:
-                reply = app(_over_the_wire(message, ids[-1]), self.context(node))
-                self._replies[ids[-1]] = _over_the_wire(reply, str(next(self._numbers)))
+                reply = app(over_the_wire(message, ids[-1]), self.context(node))
+                self._replies[ids[-1]] = over_the_wire(reply, str(next(self._numbers)))
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
@@ -68,9 +65,3 @@ class LocalGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         return list(self.pull_messages(self.push_messages(messages)))
-
-
-def _over_the_wire(message: Message, message_id: str) -> Message:
-    proto = message_to_proto(message)
-    proto.metadata.message_id = message_id
-    return message_from_proto(proto)

@@ -1,1 +1,1 @@
-"""The way from the ServerApp to real sites. All imports of Flower's deployment internals are in here."""
+"""The adapter to Flower: the way to real sites, and every import of its internals on the server's side."""
