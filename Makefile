@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# TORCH=cpu takes PyTorch's small build without GPU support, from PyTorch's own index.
+TORCH ?= default
 
 .PHONY: demo docs federation test lint
 
@@ -23,7 +26,15 @@ docs: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'from dpvger.base.machine import refuse_other_platforms as check; check()'
+	$(if $(filter-out cpu default,$(TORCH)),$(error TORCH is cpu or default, not $(TORCH)))
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; this takes a few minutes the first time."
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+ifeq ($(TORCH),cpu)
+	$(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu torch
+else ifeq ($(shell uname -s),Linux)
+	@test -e $@ || echo "Warning: on Linux, PyPI's PyTorch brings about 3 GB of CUDA packages. If you have no" \
+		"NVIDIA GPU, press Ctrl-C and run this for the small build: make $(MAKECMDGOALS) TORCH=cpu"
+endif
+	$(PIP) -e '.[dev]'
 	touch $@

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dpvger.base import stopping
+from dpvger.base import machine, stopping
 from dpvger.errors import Failure, InputError
 
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -42,6 +42,9 @@ def command(*functions: Callable[..., Any], about: str | None = None) -> click.C
 
 def start(program: click.Command) -> NoReturn:
     """Exits with 0 on success, 2 on bad input and 1 otherwise."""
+    machine.refuse_other_platforms()
+    machine.keep_threads_from_fighting()
+    machine.forbid_core_dumps()
     typer.core.HAS_RICH = False  # Else even plain help has its brackets escaped for Rich.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash an ASCII terminal.

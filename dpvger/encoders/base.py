@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpvger.base.devices import full_precision
 from dpvger.base.files import Array
 from dpvger.studies.schema import ImageShape
 from dpvger.studies.study import Study
@@ -29,13 +30,14 @@ class Encoder(ABC):
 
     def encode(self, values: Array, device: torch.device) -> Tensor:
         """Float32 vectors for `Records.values`, made in chunks. A vector depends on its own row alone."""
-        vectors = torch.empty(len(values), self.dimension, device=device)
-        step = max(1, CHUNK_VALUES // int(np.prod(values.shape[1:])))
-        for start in range(0, len(values), step):
-            chunk = torch.from_numpy(values[start : start + step].astype(np.float32)).to(device)
-            if values.ndim == 4:
-                chunk = chunk.permute(0, 3, 1, 2) / np.iinfo(values.dtype).max
-            vectors[start : start + step] = self._encode(chunk)
+        with full_precision(device):
+            vectors = torch.empty(len(values), self.dimension, device=device)
+            step = max(1, CHUNK_VALUES // int(np.prod(values.shape[1:])))
+            for start in range(0, len(values), step):
+                chunk = torch.from_numpy(values[start : start + step].astype(np.float32)).to(device)
+                if values.ndim == 4:
+                    chunk = chunk.permute(0, 3, 1, 2) / np.iinfo(values.dtype).max
+                vectors[start : start + step] = self._encode(chunk)
         return vectors
 
     @abstractmethod

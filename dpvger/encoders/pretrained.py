@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from dpvger.base import stopping
 from dpvger.base.data_folder import VARIABLE, own_folder
+from dpvger.base.devices import full_precision, on_spare_threads
 from dpvger.base.files import Array
 from dpvger.base.offline import forbid_calls_home
 from dpvger.encoders.base import Encoder
@@ -45,8 +46,9 @@ class Pretrained(Encoder):
 
     def encode(self, values: Array, device: torch.device) -> Tensor:
         # Loads even for no records. Otherwise a missing model would fail just the fits that have some.
-        _load(self._settings, torch.empty(0, device=device).device)
-        return super().encode(values, device)
+        with full_precision(device), on_spare_threads():
+            _load(self._settings, torch.empty(0, device=device).device)
+            return super().encode(values, device)
 
     def _encode(self, chunk: Tensor) -> Tensor:
         loaded = _load(self._settings, chunk.device)

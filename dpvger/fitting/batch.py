@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from dpvger.base.devices import full_precision
 from dpvger.encoders.choice import encoder_of
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.generators.kinds import Task, kind_of
@@ -35,7 +36,8 @@ def fit_batch(
         index = study.labels.index(label)
         curator = curator_for(randomness)
         vectors = encoder.encode(records.values[records.labels == index], device)
-        generator = kind.fit(vectors, task_of(job, index, public), curator)
+        with full_precision(device):
+            generator = kind.fit(vectors, task_of(job, index, public), curator)
         if not curator.mechanisms:
             raise RuntimeError("The fit drew no noise through its curator. Nothing was released.")
         if not spent_epsilon(curator.mechanisms, plan.budget.delta) <= plan.budget.epsilon:

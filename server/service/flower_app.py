@@ -8,11 +8,14 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from dpvger.base.machine import keep_threads_from_fighting
+
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    keep_threads_from_fighting()
     from server.service.config import load_config
     from server.service.server_process import holding
 

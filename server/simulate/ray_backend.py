@@ -27,7 +27,8 @@ def fit_on_worker(job: FitJob, resources: Resources, version: str) -> bytes:
             f"A Ray node has dpvger {dpvger.__version__}, not {version}. Install the same on all."
         )
     torch.set_num_threads(max(1, int(resources.cpus)))
-    return fit_batch(job, pick_device("cuda" if resources.gpus else "cpu"))
+    device = "auto" if resources.gpus is None else "cuda" if resources.gpus else "cpu"
+    return fit_batch(job, pick_device(device))
 
 
 class RayBackend:
@@ -36,7 +37,7 @@ class RayBackend:
     def __init__(
         self, ray: ModuleType, wanted: dict[str, Resources], task: Callable[..., bytes] = fit_on_worker
     ) -> None:
-        self._ray = ray
+        self._ray, self._wanted = ray, wanted
         self._running: dict[Any, str] = {}
         self._resources = _shared_out(wanted, self._nodes())
         cpus = sum(node.get("CPU", 0) for node in self._nodes())
@@ -52,7 +53,9 @@ class RayBackend:
         resources = self._resources[job.plan.site]
         task = self._gpu_task if resources.gpus else self._cpu_task
         placed = task.options(num_cpus=resources.cpus, num_gpus=resources.gpus)
-        reference = placed.remote(job, resources, dpvger.__version__)
+        # Ray counts GPUs that do not work, too. A site that did not ask for one then fits on the CPU.
+        asked = self._wanted[job.plan.site] if resources.gpus else resources
+        reference = placed.remote(job, asked, dpvger.__version__)
         self._running[reference] = job.plan.site
         return _RayFit(self._ray, reference, self._running)
 

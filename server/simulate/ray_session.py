@@ -14,6 +14,7 @@ from typing import Any
 import dpvger
 from dpvger.base import stopping
 from dpvger.base.console import working
+from dpvger.base.machine import SPARE_THREADS
 from dpvger.errors import InputError
 from server.service.janitor import janitor
 
@@ -36,7 +37,7 @@ def private_ray(gpus: int) -> Iterator[ModuleType]:
     with janitor() as (scratch, mark):
         # Ray asks cloud metadata addresses where it runs, unless it finds this file in HOME.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-        inherited = {**mark, **_as_at_home(), "HOME": str(scratch)}
+        inherited = {**mark, **_as_at_home(), "HOME": str(scratch), SPARE_THREADS: ""}
         try:
             with working("Starting Ray"), stopping.shielded(), _environment(inherited):
                 ray.init(

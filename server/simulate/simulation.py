@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 
-import torch
-
 from dpvger.base.console import say, working
-from dpvger.base.devices import pick_device
+from dpvger.base.devices import pick_device, usable_gpus
 from server.core import results
 from server.core.app import server_app
 from server.core.library import Library
@@ -30,13 +28,13 @@ def backend_for(
     """Refuses a missing GPU at once. Nothing starts until the result is entered."""
     wanted = {site.name: site.resources or scenario.resources for site in scenario.sites}
     if address is None:
-        check_gpus(wanted, torch.cuda.device_count())
+        check_gpus(wanted, usable_gpus())
     return nullcontext(LocalBackend(wanted)) if kind == "local" else _on_ray(wanted, address)
 
 
 @contextmanager
 def _on_ray(wanted: dict[str, Resources], address: str | None) -> Iterator[Backend]:
-    with joined_ray(address) if address else private_ray(torch.cuda.device_count()) as ray:
+    with joined_ray(address) if address else private_ray(usable_gpus()) as ray:
         yield RayBackend(ray, wanted)
 
 

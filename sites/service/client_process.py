@@ -2,7 +2,6 @@
 
 import logging
 import os
-import resource
 import threading
 import time
 from contextlib import closing
@@ -13,6 +12,7 @@ from flwr.app import Context, Message, RecordDict
 from dpvger.base import stopping
 from dpvger.base.disk import exclusive
 from dpvger.base.logs import logging_to_stderr
+from dpvger.base.machine import forbid_core_dumps
 from dpvger.errors import InputError
 from dpvger.federation.credentials import load_private_key, trusting
 from dpvger.studies.records import Records
@@ -21,6 +21,7 @@ from sites.core.ledger import FILE as LEDGER
 from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
 from sites.service.keeper import Keeper
 from sites.service.link import Fleet, Link
+from sites.service.probe import EncoderProbe
 from sites.service.watermarks import Clock
 from sites.service.worker import Worker
 
@@ -36,7 +37,7 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
     key, trust = load_private_key(config.file(settings.key)), trusting(config.file(settings.certificate))
     public = _public(config)
     os.umask(0o077)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would be a copy of the records.
+    forbid_core_dumps()
     with (
         logging_to_stderr("sites"),
         exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
@@ -54,9 +55,8 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
             keeper.now.ended + 1,
             folder / "inbox",
         )
-        _keep(
-            keeper, Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll), config.poll
-        )
+        link = Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll)
+        _keep(keeper, link, EncoderProbe(worker, config.study.study), config.poll)
         log.info("The site is closed.")
 
 
@@ -87,11 +87,12 @@ def _with_usable_device(config: SiteConfig) -> SiteConfig:
     return config
 
 
-def _keep(keeper: Keeper, link: Link, poll: float) -> None:
+def _keep(keeper: Keeper, link: Link, probe: EncoderProbe, poll: float) -> None:
     thread = threading.Thread(target=link.run, daemon=True)
     thread.start()
     try:
         while keeper.tick():
+            probe.poll()
             time.sleep(min(poll, 0.1 if keeper.busy else 1.0))
             stopping.check()
     finally:

@@ -11,6 +11,7 @@ from dpvger.base.files import Array
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Schema
+from dpvger.studies.study import Study
 
 
 def read_request(path: Path, schema: Schema) -> bytes:
@@ -27,16 +28,25 @@ def fit_request(job: FitJob, device: str) -> bytes:
     return _pack({"plan": job.plan.model_dump(mode="json"), "device": device}, parts)
 
 
+def probe_request(study: Study) -> bytes:
+    return _pack({"probe": study.model_dump(mode="json")}, {})
+
+
 def perform(request: bytes) -> bytes:
     """Runs in the child."""
     from dpvger.base.devices import pick_device
     from dpvger.data.reading import read_records
+    from dpvger.encoders.choice import encoder_of
     from dpvger.fitting.batch import fit_batch
 
     header, parts = _unpack(request)
     if "read" in header:
         reading = read_records(Path(header["read"]), Schema.model_validate(header["schema"]))
         return _pack({"tally": dict(reading.tally)}, {"records": reading.records})
+    if "probe" in header:
+        study = Study.model_validate(header["probe"])
+        encoder_of(study).encode(np.zeros((0, 1), np.float32), pick_device("cpu"))
+        return b""
     job = FitJob(Plan.model_validate(header["plan"]), parts["records"], parts.get("public"))
     return fit_batch(job, pick_device(header["device"]))
 

@@ -3,6 +3,7 @@
 One helper process imports PyTorch once, never holds a record, and forks a child per job. Records reach the
 child through a socket, never a file. Each job also has a pipe whose only writer is the site: when that
 closes, by a cancellation or by the site's death, the helper kills the child.
+The fork server of `multiprocessing` would let a child outlive a killed site, with its records.
 """
 
 import os

@@ -1,11 +1,8 @@
 """What training needs of a critic, the only part of a GAN that sees records."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from dpvger.generators.dp_gan.groups import Groups
@@ -37,17 +34,3 @@ class Critic(Protocol):
 
     def squares(self, batch: CriticBatch) -> Tensor:
         """Squared norms of the real examples' gradients, in float64, as examples x blocks."""
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """TF32 or half precision, which a host program may have switched on, would understate norms."""
-    matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        with torch.autocast(device.type, enabled=False), torch.enable_grad():
-            yield
-    finally:
-        torch.set_float32_matmul_precision(matmul)
-        torch.backends.cudnn.allow_tf32 = convolution

@@ -3,11 +3,13 @@
 import math
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.special import ndtr
 
+from dpvger.base.devices import full_precision
 from dpvger.generators.dp_gan import groups as clipping
-from dpvger.generators.dp_gan.critic import CriticBatch, full_precision
+from dpvger.generators.dp_gan.critic import CriticBatch
 from dpvger.generators.dp_gan.groups import Groups
 from dpvger.generators.dp_gan.training import PLAIN_BATCH, Gan, Phase
 from dpvger.generators.kinds import Task
@@ -28,7 +30,7 @@ def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
     assert isinstance(settings, DpGanSettings)
     count = curator.count(count_mechanism(task.budget), len(vectors))
     steps, batch_size, rate = schedule(count, task.budget, settings)
-    with full_precision(vectors.device):
+    with full_precision(vectors.device), torch.enable_grad():
         gan = Gan(task.study, settings, task.seed, vectors.device)
         public, pace = _warm_start(gan, task)
         critic = _PrivateCritic(gan, vectors, public, curator)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from dpvger.base.devices import full_precision
 from dpvger.generators.dp_gan import standard
-from dpvger.generators.dp_gan.critic import CriticBatch, full_precision
+from dpvger.generators.dp_gan.critic import CriticBatch
 from dpvger.generators.dp_gan.groups import Groups, cluster, group_sensitivity
 from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
 from dpvger.studies.schema import ImageShape
@@ -145,7 +146,7 @@ def test_an_empty_batch_has_only_the_terms_of_its_fakes(critic, batch):
 
 def test_half_precision_in_the_host_program_does_not_reach_the_norms(critic, batch):
     expected = critic.squares(batch)
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), full_precision(CPU):
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), full_precision(CPU), torch.enable_grad():
         assert torch.equal(critic.squares(batch), expected)
 
 
