@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from dpvger.errors import InputError
 
 PARTIAL = ".partial"
+UNFINISHED = (".part", PARTIAL, ".tmp", ".filepart", ".crdownload", "~")  # How copying tools name their work.
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:

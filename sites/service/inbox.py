@@ -17,14 +17,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpvger.base.disk import sync_folder
+from dpvger.base.disk import UNFINISHED, sync_folder
 from dpvger.errors import InputError
 from dpvger.studies.calendar import Calendar
 
 INBOX = "inbox"
 REJECTED = "rejected"
 REASON = "why-rejected.txt"
-UNFINISHED = (".part", ".partial", ".tmp", ".filepart", ".crdownload", "~")
 _REJECTED_NAME = re.compile(r"(\d+)-[0-9a-f]{8}")
 
 Signature = tuple[int, int, int]
@@ -134,12 +133,15 @@ def rejected_in(folder: Path) -> list[tuple[int, Path]]:
 def remove(path: Path) -> None:
     """A link goes; what it points to stays."""
     if path.is_dir() and not path.is_symlink():
-        for parent, folders, _ in os.walk(path.absolute()):
-            # A copy of a disc comes with read-only folders.
-            for each in (parent, *(os.path.join(parent, name) for name in folders)):
-                with suppress(OSError):
-                    if not os.path.islink(each) and not os.access(each, os.R_OK | os.W_OK | os.X_OK):
-                        os.chmod(each, 0o700)
+        ahead = [path]
+        while ahead:
+            folder = ahead.pop()
+            with suppress(OSError):
+                if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+                    folder.chmod(0o700)  # A copy of a disc comes with read-only folders.
+                if len(os.fsencode(folder.relative_to(path))) > 500:  # `rmtree` cannot go to any depth.
+                    folder = folder.rename(path / secrets.token_hex(8))
+                ahead += [each for each in folder.iterdir() if stat.S_ISDIR(each.lstat().st_mode)]
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

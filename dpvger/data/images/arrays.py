@@ -1,28 +1,34 @@
 """Arrays of images: .npz in MedMNIST's layout, and IDX. Both are streamed, and neither is ever unpickled."""
 
+import io
 import math
 import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import product
+from os.path import isfile
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from dpvger.base.files import Array
 from dpvger.data import limits
 from dpvger.data.cells import Cells
 from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request, other_parts, row_from
 from dpvger.data.images import pixels
+from dpvger.data.images.pictures import is_picture
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
 from dpvger.studies.spelling import as_text
 
 KIND = "an .npz or IDX file"
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_IDX_IMAGES = re.compile(r"(.*)images[-.]idx[34].*", re.IGNORECASE)
+_IMAGES = re.compile(r"(?!\.)(.*)images(\.npy|[-.]idx[34].*)", re.IGNORECASE)
+_PARTS = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev|eval", "test": "test(ing)?|t10k|hold.?out"}
 
 
 @dataclass(repr=False)
@@ -33,119 +39,84 @@ class ArrayStream:
     file: IO[bytes]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    by_columns: bool = False
-    rest: Array | None = None
 
     def take(self, rows: int) -> Array:
-        if not self.by_columns:
-            return self._read((rows, *self.shape[1:]))
-        whole = self._read(self.shape[::-1]).T if self.rest is None else self.rest
-        self.rest = whole[rows:]
-        return whole[:rows]
-
-    def _read(self, shape: tuple[int, ...]) -> Array:
         with limits.decoding(self.path, KIND):
-            data = self.file.read(math.prod(shape) * self.dtype.itemsize)
+            data = self.file.read(math.prod(shape := (rows, *self.shape[1:])) * self.dtype.itemsize)
             return np.frombuffer(data, self.dtype).reshape(shape).astype(self.dtype.newbyteorder("="))
+
+
+def part_named(name: str) -> str:
+    """The part that a folder or array of this name holds; else empty."""
+    name = re.sub(r"[-_ ]?(set|data|images|split)$", "", name.lower())
+    return next((part for part, names in _PARTS.items() if re.fullmatch(names, name)), "")
 
 
 def holds_arrays(path: Path) -> bool:
     if path.is_dir():
-        return bool(_idx_parts(path))
-    return limits.first_bytes(path).startswith((limits.ZIP, limits.GZIP, b"\0\0\x08")) or bool(
-        _IDX_IMAGES.fullmatch(path.name) or path.suffix.lower() == ".npz"
-    )
+        return bool(parts_of(path))
+    packed = limits.first_bytes(path).startswith((limits.ZIP, limits.GZIP, b"\0\0\x08"))
+    return not is_picture(path) and bool(packed or _IMAGES.match(path.name) or path.suffix.lower() == ".npz")
 
 
-def parts_of(path: Path) -> set[str]:
-    """The splits that `path` holds; "" stands for images that belong to none."""
+def parts_of(path: Path) -> dict[str, Any]:
+    """The file, or the member of an .npz, that has each part's images; "" stands for those of no part."""
     if path.is_dir():
-        return set(_idx_parts(path))
-    if not limits.first_bytes(path).startswith(limits.ZIP):
-        return {""}
-    with limits.decoding(path, KIND), zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if re.fullmatch(r"(\w+_)?images\.npy", name)]
-    return {name.removesuffix("images.npy").removesuffix("_") for name in names}
+        files: Any = (it for it in path.glob("*[iI][dD][xX][34]*") if isfile(it) and not is_picture(it))
+    elif limits.first_bytes(path).startswith(limits.ZIP):
+        with limits.decoding(path, KIND):
+            files = zipfile.Path(path).iterdir()
+    else:
+        return {"": path}
+    found = ((_IMAGES.fullmatch(file.name), file) for file in sorted(files, key=str, reverse=True))
+    named = ((re.split("[-_.]" if path.is_dir() else "_$", it[1]), file) for it, file in found if it)
+    return {max(map(part_named, words)) or ("" if path.is_dir() else words[0]): file for words, file in named}
 
 
 @contextmanager
 def streams_of(path: Path, part: str, names: tuple[str, ...]) -> Iterator[dict[str, ArrayStream]]:
     """The images of `part`, and those of the arrays `names` that are there."""
-    parts = parts_of(path)
-    if part not in parts and "" not in parts:
-        if path.is_dir():
-            raise InputError(f"{path}: has no IDX file of {part} images. Give the images' file itself.")
+    parts, streams = parts_of(path), {}
+    if (images := parts.get(part, parts.get(""))) is None:
         raise InputError(
-            f"{path}: holds neither `{part}_images` nor `images`. Save them under either name; "
-            "or, if it is a zipped folder of images, unzip it."
+            f"{path}: holds neither `{part}_images` nor `images`. Save them under either name, or give an "
+            "IDX file of images itself; or, if it is a zipped folder of images, unzip it."
         )
-    part = part if part in parts else ""
+    files, prefix = {"images": images}, _IMAGES.sub(r"\1", images.name)
+    for name, file in product(names, sorted(images.parent.iterdir(), key=str)):
+        if re.match(r"{0}\.npy$|(?i:{0}[-.]idx1)".format(re.escape(prefix + name)), file.name):
+            files.setdefault(name, file)
     with ExitStack() as stack:
-        with limits.decoding(path, KIND):
-            if path.is_file() and limits.first_bytes(path).startswith(limits.ZIP):
-                streams = _npz(path, part and f"{part}_", names, stack)
-            else:
-                streams = _idx(_idx_parts(path)[part] if path.is_dir() else path, names, stack)
-        for name, stream in streams.items():
-            _check(name, stream, streams["images"].shape[:1])
+        for name, file in files.items():
+            with limits.decoding(source := file if isinstance(file, Path) else path, KIND):
+                opened = limits.open_unpacked(file) if source is file else file.open("rb")
+                streams[name] = _stream(source, stack.enter_context(opened), name)
+            _check(name, streams[name], streams["images"].shape[:1])
         yield streams
 
 
+def _stream(path: Path, file: IO[bytes], name: str) -> ArrayStream:
+    if (start := file.read(4)).startswith(b"\0\0"):
+        shape, by_columns = tuple(np.frombuffer(file.read(4 * start[3]), ">u4").tolist()), False
+        dtype = np.dtype(_IDX_TYPES[start[2]])
+    else:
+        old = npy.read_magic(io.BytesIO(start + file.read(4))) == (1, 0)
+        shape, by_columns, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    size = math.prod(shape) * dtype.itemsize
+    if name != "images" or by_columns or size > limits.MAX_RATIO * path.stat().st_size:
+        limits.check_size(path, size)  # Images are reduced as they stream, so their own size needs no limit.
+    if by_columns and size > 0 and not dtype.hasobject:
+        file = io.BytesIO(np.ndarray(shape, dtype, file.read(size), order="F").tobytes())
+    return ArrayStream(path, file, shape, dtype)
+
+
 def _check(name: str, stream: ArrayStream, rows: tuple[int, ...]) -> None:
-    if stream.dtype.hasobject:
-        raise InputError(
-            f"{stream.path}: `{name}` holds Python objects, and loading those could run code. "
-            "Save it as numbers or text, with .astype('uint8') or .astype(str)."
-        )
-    if stream.dtype.kind not in ("biuf" if name == "images" else "biufUSM") or not stream.shape:
-        raise InputError(f"{stream.path}: `{name}` is not an array of numbers. Save it as one.")
-    limits.check_rows(stream.path, stream.shape[0])
-    limits.check_size(stream.path, math.prod(stream.shape) * stream.dtype.itemsize)
-    if name != "images" and (stream.shape[:1] != rows or math.prod(stream.shape[1:]) != 1):
+    if stream.dtype.kind not in ("biuf" if name == "images" else "biufUSM") or min(stream.shape or [-1]) < 0:
+        fault = "holds Python objects, which could run code" if stream.dtype.hasobject else "is not numbers"
+        raise InputError(f"{stream.path}: `{name}` {fault}. Save it with .astype('uint8') or .astype(str).")
+    one_hot = name == "labels" and len(stream.shape) == 2 and stream.dtype.kind in "biuf"
+    if name != "images" and (stream.shape[:1] != rows or not (one_hot or math.prod(stream.shape[1:]) == 1)):
         raise InputError(f"{stream.path}: `{name}` does not hold one value per image. Give it shape (N,).")
-
-
-def _npz(path: Path, prefix: str, names: tuple[str, ...], stack: ExitStack) -> dict[str, ArrayStream]:
-    archive = stack.enter_context(zipfile.ZipFile(path))
-    streams = {}
-    for name in ("images", *names):
-        if (member := f"{prefix}{name}.npy") in archive.namelist():
-            limits.check_size(path, archive.getinfo(member).file_size)
-            file = stack.enter_context(archive.open(member))
-            old = np.lib.format.read_magic(file) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            shape, by_columns, dtype = read(file)
-            if min(shape, default=0) < 0:
-                raise ValueError
-            streams[name] = ArrayStream(path, file, shape, dtype, by_columns)
-    return streams
-
-
-def _idx_parts(folder: Path) -> dict[str, Path]:
-    found = {}
-    for file in sorted(folder.glob("[!.]*[iI][dD][xX][34]*"), reverse=True):
-        if (match := _IDX_IMAGES.fullmatch(file.name)) and file.is_file():
-            words = set(re.split(r"[-_.]", match[1].lower()))
-            found["train" if "train" in words else "test" if words & {"t10k", "test"} else ""] = file
-    return found
-
-
-def _idx(path: Path, names: tuple[str, ...], stack: ExitStack) -> dict[str, ArrayStream]:
-    files = {"images": path}
-    if match := _IDX_IMAGES.fullmatch(path.name):
-        for name in names:
-            sibling = re.compile(re.escape(match[1] + name) + r"[-.]idx1.*", re.IGNORECASE)
-            if found := sorted(file for file in path.parent.iterdir() if sibling.fullmatch(file.name)):
-                files[name] = found[0]
-    streams = {}
-    for name, source in files.items():
-        file = stack.enter_context(limits.open_unpacked(source))
-        first, second, kind, axes = file.read(4)
-        if first or second:
-            raise ValueError
-        shape = tuple(np.frombuffer(file.read(4 * axes), ">u4").tolist())
-        streams[name] = ArrayStream(source, file, shape, np.dtype(_IDX_TYPES[kind]))
-    return streams
 
 
 def read_arrays(path: Path, request: Request) -> Iterator[Chunk]:
@@ -164,20 +135,22 @@ def read_arrays(path: Path, request: Request) -> Iterator[Chunk]:
         yield other_parts(request, parts_of(path))
         images = streams.pop("images")
         pixels.layout(images.shape, shape, str(path))
-        depth = min(images.dtype.itemsize, 2)
-        limits.check_rows(path, images.shape[0], shape.height * shape.width * shape.channels * depth)
-        step = rows_per_chunk(images.shape)
-        for start in range(0, images.shape[0], step):
-            size = min(step, images.shape[0] - start)
-            chunk = image_chunk(images.take(size), schema, str(path), start)
-            chunk.cells = {
-                name: as_cells(stream.take(size).reshape(size)) for name, stream in streams.items()
-            }
+        limits.check_rows(path, images.shape[0], shape.height * shape.width * shape.channels)
+        for start in range(0, images.shape[0], step := rows_per_chunk(images.shape)):
+            chunk = image_chunk(images.take(min(step, images.shape[0] - start)), schema, str(path), start)
+            chunk.cells = {name: _one_each(stream.take(chunk.size)) for name, stream in streams.items()}
             if request.labelled:
                 chunk.labels, chunk.ids = chunk.cells["labels"], chunk.cells[id_name] if ids else None
             yield chunk
         with limits.decoding(path, KIND):
             images.file.read(1)  # Reaching the end verifies the checksum.
+
+
+def _one_each(rows: Array) -> Cells:
+    """A one-hot row gives the position of its 1. Any other wide row gives no label."""
+    if rows.size == len(rows):
+        return as_cells(rows.reshape(-1))
+    return [str(row.argmax()) if np.count_nonzero(row) == 1 == row.sum() else "" for row in rows]
 
 
 def rows_per_chunk(shape: tuple[int, ...]) -> int:

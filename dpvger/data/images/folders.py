@@ -1,113 +1,130 @@
-"""A folder per label of PNG, JPEG or DICOM files."""
+"""A folder per label of image files. A file's part, label, id and pixels follow from that file alone."""
 
+import csv
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pydicom.datadict import keyword_dict
 
 from dpvger.base import stopping
+from dpvger.base.disk import UNFINISHED
 from dpvger.data import limits
 from dpvger.data.cells import read_labels
 from dpvger.data.chunks import Chunk, Request, nothing_but, other_parts
 from dpvger.data.images import pixels
-from dpvger.data.images.pictures import CORRUPT, SUFFIXES, Picture, Unusable, is_picture, open_picture
+from dpvger.data.images.arrays import part_named
+from dpvger.data.images.pictures import SUFFIXES, Unusable, guarded, is_picture, open_picture
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
+from dpvger.studies.spelling import name_key
 
-FILE = "file"
-NOT_AN_IMAGE = "not a PNG, JPEG or DICOM file"
+FILE, LABELS = "file", "labels.csv"
+NOT_AN_IMAGE = "not an image file, or named as an unfinished one"
+LOOSE = "in no label's sub-folder; give each label one, or add a labels.csv with the columns file and label"
 DEEP = "lies deeper than LABEL/PATIENT/; the first sub-folder was taken as the id"
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Relative paths in order, without hidden files and what systems and editors leave behind."""
-
-    def unreadable(error: OSError) -> None:
-        raise InputError(f"{folder}: part of it cannot be read ({error.strerror}). Check its permissions.")
-
-    def wanted(name: str) -> bool:
-        return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
-
-    found: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
-        real, here = Path(parent).resolve(), Path(parent).relative_to(folder)
-        above = {real, *real.parents, *((folder / step).resolve() for step in here.parents)}
-        folders[:] = [name for name in folders if wanted(name) and (real / name).resolve() not in above]
-        found += [here / name for name in names if wanted(name) and (real / name).is_file()]
+    """Relative paths in order, without hidden files and clutter. What cannot be listed counts as a file."""
+    found, ahead = list[Path](), [(Path(), set(map(str, folder.resolve().parents)))]
+    while ahead:
+        here, above = ahead.pop()
+        try:
+            if (folder / here).is_file():
+                found.append(here)
+            elif (folder / here).is_dir() and (real := os.path.realpath(folder / here)) not in above:
+                names = (name for name in os.listdir(folder / here) if not name.startswith((".", "~$")))
+                ahead += [(here / name, above | {real}) for name in names if name.lower() not in _CLUTTER]
+        except OSError as error:
+            if not here.parts:
+                raise InputError(f"{folder}: cannot be read ({error.strerror}). Check its owner.") from None
+            found.append(here)
         limits.check_rows(folder, len(found))
     return sorted(found, key=lambda file: file.parts)
 
 
-def parts_of(folder: Path) -> dict[str, Path]:
-    """The sub-folders named train, val and test."""
-    children = sorted(folder.iterdir()) if folder.is_dir() else []
-    return {
-        it.name.lower(): it for it in children if it.name.lower() in ("train", "val", "test") and it.is_dir()
-    }
+def parts_of(folder: Path, schema: Schema) -> dict[str, list[tuple[Path, Path]]]:
+    """Each file, and its path within its part; "" stands for the files that belong to none.
 
-
-def listing(path: Path, part: str) -> tuple[Path, list[Path]]:
-    """The folder that holds the images of `part`, and its files."""
-    if not path.is_dir():
-        return path.parent, [Path(path.name)]
-    root = parts_of(path).get(part, path)
-    return root, files_under(root)
+    A folder that is named like both a part and a label is a part only for the files in a label inside it.
+    """
+    found, files = dict[str, list[tuple[Path, Path]]](), files_under(folder)
+    names = list({name for file in files for name in file.parts[:-1][:2]})
+    labels = {name for name, at in zip(names, read_labels(names, schema, True), strict=True) if at >= 0}
+    for file in files:
+        first, second, *_ = *file.parts[:-1], "", ""
+        part = part_named(first) if first not in labels or second in labels else ""
+        found.setdefault(part, []).append((folder / file, Path(*file.parts[bool(part) :] or [folder.name])))
+    return found
 
 
 def read_folder(path: Path, request: Request) -> Iterator[Chunk]:
     shape = pixels.shape_of(request.schema)
     if not path.is_dir() and (request.labelled or not is_picture(path)):
         raise InputError(
-            f"{path}: the study is of images. Give an .npz, IDX files, or a folder that has a sub-folder "
-            "of PNG, JPEG or DICOM files for each label."
+            f"{path}: the study is of images. Give an .npz, IDX files, or a folder that has a sub-folder of "
+            "PNG, JPEG, TIFF or DICOM files for each label. Of a NIfTI or other volume, export one slice."
         )
     if request.extra:
         raise InputError(f"{path}: a folder of images has no column {request.extra[0]!r}. Use an .npz.")
-    root, files = listing(path, request.part)
-    if request.labelled:
-        # A patient's first image should not depend on how the labels are spelt.
-        files.sort(key=lambda file: file.parts[1:])
-        yield other_parts(request, parts_of(path) if root != path else ())
-    else:
-        others = {file for file in files if not is_picture(root / file)}
-        yield nothing_but({NOT_AN_IMAGE: [str(root / file) for file in sorted(others)]})
-        files = [file for file in files if file not in others]
-    size = shape.height * shape.width * shape.channels
+    parts = parts_of(path, request.schema)
+    files = parts.get(request.part, [])
+    if request.part == "train" or (request.labelled and not files):
+        files = files + parts.get("", [])
+    elif not files:
+        files = [(file, file.relative_to(path) if name else it) for name in parts for file, it in parts[name]]
+    # A patient's first image should not depend on how the labels are spelt.
+    files.sort(key=lambda it: (it[1].parts[request.labelled :], it[0].parts))
+    others = {file for file, _ in files if file.name.lower().endswith(UNFINISHED) or not is_picture(file)}
+    yield other_parts(request, parts)
+    yield nothing_but({NOT_AN_IMAGE: sorted(map(str, others - {path / LABELS}))})
+    files, size = [it for it in files if it[0] not in others], shape.height * shape.width * shape.channels
     limits.check_rows(path, len(files), size)
-    for start in range(0, len(files), step := pixels.CHUNK_VALUES // size):
-        yield _chunk(root, files[start : start + step], request)
+    listed, step = _listed_labels(path / LABELS), pixels.CHUNK_VALUES // size
+    yield from (_chunk(files[at : at + step], listed, request) for at in range(0, len(files), step))
 
 
-def _chunk(root: Path, files: list[Path], request: Request) -> Chunk:
+def _listed_labels(path: Path) -> dict[str, str]:
+    """By file name. Each line is split by itself, so that a stray quote spoils no other."""
+    with limits.decoding(path, "a CSV file"):
+        lines = path.read_text("utf-8-sig", "surrogateescape").split("\n") if path.is_file() else [""]
+    head, *rows = (next(csv.reader([it[:4096]], delimiter=max(",;\t", key=lines[0].count))) for it in lines)
+    named = (dict(zip((name_key(it).removesuffix("name") for it in head), row, strict=False)) for row in rows)
+    return {row[FILE].strip(): row["label"] for row in named if FILE in row and "label" in row}
+
+
+def _chunk(files: list[tuple[Path, Path]], listed: dict[str, str], request: Request) -> Chunk:
     schema, shape = request.schema, pixels.shape_of(request.schema)
     images = np.zeros((len(files), shape.height, shape.width, shape.channels), np.uint16)
     faults, clamped, ids = np.full(len(files), "", object), np.zeros(len(files), bool), [""] * len(files)
-    for row, file in enumerate(files):
+    labels = [it.parts[0] if it.parent.name else listed.get(it.name, file.parent.name) for file, it in files]
+    unknown = request.labelled & (read_labels(labels, schema, by_name=True) < 0)
+    for row, (file, within) in enumerate(files):
         stopping.check()
         try:
-            if not is_picture(root / file):
-                raise Unusable(NOT_AN_IMAGE)
-            picture = open_picture(root / file, schema.pixel_range)
-            values, outside = pixels.conformed(picture.pixels[None], schema, picture.span)
-            images[row] = values[0] * np.uint16(257 if values.dtype == np.uint8 else 1)
-            clamped[row], ids[row] = outside[0], _id(file, picture, schema)
-        except Exception as error:  # Tags can contradict each other in any way, and spoil one image only.
-            faults[row] = str(error) if isinstance(error, Unusable) else CORRUPT
-    labels = [file.parts[0] if len(file.parts) > 1 else root.name for file in files]
+            with guarded():
+                picture = open_picture(file, schema.pixel_range)
+                if unknown[row] and not within.parent.name and within.name not in listed:
+                    raise Unusable(LOOSE)
+                values, outside = pixels.conformed(picture.pixels[None], schema, picture.span)
+                images[row] = values[0] * np.uint16(257 if values.dtype == np.uint8 else 1)
+                clamped[row], ids[row] = outside[0], _id(within, picture.tags, schema)
+        except Unusable as cause:
+            faults[row] = str(cause)
+    deep = np.array([_by_folder(schema) and len(within.parts) > 3 for _, within in files])
     return Chunk(
         len(files),
-        lambda row: str(root / files[row]),
-        {FILE: [file.as_posix() for file in files]},
+        lambda row: str(files[row][0]),
+        {FILE: [within.as_posix() for _, within in files]},
         images=images if (images % 257).any() else (images // 257).astype(np.uint8),
         labels=labels if request.labelled else None,
         ids=ids if request.labelled and schema.identifier else None,
         faults={cause: faults == cause for cause in set(faults) - {""}},
-        remarks={
-            pixels.CLAMPED: clamped,
-            DEEP: np.array([_by_folder(schema) and len(it.parts) > 3 for it in files]),
-        },
+        remarks={pixels.CLAMPED: clamped, DEEP: deep},
         labels_by_name=True,
     )
 
@@ -120,19 +137,16 @@ def id_of_file(text: str, schema: Schema) -> str:
     labelled = read_labels(file.parts[:-1], schema, by_name=True) >= 0
     if file.is_absolute() or (labelled.any() and not labelled[0]):
         raise InputError("The id is a path that starts too high. Give it from the label's folder down.")
-    return _id(file if labelled.any() else "label" / file, Picture(np.zeros(0)), schema)
+    return _id(file if labelled.any() else "label" / file, None, schema)
 
 
-def _id(file: Path, picture: Picture, schema: Schema) -> str:
+def _id(file: Path, tags: Any, schema: Schema) -> str:
     """No id holds the label's folder, or an image that is moved to another label would count twice.
 
     A patient's id falls back on the file's name only through a pattern, or each image would be a patient.
     """
-    name = schema.identifier
-    if name is None:
-        return ""
-    if _is_dicom_keyword(name):
-        return picture.tag(name)
+    if (name := schema.identifier or FILE) in keyword_dict:
+        return str((tags or {}).get(name) or "")
     below = Path(*file.parts[1:] or file.parts)
     below = below.with_suffix("") if below.suffix[1:].isalpha() else below
     if _by_folder(schema):
@@ -141,15 +155,5 @@ def _id(file: Path, picture: Picture, schema: Schema) -> str:
 
 
 def _by_folder(schema: Schema) -> bool:
-    name = schema.identifier
-    if name in (None, FILE) or _is_dicom_keyword(name or ""):
-        return False
-    return name == "folder" or bool(schema.patient)
-
-
-def _is_dicom_keyword(name: str) -> bool:
-    if not name[:1].isupper():
-        return False
-    from pydicom.datadict import tag_for_keyword
-
-    return tag_for_keyword(name) is not None
+    name = schema.identifier or FILE
+    return name != FILE and name not in keyword_dict and (name == "folder" or bool(schema.patient))

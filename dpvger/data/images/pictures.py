@@ -1,7 +1,9 @@
-"""One PNG, JPEG or DICOM file."""
+"""One image file, as a viewer shows it."""
 
 import logging
+import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,19 +12,24 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from pydicom import Dataset, dcmread, filereader, pixels, uid
 
 from dpvger.base.files import Array
-from dpvger.data import limits
+from dpvger.data.limits import MAX_IMAGE_BYTES, MAX_SIDE
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".dcm", ".dicom"}
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".dicom")
 CORRUPT = "corrupt image"
-TOO_LARGE = f"image over the limit of {limits.MAX_SIDE:,} pixels a side or {limits.MAX_IMAGE_BYTES >> 20} MiB"
-SEVERAL_FRAMES = "DICOM file with several frames; export one frame per file"
-COMPRESSED = "DICOM compression that cannot be decoded; export it uncompressed, or install pylibjpeg[all]"
+TOO_LARGE = f"image over the limit of {MAX_SIDE:,} pixels a side or {MAX_IMAGE_BYTES >> 20} MiB"
+SEVERAL_FRAMES = "DICOM or TIFF file with several frames; export one frame per file"
+NO_PIXELS = "DICOM file without an image, such as a report, or one cut short"
+NO_DECODER = "12-bit JPEG or other DICOM compression that needs a decoder; install pylibjpeg[all]"
+UNREAD = "NIfTI, NRRD, MetaImage, HEIC, JP2, PGM or SVS file; convert it, or one slice, to PNG or DICOM"
+_UNREAD = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".heic", ".jp2", ".pgm", ".svs")
+Span = tuple[float, float]
 
 
 class Unusable(Exception):
-    """Its text is one of the causes above."""
+    """Its text is a cause, and quotes nothing."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,111 +37,143 @@ class Picture:
     """`pixels` is (height, width, channels). `span` holds the values of black and white, if the file says."""
 
     pixels: Array
-    span: tuple[float, float] | None = None
+    span: Span | None = None
     tags: Any = None
-
-    def tag(self, keyword: str) -> str:
-        try:
-            with _quietly():
-                return str(self.tags.get(keyword) or "")
-        except Exception:
-            return ""
 
 
 def is_picture(path: Path) -> bool:
-    """DICOM files often have no suffix."""
+    """DICOM files often have no suffix. What cannot be opened may be one, and is counted as dropped."""
     try:
-        return path.suffix.lower() in SUFFIXES or _is_dicom(path)
+        return path.name.lower().endswith(SUFFIXES + _UNREAD) or _is_dicom(path)
     except OSError:
-        return False
+        return True
 
 
 def _is_dicom(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM" and path.name.upper() != "DICOMDIR"
+        return file.read(132)[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom")
 
 
-def open_picture(path: Path, pixel_range: tuple[float, float] | None = None) -> Picture:
-    try:
-        if path.stat().st_size > limits.MAX_IMAGE_BYTES:
+def open_picture(path: Path, pixel_range: Span | None = None) -> Picture:
+    with guarded():
+        if path.name.lower().endswith(_UNREAD):
+            raise Unusable(UNREAD)
+        if path.stat().st_size > MAX_IMAGE_BYTES:
             raise Unusable(TOO_LARGE)
-        with _quietly():
-            dicom = _is_dicom(path) or path.suffix.lower() in (".dcm", ".dicom")
-            return _dicom(path, pixel_range) if dicom else _png_or_jpeg(path)
-    except Unusable:
-        raise
-    except Image.DecompressionBombError:
-        raise Unusable(TOO_LARGE) from None
-    except Exception:
-        raise Unusable(CORRUPT) from None
+        return _dicom(path, pixel_range) if _is_dicom(path) else Picture(np.atleast_3d(_decoded(path)))
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """pydicom's warnings and log lines quote the tags that it finds invalid."""
+def guarded() -> Iterator[None]:
+    """Any failure becomes Unusable. Libraries' errors, warnings and log lines may quote a file's tags."""
     before = logging.root.manager.disable
     logging.disable()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except Exception as error:
+        causes = {Image.DecompressionBombError: TOO_LARGE, PermissionError: "no permission to read it"}
+        raise Unusable(error if isinstance(error, Unusable) else causes.get(type(error), CORRUPT)) from None
     finally:
         logging.disable(before)
 
 
-def _png_or_jpeg(path: Path) -> Picture:
-    with Image.open(path, formats=("PNG", "JPEG")) as file:
-        if max(file.size) > limits.MAX_SIDE:
+def _decoded(path: Path, unpacking: str = "") -> Array:
+    """Pillow keeps one byte of 16-bit colour. Unpacked in the opposite order, it gives the other."""
+    file: Any
+    with Image.open(path, formats=("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF")) as file:
+        if max(file.size) > MAX_SIDE:
             raise Unusable(TOO_LARGE)
+        if file.format == "TIFF" and file.is_animated:
+            raise Unusable(SEVERAL_FRAMES)
+        wide = re.search(r"(LA|RGB[AX]?);16([BLN])", str([tile.args for tile in file.tile[:1]]))
+        for at, tile in enumerate(file.tile if unpacking else ()):
+            arguments = unpacking if file.format == "PNG" else (unpacking, *tile.args[1:])
+            file.tile[at] = tile._replace(args=arguments)
         image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):
-        return Picture(np.atleast_3d(np.asarray(image).astype(np.uint16)))
-    return Picture(np.atleast_3d(np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))))
+    if image.mode.startswith("I;16"):  # Nor does it invert a 16-bit TIFF whose zero is white.
+        return np.asarray(image, np.uint16) ^ np.uint16(65535 * (getattr(file, "tag_v2", {}).get(262) == 0))
+    mode = image.mode if image.mode in ("I", "F") else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    values = np.asarray(image.convert(mode))
+    if not wide or unpacking:
+        return values
+    low = _decoded(path, "RGBA" if wide[1] == "LA" else f"{wide[1]};16{'L' if wide[2] == 'B' else 'B'}")
+    return values * np.uint16(256) + (low[..., 1:2] if wide[1] == "LA" else low)
 
 
-def _tags(path: Path) -> Any:
-    import pydicom
-    from pydicom import pixels, uid
-
-    # A deflated file states no unpacked size, and pydicom would inflate all of it.
-    if uid.DeflatedExplicitVRLittleEndian.encode() in path.read_bytes():
-        raise Unusable(COMPRESSED)
-    tags = pydicom.dcmread(path, force=True)
-    tags.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
-    if not pixels.get_decoder(tags.file_meta.TransferSyntaxUID).is_available:
-        raise Unusable(COMPRESSED)
-    for name, neutral in (("RescaleSlope", 1), ("RescaleIntercept", 0)):
-        if tags.get(name) is None:
-            setattr(tags, name, neutral)
-    return tags
-
-
-def _dicom(path: Path, pixel_range: tuple[float, float] | None) -> Picture:
-    from pydicom import pixels
-
+def _dicom(path: Path, pixel_range: Span | None) -> Picture:
     tags = _tags(path)
-    if max(tags.Rows, tags.Columns) > limits.MAX_SIDE:
+    if not any(f"{kind}PixelData" in tags for kind in ("", "Float", "DoubleFloat")):
+        raise Unusable(NO_PIXELS)
+    if max(tags.Rows, tags.Columns) > MAX_SIDE:
         raise Unusable(TOO_LARGE)
     if int(tags.get("NumberOfFrames") or 1) > 1:
         raise Unusable(SEVERAL_FRAMES)
+    syntax, bits = tags.file_meta.TransferSyntaxUID, tags.get("BitsStored") or tags.BitsAllocated
+    unable = {"pillow"} if syntax == uid.JPEGExtended12Bit and bits > 8 else set()
+    if syntax.is_compressed and not set(pixels.get_decoder(syntax).available_plugins) - unable:
+        raise Unusable(NO_DECODER)
     stored = pixels.pixel_array(tags, index=0)
     if tags.PhotometricInterpretation == "PALETTE COLOR":
+        for colour in () if syntax.is_little_endian else ("Red", "Green", "Blue"):
+            if (name := f"{colour}PaletteColorLookupTableData") in tags:  # pydicom would not swap these.
+                tags[name].value = np.frombuffer(tags[name].value, ">u2").astype("<u2").tobytes()
         colours = pixels.apply_color_lut(stored, tags)
-        return Picture(colours, (0, np.iinfo(colours.dtype).max), tags)
-    low = -(1 << tags.BitsStored - 1) if tags.PixelRepresentation else 0
-    ends = np.array([low, low + (1 << tags.BitsStored) - 1])
-    if stored.ndim == 3:
-        return Picture(stored, (ends[0], ends[1]), tags)
-    span = (pixel_range if tags.BitsStored > 8 else None) or _window(tags)
-    black, white = span or sorted(pixels.apply_modality_lut(ends, tags))
-    # A window is meant to cut off what lies outside it, so that is not counted as clamping.
-    values = pixels.apply_modality_lut(stored, tags)
-    values = values.clip(black, white) if span else values
-    inverted = tags.PhotometricInterpretation == "MONOCHROME1"
-    return Picture(np.atleast_3d(values), (white, black) if inverted else (black, white), tags)
+        padded = tags.RedPaletteColorLookupTableDescriptor[2] == 8 and colours.max() < 256
+        return Picture(colours, (0, 255 if padded else np.iinfo(colours.dtype).max), tags)
+    low = -(1 << bits - 1) if stored.dtype.kind == "i" else 0
+    ends = (low, 1 if stored.dtype.kind == "f" else low + (1 << bits) - 1)
+    span = pixel_range if bits > 8 else None
+    return Picture(stored, span or ends, tags) if stored.ndim == 3 else _grey(stored, ends, span, tags)
 
 
-def _window(tags: Any) -> tuple[float, float] | None:
-    if tags.get("WindowCenter") is None or tags.get("WindowWidth") is None:
+def _tags(path: Path) -> Any:
+    with path.open("rb") as file:
+        filereader.read_preamble(file, force=True)
+        meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+        # A deflated file states no unpacked size, and pydicom would inflate all of it.
+        packed = file.read() if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian else b""
+        if len(zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, MAX_IMAGE_BYTES)) == MAX_IMAGE_BYTES:
+            raise Unusable(TOO_LARGE)
+    tags = dcmread(path, force=True)
+    tags.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
+    for groups in (tags.get(f"{kind}FunctionalGroupsSequence") for kind in ("Shared", "PerFrame")):
+        for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence") if groups else ():
+            tags.update((groups[0].get(name) or [{}])[0])
+    tags.RescaleSlope = tags.get("RescaleSlope") or 1
+    tags.RescaleIntercept = tags.get("RescaleIntercept") or 0
+    return tags
+
+
+def _grey(stored: Array, ends: Span, span: Span | None, tags: Any) -> Picture:
+    """A range or a window is meant to cut off what lies outside it, so that is not counted as clamping."""
+    values = pixels.apply_modality_lut(stored.astype(np.int32) if stored.itemsize < 4 else stored, tags)
+    if span:
+        values = values.clip(*map(float, span))
+    elif (shown := _of_interest(values, tags)) is not None:
+        values, span = shown, (0, 1)
+    black, white = span or sorted(map(float, pixels.apply_modality_lut(np.array(ends), tags)))
+    if tags.get("PresentationLUTSequence"):
+        # pydicom takes the array's own extremes for black and white, so it is given the true ones.
+        values = pixels.apply_presentation_lut(np.append(values.clip(black, white), [black, white]), tags)
+        values, black, white = values[:-2], 0, 2 ** tags.PresentationLUTSequence[0].LUTDescriptor[2] - 1
+    elif tags.PhotometricInterpretation == "MONOCHROME1" or tags.get("PresentationLUTShape") == "INVERSE":
+        black, white = white, black
+    return Picture(values.reshape(*stored.shape, 1), (black, white), tags)
+
+
+def _of_interest(values: Array, tags: Any) -> Array | None:
+    """From 0 to 1, through the file's first VOI table, or else its first window."""
+    if tags.get("VOILUTSequence") and (table := tags.VOILUTSequence[0]).get("LUTData"):
+        size, first, bits = table.LUTDescriptor
+        table.LUTDescriptor[2] = 16  # pydicom indexes a table in the type of its entries, which can overflow.
+        within = values.astype(float).round().clip(first, first + (size or 1 << 16) - 1).astype(np.int32)
+        return np.asarray(pixels.apply_voi_lut(within, tags) / (2**bits - 1))
+    centre, width = (np.ravel(tags.get(name))[0] for name in ("WindowCenter", "WindowWidth"))
+    function = tags.get("VOILUTFunction") or "LINEAR"
+    if centre is None or width is None or width <= (1 if function == "LINEAR" else 0):
         return None
-    centre, width = (float(np.ravel(tags.get(name))[0]) for name in ("WindowCenter", "WindowWidth"))
-    return (centre - width / 2, centre + width / 2 - 1) if width > 1 else None
+    window = Dataset()  # pydicom's windows span the stored range, which for one bit is 0 to 1.
+    window.PhotometricInterpretation, window.BitsStored, window.PixelRepresentation = "MONOCHROME2", 1, 0
+    window.WindowCenter, window.WindowWidth, window.VOILUTFunction = float(centre), float(width), function
+    return pixels.apply_voi_lut(values, window)

@@ -1,8 +1,7 @@
 """Brings images of any size, depth and colour to the study's. Each image is treated by itself."""
 
-from functools import lru_cache
-
 import numpy as np
+from PIL import Image
 
 from dpvger.base.files import Array
 from dpvger.data import limits
@@ -50,42 +49,27 @@ def conformed(images: Array, schema: Schema, span: tuple[float, float] | None = 
     shape = shape_of(schema)
     images = images[..., : 3 if images.shape[3] >= 3 else 1]
     depth = np.uint8 if images.dtype.itemsize == 1 else np.uint16
-    if images.dtype != np.uint8:
-        span = span or schema.pixel_range
+    span = span or (None if images.dtype == np.uint8 else schema.pixel_range)
     if images.shape[1:] == (shape.height, shape.width, shape.channels) and images.dtype == depth and not span:
         return images, np.zeros(len(images), bool)
-    scaled = _scaled(images, span)
+    black, white = span or (0, _white(images))
+    with np.errstate(all="ignore"):
+        scaled = (images.astype(np.float32) - np.float32(black)) / np.asarray(white - black, np.float32)
     clamped = np.asarray(~((scaled >= 0) & (scaled <= 1)).all((1, 2, 3)))
     scaled = np.nan_to_num(scaled, copy=False).clip(0, 1, out=scaled)
     if scaled.shape[3] > shape.channels:
         scaled = (scaled * _LUMA).sum(3, keepdims=True)
     planes = np.ascontiguousarray(scaled.transpose(0, 3, 1, 2))
     if planes.shape[2:] != (shape.height, shape.width):
-        planes = _weights(planes.shape[2], shape.height) @ planes @ _weights(planes.shape[3], shape.width).T
+        size, each = (shape.width, shape.height), map(Image.fromarray, planes.reshape(-1, *planes.shape[2:]))
+        small = np.array([plane.resize(size, Image.Resampling.BILINEAR) for plane in each])
+        planes = small.reshape(len(planes), -1, shape.height, shape.width)
     levels = (planes.clip(0, 1) * np.iinfo(depth).max).round().astype(depth).transpose(0, 2, 3, 1)
     return np.repeat(levels, shape.channels // levels.shape[3], axis=3), clamped
 
 
-def _scaled(images: Array, span: tuple[float, float] | None) -> Array:
-    with np.errstate(all="ignore"):
-        values = images.astype(np.float32)
-        if span:
-            return (values - np.float32(span[0])) / np.float32(span[1] - span[0])
-    if images.dtype.kind == "b":
-        return values
-    if images.dtype.kind == "u" and images.dtype.itemsize <= 2:
-        return values / np.iinfo(images.dtype).max
-    # The type does not say where white is, so each image's own brightest pixel picks among the usual scales.
-    top = values.max((1, 2, 3), keepdims=True, initial=0, where=np.isfinite(values))
-    white = np.select([(top < 2) & (images.dtype.kind == "f"), top < 512], [1, 255], 65535)
-    return values / white.astype(np.float32)
-
-
-@lru_cache(maxsize=16)
-def _weights(given: int, wanted: int) -> Array:
-    """Linear interpolation, widened when shrinking so that every pixel counts."""
-    centres = (np.arange(wanted, dtype=np.float32) + 0.5) * given / wanted
-    distances = abs(np.arange(given, dtype=np.float32) + 0.5 - centres[:, None]) / max(1, given / wanted)
-    weights: Array = (1 - distances).clip(min=0)
-    weights /= weights.sum(1, keepdims=True)
-    return weights
+def _white(images: Array) -> Array | int:
+    """Where the type does not say, white is 255, but for an image of fractions."""
+    if images.dtype.kind == "f":
+        return np.where(((images >= 2) & np.isfinite(images)).any((1, 2, 3), keepdims=True), 255, 1)
+    return {"b1": 1, "u2": 65535}.get(images.dtype.str[1:], 255)

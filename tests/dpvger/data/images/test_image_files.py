@@ -10,8 +10,11 @@ from PIL import Image
 from pydicom import uid
 
 from dpvger import InputError
+from dpvger.data import limits
+from dpvger.data.images.folders import LOOSE, NOT_AN_IMAGE
 from dpvger.data.reading import as_records, read_records, read_unlabelled
 from dpvger.studies.schema import Schema
+from tests.support.scans import save
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (4, 8, 6), dtype=np.uint8)
 LABELS = np.array([0, 1, 1, 0], np.uint8)
@@ -25,18 +28,6 @@ def schema(channels=1, **changes):
 def assert_pictures(records, expected=PICTURES, within=0.01):
     levels = records.values / np.iinfo(records.values.dtype).max * 255
     np.testing.assert_allclose(levels[..., 0], expected, atol=within)
-
-
-def save(path, picture, **tags):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix in (".png", ".jpg"):
-        Image.fromarray(picture).save(path, quality=100)
-        return
-    file = pydicom.Dataset()
-    file.set_pixel_data(picture, "RGB" if picture.shape[-1] == 3 else "MONOCHROME2", picture.itemsize * 8)
-    file.SOPClassUID = uid.SecondaryCaptureImageStorage
-    file.update(tags)
-    file.save_as(path, enforce_file_format=True)
 
 
 def save_idx(path, array):
@@ -160,7 +151,7 @@ def test_a_folder_of_mixed_formats(tmp_path):
     assert not reading.tally
 
 
-def test_dicom_with_empty_tags_or_no_preamble_but_never_deflated(tmp_path):
+def test_dicom_with_empty_tags_or_no_preamble_or_deflated(tmp_path):
     save(tmp_path / "a.dcm", PICTURES[0], RescaleSlope=None, RescaleIntercept=None)
     (tmp_path / "b.dcm").write_bytes((tmp_path / "a.dcm").read_bytes()[132:])
     file = pydicom.dcmread(tmp_path / "a.dcm")
@@ -168,8 +159,8 @@ def test_dicom_with_empty_tags_or_no_preamble_but_never_deflated(tmp_path):
     file.save_as(tmp_path / "c.dcm")
     (tmp_path / "d.tif").write_text("")
     reading = read_unlabelled(tmp_path, schema())
-    assert_pictures(reading.records.take(reading.rows), PICTURES[[0, 0]])
-    assert sorted(reading.places.values()) == [[str(tmp_path / "c.dcm")], [str(tmp_path / "d.tif")]]
+    assert_pictures(reading.records.take(reading.rows), PICTURES[[0, 0, 0]])
+    assert reading.places == {"dropped: corrupt image": [str(tmp_path / "d.tif")]}
 
 
 def test_an_image_whose_tags_contradict_each_other_spoils_no_other(tmp_path):
@@ -234,6 +225,62 @@ def test_bad_images_are_dropped_alone_and_named_outside_the_tally(tmp_path):
     save(tmp_path / "SECRET/a.png", PICTURES[0])
     reading = read_records(tmp_path, schema())
     assert_pictures(reading.records, PICTURES[:1])
-    assert reading.dropped == len(reading.tally) == 5
+    assert (reading.dropped, len(reading.tally)) == (4, 5)
     assert reading.places["dropped: corrupt image"] == [str(tmp_path / "ill/SECRET.png")]
     assert "SECRET" not in repr(reading)
+
+
+@pytest.mark.parametrize("kind", [np.int16, np.int32, np.uint32, np.float32])
+def test_a_value_has_one_grey_level_whatever_the_brightest_pixel(kind):
+    images = np.full((2, 8, 6), 200, kind)
+    images[:, 0, 0] = 500, 520
+    reading = as_records(schema(), images)
+    assert (reading.records.values[:, 1, 1, 0] // 257).tolist() == [200, 200]
+    assert "data.pixel_range" in next(iter(reading.tally))
+
+
+def test_one_hot_labels_are_read_row_by_row(tmp_path):
+    np.savez(tmp_path / "a.npz", images=PICTURES, labels=[[1, 0], [0, 1], [1, 1], [0.5, 0.5]])
+    reading = read_records(tmp_path / "a.npz", schema())
+    assert (reading.records.labels.tolist(), reading.tally) == ([0, 1], {"dropped: no label": 2})
+
+
+@pytest.mark.parametrize(
+    ("train", "other", "part"),
+    [("train", "valid", "val"), ("Training", "validation", "val"), ("train_set", "Testing", "test")],
+)
+def test_other_names_of_parts(tmp_path, train, other, part):
+    save(tmp_path / "a" / train / "ill/a.png", PICTURES[0])
+    save(tmp_path / "a" / other / "ill/b.png", PICTURES[1])
+    arrays = {f"{train}_images": PICTURES[:1], f"{train}_labels": [1], f"{other}_images": PICTURES}
+    np.savez(tmp_path / "a.npz", **arrays, train_aug_images=PICTURES)
+    for source in ("a", "a.npz"):
+        reading = read_records(tmp_path / source, schema())
+        assert_pictures(reading.records, PICTURES[:1])
+        assert reading.tally == {f"skipped: a {part} part, which is never learned from": 1}
+
+
+def test_a_label_may_be_named_like_a_part(tmp_path):
+    for at, name in enumerate(["bus/a.png", "train/b.png", "train/p1/c.png", "train/bus/d.png"]):
+        save(tmp_path / name, PICTURES[at])
+    records = read_records(tmp_path, schema(labels=["bus", "train"], id="file")).records
+    assert (records.ids.tolist(), records.labels.tolist()) == (["a", "b", "d", "p1/c"], [0, 1, 0, 1])
+
+
+def test_loose_images_take_their_labels_from_a_list_whose_lines_stand_alone(tmp_path):
+    for at, name in enumerate("abcd"):
+        save(tmp_path / f"{name}.png", PICTURES[at])
+    (tmp_path / "labels.csv").write_text(
+        '\ufeffLabel;File name\r\nnormal;a.png\r\n"ill;b.png\r\nill;c.png\r\n'
+    )
+    (tmp_path / "README.txt").write_text("About")
+    reading = read_records(tmp_path, schema())
+    assert_pictures(reading.records, PICTURES[[0, 2]])
+    assert reading.records.labels.tolist() == [0, 1]
+    assert reading.tally == {f"dropped: {LOOSE}": 2, f"skipped: {NOT_AN_IMAGE}": 1}
+
+
+def test_streamed_images_may_exceed_the_size_limit_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.setitem(limits.SIZES, "binary", (100, 100))
+    np.savez(tmp_path / "a.npz", images=PICTURES, labels=LABELS)
+    assert_pictures(read_records(tmp_path / "a.npz", schema()).records)
