@@ -76,35 +76,36 @@ def labels_hint(causes: Iterable[str]) -> list[str]:
 def has_test_part(path: Path, schema: Schema) -> bool:
     if schema.image is None:
         return False
-    parts = arrays.parts_of(path) if arrays.holds_arrays(path) else set(folders.parts_of(path))
-    return "test" in parts and bool(parts & {"train", ""})
+    parts = arrays.parts_of(path) if arrays.holds_arrays(path) else folders.parts_of(path, schema)
+    return "test" in parts and ("train" in parts or "" in parts)
 
 
 def study_of(name: str, data: Data, encoder: EncoderSettings, settings: Path, first: Path) -> Study:
     """Without `data.image`, the shape that all images in `first` share is taken to be public."""
     schema = {key: getattr(data, key) for key in Schema.model_fields}
     if encoder.reads == "images" and not data.columns and data.image is None:
-        schema["image"] = _common_shape(first, settings)
+        schema["image"] = _common_shape(first, data, settings)
     encoder = encoder.located(settings.parent)
     return validated(Study, {"name": name, "data": schema, "encoder": encoder}, str(settings))
 
 
-def _common_shape(path: Path, settings: Path) -> dict[str, int]:
+def _common_shape(path: Path, data: Data, settings: Path) -> dict[str, int]:
     shapes: set[tuple[int, ...]] = set()
     if arrays.holds_arrays(path):
         part = "train" if "train" in (parts := arrays.parts_of(path)) else min(parts, default="train")
         with arrays.streams_of(path, part, ()) as streams:
             shapes.add(pixels.layout(streams["images"].shape, None, str(path))[:3])
     else:
-        root, files = folders.listing(path, "train")
-        for file in (root / file for file in files if len(shapes) < 2 and is_picture(root / file)):
+        found = folders.parts_of(path, data)
+        files = [*found.get("train", ()), *found.get("", ())] or found.get("test", [])
+        for file in (file for file, _ in files if len(shapes) < 2 and is_picture(file)):
             try:
                 shapes.add(open_picture(file).pixels.shape)
             except Unusable:
                 continue
     if not shapes:
         raise InputError(
-            f"{path}: holds no PNG, JPEG or DICOM image that can be read. Check the path; for a table, set "
+            f"{path}: holds no image that can be read. Check the path; for a table, set "
             f"`encoder: table` and `data.columns` in {settings}."
         )
     height, width, channels = min(shapes)

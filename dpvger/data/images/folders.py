@@ -30,13 +30,13 @@ _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
 
 def files_under(folder: Path) -> list[Path]:
     """Relative paths in order, without hidden files and clutter. What cannot be listed counts as a file."""
-    found, ahead = list[Path](), [(Path(), set(map(str, folder.resolve().parents)))]
+    found, ahead = list[Path](), [(Path(), {it.stat()[1:3] for it in folder.resolve().parents})]
     while ahead:
-        here, above = ahead.pop()
+        here, above = ahead.pop()  # The inodes and devices of the folders above it: a link may lead back.
         try:
             if (folder / here).is_file():
                 found.append(here)
-            elif (folder / here).is_dir() and (real := os.path.realpath(folder / here)) not in above:
+            elif (folder / here).is_dir() and (real := (folder / here).stat()[1:3]) not in above:
                 names = (name for name in os.listdir(folder / here) if not name.startswith((".", "~$")))
                 ahead += [(here / name, above | {real}) for name in names if name.lower() not in _CLUTTER]
         except OSError as error:

@@ -98,7 +98,7 @@ def _decoded(path: Path, unpacking: str = "") -> Array:
     if not wide or unpacking:
         return values
     low = _decoded(path, "RGBA" if wide[1] == "LA" else f"{wide[1]};16{'L' if wide[2] == 'B' else 'B'}")
-    return values * np.uint16(256) + (low[..., 1:2] if wide[1] == "LA" else low)
+    return np.asarray(values * np.uint16(256) + (low[..., 1:2] if wide[1] == "LA" else low))
 
 
 def _dicom(path: Path, pixel_range: Span | None) -> Picture:
@@ -176,4 +176,4 @@ def _of_interest(values: Array, tags: Any) -> Array | None:
     window = Dataset()  # pydicom's windows span the stored range, which for one bit is 0 to 1.
     window.PhotometricInterpretation, window.BitsStored, window.PixelRepresentation = "MONOCHROME2", 1, 0
     window.WindowCenter, window.WindowWidth, window.VOILUTFunction = float(centre), float(width), function
-    return pixels.apply_voi_lut(values, window)
+    return np.asarray(pixels.apply_voi_lut(values, window))

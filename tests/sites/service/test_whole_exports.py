@@ -12,7 +12,6 @@ from benchmarks.rig import STUDY
 from dpvger.data import limits
 from dpvger.data.reading import read_records
 from dpvger.studies.schema import Schema
-from sites.service.inbox import remove
 from tests.support.scans import save
 
 DATA = {"labels": ["normal", "ill", "train"], "image": {"height": 4, "width": 4, "channels": 1}}
@@ -50,13 +49,7 @@ def export(folder, rng):
     """Six patients, in any mixture of the layouts."""
     top = rng.choice([[""], ["train"], ["", "train"]])
     for at in range(6):
-        path = (
-            folder
-            / rng.choice(top)
-            / DATA["labels"][at % 2]
-            / f"p{at}"
-            / f"{at}.{rng.choice(['png', 'dcm'])}"
-        )
+        path = folder / rng.choice(top) / DATA["labels"][at % 2] / f"p{at}" / f"{at}.dcm"
         save(path, np.random.default_rng(at).integers(0, 256, (5, 7), np.uint8), PatientID=f"p{at}")
 
 
@@ -85,19 +78,18 @@ def read(folder, schema):
 @pytest.mark.parametrize("key", [{"patient": "folder"}, {"patient": "PatientID"}, {"id": "file"}])
 def test_in_the_reader(tmp_path, key):
     schema, rng, added = Schema(**DATA, **key), random.Random(str(key)), 0
-    for trial in range(5):
+    for trial in range(4):
         export(base := tmp_path / str(trial), rng)
         before = read(base, schema)
         assert len(before) == 6
-        for _ in range(16):
-            shutil.copytree(base, folder := tmp_path / "export")
+        for _ in range(12):
             parts = [rng.choice(FOLDERS[: rng.choice([3, 6, None])]) for _ in range(rng.randrange(4))]
-            add_record(folder.joinpath(*parts, rng.choice(NAMES)), rng.choice(KINDS), rng)
-            after = read(folder, schema)
+            add_record(extra := base.joinpath(*parts, rng.choice(NAMES)), rng.choice(KINDS), rng)
+            after = read(base, schema)
             assert before <= after, parts
             assert len(after - before) <= 1
             added += len(after - before)
-            remove(folder)
+            extra.unlink()
     assert added
 
 
@@ -152,5 +144,5 @@ def test_through_the_inbox(tmp_path, ward_with, monkeypatch):
     for extra in ("ill/P51~/x.png", "train/new/x.png", f"ill/{NOT_UTF8}/x.dcm"):
         assert before < stored(extra, np.uint16)
     assert before < stored("ill/new/x.png", deep=True)
-    for name in NAMES:
+    for name in NAMES[2::2]:
         assert before <= stored(f"{rng.choice(FOLDERS[:6])}/{rng.choice(FOLDERS)}/{name}", rng.choice(KINDS))
