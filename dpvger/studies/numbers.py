@@ -15,11 +15,12 @@ UNIT = "a unit or flag beside the number, left out; check that the unit is the s
 PERCENT = "a percent sign or percent format: 55% is read as 55, or as 0.55 where max is at most 1"
 
 _SIMPLE = re.compile(r"-?\d+(\.(\d\d?|\d{4,}))?", re.ASCII).fullmatch
+_NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-").fullmatch  # As accounts have them.
 # Digits after the number make a range, a ratio or a date of it, unless they are part of a unit.
 _RESULT = re.compile(
     r"(?P<limit>[<>]=?|=[<>]|&[lg]t;=?|(?:less|greater|more) than|below|above|under|over)? ?"
     r"(?P<flag>[hl]{1,2} |[*!~=$€£↑↓] ?)?"
-    r"(?P<number>[+-]?[.,]?\d(?:[.,'\u2019]?\d| \d{3})*+(?:e[+-]?\d+)?+)(?P<plus>\+(?![^ ]))? ?+"
+    r"(?P<number>[+-]?[.,]?\d(?:[.,']?\d| \d{3})*+(?:e[+-]?\d+)?+)(?P<plus>\+(?![^ ]))? ?+"
     r"(?!k$|e$|\.\.)(?P<unit>(?:10[\^*e]\d+|[x\u00d7] ?10[\^*e]?\d+|/1[.,]73|/(?:24|100) ?(?=[hmgw])"
     r"|(?<=m)\^?[23]|h2o|[^\W\d]|[ %‰°/*!()\[\]↑↓.])*+)"
 ).fullmatch
@@ -29,12 +30,16 @@ Meaning = tuple[float, tuple[str, ...]]
 
 
 class NumberReader:
-    """`decimal` is the mark that the study sets, which is `certain`, or else the one that suits the file."""
+    """`decimal` is the mark that the study sets, which is `certain`, or else the one that suits the file.
+
+    It is empty for a workbook, where nothing says how text writes a number: a point is only likelier.
+    """
 
     def __init__(self, column: Column, missing: Iterable[str], decimal: str, certain: bool) -> None:
         assert column.min is not None
         assert column.max is not None
-        self._low, self._high, self._decimal, self._certain = column.min, column.max, decimal, certain
+        self._low, self._high, self._certain = column.min, column.max, certain
+        self._decimal, self._known = decimal or ".", bool(decimal)
         codes = {**dict.fromkeys(("", *missing, *column.missing), math.nan), **column.codes}
         self._lookup, self._meanings = Lookup([code] for code in codes), list(codes.values())
         self.numeric_codes = {
@@ -48,7 +53,10 @@ class NumberReader:
             return meaning
         if (found := self._lookup.find(text)) is not None:
             return _coded(self._meanings[found])
-        result = _RESULT(tidy(text).casefold().translate(SIGNS)) if len(text) < 200 else None
+        text = tidy(text).casefold().translate(SIGNS)
+        if self._low < 0 and (negative := _NEGATIVE(text)):
+            return self._plain(f"-{negative[1] or negative[2]}") or (math.nan, (NOT_A_NUMBER,))
+        result = _RESULT(text)
         beyond = bool(result and (result["limit"] or result["plus"]))
         if not result or not (meaning := self._plain(result["number"], coded=not beyond)):
             return math.nan, (NOT_A_NUMBER,)
@@ -67,7 +75,7 @@ class NumberReader:
             return (readings[0], ()) if readings else None
         usual, other = readings if usual_mark else readings[::-1]
         low, high = self._low, self._high
-        if not low <= other <= high or (usual_mark and low <= usual <= high):
+        if not low <= other <= high or (usual_mark and self._known and low <= usual <= high):
             # A missing code such as 9.999 for 9999 is out of bounds on purpose.
             if coded and other in self.numeric_codes and not low <= usual <= high:
                 return _coded(self.numeric_codes[other])

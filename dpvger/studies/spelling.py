@@ -15,7 +15,10 @@ OR_WINDOWS = "dpvger-or-cp1252"
 """An error handler: bytes that are not UTF-8 read as Windows-1252, so no row sets the encoding of another."""
 
 MAX_ID_LENGTH = 64
-SIGNS = str.maketrans({"≤": "<=", "⩽": "<=", "≦": "<=", "≥": ">=", "⩾": ">=", "≧": ">=", "\u2013": "-"})
+SIGNS = str.maketrans(
+    {**dict.fromkeys("≤⩽≦", "<="), **dict.fromkeys("≥⩾≧", ">=")}
+    | dict(zip("\u2010\u2013\u2014\u2018\u2019\u201c\u201d", "---''\"\"", strict=True))
+)
 
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|[.,]\d{1,40})(e[+-]?\d\d?)?", re.ASCII)
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([,. '\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?", re.ASCII)
@@ -128,8 +131,9 @@ def _ungrouped(text: str) -> str | None:
 
 
 def _signs_key(text: str) -> str:
-    """Equal for `>=90` and `≥ 90`, and for `70-79` and `70 - 79`."""
-    return re.sub(r" ?([<>=+/%-]) ?", r"\1", tidy(text).casefold().translate(SIGNS))
+    """Equal for `>=90` and `≥ 90`, for `70-79` and `70 - 79`, and for `home` and `home.`."""
+    text = re.sub(r"(?<=\w)\.$", "", tidy(text).casefold().translate(SIGNS))
+    return re.sub(r" ?([<>=+/%-]) ?", r"\1", text)
 
 
 class Lookup:

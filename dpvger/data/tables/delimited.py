@@ -62,14 +62,18 @@ def _layout(head: list[Line], request: Request) -> tuple[str, TableHeader]:
     ]
     # The earlier line wins, as a record's note may list the columns with another delimiter.
     delimiter, header = max(options, key=lambda option: (option[1].score(request), -option[1].line))
-    if names is None or header.score(request) == len(request.columns):
+    if names is None:
         return delimiter, header
 
-    def fitting_rows(mark: str) -> int:
-        return sum(len(cells or ()) >= max(2, len(names) - 1) for _, cells in split_rows(head, mark))
+    def fitting(mark: str) -> list[int]:
+        return [line for line, cells in split_rows(head, mark) if len(cells or ()) >= max(2, len(names) - 1)]
 
     # Decimal commas can make a comma fit by chance, so it loses ties.
-    return pinned or max(reversed(DELIMITERS), key=fitting_rows), TableHeader(0, names)
+    mark = pinned or max(reversed(DELIMITERS), key=lambda mark: len(fitting(mark)))
+    in_a_record = mark != delimiter and any(line <= header.line for line in fitting(mark))
+    if header.score(request) == len(request.columns) and not in_a_record:
+        return delimiter, header
+    return mark, TableHeader(0, names)
 
 
 def lines_of(path: Path, encoding: str | None) -> Generator[Line, None, None]:

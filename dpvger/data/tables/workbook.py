@@ -49,7 +49,9 @@ def read_workbook(path: Path, request: Request) -> Iterator[Chunk]:
         if schema.header and not whole:
             sheet, header = found[0][0], TableHeader(0, schema.header)
         rows = _records(path, sheet, header, request)
-        yield from chunks_below(header, rows, str(path), request, ragged=True)
+        for chunk in chunks_below(header, rows, str(path), request, ragged=True):
+            chunk.usual_decimal = ""
+            yield chunk
 
 
 def sheet_rows(path: Path, sheet: Sheet) -> Iterator[Row]:
