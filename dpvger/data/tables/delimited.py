@@ -69,7 +69,8 @@ def _layout(head: list[Line], request: Request) -> tuple[str, TableHeader]:
         return [line for line, cells in split_rows(head, mark) if len(cells or ()) >= max(2, len(names) - 1)]
 
     # Decimal commas can make a comma fit by chance, so it loses ties.
-    mark = pinned or max(reversed(DELIMITERS), key=lambda mark: len(fitting(mark)))
+    marks: list[str] = [pinned] if pinned else list(reversed(DELIMITERS))
+    mark = max(marks, key=lambda mark: len(fitting(mark)))
     in_a_record = mark != delimiter and any(line <= header.line for line in fitting(mark))
     if header.score(request) == len(request.columns) and not in_a_record:
         return delimiter, header
