@@ -49,3 +49,19 @@ def ward_with(tmp_path, worker):
 @pytest.fixture
 def ward(ward_with):
     return ward_with()
+
+
+@pytest.fixture(scope="session")
+def _installed_examples(tmp_path_factory):
+    from tests.support.plugins import install
+
+    return install(tmp_path_factory.mktemp("examples"))
+
+
+@pytest.fixture
+def examples(_installed_examples):
+    """The encoder `thumbnail` and the generator `spheres`: installed, but not yet allowed."""
+    from tests.support.plugins import on_path
+
+    with on_path(_installed_examples) as folder:
+        yield folder

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from dpvger.base.console import show, show_table, working
 from dpvger.base.devices import CPU
+from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
 from dpvger.data import cells
 from dpvger.data.notes import notes_on, rows_in_words
@@ -34,6 +35,7 @@ _COUNTED = {
 class _Described(BaseModel):
     """What a scenario and a study.yaml have in common. Their other keys are checked where they are used."""
 
+    plugins: Plugins = ()
     data: Data
     encoder: EncoderSettings
     sites: Any = None

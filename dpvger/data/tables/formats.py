@@ -37,7 +37,7 @@ _NAMED = {
     rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"': "a JSON file",
 }
 _SUFFIX = re.compile(
-    r"\.([ct]sv|psv|tab|txt|data|gz|bz2|xz|zst|zip|xls[xmb]?|ods|parquet|pq|feather|arrow|dta|xpt|sas7bdat|z?sav)"
+    r"\.([ct]sv|psv|tab|txt|data|gz|bz2|xz|zst|zip|npz|xls[xmb]?|ods|parquet|pq|feather|arrow|dta|xpt|sas7bdat|z?sav)"
 )
 _ABOUT = re.compile(r"read.?me|licen[cs]e|change.?log|manifest|sums\b|dictionary|code.?book", re.IGNORECASE)
 
@@ -45,12 +45,16 @@ _ABOUT = re.compile(r"read.?me|licen[cs]e|change.?log|manifest|sums\b|dictionary
 def format_of(path: Path) -> str:
     """TEXT, workbook.KIND, or a key of typed.READERS."""
     start = limits.first_bytes(path, 300)
-    if path.suffix.lower() == ".npz" or start.startswith((b"\x89PNG", b"\xff\xd8\xff")):
-        raise InputError(f"{path}: holds images, not a table. Give a CSV, Excel or Parquet file.")
+    if start.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+        raise _holds_images(path)
     kind = _kind(start, _READ)
     if start.startswith(limits.ZIP):
         with limits.decoding(path, workbook.KIND), zipfile.ZipFile(path) as archive:
             members = limits.members_of(archive)
+        if members and all(name.endswith(".npy") for name in members):
+            if any(name.endswith("images.npy") for name in members):
+                raise _holds_images(path)
+            return typed.NPZ
         if {"mimetype", "xl/workbook.bin"} & set(members):
             raise InputError(f"{path}: is an OpenDocument or .xlsb workbook. Save it as .xlsx or CSV.")
         if not any(name.startswith(("xl/", "[Content_Types]")) for name in members):
@@ -66,6 +70,10 @@ def format_of(path: Path) -> str:
     if kind := _kind(start, _NAMED):
         raise InputError(f"{path}: is {kind}, which is not read. Export its table as CSV.")
     return TEXT
+
+
+def _holds_images(path: Path) -> InputError:
+    return InputError(f"{path}: holds images, not a table. Give a CSV, Excel or Parquet file.")
 
 
 def _kind(start: bytes, kinds: dict[bytes, str]) -> str | None:

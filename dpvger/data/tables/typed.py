@@ -1,4 +1,4 @@
-"""Formats whose columns have types: Parquet and Arrow through pyarrow, Stata and SAS through pandas."""
+"""Formats whose columns have types: Parquet and Arrow through pyarrow, Stata and SAS through pandas, .npz."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -13,6 +13,7 @@ from dpvger.data.cells import Cells
 from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request, row_from
 from dpvger.data.tables.header import TableHeader
 from dpvger.errors import InputError
+from dpvger.studies.encoder_settings import MAX_VALUES
 from dpvger.studies.schema import Schema
 from dpvger.studies.spelling import Lookup, as_measure, as_text, id_key
 
@@ -159,4 +160,34 @@ def _sas(path: Path, choose: Choose, request: Request) -> Batches:
             yield {name: typed_cells(frame[it].to_numpy(), name, request) for name, it in wanted.items()}
 
 
-READERS = {"a Parquet file": _parquet, "an Arrow file": _arrow, "a Stata file": _stata, "a SAS file": _sas}
+def _npz(path: Path, choose: Choose, request: Request) -> Batches:
+    """Each array is a column. One of two dimensions, such as `x`, gives the columns x0, x1 and so on."""
+    limits.check_archive(path)
+    with np.load(path, allow_pickle=False) as file:
+        try:
+            arrays = dict(file)
+        except ValueError:
+            raise InputError(f"{path}: is damaged, or holds Python objects. Save numbers or text.") from None
+    shapes = [array.shape for array in arrays.values()]
+    if any(len(shape) not in (1, 2) or shape[0] != shapes[0][0] for shape in shapes):
+        raise InputError(f"{path}: its arrays are not the columns of a table. Give each a row per record.")
+    columns: list[tuple[str, Array]] = []
+    for name, array in arrays.items():
+        limits.check_rows(path, size := len(array))
+        if array.ndim == 1 or array.shape[1] == 1:
+            columns.append((name, array.reshape(-1)))
+        if array.ndim == 2:
+            columns += [(f"{name}{at}", column) for at, column in enumerate(array.T[:MAX_VALUES])]
+    wanted, named = choose([name for name, _ in columns]), dict(columns)
+    for rows in (slice(start, start + CHUNK_ROWS) for start in range(0, size, CHUNK_ROWS)):
+        yield {name: typed_cells(named[it][rows], name, request) for name, it in wanted.items()}
+
+
+NPZ = "an .npz file"
+READERS = {
+    NPZ: _npz,
+    "a Parquet file": _parquet,
+    "an Arrow file": _arrow,
+    "a Stata file": _stata,
+    "a SAS file": _sas,
+}
