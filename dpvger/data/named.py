@@ -71,7 +71,9 @@ def checksum(path: Path, file: File) -> str:
                 for row in zip(*chunk.cells.values(), strict=True):
                     digest.update(",".join(row).encode() + b"\n")
         else:
-            with limits.decoding(path, "the data set"), limits.open_unpacked(path) as stream:
+            as_it_is = file.name.endswith(".npz") and not limits.first_bytes(path).startswith(limits.GZIP)
+            opened = path.open("rb") if as_it_is else limits.open_unpacked(path)
+            with limits.decoding(path, "the data set"), opened as stream:
                 while block := stream.read(1 << 20):
                     digest.update(block)
                     limits.check_size(path, stream.tell())
