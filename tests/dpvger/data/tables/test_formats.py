@@ -8,6 +8,7 @@ import struct
 import sys
 import zipfile
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -111,6 +112,8 @@ WRITERS = {
     "stata 114": lambda: saved(lambda file: FRAME.to_stata(file, version=114)),
     "stata 118": lambda: saved(lambda file: FRAME.to_stata(file, version=118)),
     "stata value labels": lambda: saved(FRAME.astype({"outcome": "category", "town": "category"}).to_stata),
+    # CLEAN, as ReadStat's command converts it from Stata: no Python library writes this format.
+    "sas7bdat": lambda: gzip.decompress(Path(__file__).with_name("stays.sas7bdat.gz").read_bytes()),
     "xls": lambda: workbook([list(FRAME), *FRAME.values.tolist()], old=True),
 }
 
