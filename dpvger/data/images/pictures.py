@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -56,10 +56,8 @@ def _is_dicom(path: Path) -> bool:
 
 def open_picture(path: Path, pixel_range: Span | None = None) -> Picture:
     with guarded():
-        if path.name.lower().endswith(_UNREAD):
-            raise Unusable(UNREAD)
-        if path.stat().st_size > MAX_IMAGE_BYTES:
-            raise Unusable(TOO_LARGE)
+        if (unread := path.name.lower().endswith(_UNREAD)) or path.stat().st_size > MAX_IMAGE_BYTES:
+            raise Unusable(UNREAD if unread else TOO_LARGE)
         return _dicom(path, pixel_range) if _is_dicom(path) else Picture(np.atleast_3d(_decoded(path)))
 
 
@@ -80,8 +78,7 @@ def guarded() -> Iterator[None]:
 
 def _decoded(path: Path, unpacking: str = "") -> Array:
     """Pillow keeps one byte of 16-bit colour. Unpacked in the opposite order, it gives the other."""
-    file: Any
-    with Image.open(path, formats=("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF")) as file:
+    with cast(Any, Image.open(path, formats=("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF"))) as file:
         if max(file.size) > MAX_SIDE:
             raise Unusable(TOO_LARGE)
         if file.format == "TIFF" and file.is_animated:
@@ -147,7 +144,9 @@ def _tags(path: Path) -> Any:
 
 def _grey(stored: Array, ends: Span, span: Span | None, tags: Any) -> Picture:
     """A range or a window is meant to cut off what lies outside it, so that is not counted as clamping."""
-    values = pixels.apply_modality_lut(stored.astype(np.int32) if stored.itemsize < 4 else stored, tags)
+    few = stored.itemsize <= 2  # Then each level is mapped once, and the pixels look theirs up.
+    levels = np.arange(int(stored.min()), int(stored.max()) + 1) if few else stored.ravel()
+    values = pixels.apply_modality_lut(levels, tags)
     if span:
         values = values.clip(*map(float, span))
     elif (shown := _of_interest(values, tags)) is not None:
@@ -159,7 +158,8 @@ def _grey(stored: Array, ends: Span, span: Span | None, tags: Any) -> Picture:
         values, black, white = values[:-2], 0, 2 ** tags.PresentationLUTSequence[0].LUTDescriptor[2] - 1
     elif tags.PhotometricInterpretation == "MONOCHROME1" or tags.get("PresentationLUTShape") == "INVERSE":
         black, white = white, black
-    return Picture(values.reshape(*stored.shape, 1), (black, white), tags)
+    values = values.astype(np.float32)[stored - levels[0]] if few else values.reshape(stored.shape)
+    return Picture(values[..., None], (black, white), tags)
 
 
 def _of_interest(values: Array, tags: Any) -> Array | None:
