@@ -66,6 +66,7 @@ nav:
       - reference/study-settings.md
       - reference/site-settings.md
       - reference/server-settings.md
+      - reference/alerts.md
       - reference/report.md
       - reference/file-formats.md
       - reference/api.md

@@ -11,7 +11,7 @@ import typer
 
 from dpvger.base import console
 from dpvger.base.console import show
-from dpvger.errors import InputError
+from dpvger.errors import Failure, InputError
 from sites.client import run
 
 if TYPE_CHECKING:
@@ -52,13 +52,40 @@ def init(
     show(f"  the server's certificate  {fingerprint(certificate)}")
 
 
-def status(site: SiteYaml, as_json: AsJson = False) -> None:
-    """Shows what is held, due, released and deleted, and the budget spent."""
+def status(
+    site: SiteYaml,
+    as_json: AsJson = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if there is any alert.")] = False,
+) -> None:
+    """Shows the alerts, what is held, due, released and deleted, and the budget spent."""
     from sites.operate.status import status, status_lines
     from sites.service.watermarks import Clock
 
     found = status(_config(site), Clock())
     show(json.dumps(found, indent=1) if as_json else "\n".join(status_lines(found)))
+    if check and found["alerts"]:
+        raise typer.Exit(1)
+
+
+def acknowledge(
+    site: SiteYaml, code: Annotated[str | None, typer.Argument(help="Only the alerts of this code.")] = None
+) -> None:
+    """Ends the alerts on lost records, rejected files and suspect exports. The log keeps them."""
+    from sites.operate.status import acknowledge
+
+    alerts = acknowledge(_config(site), code)
+    show("\n".join(f"Acknowledged: {alert.text}" for alert in alerts) or "There is nothing to acknowledge.")
+
+
+def take_back(
+    site: SiteYaml, export: Annotated[str, typer.Argument(help="The export's name, as the status shows it.")]
+) -> None:
+    """Deletes an export that is not yet released, so that a corrected one can follow."""
+    from sites.operate import erasure
+    from sites.service.watermarks import Clock
+
+    records = erasure.take_back(_config(site), export, Clock())
+    show(f"Took back {records} records. No release will use them, and their ids are as free as before.")
 
 
 def log(site: SiteYaml, as_json: AsJson = False) -> None:
@@ -77,11 +104,14 @@ def erase(
     site: SiteYaml,
     identifier: Annotated[str, typer.Argument(metavar="ID", help="The id, or - to read it from the input.")],
 ) -> None:
-    """Erases one patient's stored records, and skips that patient in every later export."""
-    from sites.operate import officer
+    """Erases one patient's stored records, and skips that patient in every later export.
+
+    It fails if anything that may hold the patient could not be searched.
+    """
+    from sites.operate import erasure
     from sites.service.watermarks import Clock
 
-    done = officer.erase(_config(site), sys.stdin.readline() if identifier == "-" else identifier, Clock())
+    done = erasure.erase(_config(site), sys.stdin.readline() if identifier == "-" else identifier, Clock())
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
     for round in done.released:
         show(f"One record of this id is in the release of round {round}. Only withdrawing that removes it.")
@@ -89,10 +119,13 @@ def erase(
         show("The ledger may have lost releases, so it cannot tell whether one of them used this id.")
     elif done.repeated:
         show("This id was given before.")
-    elif not done.records and not done.released:
+    elif not done.records and not done.released and not done.unsearched:
         show("NO MATCH: no stored or released record has this id. If one should, check its spelling.")
     if done.unsearched:
-        show(f"Not searched: {done.unsearched} waiting, rejected or damaged files, which expire as usual.")
+        raise Failure(
+            f"The erasure is INCOMPLETE. Not searched, in the site's folder: {', '.join(done.unsearched)}. "
+            "Let the client take in the inbox, delete what remains in those places, and run this again."
+        )
 
 
 def predict(
@@ -175,7 +208,7 @@ def close(
     show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")
 
 
-COMMANDS = (init, run, status, log, erase, predict, score, backup, resume, close)
+COMMANDS = (init, run, status, acknowledge, log, take_back, erase, predict, score, backup, resume, close)
 
 if __name__ == "__main__":
     console.run(*COMMANDS, about="Sets up, runs and looks after a site.")

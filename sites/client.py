@@ -7,16 +7,23 @@ from typing import Annotated
 import typer
 
 from dpvger.base import console
+from dpvger.errors import InputError
 
 
 def run(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]) -> None:
     """Runs a site until it is stopped: takes in the inbox, releases, deletes, and keeps the latest model."""
     from sites.service.client_process import run_site
     from sites.service.config import load_config
+    from sites.service.deleting import delete_only, schedule_in_ledger
     from sites.service.watermarks import Clock
 
     with suppress(KeyboardInterrupt):
-        run_site(load_config(site), Clock())
+        try:
+            run_site(load_config(site), Clock())
+        except InputError as error:
+            if not (schedule := schedule_in_ledger(site)):
+                raise
+            delete_only(schedule, Clock(), error)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What all commands share: exit statuses, progress, tables, and users' text kept as text."""
 
 import io
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,12 +46,24 @@ def start(program: click.Command) -> NoReturn:
     machine.refuse_other_platforms()
     machine.keep_threads_from_fighting()
     machine.forbid_core_dumps()
+    _restart_in_utf8()
     typer.core.HAS_RICH = False  # Else even plain help has its brackets escaped for Rich.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash an ASCII terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a Latin-1 terminal.
     stopping.listen()
     program()
     sys.exit(0)
+
+
+def _restart_in_utf8() -> None:
+    """Under the C locale, Python may refuse other letters in arguments, file names and output.
+
+    Only its start can change that. A program that runs a command within itself is left alone.
+    """
+    own_arguments = sys.orig_argv[len(sys.orig_argv) - len(sys.argv) + 1 :] == sys.argv[1:]
+    if sys.getfilesystemencoding() == "ascii" and own_arguments:
+        line = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
+        os.execve(sys.executable, line, {**os.environ, "PYTHONUTF8": "1"})
 
 
 def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,6 +78,10 @@ def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
                 _leave(2, f"Error: {error}")
             if isinstance(error, OSError | Failure):
                 _leave(1, f"Error: {error}")
+            if isinstance(error, UnicodeEncodeError) and sys.getfilesystemencoding() != "utf-8":
+                _leave(
+                    2, "Error: a name has letters that this locale lacks. Set PYTHONUTF8=1, and try again."
+                )
             raise
 
     return wrapper

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from dateutil.relativedelta import relativedelta
 from pydantic import BeforeValidator, PlainSerializer
@@ -118,6 +118,10 @@ class Calendar:
         """Months are counted in the start's own offset, so only for them does that matter."""
         start = self.start if self.period.months else self.start.astimezone(UTC)
         return {"start": start.isoformat(), "period": str(self.period)}
+
+    @classmethod
+    def from_terms(cls, terms: dict[str, Any]) -> Self:
+        return cls(_instant(terms["start"]), _period(terms["period"]))
 
 
 def written(time: float) -> str:

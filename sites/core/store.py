@@ -59,6 +59,10 @@ class Store:
         self.write(record_file.round, record_file.delivery, records, digest, key_mark)
         os.utime(record_file.path, ns=(record_file.written, record_file.written))
 
+    def digest_of(self, record_file: RecordFile) -> str:
+        """That of the study which the file was written for."""
+        return files.unpack(record_file.path.read_bytes(), "records", FORMAT, str(record_file.path)).digest
+
     def read(self, record_file: RecordFile, digest: str, key_mark: str) -> Records:
         """Refuses ids that another ledger hashed: they would pass for new ones."""
         contents = files.unpack(record_file.path.read_bytes(), "records", FORMAT, str(record_file.path))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,12 @@ from dpvger.base.files import MODEL_FILE
 from dpvger.base.scaffolding import check_owner
 from dpvger.errors import InputError
 from dpvger.release import MAX_ROUND
-from dpvger.studies.calendar import written
+from dpvger.studies.calendar import Calendar, written
 from dpvger.studies.records import Records, joined
 from sites.core.ledger import FILE as LEDGER
 from sites.core.ledger import Ledger
-from sites.core.store import Store, without
+from sites.core.site import check_identity
+from sites.core.store import Store
 from sites.service.config import CLOSED, RECORDS_LOCK, RESUMED, SiteConfig
 from sites.service.inbox import INBOX, REJECTED, rejected_in, remove
 from sites.service.watermarks import Clock, Watermarks
@@ -41,7 +42,7 @@ def checked_ledger(config: SiteConfig) -> Iterator[Ledger]:
 
 
 @contextmanager
-def _open_ledger(config: SiteConfig) -> Iterator[Ledger]:
+def open_ledger(config: SiteConfig) -> Iterator[Ledger]:
     """Of a site that is not closed."""
     with checked_ledger(config) as ledger:
         if ledger.fact("closed") or (config.folder / CLOSED).exists():
@@ -69,7 +70,8 @@ def own_model(config: SiteConfig) -> "Model":
 def held_records(config: SiteConfig) -> Records:
     """Each id's first record."""
     store = Store(config.folder)
-    with _open_ledger(config) as ledger:
+    with open_ledger(config) as ledger:
+        check_settings(config, ledger)
         parts = [
             store.read(record_file, config.study.digest, ledger.key_mark)
             for record_file in store.record_files()
@@ -77,56 +79,23 @@ def held_records(config: SiteConfig) -> Records:
     return joined(config.study.data, parts).first_per_id()
 
 
-@dataclass(frozen=True)
-class Erasure:
-    """`released` lists the rounds whose release used the id; the ledger may have `forgotten` others."""
-
-    records: int
-    released: tuple[int, ...]
-    unsearched: int
-    forgotten: bool = False
-    repeated: bool = False
+def as_begun(config: SiteConfig, ledger: Ledger) -> SiteConfig:
+    """With the calendar that the ledger was begun by, whatever the study's file says."""
+    begun = Calendar.from_terms(ledger.fact("study"))
+    return replace(
+        config, study=config.study.model_copy(update={"start": begun.start, "period": begun.period})
+    )
 
 
-def erase(config: SiteConfig, identifier: str, clock: Clock) -> Erasure:
-    """Removes an id's stored records, and keeps its hash so that no later export brings them back."""
-    from dpvger.data.cells import ROUNDED_ID, read_ids
-    from dpvger.data.images.folders import id_of_file
-    from dpvger.studies.spelling import id_key
-
-    schema = config.study.data
-    texts = [identifier, id_of_file(identifier.strip(), schema)]
-    spellings = {*read_ids(texts, schema).tolist(), id_key(identifier) or ""}
-    if not (spellings := spellings - {"", ROUNDED_ID}):
-        raise InputError("The id is empty or unusable. Give it as the exports spell it.")
-    store, digest = Store(config.folder), config.study.digest
-    round = config.calendar.moment(Watermarks(config.folder, clock).now()).ended + 1
-    with _open_ledger(config) as ledger:
-        hashes = ledger.hashed(spellings)
-        repeated = ledger.erased() >= set(hashes)
-        ledger.bar(hashes)
-        erased, unsearched = 0, len(rejected_in(config.folder / REJECTED))
-        for record_file in store.record_files():
-            try:
-                records = store.read(record_file, digest, ledger.key_mark)
-            except (InputError, FileNotFoundError):
-                unsearched += record_file.path.exists()
-                continue
-            if count := len(records) - len(rest := without(records, set(hashes))):
-                store.rewrite(record_file, rest, digest, ledger.key_mark)
-                ledger.note_erasure(record_file.delivery, round, count)
-                erased += count
-        if not erased:
-            ledger.log("erased", round, 0, "on request")
-        unsearched += len(list((config.folder / INBOX).glob("*")))
-        released = tuple(sorted(set(ledger.used_among(hashes).values())))
-        forgotten = bool(ledger.fact("halted") or ledger.fact("resumed") or resumptions(config.folder))
-        return Erasure(erased, released, unsearched, forgotten, repeated)
+def check_settings(config: SiteConfig, ledger: Ledger) -> None:
+    """Refuses what the client would refuse to release by."""
+    terms = {**config.study.terms(), **config.study.calendar_terms()}
+    check_identity(ledger, config.settings.name, config.study, terms)
 
 
 def undelivered(config: SiteConfig) -> list[int]:
     """The rounds whose release closing would strand."""
-    with suppress(InputError), _open_ledger(config) as ledger:
+    with suppress(InputError), open_ledger(config) as ledger:
         return ledger.unconfirmed()
     return []
 
@@ -150,9 +119,10 @@ def close(config: SiteConfig, clock: Clock) -> None:
 def resume(config: SiteConfig, clock: Clock) -> int:
     """Returns the first round that will be released."""
     watermarks = Watermarks(config.folder, clock)
-    with _open_ledger(config) as ledger:
+    with open_ledger(config) as ledger:
         if not ledger.fact("halted"):
             raise InputError(f"{config.folder}: the site has not stopped releasing. There is nothing to do.")
+        check_settings(config, ledger)
         lines = [*resumptions(config.folder), f"{written(watermarks.now())}\n".encode()]
         write_atomically(config.folder / RESUMED, b"".join(lines))
         ledger.resume(max(config.calendar.moment(watermarks.now()).closed, watermarks.released))

@@ -1,15 +1,20 @@
 """How a real site stands, for its operator and its privacy officer. The counts are exact, so not private."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from dpvger.base.disk import is_held
 from dpvger.base.files import MODEL_FILE
+from dpvger.errors import InputError
+from dpvger.federation.alerts import Alert, listed
 from dpvger.studies.calendar import written
 from sites.core.ledger import Ledger
-from sites.core.store import Store
-from sites.operate.officer import checked_ledger, resumptions
-from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
+from sites.core.store import RecordFile, Store
+from sites.operate.alerts import LASTING, SiteAlert, lasting_alerts
+from sites.operate.erasure import unreleased
+from sites.operate.officer import as_begun, check_settings, checked_ledger, resumptions
+from sites.service.config import CLIENT_LOCK, CLOSED, DELETING_LOCK, SiteConfig
 from sites.service.inbox import INBOX, REJECTED, Inbox, rejected_in
 from sites.service.watermarks import Clock, Watermarks
 
@@ -21,8 +26,9 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
     folder, watermarks = config.folder, Watermarks(config.folder, clock)
     time = watermarks.now()
     with checked_ledger(config) as ledger:
-        totals = Counter[str]()
-        for event in ledger.events():
+        changes, config = list(_changes(config, ledger)), as_begun(config, ledger)
+        totals, events, waiting = Counter[str](), ledger.events(), unreleased(config, ledger)
+        for event in events:
             totals[event.kind] += event.records
         closed = ledger.fact("closed") or (folder / CLOSED).exists()
         state = "closed" if closed else "halted" if ledger.fact("halted") else "open"
@@ -33,19 +39,36 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
             "state": state,
             "reason": ledger.fact("halted"),
             "running": is_held(folder / CLIENT_LOCK),
+            "only_deleting": is_held(folder / DELETING_LOCK),
             "time": written(time),
             **config.study.progress(time),
             **_holdings(config, ledger, time),
+            "exports": _exports(waiting, ledger),
             "arrived": totals["arrived"],
             "released": {"records": totals["released"], "rounds": [each.round for each in ledger.receipts()]},
             "undelivered": ledger.unconfirmed(),
-            "deleted": totals["deleted"],
+            "deleted": totals["deleted"] + totals["taken back"],
+            "lost": totals["lost"],
             "erased": totals["erased"],
             "id_hashes": ledger.used_count() + len(ledger.erased()),
             **_spent(config, ledger, watermarks, state == "halted"),
             "model": (folder / MODEL_FILE).exists(),
         }
-    return {**found, "alerts": [] if closed else _alerts(config, found, time)}
+    alerts = [*_passing_alerts(config, found, time), *changes, *lasting_alerts(events, waiting)]
+    return {**found, **listed(() if closed else alerts)}
+
+
+def _exports(waiting: dict[str, RecordFile], ledger: Ledger) -> list[dict[str, Any]]:
+    counts = ledger.held_deliveries()
+    return [
+        {
+            "export": name,
+            "round": each.round,
+            "time": written(each.written / 1e9),
+            "records": counts.get(each.delivery, 0),
+        }
+        for name, each in waiting.items()
+    ]
 
 
 def _spent(config: SiteConfig, ledger: Ledger, watermarks: Watermarks, halted: bool) -> dict[str, Any]:
@@ -63,17 +86,41 @@ def _spent(config: SiteConfig, ledger: Ledger, watermarks: Watermarks, halted: b
     return {"epsilon": epsilon, "delta": delta, "unit": config.study.data.unit, "resumed": resumed}
 
 
-def _alerts(config: SiteConfig, found: dict[str, Any], time: float) -> list[str]:
+def _passing_alerts(config: SiteConfig, found: dict[str, Any], time: float) -> Iterator[Alert]:
     held, due, end = found["held"], found["due"]["release"], config.calendar.end
-    waited = any(end(round) + DELIVERY_SECONDS < time for round in found["undelivered"])
-    troubles = {
-        "the client is not running, so nothing is released or deleted": not found["running"],
-        f"the site has stopped releasing: {found['reason']}": found["state"] == "halted",
-        "records or files are overdue for deletion": held["overdue"] or held["overdue_files"],
-        "a release is late; the client's output says why": due and end(due["round"]) < time,
-        "the server has not confirmed every release; see the output of both": waited,
-    }
-    return [text for text, holds in troubles.items() if holds]
+    if not found["running"]:
+        yield Alert(SiteAlert.NOT_RUNNING, "the client is not running, so nothing is released or deleted")
+    if found["only_deleting"]:
+        yield Alert(SiteAlert.ONLY_DELETING, "the client only deletes; its output says what to mend")
+    if found["state"] == "halted":
+        yield Alert(SiteAlert.HALTED, f"the site has stopped releasing: {found['reason']}")
+    if held["overdue"] or held["overdue_files"]:
+        yield Alert(SiteAlert.DELETION_OVERDUE, "records or files are overdue for deletion")
+    if due and end(due["round"]) < time:
+        yield Alert(SiteAlert.RELEASE_LATE, "a release is late; the client's output says why")
+    if any(end(round) + DELIVERY_SECONDS < time for round in found["undelivered"]):
+        text = "the server has not confirmed every release; see the output of both"
+        yield Alert(SiteAlert.RELEASE_UNCONFIRMED, text)
+
+
+def _changes(config: SiteConfig, ledger: Ledger) -> Iterator[Alert]:
+    try:
+        check_settings(config, ledger)
+    except InputError as error:
+        yield Alert(SiteAlert.SETTINGS_CHANGED, str(error))
+
+
+def acknowledge(config: SiteConfig, code: str | None = None) -> list[Alert]:
+    """Ends the lasting alerts, or those of one code, and returns them. The log keeps their events."""
+    if code not in (None, *LASTING.values()):
+        codes = ", ".join(sorted(set(LASTING.values())))
+        raise InputError(f"{code!r:.40} is none of {codes}. Other alerts end with their cause.")
+    with checked_ledger(config) as ledger:
+        alerts = lasting_alerts(ledger.events(), unreleased(config, ledger))
+        alerts = [alert for alert in alerts if code in (None, alert.code)]
+        for each in sorted({alert.code for alert in alerts}):
+            ledger.log("acknowledged", ledger.closed_round() + 1, 0, each)
+    return alerts
 
 
 def _overdue_files(config: SiteConfig, time: float) -> int:
@@ -81,7 +128,7 @@ def _overdue_files(config: SiteConfig, time: float) -> int:
     inbox = Inbox(config.folder, config.calendar, config.settle, Watermarks(config.folder, Clock()).inbox)
     if inbox.folder.is_dir():
         inbox.look(time)
-    return len(inbox.overdue(config.calendar.moment(time).ended - config.settings.retention + 1))
+    return len(inbox.overdue(config.settings.expired(config.calendar.moment(time))))
 
 
 def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]:
@@ -116,13 +163,21 @@ def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]
 
 def status_lines(found: dict[str, Any]) -> list[str]:
     held, release, rounds = found["held"], found["due"]["release"], found["released"]["rounds"]
-    running = "running" if found["running"] else "not running"
+    client = "ONLY DELETING" if found["only_deleting"] else "running" if found["running"] else "not running"
+    state = {"open": client, "halted": "HALTED: it releases nothing", "closed": "closed"}[found["state"]]
+    lasting = any(alert["code"] in LASTING.values() for alert in found["alert_details"])
+    forgetful = ", as far as this ledger knows" if found["state"] == "halted" or found["resumed"] else ""
     resumed, waiting = found["resumed"], len(found["undelivered"])
     rows = [
         ("Site", f"{found['site']}, of {found['study']}: {found['phase']}"),
-        ("State", "closed" if found["state"] == "closed" else running),
-        *(("ALERT", text) for text in found["alerts"]),
+        ("State", state),
+        *(("ALERT", "{text} [{code}]".format(**alert)) for alert in found["alert_details"]),
+        ("", lasting and "Losses, rejections and suspect exports stay here until `dpvger site acknowledge`."),
         ("Held", f"{held['records']} records" + (f", {held['overdue']} OVERDUE" if held["overdue"] else "")),
+        *(
+            ("Export", "{export}: {records} records, in at {time}".format(**each))
+            for each in found["exports"][-10:]
+        ),
         ("Files", f"{held['inbox_files']} in the inbox, {held['rejected_files']} rejected"),
         ("Files", held["overdue_files"] and f"{held['overdue_files']} OVERDUE"),
         ("Due", release and "release of round {round} at {time}; {records} records wait".format(**release)),
@@ -130,9 +185,10 @@ def status_lines(found: dict[str, Any]) -> list[str]:
             ("Due", "deletion of {records} records at {time}".format(**each))
             for each in found["due"]["deletions"]
         ),
-        ("Released", f"{found['released']['records']} records; releases: {len(rounds)}"),
+        ("Released", f"{found['released']['records']} records; releases: {len(rounds)}{forgetful}"),
         ("Waiting", waiting and f"releases that the server has not confirmed: {waiting}"),
         ("Deleted", f"{found['deleted']} records, and {found['erased']} erased on request"),
+        ("Lost", found["lost"] and f"{found['lost']} records, which the server has no release of"),
         ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
         ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}"),
         ("Resumed", resumed and f"{resumed} x that this folder knows of; Spent counts them"),

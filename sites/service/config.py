@@ -18,6 +18,7 @@ from sites.core.policy import Policy
 FILE = "site.yaml"
 CLIENT_LOCK = "client.lock"  # Held by a client for as long as it runs.
 RECORDS_LOCK = "records.lock"  # Held while records or the ledger change.
+DELETING_LOCK = "deleting.lock"  # Held by a client that could not start, and only deletes.
 CLOSED = "closed"
 RESUMED = "resumed"  # A line for each resumption, outside the ledger that may be lost again.
 
@@ -45,10 +46,12 @@ class SiteFile(Policy, OwnFile):
 
 
 @dataclass(frozen=True)
-class SiteConfig:
+class Schedule:
+    """Where a site's records are, and when they go. Of the study it needs the start and the period alone."""
+
     path: Path
     settings: SiteFile
-    study: StudyFile
+    study: StudyFile | Calendar
 
     def file(self, given: Path) -> Path:
         return beside(self.path, given)
@@ -61,7 +64,7 @@ class SiteConfig:
     def calendar(self) -> Calendar:
         period = self.study.period.shortest
         usual = min(period / 2, max(60.0, period / 20), 12 * 3600.0)
-        return self.study.calendar(self.settings.fitting_window or usual)
+        return Calendar(self.study.start, self.study.period, self.settings.fitting_window or usual)
 
     @property
     def settle(self) -> float:
@@ -74,7 +77,12 @@ class SiteConfig:
 
     def expiry(self, round: int) -> float:
         """When the records that arrived in `round` are deleted."""
-        return self.calendar.end(round + self.settings.retention - 1)
+        return self.calendar.end(self.settings.last_round(round))
+
+
+@dataclass(frozen=True)
+class SiteConfig(Schedule):
+    study: StudyFile
 
     def check(self) -> None:
         for key, seconds in (("fitting_window", self.calendar.window), ("settle", self.settle)):
@@ -89,10 +97,14 @@ class SiteConfig:
             raise InputError(f"{self.path}: generator: {error}") from None
 
 
-def load_config(path: Path) -> SiteConfig:
+def load_site_file(path: Path) -> tuple[Path, SiteFile]:
     """`path` is the site's file, or the folder that holds it."""
     path = path / FILE if path.is_dir() else path
-    settings = load_settings(path, SiteFile)
+    return path, load_settings(path, SiteFile)
+
+
+def load_config(path: Path) -> SiteConfig:
+    path, settings = load_site_file(path)
     config = SiteConfig(path, settings, load_study(beside(path, settings.study)))
     config.check()
     return config

@@ -11,7 +11,16 @@ from sites.service import jobs
 from sites.service.inbox import Inbox, InboxEntry, Signature, is_plain
 from sites.service.worker import Crashed, Job, Worker
 
+TAKE_BACK = "If so, run `dpvger site take-back SITE.yaml {}` before its release, and drop a corrected one."
+_IN_PARTS = (
+    "Write the whole file again under a name that ends in .part, and then rename it. No id is used twice."
+)
 log = logging.getLogger(__name__)
+
+
+def export_name(delivery: str) -> str:
+    """What an operator calls an export by. Its file's name may be a patient's."""
+    return delivery[:8]
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Intake:
     def __init__(self, inbox: Inbox, worker: Worker, pause: float) -> None:
         self._inbox, self._worker, self._pause = inbox, worker, pause
         self._reading: _Reading | None = None
+        self._taken: dict[int, str] = {}  # The newest export of each file's name, by the name's hash.
 
     @property
     def busy(self) -> bool:
@@ -75,15 +85,30 @@ class Intake:
             refusal = f"It could not be read ({error}). Export it again, or in another format."
         if entry.signature != reading.signature or not self._inbox.unchanged(entry):
             return True
-        refusal = refusal or self._too_late(site, entry, now)
-        if refusal or data is None:
-            self._reject(site, entry, str(refusal))
+        if data is None:
+            self._reject_unread(site, entry, str(refusal))
+        elif refusal := self._too_late(site, entry, now):
+            self._reject(site, entry, refusal)
         else:
             self._store(site, entry, data)
         return True
 
+    def _reject_unread(self, site: Site, entry: InboxEntry, refusal: str) -> None:
+        """A writer that pauses for longer than `settle` puts the rest of its file into a new one."""
+        export = self._taken.get(hash(entry.path.name))
+        if export and "`data.header`" in refusal:
+            reason = (
+                f"It has no header, and a file of the same name was taken in as export {export}. So it is "
+                "the rest of a file that was written in parts under its final name. Take that export back, "
+                f"as its last row may be cut short. {_IN_PARTS}"
+            )
+            self._reject(site, entry, reason, f"the rest of export {export}, which was written in parts")
+        else:
+            hint = "A file that is written in parts under its final name can be taken before it is whole."
+            self._reject(site, entry, f"{refusal}\n\n{hint} If that was the cause: {_IN_PARTS}")
+
     def _store(self, site: Site, entry: InboxEntry, data: bytes) -> None:
-        records, tally = jobs.read_result(data)
+        records, tally, doubts = jobs.read_result(data)
         note = "; ".join(f"{count} x {cause}" for cause, count in sorted(tally.items()))
         if tally and not len(records):
             self._reject(site, entry, f"None of its rows can be used: {note}. Compare it with the study.")
@@ -91,15 +116,23 @@ class Intake:
         if records.ids is None:
             self._reject(site, entry, "It gives no ids. Add the column that the study names.")
             return
-        site.deliver(f"{entry.mark} {entry.signature}", records, entry.round, note)
+        export = export_name(site.deliver(f"{entry.mark} {entry.signature}", records, entry.round, note))
+        self._taken = dict([*self._taken.items(), (hash(entry.path.name), export)][-1000:])
+        if doubts:
+            round = max(entry.round, site.ledger.closed_round() + 1)
+            site.ledger.log("suspect", round, len(records), f"export {export}: {'; '.join(doubts)}")
         if self._inbox.unchanged(entry):  # Else it is read again, and its ids make that free.
             self._inbox.discard(entry)
-        log.info("Took in a file of %d records%s.", len(records), note and f" ({note})")
+        log.info("Took in a file of %d records%s, as export %s.", len(records), note and f" ({note})", export)
+        if doubts:
+            log.warning("Export %s looks wrong: %s. %s", export, "; ".join(doubts), TAKE_BACK.format(export))
 
-    def _reject(self, site: Site, entry: InboxEntry, reason: str) -> None:
+    def _reject(self, site: Site, entry: InboxEntry, reason: str, cause: str = "") -> None:
+        """`reason` may quote the file, and expires with it. `cause` goes into the logs."""
         place = self._inbox.reject(entry, reason)
-        log.warning("A file was rejected. Until it expires, it is in %s with the reason.", place)
-        site.ledger.log("rejected", entry.round, 0, f"a file, moved to {place}")
+        cause = cause and f": {cause}"
+        log.warning("A file was rejected%s. Until it expires, it is in %s with the reason.", cause, place)
+        site.ledger.log("rejected", entry.round, 0, f"a file, moved to {place}{cause}")
 
     def _too_late(self, site: Site, entry: InboxEntry, now: Moment) -> str | None:
         """A file that was finished too late for its round joins the next. One that waited would overstay."""

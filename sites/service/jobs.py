@@ -18,9 +18,10 @@ def read_request(path: Path, schema: Schema) -> bytes:
     return _pack({"read": str(path.absolute()), "schema": schema.model_dump(mode="json")}, {})
 
 
-def read_result(data: bytes) -> tuple[Records, Counter[str]]:
+def read_result(data: bytes) -> tuple[Records, Counter[str], list[str]]:
+    """The records, the tally of bad rows, and the doubts about the whole export."""
     header, parts = _unpack(data)
-    return parts["records"], Counter(header["tally"])
+    return parts["records"], Counter(header["tally"]), header["doubts"]
 
 
 def fit_request(job: FitJob, device: str) -> bytes:
@@ -38,11 +39,14 @@ def perform(request: bytes) -> bytes:
     from dpvger.data.reading import read_records
     from dpvger.encoders.choice import encoder_of
     from dpvger.fitting.batch import fit_batch
+    from sites.service.doubts import doubts_on
 
     header, parts = _unpack(request)
     if "read" in header:
         reading = read_records(Path(header["read"]), Schema.model_validate(header["schema"]))
-        return _pack({"tally": dict(reading.tally)}, {"records": reading.records})
+        return _pack(
+            {"tally": dict(reading.tally), "doubts": doubts_on(reading)}, {"records": reading.records}
+        )
     if "probe" in header:
         study = Study.model_validate(header["probe"])
         encoder_of(study).encode(np.zeros((0, 1), np.float32), pick_device("cpu"))

@@ -71,6 +71,7 @@ def test_a_restarted_server_remembers_a_halt_the_model_and_every_resumption(ward
         one_turn(server)
         assert results() == (times, ward.status()["epsilon"], ward.status()["delta"])
         assert results()[1] == 1000 * (1 + times)
+    assert "Resumptions of <bdi>north</bdi>: 2." in (server.folder / "report.html").read_text("utf-8")
     upkeep.withdraw(server, "north", [1])
     upkeep.retrain(server)
     assert (results()[0], status(server)["sites"]["north"]["has_model"]) == (2, False)

@@ -13,7 +13,7 @@ from dpvger.data.images.folders import id_of_file
 from dpvger.federation import credentials
 from dpvger.studies.schema import Schema
 from server.operate.new_server import columns_of
-from sites.operate import officer
+from sites.operate import erasure, officer
 from sites.service.client_process import _with_usable_device
 from sites.service.config import load_config
 from tests.sites.service.test_keeper import edit
@@ -51,7 +51,7 @@ def test_the_budget_of_a_lost_release_still_counts_after_the_budget_is_lowered(w
     assert (ward.status()["state"], ward.status()["epsilon"]) == ("halted", 1000)
     officer.resume(ward.config, ward.clock)
     assert ward.status()["epsilon"] == 2000
-    assert officer.erase(ward.config, "p3", ward.clock).forgotten
+    assert erasure.erase(ward.config, "p3", ward.clock).forgotten
 
 
 @pytest.mark.parametrize("command", ["status", "erase", "backup"])

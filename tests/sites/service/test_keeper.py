@@ -16,7 +16,7 @@ from dpvger.base.disk import exclusive
 from dpvger.federation import protocol
 from dpvger.federation.study_file import StudyFile
 from sites.core.ledger import Ledger
-from sites.operate import officer
+from sites.operate import erasure, officer
 from sites.service.config import RECORDS_LOCK
 from tests.support.commands import alive, run_here, wait_until
 from tests.support.ward import holders
@@ -190,7 +190,7 @@ def test_a_site_joins_mid_study_and_takes_an_appended_label(ward):
     ("old", "new", "words"),
     [("1 hour", "1 minute", "period differs"), ("patient: patient", "patient: mrn", "pass for new ones")],
 )
-def test_a_changed_study_stops_the_site_before_it_deletes(ward, old, new, words):
+def test_a_changed_study_stops_the_keeper_before_it_deletes(ward, old, new, words):
     ward.take_in(rows(range(10)))
     ward.stop()
     edit(ward.folder / "study.yaml", old, new)
@@ -218,8 +218,8 @@ def test_erasing_a_patient_reaches_the_store_a_running_fit_and_later_exports(war
     finally:
         worker._process.send_signal(signal.SIGCONT)
     assert ward.keeper.busy
-    assert officer.erase(ward.config, " P7", ward.clock) == officer.Erasure(2, (), 0)
-    assert officer.erase(ward.config, "p0", ward.clock) == officer.Erasure(1, (1,), 0)
+    assert erasure.erase(ward.config, " P7", ward.clock) == erasure.Erasure(2, ())
+    assert erasure.erase(ward.config, "p0", ward.clock) == erasure.Erasure(1, (1,))
     assert not holders(ward.folder / "records", hashed)
     ward.release(2)
     ward.pass_round(3, rows([7, 11]))
