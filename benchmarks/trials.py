@@ -1,7 +1,6 @@
 """The settings that accuracy is measured in, and one run of a setting without sites, ledgers or messages."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,15 +8,12 @@ import numpy as np
 
 from dpvger.base.devices import pick_device
 from dpvger.base.yaml_file import validated
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.metrics import scores
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
-from dpvger.release import parse_release
-from dpvger.studies.records import joined
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
+from server.trials.product import replay_of
 
 
 @dataclass(frozen=True)
@@ -64,32 +60,11 @@ class Trial:
 
     def replay(self, until: float = math.inf) -> Replay:
         """All that the sites release up to a round, with fresh secret noise."""
-        replay = Replay(self.stream.study)
-        for job in self._jobs():
-            if job.plan.round <= until:
-                replay.add(parse_release(fit_batch(job, pick_device()), job.plan.site))
-        return replay
+        return replay_of(self.scenario, self.stream, until)
 
     def run(self, seed: int) -> dict[str, Any]:
         model = train_model(self.replay(), self.scenario.classifier, seed, pick_device())
         return scores(model.predict_values(self.stream.test.values), self.stream.test.labels)
-
-    def _jobs(self) -> Iterator[FitJob]:
-        study, timetable = self.stream.study, self.scenario.timetable
-        for index, site in enumerate(self.scenario.sites):
-            done = 0
-            while last := timetable.next_release(done, site.release_every):
-                plan = Plan(
-                    study=study,
-                    site=site.name,
-                    round=last,
-                    labels=timetable.declared(done + 1, last, study.labels),
-                    budget=self.scenario.privacy,
-                    generator=self.scenario.generator,
-                )
-                parts = [self.stream.arrivals.at(index, round) for round in range(done + 1, last + 1)]
-                yield FitJob(plan, joined(study.data, parts))
-                done = last
 
 
 def _held_out(stream: Stream) -> Stream:

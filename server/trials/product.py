@@ -1,5 +1,6 @@
 """A simulation cut down to its outcome. The model is a function of the library, so it is trained once."""
 
+import math
 from collections.abc import Iterator
 
 from dpvger.base import stopping
@@ -34,9 +35,12 @@ def releases_of(scenario: Scenario, stream: Stream, reproducible: bool = False) 
         yield parse_release(fit_batch(job, CPU), "the new release")
 
 
-def replay_of(scenario: Scenario, stream: Stream) -> Replay:
+def replay_of(scenario: Scenario, stream: Stream, until: float = math.inf) -> Replay:
+    """All that the sites release up to a round, with fresh secret noise."""
     replay = Replay(stream.study)
     for release in releases_of(scenario, stream):
+        if release.header.round > until:
+            break
         replay.add(release)
     return replay
 

@@ -2,12 +2,12 @@
 
 import shutil
 
-from benchmarks.rig import rows
 from server.operate import upkeep
 from server.service.config import load_config
 from server.service.host import RealHost
 from tests.server.service.test_server import exchange_with, turns
 from tests.support.commands import ROOT
+from tests.support.rig import rows
 from tests.support.ward import Ward
 
 

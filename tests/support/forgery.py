@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from benchmarks.rig import STUDY
 from dpvger.base import files
 from dpvger.base.devices import CPU
 from dpvger.federation.study_file import StudyFile
@@ -10,6 +9,7 @@ from dpvger.fitting.batch import fit_batch
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.studies.records import Records
 from tests.support import toy
+from tests.support.rig import STUDY
 
 
 def release(site, round):

@@ -4,7 +4,6 @@ import json
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from benchmarks.rig import SITE, STUDY, Hospital
 from dpvger.federation import credentials, protocol
 from server.operate.new_server import create_study
 from server.simulate.grid import LocalGrid
@@ -15,6 +14,7 @@ from sites.service.config import load_config
 from sites.service.keeper import Keeper
 from sites.service.watermarks import Clock
 from tests.support.commands import wait_until
+from tests.support.rig import SITE, STUDY, Hospital
 
 MARKER = "Zq7Xmarker"
 

@@ -9,9 +9,9 @@ import zipfile
 import pytest
 from flwr.cli.build import build_fab_from_disk
 
-from benchmarks.rig import STUDY
 from server.operate.new_server import create_server, create_study
 from tests.support.commands import ROOT, environment
+from tests.support.rig import STUDY
 
 ONE_TURN = """
 import sys

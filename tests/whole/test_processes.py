@@ -19,7 +19,6 @@ from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.proto.message_pb2 import Metadata, ObjectTree
 from flwr.proto.node_pb2 import Node
 
-from benchmarks.rig import Rig, rows
 from dpvger import load_model
 from dpvger.base.offline import NO_CALLS_HOME
 from dpvger.federation import credentials, protocol
@@ -31,6 +30,7 @@ from sites.operate import officer
 from sites.service.link import Fleet, Link
 from tests.support.commands import alive, environment, line, wait_until
 from tests.support.forgery import altered, release
+from tests.support.rig import Rig, rows
 from tests.support.ward import MARKER, holders
 
 AGE = np.float32(73.31337)

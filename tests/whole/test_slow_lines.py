@@ -5,12 +5,12 @@ import os
 import httpx
 import pytest
 
-from benchmarks.slow_line import Line
 from dpvger.federation import protocol
 from server.core import exchange
 from server.service.link import gateway
 from server.service.link.pieces import Pieces
 from sites.service import link
+from tests.support.slow_line import Line
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,6 @@ from contextlib import ExitStack, closing, suppress
 
 import psutil
 
-from benchmarks import faults
-from benchmarks.rig import Hospital, Party, free_address, rows
 from dpvger.federation.study_file import StudyFile
 from server.service.config import ServerFile
 from server.service.config import load_config as server_config
@@ -18,8 +16,9 @@ from server.service.janitor import janitor
 from sites.core.ledger import Ledger
 from sites.service.config import SiteFile
 from sites.service.config import load_config as site_config
-from tests.support import toy
+from tests.support import faults, toy
 from tests.support.commands import ROOT, alive, environment, line, loopback_only, run_here, wait_until
+from tests.support.rig import Hospital, Party, free_address, rows
 
 
 def page(name):
@@ -90,7 +89,7 @@ class Reader(ExitStack):
             self._add(words[3], "poll: 0.1 s\nsettle: 0 s\n")
             config = site_config(self.folder / words[3])
             self.set_time(config.calendar.end(0) + 60)
-            self.site = self._start(Hospital, config, ["benchmarks.rig_site", words[3], "clock.json"])
+            self.site = self._start(Hospital, config, ["tests.support.rig_site", words[3], "clock.json"])
         else:
             if words[2] == "predict":
                 self._pass_a_round()

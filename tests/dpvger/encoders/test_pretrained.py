@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import dpvger
 from dpvger.base.devices import CPU
 from dpvger.encoders import pretrained
 from dpvger.encoders.choice import encoder_of
 from tests.support import toy
-
-transformers = pytest.importorskip("transformers")
 
 
 def study(model):

@@ -1,13 +1,16 @@
 import numpy as np
+import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
 import dpvger
-from benchmarks.trials import SETTINGS, Trial
 from dpvger.base.devices import CPU
 from dpvger.learning.network import Layer
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import train_network
+from server.scenarios.scenario import find_scenario, load_scenario
+from server.scenarios.sources import load_stream
+from server.trials.product import final_scores
 
 
 def seeded(seed=0):
@@ -46,11 +49,12 @@ def test_training_finds_the_true_probabilities_and_follows_its_seed():
     assert torch.equal(found, probabilities(0))
 
 
+@pytest.mark.slow
 def test_the_default_recipe_reads_digits():
     """Measured at 0.98, with a standard deviation near 0.001."""
-    trial = Trial(SETTINGS["mnist"], validation=True)
-    trial.scenario = trial.scenario.model_copy(update={"classifier": ClassifierSettings(steps=100)})
-    assert trial.run(seed=0)["accuracy"] > 0.96
+    path = find_scenario("three_hospitals")
+    scenario = load_scenario(path, ["rounds=1", "sites=1", "privacy.delta=1e-8", "classifier.steps=100"])
+    assert final_scores(scenario, load_stream(scenario, path))["accuracy"] > 0.96
 
 
 def test_a_table_with_many_labels_is_learned_in_the_default_steps():

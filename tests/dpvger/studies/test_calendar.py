@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.rig import STUDY
 from dpvger import InputError
 from dpvger.base.yaml_file import validated
 from dpvger.federation.study_file import StudyFile
 from dpvger.studies.calendar import written
 from dpvger.studies.study import disagreement
 from dpvger.studies.timetable import Moment
+from tests.support.rig import STUDY
 
 
 def study(**changes):

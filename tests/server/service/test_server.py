@@ -16,7 +16,6 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 import dpvger
-from benchmarks.rig import STUDY, rows
 from dpvger import InputError
 from dpvger.federation import protocol
 from dpvger.federation.study_file import StudyFile, load_study
@@ -31,6 +30,7 @@ from server.simulate.grid import LocalGrid
 from tests.support import toy
 from tests.support.commands import ROOT, run_here
 from tests.support.forgery import altered, release
+from tests.support.rig import STUDY, rows
 from tests.support.ward import shared_files
 
 

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.rig import rows
 from dpvger import InputError
 from sites.core.ledger import Ledger
 from sites.core.site import Site
+from tests.support.rig import rows
 from tests.support.ward import MARKER, holders
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from benchmarks.rig import STUDY
 from dpvger.data import limits
 from dpvger.data.reading import read_records
 from dpvger.studies.schema import Schema
+from tests.support.rig import STUDY
 from tests.support.scans import save
 
 DATA = {"labels": ["normal", "ill", "train"], "image": {"height": 4, "width": 4, "channels": 1}}
