@@ -3,17 +3,21 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 # TORCH=cpu takes PyTorch's small build without GPU support, from PyTorch's own index.
 TORCH ?= default
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -ra
 
-.PHONY: demo docs federation test lint
+.PHONY: demo docs federation quick test lint
 
 demo: .venv/installed
 	$(BIN)/python -m server.simulate scenarios/three_hospitals.yaml
 
 federation: .venv/installed
-	$(BIN)/python -m server.simulate.federation
+	$(BIN)/dpvger federation
+
+quick: .venv/installed
+	$(PYTEST) -m "not slow"
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
