@@ -21,5 +21,5 @@ def test_the_reference_lists_every_command():
     for name, (home, _) in COMMANDS.items():
         listed = " ".join(re.findall(rf"^\| `dpvger ({name}\b[^|]*)", page, re.MULTILINE))
         found = resolve_name(home)
-        below = {function.__name__ for function in found} if isinstance(found, tuple) else set()
-        assert {name, *below} <= set(re.findall(r"\w+", listed))
+        below = {each.__name__.replace("_", "-") for each in found} if isinstance(found, tuple) else set()
+        assert {name, *below} <= set(re.findall(r"[\w-]+", listed))
