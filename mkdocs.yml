@@ -47,6 +47,8 @@ nav:
       - how-to/plan.md
       - how-to/clusters.md
       - how-to/one-institution.md
+      - how-to/plugins.md
+      - how-to/install.md
       - how-to/run-a-site.md
       - how-to/run-the-server.md
       - how-to/oversee-a-site.md

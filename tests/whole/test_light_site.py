@@ -63,7 +63,7 @@ def test_the_list_has_whatever_a_sites_code_may_import():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported.add(getattr(node, "module", node.names[0].name).partition(".")[0])
     packages, owners = needed(map(Requirement, LISTED)), packages_distributions()
-    outside = imported - sys.stdlib_module_names - {"dpvger", "sites", "xlrd"}  # A user adds xlrd.
+    outside = imported - sys.stdlib_module_names - {"dpvger", "sites"}
     assert {"torch", "flwr"} < outside
     assert not [name for name in outside if not packages.keys() & map(canonicalize_name, owners[name])]
     assert not packages.keys() & {"ray", "matplotlib", "scikit-learn"}

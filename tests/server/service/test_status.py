@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.rig import rows
 from dpvger.base.disk import exclusive
 from server.core.app import serve
 from server.operate import upkeep
@@ -18,6 +17,7 @@ from server.service.host import RealHost
 from server.simulate.grid import LocalGrid
 from sites.operate import officer
 from tests.support.commands import run_here
+from tests.support.rig import rows
 from tests.support.ward import shared_files
 
 

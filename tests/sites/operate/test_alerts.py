@@ -2,7 +2,6 @@
 
 import pytest
 
-from benchmarks.rig import rows
 from dpvger import InputError
 from dpvger.base.disk import exclusive
 from dpvger.data.reading import read_records
@@ -12,6 +11,7 @@ from sites.operate.status import acknowledge, status_lines
 from sites.service.config import CLIENT_LOCK
 from sites.service.doubts import doubts_on
 from tests.support.commands import run_here
+from tests.support.rig import rows
 from tests.support.ward import MARKER, holders
 
 MISSPELT = rows(range(30)).replace(",F,", f",{MARKER}F,").replace(",M,", f",{MARKER}M,")

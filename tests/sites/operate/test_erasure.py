@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks.rig import rows
 from sites.service.inbox import remove
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import run_here
+from tests.support.rig import rows
 from tests.support.ward import holders
 
 

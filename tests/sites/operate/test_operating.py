@@ -6,7 +6,6 @@ from contextlib import suppress
 
 import pytest
 
-from benchmarks.rig import rows
 from dpvger import InputError
 from dpvger.base.logs import logging_to_stderr
 from dpvger.data.images.folders import id_of_file
@@ -18,6 +17,7 @@ from sites.service.client_process import _with_usable_device
 from sites.service.config import load_config
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import run_here
+from tests.support.rig import rows
 
 
 def shakes_hands(trusted, certificate, key):

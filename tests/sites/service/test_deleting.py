@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
-from benchmarks.rig import rows
 from sites.operate.status import status, status_lines
 from sites.service.config import load_config
 from sites.service.deleting import Deleter, schedule_in_ledger
 from sites.service.watermarks import Clock
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import environment, line, run_here, wait_until
+from tests.support.rig import rows
 
 
 @pytest.mark.parametrize(

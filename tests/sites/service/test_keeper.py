@@ -10,7 +10,6 @@ from contextlib import closing, contextmanager
 import psutil
 import pytest
 
-from benchmarks.rig import rows
 from dpvger import InputError
 from dpvger.base.disk import exclusive
 from dpvger.federation import protocol
@@ -19,6 +18,7 @@ from sites.core.ledger import Ledger
 from sites.operate import erasure, officer
 from sites.service.config import RECORDS_LOCK
 from tests.support.commands import alive, run_here, wait_until
+from tests.support.rig import rows
 from tests.support.ward import holders
 
 
