@@ -79,9 +79,10 @@ class _Reader:
             return None if root is None else self._value(root, ())
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            tabs = " Indent with spaces alone, not tabs." if re.search(r"(?m)^ *\t", text) else ""
             raise InputError(
                 f"{self.source}{line}: not valid YAML ({error.problem}). "
-                "Check the indentation, brackets and quotes at and above that place."
+                f"Check the indentation, brackets and quotes at and above that place.{tabs}"
             ) from None
         except yaml.YAMLError:
             raise InputError(f"{self.source}: not a text file. Save it as UTF-8 text.") from None

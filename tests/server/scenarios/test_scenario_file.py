@@ -61,6 +61,7 @@ def test_a_file_reads_as_its_writer_meant(tmp_path, saved):
         ("north,", "north, offline: [3],", ["sites.0.offline", "last is 2"]),
         ("gradients", "gradient", ["encoder", "'gradients'"]),
         ("[0, 1]", "[0, 1", ["line", "not valid YAML"]),
+        (CLEAN, "a:\n\tb: 1\n  c: 2", ["line 3", "not tabs"]),
         (CLEAN, "", ["no settings"]),
         (CLEAN, "a: &a [*a]", ["aliases"]),
     ],
