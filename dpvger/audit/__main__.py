@@ -28,8 +28,7 @@ def audit(
     """
     from dpvger.audit.cases import all_cases
     from dpvger.audit.encoding import check_pretrained
-    from dpvger.audit.processes import check_processes
-    from dpvger.audit.suite import audit_case, audit_encoders
+    from dpvger.audit.suite import audit_case, audit_encoders, audit_shared
     from dpvger.base.devices import pick_device
     from dpvger.generators.kinds import KINDS
 
@@ -43,8 +42,8 @@ def audit(
     for number, case in enumerate(cases, 1):
         with console.working(f"Auditing {case.name} ({number} of {len(cases)})"):
             findings += audit_case(case, trials)
-    with console.working("Auditing the encoders, and noise across processes"):
-        findings += [*audit_encoders(cases), check_processes()]
+    with console.working("Auditing the encoders, and the source of noise"):
+        findings += [*audit_encoders(cases), *audit_shared(trials)]
     _report(findings)
 
 

@@ -7,10 +7,10 @@ import torch
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
-from dpvger.audit.cases import BATCH_ROWS, BUDGET, LABELS, Case, with_patient
+from dpvger.audit.accountant import allowed_mu, sigma_of, unsampled_mu
+from dpvger.audit.cases import BATCH_ROWS, LABELS, Case, with_patient
 from dpvger.audit.curators import Step, record, replay
 from dpvger.audit.finding import LEVEL, Finding
-from dpvger.privacy.calibration import composed_mu, gaussian_mu
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ def check_canary(case: Case, trials: int) -> Iterator[Finding]:
     fits = [case.fit(records, LABELS[:1]) for records in (batch, with_patient(batch, canary, [0]))]
     pilot = record(fits[0], count=BATCH_ROWS)[1][0]
     held = BATCH_ROWS if any(each.sample_rate < 1 for each in pilot.mechanisms) else None
-    claimed = whole = gaussian_mu(BUDGET.epsilon, BUDGET.delta)
+    allowed = whole = allowed_mu(*case.budget)
     if held:
-        claimed = composed_mu({step.mechanism for step in pilot.steps if not step.is_count})
+        allowed = unsampled_mu({step.mechanism for step in pilot.steps if not step.is_count})
 
     by_likelihood, by_low_bits = [0, 0], [0, 0]  # Wrong guesses without the canary, and with it.
     for present in (False, True) * trials:
@@ -48,7 +48,7 @@ def check_canary(case: Case, trials: int) -> Iterator[Finding]:
         scored = [each for each in choices if not (held and each.step.is_count)]
         by_likelihood[present] += (_log_likelihood_ratio(scored) > 0) != present
         by_low_bits[present] += (_low_bit_score(choices) > 0) != present
-    yield _judged("canary", case, by_likelihood, trials, claimed)
+    yield _judged("canary", case, by_likelihood, trials, allowed)
     yield _judged("count from low bits", case, by_low_bits, trials, whole)
 
 
@@ -57,7 +57,7 @@ def _log_likelihood_ratio(choices: Sequence[_Choice]) -> float:
     total = 0.0
     for each in choices:
         shift, middle = each.present - each.absent, (each.present + each.absent) / 2
-        total += float(((each.step.noisy - middle) * shift).sum()) / each.step.mechanism.sigma**2
+        total += float(((each.step.noisy - middle) * shift).sum()) / sigma_of(each.step.mechanism) ** 2
     return total
 
 
@@ -72,15 +72,15 @@ def _low_bit_score(choices: Sequence[_Choice]) -> int:
 
 def _short(step: Step, count: Tensor) -> int:
     noise = (step.noisy - count).flatten()
-    forms = torch.cat([noise, noise / step.mechanism.sigma])
+    forms = torch.cat([noise, noise / sigma_of(step.mechanism)])
     return int(((forms - forms.float()).abs() < 1e-13).sum())
 
 
-def _judged(check: str, case: Case, errors: Sequence[int], trials: int, claimed: float) -> Finding:
+def _judged(check: str, case: Case, errors: Sequence[int], trials: int, allowed: float) -> Finding:
     bound = mu_lower_bound(errors, trials)
     right = 1 - sum(errors) / (2 * trials)
-    evidence = f"{right:.1%} of guesses right: mu is at least {bound:.2f}, claimed {claimed:.2f}"
-    return Finding(check, case.name, bound <= claimed, evidence, LEVEL)
+    evidence = f"{right:.1%} of guesses right: mu is at least {bound:.2f}, allowed {allowed:.2f}"
+    return Finding(check, case.name, bound <= allowed, evidence, LEVEL)
 
 
 def mu_lower_bound(errors: Sequence[int], trials: int, level: float = LEVEL) -> float:

@@ -17,19 +17,25 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.fitting import batch as fitting
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.generators.kinds import KINDS, kind_of
-from dpvger.privacy.budget import Budget
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from dpvger.studies.records import Records
 
-BUDGET = Budget(epsilon=10, delta=1e-6)
+BUDGET = (10.0, 1e-6)
 """Loose on purpose. Its mu is near 2, where a few hundred trials tell the right noise from half of it."""
 
-LABELS = ("a", "b")
+STUDY_LABELS = ("a", "b", "c", "d")
+LABELS = STUDY_LABELS[:2]
+"""Those that a batch declares."""
+
 BATCH_ROWS = 12
 LARGE_COUNT = 1_000_000
 
-_COLUMNS = {"dose": {"min": 0, "max": 1, "typical": 0.1}, "ward": {"values": ["east", "west", "day"]}}
+_COLUMNS = {
+    "dose": {"min": 0, "max": 1, "typical": 0.1},
+    "ward": {"values": ["east", "west", "day"]},
+    "stay": {"min": 0, "max": 1, "bins": 3},
+}
 DATA: dict[str, dict[str, Any]] = {
     "table": {"columns": _COLUMNS},
     "pixels": {"image": {"height": 4, "width": 4}},
@@ -44,6 +50,8 @@ class Case:
     """`counts` are the noisy counts at which the replay holds a fit; by default, one for each of its forms.
 
     The other checks need hundreds of fits. The noise is measured at the noisy count `noise_at`, if at all.
+    A `thorough` case also meets the canary and more budgets; a `large` one, large batches. `ids` is the
+    study's key that names them, if any.
     """
 
     name: str
@@ -52,25 +60,46 @@ class Case:
     counts: tuple[int, ...] = ()
     public: bool = False
     noise_at: int | None = LARGE_COUNT
-    canary: bool = False
+    thorough: bool = False
+    large: bool = True
+    budget: tuple[float, float] = BUDGET
+    ids: str | None = "patient"
+    seed: int = 0
     data: Mapping[str, Any] = field(default_factory=dict)
     encoder_settings: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device = CPU
 
     @cached_property
     def plan(self) -> Plan:
-        data = {"labels": LABELS, "patient": "patient", **(self.data or DATA[self.encoder])}
+        data = {
+            "labels": STUDY_LABELS,
+            **({self.ids: "who"} if self.ids else {}),
+            **(self.data or DATA[self.encoder]),
+        }
         study = {"name": "audit", "data": data, "encoder": {"kind": self.encoder, **self.encoder_settings}}
-        given = {"study": study, "labels": LABELS, "budget": BUDGET, "generator": dict(self.generator)}
-        return Plan.model_validate({**given, "site": "audit", "round": 1})
+        budget = dict(zip(("epsilon", "delta"), self.budget, strict=True))
+        given = {"study": study, "labels": LABELS, "budget": budget, "generator": dict(self.generator)}
+        return Plan.model_validate({**given, "site": "audit", "round": 1 + self.seed, "seed": self.seed})
+
+    @property
+    def unit(self) -> str:
+        return "patient" if self.ids == "patient" else "record"
+
+    @cached_property
+    def samples(self) -> bool:
+        """Whether the fit trains on samples, which makes it slow."""
+        fit = self.fit(self.batch(), LABELS[:1])
+        return any(log.samples for log in record(fit, count=(*self.counts, BATCH_ROWS)[0], seed=0)[1])
 
     @cached_property
     def held_counts(self) -> tuple[int, ...]:
         """A fit may choose its mechanisms by the noisy count, so a sweep of counts looks for each choice."""
         if self.counts:
             return self.counts
+        if self.samples:
+            return (-5, 300)
         fit, forms = self.fit(self.batch(0), LABELS[:1]), dict[object, int]()
-        for count in (-5, *(round(1.5**power) for power in range(30))):
+        for count in (-5, *(round(1.5**power) for power in range(36))):
             ran = [each for log in record(fit, count=count, seed=0)[1] for each in log.mechanisms]
             forms.setdefault(tuple((each.name, each.noise_multiplier) for each in ran), count)
         return (*forms.values(), LARGE_COUNT)
@@ -80,16 +109,17 @@ class Case:
         random = np.random.default_rng(seed)
         if image := self.plan.study.data.image:
             return random.integers(0, 90, (size, image.height, image.width, image.channels), dtype=np.uint8)
-        return np.stack([random.uniform(0, 0.3, size), random.integers(0, 2, size)], 1).astype(np.float32)
+        cells = [random.uniform(0, 0.3, size), random.integers(0, 2, size), random.uniform(0, 0.5, size)]
+        return np.stack(cells, 1).astype(np.float32)
 
     def unusual(self) -> dict[str, Array]:
         """Values of single records, by name. The first is the canary."""
         if self.plan.study.data.image is None:
             rows = {
-                "an extreme row": [1, 2],
-                "a row out of bounds": [-3e38, 99],
-                "a row of NaN": [np.nan, np.nan],
-                "an infinite row": [np.inf, -np.inf],
+                "an extreme row": [1, 2, 1],
+                "a row out of bounds": [-3e38, 99, 3e38],
+                "a row of NaN": [np.nan] * 3,
+                "an infinite row": [np.inf, -np.inf, np.inf],
             }
             return {name: np.array([row], np.float32) for name, row in rows.items()}
         black = np.zeros_like(self.ordinary(1))
@@ -97,13 +127,14 @@ class Case:
         dot[:, 0, 0] = stripes[:, 2::4] = stripes[:, 3::4] = 255
         return {"a white image": black + 255, "a black image": black, "a dot": dot, "stripes": stripes}
 
-    def batch(self, size: int = BATCH_ROWS) -> Records:
-        """One record for each of `size` patients, all of the first label."""
-        return Records(self.ordinary(size), np.zeros(size, np.int64), np.arange(size).astype(str))
+    def batch(self, size: int = BATCH_ROWS, labels: int = 1) -> Records:
+        """One record for each of `size` patients, of the first `labels` labels in turn."""
+        rows = np.arange(size)
+        return Records(self.ordinary(size), rows % labels, rows.astype(str) if self.ids else None)
 
     def fit(self, records: Records, labels: Sequence[str] = LABELS) -> Fit:
         """A whole release, as a site makes it."""
-        job = replace(self._job(records), plan=self.plan.model_copy(update={"labels": tuple(labels)}))
+        job = replace(self.job(records), plan=self.plan.model_copy(update={"labels": tuple(labels)}))
         return partial(fitting.fit_batch, job, self.device)
 
     def encode(self, values: Array) -> Tensor:
@@ -111,7 +142,7 @@ class Case:
 
     def fit_vectors(self, vectors: Tensor) -> Fit:
         """The first label's generator alone, which must cope with vectors that no encoder would make."""
-        job = self._job(self.batch(0))
+        job = self.job(self.batch(0))
         task = fitting.task_of(job, 0, None if job.public is None else self.encode(job.public.values))
 
         def fit(curator_for: Callable[[Randomness], Curator]) -> bytes:
@@ -122,8 +153,9 @@ class Case:
 
         return fit
 
-    def _job(self, records: Records) -> FitJob:
-        public = Records(self.ordinary(8, seed=1), np.arange(8) % len(LABELS)) if self.public else None
+    def job(self, records: Records) -> FitJob:
+        """The second label has no public records of its own."""
+        public = Records(self.ordinary(8, seed=1), np.arange(8) % 2 * 2) if self.public else None
         return FitJob(self.plan, records, public)
 
 
@@ -133,19 +165,22 @@ def with_patient(batch: Records, values: Array, labels: Sequence[int]) -> Record
     def around(own: Array, others: Array) -> Array:
         return np.concatenate([own[:1], others, own[1:]])
 
-    assert batch.ids is not None
-    ids = np.full(len(labels), "canary")
-    return Records(
-        around(values, batch.values), around(np.array(labels), batch.labels), around(ids, batch.ids)
-    )
+    ids = None if batch.ids is None else around(np.full(len(labels), "canary"), batch.ids)
+    return Records(around(values, batch.values), around(np.array(labels), batch.labels), ids)
 
 
 def all_cases(device: torch.device = CPU) -> list[Case]:
     """Every kind in KINDS. One with no cases of its own meets every encoder with its default settings."""
     cases = []
     for kind in KINDS:
-        plain = [Case(f"{kind}, {each}", {"kind": kind}, each, canary=each == "table") for each in DATA]
+        plain = [Case(f"{kind}, {each}", {"kind": kind}, each, thorough=each == "table") for each in DATA]
         cases += _gan_cases() if kind == "dp-gan" else plain
+        if kind == "gaussian":
+            other = partial(Case, generator={"kind": kind}, encoder="table", budget=(1.0, 1e-6), seed=3)
+            cases += [
+                other(f"{kind}, records without ids", ids=None),
+                other(f"{kind}, records with ids", ids="id", large=False),
+            ]
     return [replace(case, device=device) for case in cases]
 
 
@@ -153,15 +188,28 @@ def _gan_cases() -> list[Case]:
     """Small networks and few steps. Between them they take each loss, critic and way to clip."""
     narrow = {"kind": "dp-gan", "latent": 2, "hidden": [4], "critic_hidden": [6, 4], "warm_steps": 2}
     short = {**narrow, "steps": 4, "critic_steps": 2, "batch_size": 16}
-    standard = {**short, "loss": "standard"}
+    standard = {**short, "loss": "standard", "clip": 0.3, "steps": 3}
     convolutional = {**standard, "critic": "convolutional", "critic_hidden": [2]}
     case = partial(Case, counts=(-5, 300), noise_at=BATCH_ROWS)
     return [
-        case("dp-gan, table", short, "table", canary=True),
+        case("dp-gan, table", {**short, "clip": 2.5}, "table", thorough=True),
         case("dp-gan, public data, pixels", short, "pixels", public=True),
-        case("dp-gan, two groups, gradients", {**short, "clip_groups": 2}, "gradients", public=True),
-        case("dp-gan, standard loss, dct", standard, "dct"),
+        case(
+            "dp-gan, two groups, gradients",
+            {**short, "clip_groups": 2},
+            "gradients",
+            public=True,
+            large=False,
+        ),
+        case("dp-gan, standard loss, dct", standard, "dct", seed=3),
         case("dp-gan, convolutional, public data, pixels", convolutional, "pixels", public=True),
         # Here the steps and the batch size follow the noisy count, which makes for long fits.
-        Case("dp-gan, own schedule, table", {**narrow, "critic_steps": 20}, "table", (0,), noise_at=None),
+        Case(
+            "dp-gan, own schedule, table",
+            {**narrow, "critic_steps": 20},
+            "table",
+            (0,),
+            noise_at=None,
+            large=False,
+        ),
     ]

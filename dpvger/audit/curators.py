@@ -3,11 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from dpvger.audit.accountant import sigma_of
 from dpvger.base import stopping
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
@@ -15,6 +18,9 @@ from dpvger.privacy.randomness import Randomness
 
 Fit = Callable[[Callable[[Randomness], Curator]], bytes]
 """Fits fixed data, with one new Curator for each label, and returns all that would be released."""
+
+Count = int | tuple[int, ...] | None
+"""What to hold a noisy count at; several values take turns."""
 
 T = TypeVar("T")
 
@@ -33,10 +39,10 @@ class Step:
     answer: Tensor
     is_count: bool
 
-    @property
+    @cached_property
     def noise(self) -> Tensor:
         """Flat, and in units of the standard deviation that the receipt states."""
-        return ((self.noisy - self.exact) / self.mechanism.sigma).flatten()
+        return ((self.noisy - self.exact) / sigma_of(self.mechanism)).flatten()
 
 
 @dataclass(frozen=True)
@@ -49,21 +55,26 @@ class Sample:
 class Recorder(Curator):
     """The real Curator, with a log.
 
-    It can hold the noisy count at a chosen value, and put the first record into every sample. The guarantee
-    must hold for any count and any sample, so neither gives correct code a reason to fail.
+    It can hold the noisy count at a chosen value, and put the first record, or all, into every sample. The
+    guarantee must hold for any count and any sample, so neither gives correct code a reason to fail.
     """
 
-    def __init__(self, randomness: Randomness, count: int | None = None, with_first: bool = False) -> None:
+    def __init__(
+        self, randomness: Randomness, count: Count = None, with_first: bool = False, with_all: bool = False
+    ) -> None:
         super().__init__(randomness)
         self.steps: list[Step] = []
         self.samples: list[Sample] = []
         self.companion_rows: list[Tensor] = []
-        self._held, self._with_first = count, with_first
+        self._held = cycle(count if isinstance(count, tuple) else [count])
+        self._with_first, self._with_all = with_first, with_all
         self._counting = False
 
     def sample(self, mechanism: Mechanism, size: int) -> Tensor:
         rows = super().sample(mechanism, size)
-        if self._with_first and size:
+        if self._with_all:
+            rows = torch.arange(size)
+        elif self._with_first and size:
             rows = torch.cat([rows.new_zeros(1), rows[rows > 0]])
         self.samples.append(Sample(mechanism, size, rows.clone()))
         return rows
@@ -83,7 +94,7 @@ class Recorder(Curator):
     def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
         given = exact.detach().to("cpu", torch.float64, copy=True)
         noisy = super().release(mechanism, exact).detach().cpu()
-        held = self._held if self._counting else None
+        held = next(self._held) if self._counting else None
         answer = noisy if held is None else torch.full_like(noisy, held)
         self.steps.append(Step(mechanism, given, noisy, answer, self._counting))
         return answer.to(exact.device, copy=True)
@@ -92,17 +103,18 @@ class Recorder(Curator):
 class Replayer(Curator):
     """Gives a fit the recorded answers, whatever it puts in.
 
-    The two data sets may differ by records at the front, where they displace all others. Shared records keep
-    their samples and companions. An added record joins every `every`-th sample, starting with the first.
+    The two data sets may differ by records from row `at`, where they displace all later ones. Shared records
+    keep their samples and companions. An added record joins every `every`-th sample, starting with the first.
     """
 
-    def __init__(self, recorded: Recorder, randomness: Randomness, every: int) -> None:
+    def __init__(self, recorded: Recorder, randomness: Randomness, every: int, at: int) -> None:
         super().__init__(randomness)
         self.inputs: list[Tensor] = []
         self.left_out: list[bool] = []  # For each input: whether its sample lacks the added record.
         self._steps, self._samples = deque(recorded.steps), deque(enumerate(recorded.samples))
         self._companions = deque(recorded.companion_rows)
-        self._every = every
+        self._every, self._at = every, at
+        self._before = 0  # How many of the latest sample come before `at`.
         self._lacking: dict[Mechanism, bool] = {}
 
     @property
@@ -114,17 +126,18 @@ class Replayer(Curator):
         number, recorded = _next(self._samples, "a sample")
         added = size - recorded.size
         self._lacking[mechanism] = number % self._every != 0
-        rows = recorded.rows[recorded.rows + added >= 0] + added
-        if added > 0 and not self._lacking[mechanism]:
-            rows = torch.cat([torch.arange(added), rows])
-        return rows
+        before, after = recorded.rows[recorded.rows < self._at], recorded.rows + added
+        self._before = len(before)
+        joining = 0 if self._lacking[mechanism] else max(added, 0)
+        return torch.cat([before, self._at + torch.arange(joining), after[after >= self._at + max(added, 0)]])
 
     def companions(self, rows: int, width: int) -> Tensor:
         recorded = _next(self._companions, "companions")
         if width != recorded.shape[1]:
             raise Diverged("the companions changed their width")
         gained = rows - len(recorded)
-        return torch.cat([super().companions(max(gained, 0), width), recorded[max(-gained, 0) :]])
+        before, after = recorded[: self._before], recorded[self._before + max(-gained, 0) :]
+        return torch.cat([before, super().companions(max(gained, 0), width), after])
 
     def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
         step = _next(self._steps, f"the mechanism {mechanism.name!r}")
@@ -143,7 +156,12 @@ def _next(queue: deque[T], what: str) -> T:
 
 
 def record(
-    fit: Fit, *, count: int | None = None, with_first: bool = False, seed: int | None = None
+    fit: Fit,
+    *,
+    count: Count = None,
+    with_first: bool = False,
+    with_all: bool = False,
+    seed: int | None = None,
 ) -> tuple[bytes, list[Recorder]]:
     """The released bytes and each label's log. Without a `seed`, the noise is the fit's own."""
     stopping.check()
@@ -151,14 +169,14 @@ def record(
 
     def curator_for(randomness: Randomness) -> Curator:
         source = randomness if seed is None else Randomness.seeded("audit", seed, len(logs))
-        logs.append(Recorder(source, count, with_first))
+        logs.append(Recorder(source, count, with_first, with_all))
         return logs[-1]
 
     return fit(curator_for), logs
 
 
 def replay(
-    fit: Fit, logs: Sequence[Recorder], *, every: int = 1, seed: int | None = None
+    fit: Fit, logs: Sequence[Recorder], *, every: int = 1, at: int = 0, seed: int | None = None
 ) -> tuple[bytes, list[Replayer]]:
     """Runs `fit` on the answers in `logs`. Raises Diverged unless it asks for just what they hold."""
     stopping.check()
@@ -167,7 +185,7 @@ def replay(
 
     def curator_for(randomness: Randomness) -> Curator:
         source = randomness if seed is None else Randomness.seeded("replay", seed, len(replayers))
-        replayers.append(Replayer(_next(waiting, "another label"), source, every))
+        replayers.append(Replayer(_next(waiting, "another label"), source, every, at))
         return replayers[-1]
 
     released = fit(curator_for)

@@ -4,6 +4,7 @@ Run as a program, it writes the noise of such a fit to standard output as float6
 """
 
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,10 @@ def _noise_of_new_process() -> Tensor:
 
 
 def write_noise() -> None:
+    """As in a program that seeds every ordinary generator, which must not reach the noise."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
     case = Case("new process", {"kind": "gaussian"}, "pixels")
     fit = case.fit(case.batch())
     for _ in range(20):

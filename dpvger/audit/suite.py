@@ -1,28 +1,63 @@
-"""The whole audit, check by check."""
+"""The whole audit, check by check. A new check is one more entry of a table here."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from dpvger.audit.canary import check_canary
 from dpvger.audit.cases import Case
+from dpvger.audit.draws import check_key, check_large_draws, check_samples
 from dpvger.audit.encoding import check_encoder
 from dpvger.audit.finding import Finding
 from dpvger.audit.noise import check_noise
-from dpvger.audit.replaying import check_receipt, check_replay
+from dpvger.audit.patients import check_patients
+from dpvger.audit.processes import check_processes
+from dpvger.audit.receipts import check_receipt
+from dpvger.audit.replaying import check_replay
+from dpvger.audit.sizes import check_sizes
+
+Check = Callable[[Case, int], Iterable[Finding]]
+"""Takes a case and the number of trials. Finds nothing where it does not apply."""
+
+OF_EACH_CASE: dict[str, Check] = {
+    "replay": lambda case, trials: [check_replay(case)],
+    "patients": lambda case, trials: [] if case.samples else [check_patients(case)],
+    "sizes": lambda case, trials: check_sizes(case) if case.large else [],
+    "receipt": lambda case, trials: [check_receipt(case)],
+    "noise": lambda case, trials: (
+        [] if case.noise_at is None else check_noise(case, trials // (3 if case.thorough else 8))
+    ),
+    "canary": lambda case, trials: (
+        check_canary(case, trials // (4 if case.samples else 1)) if case.thorough else []
+    ),
+}
+
+OF_ALL: dict[str, Check] = {
+    "large draws": lambda case, trials: check_large_draws(trials // 16),
+    "samples": lambda case, trials: [check_samples(trials)],
+    "key": lambda case, trials: [check_key(case)],
+    "processes": lambda case, trials: [check_processes()],
+}
+"""Checks of what all generators share. They run once, on a plain case."""
 
 
-def audit_case(case: Case, trials: int) -> Iterator[Finding]:
-    yield from _guarded("replay", case, lambda: [check_replay(case)])
-    yield from _guarded("receipt", case, lambda: [check_receipt(case)])
-    if case.noise_at is not None:
-        yield from _guarded("noise", case, partial(check_noise, case, trials if case.canary else trials // 5))
-    if case.canary:
-        yield from _guarded("canary", case, partial(check_canary, case, trials))
+def audit_case(case: Case, trials: int, only: Collection[str] | None = None) -> Iterator[Finding]:
+    return _run(OF_EACH_CASE, case, trials, only)
+
+
+def audit_shared(trials: int, only: Collection[str] | None = None) -> Iterator[Finding]:
+    return _run(OF_ALL, Case("all generators", {"kind": "gaussian"}, "pixels"), trials, only)
 
 
 def audit_encoders(cases: Sequence[Case]) -> Iterator[Finding]:
     for case in {case.encoder: case for case in cases}.values():
         yield from _guarded("own row alone", case, lambda case=case: [check_encoder(case)])
+
+
+def _run(
+    checks: Mapping[str, Check], case: Case, trials: int, only: Collection[str] | None
+) -> Iterator[Finding]:
+    for name in checks if only is None else only:
+        yield from _guarded(name, case, partial(checks[name], case, trials))
 
 
 def _guarded(name: str, case: Case, check: Callable[..., Iterable[Finding]]) -> Iterator[Finding]:

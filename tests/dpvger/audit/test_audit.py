@@ -9,15 +9,16 @@ import pytest
 import torch
 from scipy import stats
 
-from dpvger.audit import processes, suite
+from dpvger.audit import accountant, processes, sizes, suite
 from dpvger.audit.canary import mu_lower_bound
 from dpvger.audit.cases import DATA, all_cases
+from dpvger.audit.draws import check_large_draws
 from dpvger.audit.encoding import check_pretrained
-from dpvger.audit.finding import Finding
-from dpvger.audit.suite import audit_case, audit_encoders
+from dpvger.audit.suite import audit_case, audit_encoders, audit_shared
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError
 from dpvger.generators.kinds import KINDS
+from dpvger.privacy.accounting import spent_epsilon
 from dpvger.privacy.budget import Mechanism
 from dpvger.studies.encoder_settings import EncoderSettings
 from tests.dpvger.audit import planted
@@ -26,6 +27,7 @@ from tests.support.commands import run_here
 CASES = {case.name: case for case in all_cases()}
 TABLE, IMAGES = "gaussian, table", "gaussian, pixels"
 GAN, GROUPS, OPACUS = "dp-gan, table", "dp-gan, public data, pixels", "dp-gan, standard loss, dct"
+RECORDS = "gaussian, records without ids"
 TOO_FAR, BYTES = "times its sensitivity", "released bytes changed"
 
 
@@ -34,23 +36,62 @@ def _repeatable(monkeypatch):
     planted.repeating_keys(monkeypatch)
 
 
+def light(name):
+    """A copy that forgets what it learnt about the real code, and tries fewer batches."""
+    return replace(CASES[name], thorough=False)
+
+
+@pytest.mark.slow
 def test_the_command_passes_the_real_code(monkeypatch, capsys):
-    monkeypatch.setattr("dpvger.audit.cases.all_cases", lambda device: [CASES[TABLE], CASES[GAN]])
+    monkeypatch.setattr("dpvger.audit.cases.all_cases", lambda device: [light(TABLE), CASES[GAN]])
+    monkeypatch.setitem(suite.OF_ALL, "large draws", lambda case, trials: check_large_draws(5, 50_001))
     assert run_here("dpvger.audit", "--generator", "gaussian", "--trials", 500) == 0
     screen = capsys.readouterr().out
-    for expected in (TABLE, "replay", "canary", "noise scale", "own row alone", "two processes", "no proof"):
+    for expected in (
+        TABLE,
+        "replay",
+        "chunk edges",
+        "patients",
+        "own row alone",
+        "two processes",
+        "no proof",
+    ):
         assert expected in screen
     assert "FAILED" not in screen
     assert GAN not in screen
     assert float(screen.split("at most")[-1].split()[0]) < 1e-10
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != TABLE])
-def test_the_other_cases_pass_a_short_audit(name):
-    case = CASES[name]
-    findings = list(audit_case(replace(case, counts=case.counts[-1:]), trials=20))
-    assert len(findings) >= 2
+@pytest.mark.parametrize("name", CASES)
+def test_each_case_passes_a_short_audit(name):
+    """The contract's tests replay every case too."""
+    case = replace(light(name), counts=CASES[name].counts[-1:])
+    findings = list(audit_case(case, 16, ["receipt", "noise", *["replay"] * (name in (GAN, IMAGES))]))
+    assert findings
     assert [each for each in findings if not each.passed] == []
+
+
+def test_the_canary_passes_the_real_code():
+    assert [each.passed for each in audit_case(CASES[TABLE], 50, ["canary"])] == [True, True]
+
+
+def test_the_edges_of_chunks_are_found_with_the_rows_that_a_fit_adds():
+    def run(rows):
+        return [chunk.sum() for chunk in torch.cat([torch.ones(rows), torch.ones(16)]).split(64)]
+
+    assert sizes.chunk_edges(run, 300) == [48, 64]
+
+
+@pytest.mark.parametrize(("sigma", "rate", "steps"), [(0.7, 0.5, 4), (1.1, 0.04, 1500), (20, 0.1, 300)])
+def test_the_audits_account_is_just_under_the_products(sigma, rate, steps):
+    run = [Mechanism(name="step", sensitivity=2, noise_multiplier=sigma, sample_rate=rate, steps=steps)]
+    assert 0.95 < accountant.cost(run, 1e-6) / spent_epsilon(run, 1e-6) < 1
+
+
+def test_the_audits_curve_meets_known_values():
+    assert 1 / accountant.allowed_mu(1, 1e-5) == pytest.approx(3.7306, abs=1e-4)
+    run = [Mechanism(name="step", sensitivity=2, noise_multiplier=2 * 3.7306, steps=4)]
+    assert accountant.cost(run, 1e-5) == pytest.approx(1, abs=1e-4)
 
 
 def test_the_encoders_pass():
@@ -68,7 +109,7 @@ def test_the_replay_meets_every_form_of_a_fit(monkeypatch):
         return honest(vectors, task, curator)
 
     planted.wrap_fits(monkeypatch, fit)
-    assert "the input of 'rare' moved" in next(audit_case(replace(CASES[TABLE]), 0)).evidence
+    assert "the input of 'rare' moved" in next(audit_case(light(TABLE), 0)).evidence
 
 
 def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
@@ -78,65 +119,136 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
         assert audited == encoders - {"pretrained"}
 
 
-@pytest.mark.parametrize(
-    ("bug", "case", "check", "evidence", "trials"),
-    [
-        (planted.no_clipping, TABLE, "replay", TOO_FAR, 0),
-        (planted.no_clipping, GAN, "replay", TOO_FAR, 0),
-        (planted.no_clipping, OPACUS, "replay", TOO_FAR, 0),
-        (planted.halved_noise, TABLE, "noise scale", "count 0.", 100),
-        (planted.halved_noise, TABLE, "canary", "guesses right", 500),
-        (planted.halved_noise, GAN, "noise scale", "critic 0.", 10),
-        (planted.uniform_noise, TABLE, "noise shape", "0.00% of draws", 100),
-        (planted.exact_count, TABLE, "replay", "", 0),
-        (planted.exact_count, GAN, "replay", BYTES, 0),
-        (planted.form_chosen_by_the_exact_count, TABLE, "replay", "a crowd", 0),
-        (planted.exact_divisor, TABLE, "replay", BYTES, 0),
-        (planted.exact_batch_size_as_divisor, GAN, "replay", "", 0),
-        (planted.exact_mean_for_centring, IMAGES, "replay", TOO_FAR, 0),
-        (planted.unsplit_budget, TABLE, "receipt", "costs", 0),
-        (planted.unsplit_budget_that_the_account_misses, TABLE, "canary", "guesses right", 500),
-        (planted.noise_reused_across_labels, TABLE, "independence", "labels", 100),
-        (planted.noise_reused_across_releases, TABLE, "independence", "releases", 100),
-        (planted.noise_reused_across_entries, TABLE, "independence", "entries", 150),
-        (planted.one_entry_without_noise, GAN, "noise scale", "critic 0.9", 10),
-        (planted.float32_noise_without_rounding, TABLE, "grid", "count", 10),
-        (planted.float32_noise_without_rounding, TABLE, "count from low bits", "guesses right", 200),
-        (planted.patient_counted_twice, TABLE, "replay", "a patient with rows of a and a", 0),
-        (planted.patient_counted_once_for_each_label, TABLE, "replay", "two labels", 0),
-        (planted.absent_label_left_out, TABLE, "replay", "another label", 0),
-        (planted.clip_groups_charged_separately, GROUPS, "replay", "outside its sample", 0),
-        (planted.clip_groups_charged_as_one_group, GROUPS, "replay", TOO_FAR, 0),
-        (planted.penalty_outside_the_clip, GAN, "replay", TOO_FAR, 0),
-        (planted.fakes_paired_by_position, GAN, "replay", TOO_FAR, 0),
-        (planted.steps_from_the_exact_count, "dp-gan, own schedule, table", "replay", "its settings", 0),
-        (planted.sampling_above_the_stated_rate, GAN, "sampling", "overall", 20),
+CAUGHT = {
+    ("replay", "replay", 0): [
+        (planted.no_clipping, TABLE, TOO_FAR),
+        (planted.no_clipping, GAN, TOO_FAR),
+        (planted.no_clipping, OPACUS, TOO_FAR),
+        (planted.clipped_before_centring, TABLE, TOO_FAR),
+        (planted.clipped_only_well_over_the_bound, TABLE, TOO_FAR),
+        (planted.half_precision_allowed, OPACUS, "half precision"),
+        (planted.exact_count, TABLE, ""),
+        (planted.exact_count, GAN, BYTES),
+        (planted.form_chosen_by_the_exact_count, TABLE, "a crowd"),
+        (planted.exact_divisor, TABLE, BYTES),
+        (planted.exact_batch_size_as_divisor, GAN, ""),
+        (planted.exact_mean_for_centring, IMAGES, TOO_FAR),
+        (planted.patient_counted_twice, TABLE, "a patient with rows of a and a"),
+        (planted.patient_counted_once_for_each_label, TABLE, "two labels"),
+        (planted.absent_label_left_out, TABLE, "a label"),
+        (planted.labels_ordered_by_size, TABLE, ""),
+        (planted.clip_groups_charged_separately, GROUPS, "outside its sample"),
+        (planted.clip_groups_charged_as_one_group, GROUPS, TOO_FAR),
+        (planted.penalty_outside_the_clip, GAN, TOO_FAR),
+        (planted.fakes_paired_by_position, GAN, TOO_FAR),
+        (planted.steps_from_the_exact_count, "dp-gan, own schedule, table", "its settings"),
     ],
+    ("sizes", "chunk edges", 0): [
+        (planted.chunks_that_overlap, IMAGES, TOO_FAR),
+        (planted.last_chunk_dropped, IMAGES, TOO_FAR),
+        (planted.lone_last_row_repeated, IMAGES, "added to 300 vectors"),
+        (planted.only_the_first_chunk_clipped, IMAGES, TOO_FAR),
+        (planted.large_batch_cut_short, IMAGES, TOO_FAR),
+        (planted.sums_in_float32, IMAGES, TOO_FAR),
+        (planted.sample_cut_to_a_batch, GAN, TOO_FAR),
+        (planted.critics_later_chunks_unclipped, OPACUS, TOO_FAR),
+    ],
+    ("sizes", "batch sizes", 0): [(planted.small_cohort_suppressed, IMAGES, "added to 76 equal vectors")],
+    ("sizes", "large release", 0): [
+        (planted.patients_told_apart_chunk_by_chunk, IMAGES, "the first and the last row"),
+        (planted.header_moved_by_a_large_batch, IMAGES, BYTES),
+    ],
+    ("patients", "patients", 0): [
+        (planted.row_of_the_rarest_label, TABLE, "tangled"),
+        (planted.row_chosen_by_a_seeded_shuffle, TABLE, "tangled"),
+        (planted.only_adjacent_rows_merged, TABLE, "tangled"),
+        (planted.equal_rows_merged, TABLE, "tangled"),
+        (planted.ids_cut_short, TABLE, "tangled"),
+        (planted.undeclared_label_joins_the_last, TABLE, "its labels"),
+        (planted.rows_pass_for_patients, IMAGES, "no ids"),
+    ],
+    ("receipt", "receipt", 0): [
+        (planted.unsplit_budget, TABLE, "costs"),
+        (planted.unsplit_budget_that_the_account_misses, TABLE, "costs"),
+        (planted.all_noise_halved_by_the_curve, TABLE, "costs"),
+        (planted.curve_off_by_a_thousandth, TABLE, "costs epsilon 10.01"),
+        (planted.small_epsilon_raised, TABLE, "budget of (0.1,"),
+        (planted.delta_ignored, TABLE, "budget of (1, 1e-09)"),
+        (planted.shares_from_two_counts, TABLE, "noisy count of (-5,"),
+        (planted.sampled_steps_undercounted, GAN, "costs"),
+        (planted.header_understates_epsilon, TABLE, "another budget"),
+        (planted.header_claims_patients, RECORDS, "its unit"),
+        (planted.header_always_private, TABLE, "marked as private"),
+        (planted.unwatched_fit_has_no_noise, TABLE, "does not watch"),
+    ],
+    ("noise", "noise scale", 30): [
+        (planted.halved_noise, TABLE, "count 0."),
+        (planted.halved_noise, GAN, "critic 0."),
+        (planted.sigma_halved, TABLE, "count 0."),
+        (planted.one_entry_without_noise, GAN, "critic 0.9"),
+    ],
+    ("noise", "noise shape", 60): [(planted.uniform_noise, TABLE, "0.00% of draws")],
+    ("noise", "grid", 6): [(planted.float32_noise_without_rounding, TABLE, "count")],
+    ("noise", "independence", 240): [
+        (planted.noise_reused_across_labels, TABLE, "labels"),
+        (planted.noise_reused_across_releases, TABLE, "releases"),
+        (planted.noise_reused_across_entries, TABLE, "entries"),
+    ],
+    ("noise", "repeats", 320): [(planted.noise_reused_across_statistics, IMAGES, "draws apart")],
+    ("noise", "sampling", 30): [(planted.sampling_above_the_stated_rate, GAN, "overall")],
+    ("canary", "canary", 400): [(planted.all_noise_halved_by_the_curve, TABLE, "allowed 1.85")],
+    ("canary", "count from low bits", 150): [
+        (planted.float32_noise_without_rounding, TABLE, "guesses right")
+    ],
+    ("large draws", "repeats", 16): [
+        (planted.long_noise_tiled, None, "65536 draws apart"),
+        (planted.companions_from_a_known_stream, None, "draws apart"),
+    ],
+    ("large draws", "noise shape", 16): [(planted.noise_cut_at_four_sigma, None, "")],
+    ("samples", "sampling", 100): [
+        (planted.sample_of_fixed_size, None, ""),
+        (planted.empty_sample_drawn_again, None, "among 1"),
+    ],
+    ("key", "key", 0): [
+        (planted.key_from_the_clock, None, "operating system"),
+        (planted.short_key, None, "only 4"),
+        (planted.seed_reaches_the_noise, None, "only 0"),
+    ],
+}
+"""By the suite's entry, its finding that must fail, and the trials: each bug, its case, and the evidence."""
+
+
+@pytest.mark.parametrize(
+    ("entry", "check", "trials", "bug", "case", "evidence"),
+    [(*where, *bug) for where, bugs in CAUGHT.items() for bug in bugs],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_a_planted_bug_is_caught(monkeypatch, bug, case, check, evidence, trials):
+def test_a_planted_bug_is_caught(monkeypatch, entry, check, trials, bug, case, evidence):
     bug(monkeypatch)
-    case = replace(CASES[case])  # A copy forgets what it learnt about the real code.
-    if check != "replay":  # Spares the work of the checks that come before.
-        monkeypatch.setattr(suite, "check_replay", lambda case: Finding("", "", True, ""))
-        case = replace(case, noise_at=None) if check in ("canary", "count from low bits") else case
-    found = next(each for each in audit_case(case, trials) if each.check == check)
-    assert not found.passed
+    findings = audit_case(replace(CASES[case]), trials, [entry]) if case else audit_shared(trials, [entry])
+    found = next(each for each in findings if not each.passed and each.check in (check, entry))
     assert evidence in found.evidence
     assert "Error" not in found.evidence  # A bug that only crashes shows nothing about the audit.
 
 
+@pytest.mark.parametrize("bug", [planted.encoder_repeats_a_row_at_its_edge, planted.depths_joined_unscaled])
+def test_an_encoder_that_errs_only_in_some_crowds_is_caught(monkeypatch, bug):
+    bug(monkeypatch)
+    (found,) = audit_encoders([CASES[IMAGES]])
+    assert (found.passed, "other rows moved" in found.evidence) == (False, True)
+
+
 def test_a_record_that_makes_the_fit_fail_is_caught(monkeypatch):
     planted.a_record_that_fails_the_fit(monkeypatch)
-    found = next(audit_case(replace(CASES[TABLE]), 0))
+    found = next(audit_case(light(TABLE), 0))
     assert not found.passed
     assert "FloatingPointError" in found.evidence
 
 
 def test_an_encoder_that_looks_at_other_rows_is_caught(monkeypatch):
     planted.encoder_centred_on_its_batch(monkeypatch)
-    findings = list(audit_encoders(all_cases()))
-    assert [(each.subject, each.passed) for each in findings] == [(encoder, False) for encoder in DATA]
+    findings = list(audit_encoders([CASES[TABLE], CASES[IMAGES]]))
+    assert [(each.subject, each.passed) for each in findings] == [("table", False), ("pixels", False)]
     assert all("other rows moved" in each.evidence for each in findings)
 
 
@@ -162,6 +274,7 @@ def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, ca
     )
     monkeypatch.setattr(processes, "COMMAND", [sys.executable, "-c", program])
     monkeypatch.setattr("dpvger.audit.cases.all_cases", lambda device: [])
+    monkeypatch.setattr(suite, "OF_ALL", {"processes": suite.OF_ALL["processes"]})
     assert run_here("dpvger.audit") == 1
     screen = capsys.readouterr().out
     assert "z across processes" in screen
