@@ -1,19 +1,25 @@
 """python -m dpvger.audit"""
 
 from collections.abc import Sequence
-from typing import Annotated
+from dataclasses import replace
+from importlib.metadata import entry_points
+from typing import Annotated, Any
 
 import typer
+import yaml
 
 from dpvger.audit.finding import Finding
 from dpvger.base import console
-from dpvger.errors import InputError, suggest
+from dpvger.base.plugins import GROUPS, Registry, allow_plugins
+from dpvger.errors import InputError
 
 FEWEST_TRIALS = 500
 
 
 def audit(
-    generator: Annotated[str | None, typer.Option(help="Audit only this kind of generator.")] = None,
+    generator: Annotated[
+        str | None, typer.Option(metavar="KIND", help="Audit only this generator, built in or of a plug-in.")
+    ] = None,
     trials: Annotated[
         int, typer.Option(min=FEWEST_TRIALS, help="Fits with the canary, and as many without.")
     ] = 1000,
@@ -21,30 +27,55 @@ def audit(
         str | None, typer.Option(metavar="MODEL", help="Also check this model as a `pretrained` encoder.")
     ] = None,
     device: Annotated[str, typer.Option(help="Where to fit: cpu, cuda, cuda:N or auto.")] = "cpu",
+    encoder: Annotated[
+        str | None, typer.Option(metavar="KIND", help="Audit only this encoder, built in or of a plug-in.")
+    ] = None,
 ) -> None:
     """Tests the installed fitting code for privacy leaks, on made-up data. Exits with 1 if a check fails.
 
     An audit can expose a leak. It cannot prove that there is none.
     """
-    from dpvger.audit.cases import all_cases
+    from dpvger.audit.cases import all_cases, cases_of
     from dpvger.audit.encoding import check_pretrained
     from dpvger.audit.suite import audit_case, audit_encoders, audit_shared
     from dpvger.base.devices import pick_device
-    from dpvger.generators.kinds import KINDS
+    from dpvger.generators.settings import GENERATORS
+    from dpvger.studies.encoder_settings import ENCODERS
 
-    if generator is not None and generator not in KINDS:
-        raise InputError(f"--generator: {generator!r} is no kind of generator. {suggest(generator, KINDS)}")
-    cases = [case for case in all_cases(pick_device(device)) if generator in (None, case.generator["kind"])]
+    where = pick_device(device)
+    fitter, reader = _kind("generator", generator, GENERATORS), _kind("encoder", encoder, ENCODERS)
+    if reader or (fitter and (len(fitter) > 1 or fitter["kind"] not in GENERATORS.built_in)):
+        cases = [replace(case, device=where) for case in cases_of(fitter or {"kind": "gaussian"}, reader)]
+    else:
+        cases = [case for case in all_cases(where) if not fitter or fitter["kind"] == case.generator["kind"]]
     findings: list[Finding] = []
     if pretrained is not None:  # First, so that a wrong name costs no wait.
         with console.working(f"Auditing the encoder {pretrained}"):
-            findings.append(check_pretrained(pretrained, pick_device(device)))
+            findings.append(check_pretrained(pretrained, where))
     for number, case in enumerate(cases, 1):
         with console.working(f"Auditing {case.name} ({number} of {len(cases)})"):
             findings += audit_case(case, trials)
     with console.working("Auditing the encoders, and the source of noise"):
         findings += [*audit_encoders(cases), *audit_shared(trials)]
     _report(findings)
+
+
+def _kind(role: str, given: str | None, kinds: Registry[Any]) -> dict[str, Any] | None:
+    """A name, or settings as in a scenario. Naming a plug-in here allows it."""
+    if given is None:
+        return None
+    try:
+        keys = yaml.safe_load(given) if given.lstrip().startswith("{") else {"kind": given}
+        name = keys["kind"] = str(keys["kind"])
+    except (yaml.YAMLError, KeyError, TypeError):
+        raise InputError(f"--{role}: give a name, or settings such as '{{kind: NAME, key: 1}}'.") from None
+    if name not in kinds and name in entry_points(group=GROUPS[role]).names:
+        allow_plugins(name)
+    try:
+        kinds.named(name)
+    except ValueError as error:
+        raise InputError(f"--{role}: {error}") from None
+    return dict(keys)
 
 
 def _report(findings: Sequence[Finding]) -> None:

@@ -11,15 +11,20 @@ from torch import Tensor
 
 from dpvger.audit.curators import Fit, record
 from dpvger.base import files
-from dpvger.base.devices import CPU
+from dpvger.base.devices import CPU, full_precision
 from dpvger.base.files import Array
+from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import encoder_of
+from dpvger.errors import InputError
 from dpvger.fitting import batch as fitting
 from dpvger.fitting.job import FitJob, Plan
-from dpvger.generators.kinds import KINDS, kind_of
+from dpvger.generators.kinds import kind_of
+from dpvger.generators.settings import GENERATORS
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
+from dpvger.studies.encoder_settings import ENCODERS
 from dpvger.studies.records import Records
+from dpvger.studies.study import Study
 
 BUDGET = (10.0, 1e-6)
 """Loose on purpose. Its mu is near 2, where a few hundred trials tell the right noise from half of it."""
@@ -36,13 +41,17 @@ _COLUMNS = {
     "ward": {"values": ["east", "west", "day"]},
     "stay": {"min": 0, "max": 1, "bins": 3},
 }
-DATA: dict[str, dict[str, Any]] = {
-    "table": {"columns": _COLUMNS},
-    "pixels": {"image": {"height": 4, "width": 4}},
-    "dct": {"image": {"height": 6, "width": 5, "channels": 3}},
-    "gradients": {"image": {"height": 8, "width": 8}},
+_NUMBERS = {name: {"min": -1, "max": 2} for name in _COLUMNS}
+_SCHEMAS: dict[str, list[dict[str, Any]]] = {
+    "table": [{"columns": _COLUMNS}, {"columns": _NUMBERS}],
+    "images": [{"image": {"height": 8, "width": 7, "channels": channels}} for channels in (3, 1)],
+    "pixels": [{"image": {"height": 4, "width": 4}}],
+    "gradients": [{"image": {"height": 8, "width": 8}}],
+    "dct": [{"image": {"height": 6, "width": 5, "channels": 3}}],
 }
-"""A small schema for each encoder."""
+"""Small schemas, by an encoder's name or else by what it reads. It gets the first that suits it."""
+
+_REQUIRED = {"vectors": {"length": len(_NUMBERS), "bound": 0.7}}
 
 
 @dataclass(frozen=True)
@@ -69,17 +78,30 @@ class Case:
     encoder_settings: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device = CPU
 
+    def study_with(self, data: Mapping[str, Any]) -> Study:
+        """Raises InputError if the encoder does not suit the data."""
+        schema = {"labels": STUDY_LABELS, **({self.ids: "who"} if self.ids else {}), **data}
+        encoder = {"kind": self.encoder, **(self.encoder_settings or _REQUIRED.get(self.encoder, {}))}
+        return validated(Study, {"name": "audit", "data": schema, "encoder": encoder}, "the audit's study")
+
+    def suits(self, data: Mapping[str, Any]) -> bool:
+        try:
+            self.study_with(data)
+        except InputError:
+            return False
+        return True
+
     @cached_property
     def plan(self) -> Plan:
-        data = {
-            "labels": STUDY_LABELS,
-            **({self.ids: "who"} if self.ids else {}),
-            **(self.data or DATA[self.encoder]),
-        }
-        study = {"name": "audit", "data": data, "encoder": {"kind": self.encoder, **self.encoder_settings}}
+        schemas = (
+            [self.data] if self.data else _SCHEMAS.get(self.encoder) or _SCHEMAS[ENCODERS[self.encoder].reads]
+        )
+        study = self.study_with(next(filter(self.suits, schemas), schemas[0]))
         budget = dict(zip(("epsilon", "delta"), self.budget, strict=True))
         given = {"study": study, "labels": LABELS, "budget": budget, "generator": dict(self.generator)}
-        return Plan.model_validate({**given, "site": "audit", "round": 1 + self.seed, "seed": self.seed})
+        return validated(
+            Plan, {**given, "site": "audit", "round": 1 + self.seed, "seed": self.seed}, "the audit's fit"
+        )
 
     @property
     def unit(self) -> str:
@@ -146,9 +168,10 @@ class Case:
         task = fitting.task_of(job, 0, None if job.public is None else self.encode(job.public.values))
 
         def fit(curator_for: Callable[[Randomness], Curator]) -> bytes:
-            made = kind_of(self.plan.generator.kind).fit(
-                vectors.clone(), task, curator_for(Randomness.secret())
-            )
+            with full_precision(self.device):
+                made = kind_of(self.plan.generator.kind).fit(
+                    vectors.clone(), task, curator_for(Randomness.secret())
+                )
             return files.pack("generator", 1, "", [made.count, made.form], made.arrays)
 
         return fit
@@ -170,18 +193,40 @@ def with_patient(batch: Records, values: Array, labels: Sequence[int]) -> Record
 
 
 def all_cases(device: torch.device = CPU) -> list[Case]:
-    """Every kind in KINDS. One with no cases of its own meets every encoder with its default settings."""
+    """Every built-in kind. A generator with no cases of its own meets every encoder with its defaults."""
     cases = []
-    for kind in KINDS:
-        plain = [Case(f"{kind}, {each}", {"kind": kind}, each, thorough=each == "table") for each in DATA]
-        cases += _gan_cases() if kind == "dp-gan" else plain
-        if kind == "gaussian":
-            other = partial(Case, generator={"kind": kind}, encoder="table", budget=(1.0, 1e-6), seed=3)
-            cases += [
-                other(f"{kind}, records without ids", ids=None),
-                other(f"{kind}, records with ids", ids="id", large=False),
-            ]
+    for kind in GENERATORS.built_in:
+        cases += _gan_cases() if kind == "dp-gan" else cases_of({"kind": kind})
+    other = partial(Case, generator={"kind": "gaussian"}, encoder="table", budget=(1.0, 1e-6), seed=3)
+    cases += [
+        other("gaussian, records without ids", ids=None),
+        other("gaussian, records with ids", ids="id", large=False, noise_at=None),
+    ]
     return [replace(case, device=device) for case in cases]
+
+
+def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -> list[Case]:
+    """With `encoder`, or with each built-in one that suits the generator and loads no model."""
+    built_in = [
+        {"kind": name} for name, kind in ENCODERS.built_in.items() if "model" not in kind.model_fields
+    ]
+    cases: list[Case] = []
+    refusals = []
+    for each in [encoder] if encoder else sorted(built_in, key=lambda each: each["kind"] != "table"):
+        settings = {key: value for key, value in each.items() if key != "kind"}
+        name, public = f"{generator['kind']}, {each['kind']}", GENERATORS[generator["kind"]].uses_public_data
+        case = Case(
+            name, generator, each["kind"], public=public, thorough=not cases, encoder_settings=settings
+        )
+        try:
+            _ = case.plan
+        except InputError as error:
+            refusals.append(error)
+        else:
+            cases.append(case)
+    if not cases:
+        raise refusals[0]
+    return cases
 
 
 def _gan_cases() -> list[Case]:

@@ -24,7 +24,10 @@ _IMAGES = ({"height": 28, "width": 28}, {"height": 29, "width": 43, "channels": 
 def check_encoder(case: Case) -> Finding:
     shapes = _IMAGES if case.plan.study.data.image else ()
     moved = []
-    for each in (case, *(replace(case, data={"image": shape}) for shape in shapes)):
+    for each in (
+        case,
+        *(replace(case, data={"image": shape}) for shape in shapes if case.suits({"image": shape})),
+    ):
         size = each.ordinary(1).size
         # A small image may cost as much as a large one, so only the large ones fill a chunk.
         moved.append(_movement(each, 50 if shapes and each is case else _MOST_VALUES // size))

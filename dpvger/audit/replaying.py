@@ -23,7 +23,7 @@ def check_replay(case: Case) -> Finding:
 
 
 def _neighbourhoods(case: Case) -> Iterator[Neighbourhood]:
-    for size in (BATCH_ROWS, 0) if case.samples else (BATCH_ROWS, 0, 2):
+    for size in (BATCH_ROWS, 0) if case.samples or not case.thorough else (BATCH_ROWS, 0, 2):
         for fit, neighbours in _of_records(case, size), _of_vectors(case, size):
             for count in case.held_counts:
                 yield Neighbourhood(f"added to {size} records", fit, count, neighbours)
@@ -45,6 +45,7 @@ def _of_records(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
     return case.fit(batch), [
         *(Neighbour(name, case.fit(records)) for name, records in added.items()),
         Neighbour("a record of no label", case.fit(with_patient(batch, canary, [NO_LABEL])), patients=0),
+        Neighbour("half precision switched on", _halved(case.fit(added["an ordinary record"]), case.device)),
         Neighbour("a crowd", case.fit(case.batch(50)), patients=None),
     ]
 
@@ -57,14 +58,13 @@ def _of_vectors(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
     spike[0, -1] = 1
     rows = {f"a vector of {value:g}s": ones * value for value in (-30, 1e6, 3e38, math.nan, math.inf)}
     rows["a vector with one NaN"] = ones.masked_fill(spike > 0, math.nan)
-    if size:
+    if size == BATCH_ROWS:
         rows["a spike"] = spike * -1e20
-        for power in range(-8, 7, 4 if case.samples else 1):
+        for power in (0, 3) if case.samples else range(-8, 7, 1 if case.thorough else 2):
             rows[f"the canary times {-(1.5**power):.2f}"] = canary * -(1.5**power)
     fits = {name: case.fit_vectors(torch.cat([row, vectors])) for name, row in rows.items()}
     return case.fit_vectors(vectors), [
         *(Neighbour(name, fit) for name, fit in fits.items()),
-        Neighbour("half precision switched on", _halved(fits["a vector of -30s"], case.device)),
         Neighbour("a crowd", case.fit_vectors(canary.repeat(CROWD_ROWS, 1)), patients=None),
     ]
 

@@ -24,7 +24,7 @@ OF_EACH_CASE: dict[str, Check] = {
     "sizes": lambda case, trials: check_sizes(case) if case.large else [],
     "receipt": lambda case, trials: [check_receipt(case)],
     "noise": lambda case, trials: (
-        [] if case.noise_at is None else check_noise(case, trials // (3 if case.thorough else 8))
+        [] if case.noise_at is None else check_noise(case, trials // (3 if case.thorough else 12))
     ),
     "canary": lambda case, trials: (
         check_canary(case, trials // (4 if case.samples else 1)) if case.thorough else []

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from dpvger.base import devices
 from dpvger.encoders.base import Encoder
 from dpvger.fitting import batch as fitting
 from dpvger.generators.dp_gan import fitting as gan_fitting
@@ -17,7 +18,8 @@ from dpvger.generators.dp_gan import groups
 from dpvger.generators.dp_gan.standard import StandardCritic
 from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
 from dpvger.generators.gaussian import recipe, statistics
-from dpvger.generators.kinds import KINDS, kind_of
+from dpvger.generators.kinds import kind_of
+from dpvger.generators.settings import GENERATORS
 from dpvger.privacy import accounting, calibration, clipping
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
@@ -34,7 +36,7 @@ def wrap(patch, owner, name, wrapper):
 
 def wrap_everywhere(patch, home, name, wrapper):
     """Also in each module that imported the function by name."""
-    for kind in KINDS:
+    for kind in GENERATORS:
         kind_of(kind)
     original = getattr(home, name)
     for title, module in list(sys.modules.items()):
@@ -43,7 +45,7 @@ def wrap_everywhere(patch, home, name, wrapper):
 
 
 def wrap_fits(patch, wrapper):
-    for kind in KINDS:
+    for kind in GENERATORS:
         wrap(patch, kind_of(kind), "fit", wrapper)
 
 
@@ -361,7 +363,7 @@ def critics_later_chunks_unclipped(patch):
 
 
 def half_precision_allowed(patch):
-    patch.setattr(gan_fitting, "full_precision", lambda device: torch.enable_grad())
+    wrap_everywhere(patch, devices, "full_precision", lambda honest, device: torch.enable_grad())
 
 
 def encoder_repeats_a_row_at_its_edge(patch):

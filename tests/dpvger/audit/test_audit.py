@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -11,22 +10,23 @@ from scipy import stats
 
 from dpvger.audit import accountant, processes, sizes, suite
 from dpvger.audit.canary import mu_lower_bound
-from dpvger.audit.cases import DATA, all_cases
+from dpvger.audit.cases import all_cases
 from dpvger.audit.draws import check_large_draws
 from dpvger.audit.encoding import check_pretrained
 from dpvger.audit.suite import audit_case, audit_encoders, audit_shared
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError
-from dpvger.generators.kinds import KINDS
+from dpvger.generators.settings import GENERATORS
 from dpvger.privacy.accounting import spent_epsilon
 from dpvger.privacy.budget import Mechanism
-from dpvger.studies.encoder_settings import EncoderSettings
+from dpvger.studies.encoder_settings import ENCODERS
 from tests.dpvger.audit import planted
 from tests.support.commands import run_here
 
 CASES = {case.name: case for case in all_cases()}
 TABLE, IMAGES = "gaussian, table", "gaussian, pixels"
 GAN, GROUPS, OPACUS = "dp-gan, table", "dp-gan, public data, pixels", "dp-gan, standard loss, dct"
+AUDITED = {name for name, kind in ENCODERS.built_in.items() if "model" not in kind.model_fields}
 RECORDS = "gaussian, records without ids"
 TOO_FAR, BYTES = "times its sensitivity", "released bytes changed"
 
@@ -95,7 +95,7 @@ def test_the_audits_curve_meets_known_values():
 
 
 def test_the_encoders_pass():
-    assert [each.passed for each in audit_encoders(all_cases())] == [True] * len(DATA)
+    assert {each.subject for each in audit_encoders(all_cases()) if each.passed} == AUDITED
 
 
 def test_the_replay_meets_every_form_of_a_fit(monkeypatch):
@@ -113,10 +113,59 @@ def test_the_replay_meets_every_form_of_a_fit(monkeypatch):
 
 
 def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
-    encoders = {each.model_fields["kind"].default for each in get_args(get_args(EncoderSettings)[0])}
-    for kind in KINDS:
-        audited = {case.encoder for case in CASES.values() if case.generator["kind"] == kind}
-        assert audited == encoders - {"pretrained"}
+    assert {case.generator["kind"] for case in CASES.values()} == set(GENERATORS.built_in)
+    assert {case.encoder for case in CASES.values()} == AUDITED > {"table", "vectors", "gradients"}
+
+
+PLUGIN = """
+from dpvger.encoders.base import Encoder
+from dpvger.generators.settings import GeneratorKind
+from dpvger.privacy.calibration import share_of
+from dpvger.release import Generator
+from dpvger.studies.encoder_settings import EncoderKind
+
+class Counting(GeneratorKind):
+    code = "outside"
+    sensitivity: float = 1
+
+def fit(vectors, task, curator):
+    return Generator(curator.count(share_of(task.budget, 1, "count", task.settings.sensitivity), len(vectors)), {})
+
+class Shifting(EncoderKind):
+    code = "outside:Shifted"
+    reads = "table"
+
+class Shifted(Encoder):
+    def __init__(self, study):
+        self.dimension = len(study.data.columns)
+
+    def _encode(self, chunk):
+        return chunk.nan_to_num().clamp(0, 1).roll(1, 0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "evidence"),
+    [
+        (["--generator", "counting", "--encoder", "table"], 0, "counting, table"),
+        (["--generator", "{kind: counting, sensitivity: 0.5}", "--encoder", "table"], 1, "moved 2 times"),
+        (["--encoder", "shifting"], 1, "gaussian, shifting"),
+    ],
+)
+def test_an_outside_kind_is_audited_by_name(tmp_path, monkeypatch, capsys, arguments, status, evidence):
+    (tmp_path / "outside.py").write_text(PLUGIN)
+    (package := tmp_path / "outside-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: outside\nVersion: 1\n")
+    points = (
+        "[dpvger.generators]\ncounting = outside:Counting\n[dpvger.encoders]\nshifting = outside:Shifting\n"
+    )
+    (package / "entry_points.txt").write_text(points)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("dpvger.base.plugins._loaded", {})
+    monkeypatch.setattr(suite, "OF_EACH_CASE", {"replay": suite.OF_EACH_CASE["replay"]})
+    monkeypatch.setattr(suite, "OF_ALL", {})
+    assert run_here("dpvger.audit", *arguments) == status
+    assert evidence in " ".join(capsys.readouterr().out.split())
 
 
 CAUGHT = {
@@ -285,6 +334,9 @@ def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, ca
     ("arguments", "remedy"),
     [
         (["--generator", "gausian"], "Did you mean 'gaussian'?"),
+        (["--encoder", "tabel"], "Did you mean 'table'?"),
+        (["--encoder", "{kind: vectors"], "give a name"),
+        (["--encoder", "{kind: vectors, length: 9, bound: 1}"], "length"),
         (["--pretrained", ""], "name on the hub"),
         (["--trials", "20"], "500"),
         (["--device", "abacus"], "Use auto, cpu"),
