@@ -71,7 +71,7 @@ class Recorder(Curator):
         self._counting = False
 
     def sample(self, mechanism: Mechanism, size: int) -> Tensor:
-        rows = super().sample(mechanism, size)
+        rows = super().sample(mechanism, 0 if self._with_all else size)
         if self._with_all:
             rows = torch.arange(size)
         elif self._with_first and size:

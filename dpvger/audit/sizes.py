@@ -86,7 +86,12 @@ class _Crowd:
         self._counts = case.held_counts[-1:] if case.samples else (*case.held_counts, None)
 
     def run(self, size: int) -> None:
-        record(self._case.fit_vectors(self.vectors[:size]), count=self._case.held_counts[-1], with_all=True)
+        record(
+            self._case.fit_vectors(self.vectors[:size]),
+            count=self._case.held_counts[-1],
+            with_all=True,
+            seed=0,
+        )
 
     def around(self, edges: Sequence[int]) -> Iterator[Neighbourhood]:
         most = len(self.vectors) - 1
@@ -161,7 +166,7 @@ def _releases(case: Case, known: Sequence[int]) -> Iterator[Neighbourhood]:
     values = kinds[np.random.default_rng(0).integers(len(kinds), size=most + 1)]
     ids = np.arange(1, most + 2).astype("S16").view("V16") if case.ids else None
     crowd, count = Records(values, np.ones(most + 1, np.int64), ids), case.held_counts[-1]
-    edges = chunk_edges(lambda size: record(case.fit(crowd.take(slice(size))), count=count), most)
+    edges = chunk_edges(lambda size: record(case.fit(crowd.take(slice(size))), count=count, seed=0), most)
     for size in sorted({most, *(each - less for each in set(edges) - set(known) for less in (0, 1))}):
         rows = np.arange(size)
         orders = {f"a record, {place}": np.insert(rows, at, most) for place, at in _places(size).items()}

@@ -129,7 +129,8 @@ class Counting(GeneratorKind):
     sensitivity: float = 1
 
 def fit(vectors, task, curator):
-    return Generator(curator.count(share_of(task.budget, 1, "count", task.settings.sensitivity), len(vectors)), {})
+    mechanism = share_of(task.budget, 1, "count", task.settings.sensitivity)
+    return Generator(curator.count(mechanism, len(vectors)), {})
 
 class Shifting(EncoderKind):
     code = "outside:Shifted"
