@@ -17,7 +17,7 @@ from dpvger.audit.cases import LABELS, STUDY_LABELS, Case
 from dpvger.audit.curators import Recorder, Sample, Step, record
 from dpvger.audit.finding import LEVEL, Finding
 
-_STEPS_COMPARED, _ENTRIES_COMPARED = 6, 16
+_STEPS_COMPARED, _END = 6, 8
 _ROUNDED = 1 / 2000  # The most that rounding to the grid moves a draw, in standard deviations.
 
 
@@ -138,8 +138,9 @@ def is_binomial(found: int, offered: int, chance: float, level: float) -> bool:
 
 
 def excerpt(log: Recorder) -> Tensor:
-    """The first entries of the noise of a label's first steps."""
-    return torch.cat([step.noise[:_ENTRIES_COMPARED] for step in log.steps[:_STEPS_COMPARED]])
+    """Both ends of the noise of a label's first steps."""
+    noises = [step.noise for step in log.steps[:_STEPS_COMPARED]]
+    return torch.cat([end for each in noises for end in (each[:_END], each[_END:][-_END:])])
 
 
 def _on_grid(step: Step) -> bool:

@@ -42,6 +42,8 @@ def _of_records(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
     for labels in ([0, 0], [0, 1]) if case.ids else ():
         name = f"a patient with rows of {' and '.join(LABELS[each] for each in labels)}"
         added[name] = with_patient(batch, np.repeat(canary, 2, 0), labels)
+    if case.ids and size:
+        added["a patient with 300 rows"] = with_patient(batch, np.repeat(canary, 300, 0), [0, 0, 1] * 100)
     return case.fit(batch), [
         *(Neighbour(name, case.fit(records)) for name, records in added.items()),
         Neighbour("a record of no label", case.fit(with_patient(batch, canary, [NO_LABEL])), patients=0),

@@ -275,8 +275,8 @@ def a_record_that_fails_the_fit(patch):
 
 
 def encoder_centred_on_its_batch(patch):
-    def encode(honest, *args):
-        vectors = honest(*args)
+    def encode(honest, *args, **named):
+        vectors = honest(*args, **named)
         return vectors - vectors.mean(0)
 
     wrap(patch, Encoder, "encode", encode)
@@ -578,17 +578,25 @@ def noise_cut_at_four_sigma(patch):
     wrap(patch, Randomness, "normal", lambda normal, self, size: normal(self, size).clamp(-3.99, 3.99))
 
 
-def noise_reused_across_statistics(patch):
-    """The second moment's noise starts with that of the sum's last entries."""
+def draws_carried_over(patch, carry):
+    """`carry` copies some of one statistic's noise into that of the next, which is longer."""
 
     def normal(honest, self, size):
         draws, before = honest(self, size), getattr(self, "before", [])
-        if size > 100 and len(before) > 4:
-            draws[-4:] = before[-4:]
+        if size > len(before) > 1:
+            carry(before, draws)
         self.before = draws.clone()
         return draws
 
     wrap(patch, Randomness, "normal", normal)
+
+
+def sums_noise_inside_the_moment(patch):
+    draws_carried_over(patch, lambda before, draws: draws[40:56].copy_(before))
+
+
+def last_draw_reused(patch):
+    draws_carried_over(patch, lambda before, draws: draws[-1:].copy_(before[-1:]))
 
 
 def companions_from_a_known_stream(patch):

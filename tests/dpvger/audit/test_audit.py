@@ -66,7 +66,7 @@ def test_the_command_passes_the_real_code(monkeypatch, capsys):
 def test_each_case_passes_a_short_audit(name):
     """The contract's tests replay every case too."""
     case = replace(light(name), counts=CASES[name].counts[-1:])
-    findings = list(audit_case(case, 16, ["receipt", "noise", *["replay"] * (name in (GAN, IMAGES))]))
+    findings = list(audit_case(case, 24, ["receipt", "noise", *["replay"] * (name in (GAN, IMAGES))]))
     assert findings
     assert [each for each in findings if not each.passed] == []
 
@@ -176,7 +176,7 @@ CAUGHT = {
         (planted.no_clipping, OPACUS, TOO_FAR),
         (planted.clipped_before_centring, TABLE, TOO_FAR),
         (planted.clipped_only_well_over_the_bound, TABLE, TOO_FAR),
-        (planted.half_precision_allowed, OPACUS, "half precision"),
+        (planted.half_precision_allowed, "gaussian, dct", "half precision"),
         (planted.exact_count, TABLE, ""),
         (planted.exact_count, GAN, BYTES),
         (planted.form_chosen_by_the_exact_count, TABLE, "a crowd"),
@@ -239,12 +239,13 @@ CAUGHT = {
     ],
     ("noise", "noise shape", 60): [(planted.uniform_noise, TABLE, "0.00% of draws")],
     ("noise", "grid", 6): [(planted.float32_noise_without_rounding, TABLE, "count")],
-    ("noise", "independence", 240): [
+    ("noise", "independence", 270): [
         (planted.noise_reused_across_labels, TABLE, "labels"),
         (planted.noise_reused_across_releases, TABLE, "releases"),
         (planted.noise_reused_across_entries, TABLE, "entries"),
+        (planted.last_draw_reused, TABLE, "entries"),
     ],
-    ("noise", "repeats", 320): [(planted.noise_reused_across_statistics, IMAGES, "draws apart")],
+    ("noise", "repeats", 600): [(planted.sums_noise_inside_the_moment, IMAGES, "draws apart")],
     ("noise", "sampling", 30): [(planted.sampling_above_the_stated_rate, GAN, "overall")],
     ("canary", "canary", 400): [(planted.all_noise_halved_by_the_curve, TABLE, "allowed 1.85")],
     ("canary", "count from low bits", 150): [
