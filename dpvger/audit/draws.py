@@ -28,7 +28,7 @@ _SCALES = ((1e-4, 0.05), (0.03, 900.0), (1.0, 1.0), (700.0, 0.3), (5e3, 4e4))
 
 def check_large_draws(blocks: int, entries: int = ENTRIES) -> Iterator[Finding]:
     """Each block is as large as a second moment of 1,400 dimensions. It is in part zero, in part huge."""
-    measured, streams = Measured(), []
+    measured, streams = Measured(), list[Tensor]()
     exact = torch.arange(entries, dtype=torch.float64).mul_(0.618).remainder_(3).sub_(1).relu_().pow_(20)
     for sensitivity, multiplier in islice(cycle(_SCALES), blocks):
         stopping.check()

@@ -144,7 +144,7 @@ def test_the_count_is_noised_from_a_share_fixed_beforehand(case):
 @pytest.mark.parametrize("count", [-1000, 0, 1])
 def test_bad_rows_and_senseless_counts_still_give_a_generator_that_a_server_accepts(case, count):
     values = np.array(
-        [[math.nan, math.nan], [math.inf, -math.inf], [3e38, -1], [0.5, 0.5], [0, 0]], np.float32
+        [[math.nan] * 3, [math.inf, -math.inf, math.inf], [3e38, -1, 0], [0.5] * 3, [0] * 3], np.float32
     )
     records = Records(values, np.array([0, 0, 0, 0, NO_LABEL]), np.arange(5).astype(str))
     release = parse_release(record(case.fit(records), count=count, seed=0)[0], "the release")
