@@ -18,9 +18,10 @@ from dpvger.errors import InputError
 from dpvger.privacy.budget import Mechanism
 from dpvger.studies.study import Study
 
-FORMAT = 1
+FORMAT = 2  # The total of a secure sum. Any other release is written as format 1.
 MAX_COUNT = 10**10
 MAX_ROUND = 10**9
+MAX_MEMBERS = 1000
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,29 @@ class Entry(Settings):
     mechanisms: tuple[Mechanism, ...] = Field(min_length=1, max_length=64)
 
 
+class Member(Settings):
+    """A site's share of a sum: its rounds, its `part` of a release's variance, and its masked bytes' hash."""
+
+    first: int = Field(ge=1, le=MAX_ROUND)
+    last: int = Field(ge=1, le=MAX_ROUND)
+    part: float = Field(gt=0, le=1)
+    sha256: str = Field(max_length=64)
+
+
+class SumReceipt(Settings):
+    """`round` is the one at whose end the sum was due. The guarantee is against `colluders` sites."""
+
+    round: int = Field(ge=1, le=MAX_ROUND)
+    colluders: int = Field(ge=1)
+    members: dict[Name, Member] = Field(min_length=1, max_length=MAX_MEMBERS)
+
+
 class Header(Settings):
     """Configured or noisy values only. Labels partition a batch, so each label may spend the whole budget.
 
     `public_data` says that the fit also saw records that count as published, and did not protect them.
     `outside_code` names the plug-ins that saw the records: the guarantee holds only if they kept its rules.
+    The total of a secure sum has a `sum`, a made-up `site`, and mechanisms with all its members' noise.
     """
 
     study: Study
@@ -58,6 +77,7 @@ class Header(Settings):
     outside_code: tuple[Annotated[str, Field(max_length=300)], ...] = Field(
         default=(), max_length=2, exclude_if=lambda names: not names
     )
+    sum: SumReceipt | None = Field(default=None, exclude_if=lambda receipt: receipt is None)
     labels: dict[str, Entry]
 
 
@@ -86,7 +106,8 @@ def pack_release(header: Header, arrays: dict[str, dict[str, Array]]) -> bytes:
     flat = {
         f"{i}/{name}": array for i, label in enumerate(header.labels) for name, array in arrays[label].items()
     }
-    return files.pack("release", FORMAT, header.study.digest, header.model_dump(mode="json"), flat)
+    version = FORMAT if header.sum else 1
+    return files.pack("release", version, header.study.digest, header.model_dump(mode="json"), flat)
 
 
 def parse_release(data: bytes, source: str) -> Release:

@@ -66,6 +66,14 @@ def unpack(data: bytes, kind: str, newest: int, source: str) -> Contents:
         ) from None
 
 
+def kind_of(data: bytes) -> str | None:
+    """What the bytes say they are. `unpack` has the checks."""
+    try:
+        return str(_split(data)[0]["__metadata__"]["kind"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
 def check_arrays(arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], limit: float) -> None:
     """Raises ValueError unless `arrays` has just these names and shapes, and no value beyond +-`limit`."""
     if {name: array.shape for name, array in arrays.items()} != dict(shapes):

@@ -9,6 +9,7 @@ from dpvger.base.settings import Settings, problem_at
 from dpvger.base.yaml_file import load_settings
 from dpvger.errors import InputError, suggest
 from dpvger.release import MAX_ROUND
+from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.calendar import Calendar, Instant, PeriodSetting
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study, disagreement
@@ -33,6 +34,7 @@ class StudyFile(Study):
     start: Instant
     period: PeriodSetting
     rounds: Annotated[int | tuple[_Round, ...] | None, BeforeValidator(_rounds)] = None
+    aggregation: Aggregation | None = None
 
     @model_validator(mode="after")
     def _fit_for_real_sites(self) -> Self:
@@ -79,7 +81,8 @@ class StudyFile(Study):
         """What real parties compare besides `Study.terms`."""
         declared = [None if each is None else sorted(each) for each in self.timetable.labels]
         plain = all(each is None for each in declared)
-        return {**self.calendar().terms(), "rounds": self.timetable.last if plain else declared}
+        terms = {**self.calendar().terms(), "rounds": self.timetable.last if plain else declared}
+        return terms | ({"aggregation": self.aggregation.model_dump()} if self.aggregation else {})
 
 
 def load_study(path: Path) -> StudyFile:
@@ -87,8 +90,9 @@ def load_study(path: Path) -> StudyFile:
 
 
 def check_unchanged(known: dict[str, Any], terms: dict[str, Any], holder: Path) -> None:
-    """A folder keeps to its study. Labels may be appended, and `rounds` may change."""
-    field = disagreement({**terms, "rounds": None}, {**known, "rounds": None})
+    """A folder keeps to its study. Labels may be appended, `rounds` may change, and a sum may begin."""
+    before = {"aggregation": terms.get("aggregation"), **known, "rounds": None}
+    field = disagreement({**terms, "rounds": None}, before)
     if field or len(terms["labels"]) < len(known["labels"]):
         raise InputError(
             f"{holder}: belongs to a study whose {field or 'labels'} differs. Restore the study as it was; "

@@ -7,6 +7,7 @@ import torch
 
 from dpvger.base.devices import full_precision
 from dpvger.encoders.choice import encoder_of
+from dpvger.fitting.fold import fold_batch
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.generators.kinds import Task, kind_of
 from dpvger.privacy.accounting import spent_epsilon
@@ -28,6 +29,8 @@ def fit_batch(
         raise ValueError("A study that protects patients needs a patient id on every record.")
     records = job.records.first_per_id()
     randomness = _randomness(plan)
+    if plan.fold:
+        return fold_batch(plan, records, randomness, device)
     encoder, kind = encoder_of(study), kind_of(plan.generator.kind)
     published = job.public if plan.generator.uses_public_data else None
     public = None if published is None else encoder.encode(published.values, device)

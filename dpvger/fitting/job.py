@@ -11,12 +11,16 @@ from dpvger.privacy.budget import Budget
 from dpvger.release import MAX_ROUND
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
+from dpvger.summing.layout import Fold, Layout
+from dpvger.summing.roster import ShareHeader, SumTerms
+from dpvger.summing.share import Share
 
 
 class Plan(Settings):
     """The public side of a fit. `labels` are those declared for the batch; each gets a generator.
 
     `seed` sets initial weights. It reaches the noise only if `reproducible`, which is not private.
+    With a `fold`, the fit makes a term of a secure sum's share in place of a release.
     """
 
     study: Study
@@ -27,6 +31,7 @@ class Plan(Settings):
     generator: GeneratorSettings
     seed: int = 0
     reproducible: bool = False
+    fold: Fold | None = None
 
     @model_validator(mode="after")
     def _generator_suits_study(self) -> Self:
@@ -35,6 +40,23 @@ class Plan(Settings):
         except ValueError as error:
             raise problem_at("generator", str(error)) from None
         return self
+
+    def new_share(self, first: int, colluders: int, layout: Layout) -> Share:
+        """The share that this fold begins, with the rounds from `first`."""
+        assert self.fold is not None
+        study, private = self.study, not self.reproducible
+        terms = SumTerms(
+            study=study.name, digest=study.digest, colluders=colluders, private=private, layout=layout
+        )
+        header = ShareHeader(
+            site=self.site,
+            first=first,
+            last=self.round,
+            declared=self.labels,
+            part=self.fold.part,
+            terms=terms,
+        )
+        return Share(header, None if private else self.seed)
 
 
 @dataclass(frozen=True)

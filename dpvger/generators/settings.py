@@ -21,11 +21,13 @@ class GeneratorKind(KindSettings):
         code: The module that offers what `GeneratorCode` lists.
         uses_public_data: Whether its fits are given published records, which they do not protect.
         gives_moments: Whether its pool is a `GaussianPool`, which states each label's mean and covariance.
+        summable: Whether its sites take part in a secure sum. Only `gaussian` can.
     """
 
     role = "generator"
     uses_public_data: ClassVar[bool] = False
     gives_moments: ClassVar[bool] = False
+    summable: ClassVar[bool] = False
 
     def check_suits(self, study: Study) -> None:
         """Raises ValueError, with a remedy, if these settings cannot fit the study's vectors."""
@@ -34,6 +36,7 @@ class GeneratorKind(KindSettings):
 class GaussianSettings(GeneratorKind):
     code = "dpvger.generators.gaussian"
     gives_moments = True
+    summable = True
 
     kind: Literal["gaussian"] = "gaussian"
 

@@ -38,6 +38,8 @@ def serve(grid: Grid, host: Host, sites: defaultdict[str, Standing] | None = Non
     for round in host.turns():
         exchange.ask_for_releases()
         exchange.settle(host.patience)
+        while exchange.advance_sums():
+            exchange.settle(host.patience)
         host.trainer.update(host.library.replay)
         if host.trainer.model or host.library.withdrawn != Withdrawn():
             exchange.offer_model(host.trainer.data)

@@ -17,11 +17,13 @@ from dpvger.federation import protocol
 from dpvger.federation.protocol import Status
 from dpvger.release import MAX_ROUND
 from dpvger.studies.study import disagreement
+from dpvger.summing.roster import Offer
 from server.core.library import Library
 from server.core.standing import HALTED, Standing
 
 PATIENCE = 600.0  # Seconds after which a message counts as lost, unless the grid has a `ttl` of its own.
 MAX_REFUSED = 1000  # Releases of one site. Beyond them, nothing more is taken from it until a restart.
+MAX_OFFERS = 16  # Of one site at a time. It has one share, or two just after it changes its budget.
 MAX_PAUSE = 16  # Turns between two offers of a model that a site fails to keep.
 
 _TROUBLE = {
@@ -60,10 +62,29 @@ class Exchange:
         self._sites = defaultdict(Standing) if sites is None else sites
         self._model: bytes | None = None
         self._offer = ""  # The SHA-256 of the model.
+        self._hints: dict[str, str] = {}  # The digest of those that each site holds.
+        self._told: dict[str, dict[str, Any]] = {}
 
     def ask_for_releases(self) -> None:
         for site, node in self._idle(protocol.RELEASES):
             self._ask(site, node)
+
+    def advance_sums(self) -> bool:
+        """Names the rosters that are due, and tells each site what is new. Returns whether any was told."""
+        idle = self._idle(protocol.RELEASES) if self._hints else []
+        self._library.sums.name_rosters({site for site, own in self._sites.items() if own.connected})
+        news = [(site, node) for site, node in idle if self._of_sums(site) not in ({}, self._told.get(site))]
+        for site, node in news:
+            self._ask(site, node)
+        return bool(news)
+
+    def _of_sums(self, site: str) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if rosters := self._library.sums.rosters_for(site):
+            fields["rosters"] = [roster.model_dump_json() for roster in rosters]
+        if site in self._hints and self._hints[site] != protocol.digest(self._library.hints):
+            fields["hints"] = self._library.hints
+        return fields
 
     def offer_model(self, model: bytes) -> None:
         """Sends the model to each site that has not confirmed it."""
@@ -104,10 +125,13 @@ class Exchange:
         return [(site, node) for site, node in present if node not in busy]
 
     def _ask(self, site: str, node: int) -> None:
+        self._told[site] = self._of_sums(site)
         if len(refused := self._sites[site].refused) < MAX_REFUSED:
             known = {**self._library.withdrawn.releases.get(site, {}), **self._library.known(site)}
             have = [protocol.mention(round, sha256) for round, sha256 in sorted(known.items()) if sha256]
-            self._send(site, node, protocol.RELEASES, {"have": have, "skip": sorted(refused)})
+            self._send(
+                site, node, protocol.RELEASES, {"have": have, "skip": sorted(refused), **self._told[site]}
+            )
 
     def _send(self, site: str, node: int, kind: str, fields: dict[str, Any]) -> None:
         terms = json.dumps(self._library.terms)
@@ -123,6 +147,8 @@ class Exchange:
             return
         own = self._sites[sent.site]
         own.heard = int(time.time())
+        if sent.kind == protocol.RELEASES:
+            self._library.sums.offers.pop(sent.site, None)
         try:
             trouble = self._read(sent, dict(reply.content.config_records[protocol.RECORD]))
         except (KeyError, ValueError, TypeError, RecursionError):
@@ -151,6 +177,9 @@ class Exchange:
             if not all(type(round) is int and 0 <= round <= MAX_ROUND for round in resumed):
                 raise ValueError
             own.resumed |= resumed
+            if self._library.aggregation and "offers" in fields:
+                offers = [Offer.model_validate_json(each) for each in fields["offers"][:MAX_OFFERS]]
+                self._library.sums.offers[sent.site], self._hints[sent.site] = offers, str(fields["hints"])
             self._shelve(sent, fields["releases"], fields["more"])
         return None
 

@@ -4,6 +4,7 @@ import json
 import platform
 from importlib.metadata import distributions
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _PACKAGES = ("torch", "numpy", "opacus", "flwr", "ray")  # Those that are instal
 def results_of(library: Library, rounds: list[Json]) -> Json:
     """`rounds` holds each round's number and scores. A site's epsilon is the largest on its receipts."""
     history = [{label: own["accuracy"] for label, own in each["labels"].items()} for each in rounds]
-    headers = [header for own in library.headers.values() for header in own.values()]
+    headers = [header for site in library.sites for header in library.receipts(site).values()]
     packages = {name: each.version for name in _PACKAGES for each in islice(distributions(name=name), 1)}
     return {
         "format": FORMAT,
@@ -29,7 +30,8 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
         "private": library.replay.private,
         "final": {**(rounds[-1] if rounds else {}), "forgetting": forgetting(history)},
         "rounds": rounds,
-        "sites": {site: _site(library, site) for site in sorted(library.headers)},
+        "sites": {site: _site(library, site) for site in library.sites},
+        **({"aggregation": _aggregation(library)} if library.aggregation else {}),
         "outside_code": sorted({name for header in headers for name in header.outside_code}),
         "noisy_counts": library.replay.counts,
         "study": library.study.model_dump(mode="json"),
@@ -38,14 +40,45 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
 
 
 def _site(library: Library, site: str) -> Json:
-    headers = library.headers[site].values()
+    headers = library.receipts(site).values()
     return {
         "epsilon": max(header.epsilon for header in headers),
         "delta": max(header.delta for header in headers),
         "unit": library.study.data.unit,
         "generator": ", ".join(sorted({header.generator for header in headers})),
         "public_data": any(header.public_data for header in headers),
-        "releases": sorted(library.headers[site]),
+        "releases": sorted(library.receipts(site)),
+        **({"aggregation": "secure"} if any(header.sum for header in headers) else {}),
+    }
+
+
+def _aggregation(library: Library) -> Json:
+    """A sum's `noise` is its variance over that of one plain release. None is `missing` of a spoiled one."""
+    assert library.aggregation is not None
+    opened = [
+        {
+            "name": name,
+            "round": receipt.round,
+            "members": {site: [each.first, each.last] for site, each in receipt.members.items()},
+            "noise": sum(each.part for each in receipt.members.values()),
+        }
+        for name, header in library.totals.items()
+        if (receipt := header.sum)
+    ]
+    unopened = [
+        {
+            "name": name,
+            "round": each.roster.round,
+            "members": sorted(each.roster.members),
+            "missing": each.missing,
+        }
+        for name, each in library.sums.pending.items()
+    ]
+    in_order = itemgetter("round", "name")
+    return {
+        **library.aggregation.model_dump(),
+        "sums": sorted(opened, key=in_order),
+        "unopened": sorted(unopened, key=in_order),
     }
 
 

@@ -21,6 +21,11 @@ def shelved(folder: Path) -> list[tuple[str, int, Path]]:
     return sorted((name[1], int(name[2]), path) for name, path in names if name)
 
 
+def is_sum(name: str) -> bool:
+    """Whether a file's name, in the place of its site, is that of a secure sum."""
+    return bool(re.fullmatch(r"sum-[0-9a-f]{16}", name))
+
+
 class Withdrawn(Settings):
     """`sites` may send nothing. `releases` keeps each SHA-256, so that a rollback is still noticed."""
 

@@ -36,7 +36,9 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         study=library.study,
         written=datetime.now(UTC),
         held=len(library.replay.releases),
-        unsent=sum(len(set(site["releases"]) - set(library.known(name))) for name, site in sites.items()),
+        unsent=sum(
+            not library.holds(name, round) for name, site in sites.items() for round in site["releases"]
+        ),
         timeline=grids.timeline(results),
         forgetting=grids.forgetting_map(results["rounds"], library.study.labels),
         by_round=curves.accuracy_by_round(results["rounds"]),

@@ -14,6 +14,7 @@ from dpvger.errors import InputError, suggest
 from dpvger.generators.settings import GaussianSettings, GeneratorSettings
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.privacy.budget import Budget
+from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.schema import Texts
 from dpvger.studies.timetable import Timetable
@@ -84,6 +85,7 @@ class Scenario(OwnFile):
     encoder: EncoderSettings
     generator: GeneratorSettings = GaussianSettings()
     privacy: Budget
+    aggregation: Aggregation | None = None
     rounds: Annotated[tuple[Round, ...], BeforeValidator(_rounds), Field(min_length=1, max_length=MAX_ROUNDS)]
     sites: Annotated[
         tuple[SiteSettings, ...], BeforeValidator(_sites), Field(min_length=1, max_length=MAX_SITES)
@@ -155,6 +157,7 @@ class Scenario(OwnFile):
             name=site.name,
             retention=site.retention,
             release_every=site.release_every,
+            aggregation=site.aggregation,
             privacy=site.privacy or self.privacy,
             generator=site.generator or self.generator,
         )

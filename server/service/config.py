@@ -33,6 +33,7 @@ class ServerFile(OwnFile):
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"
     poll: Annotated[Seconds, Field(ge=0.05, le=3600)] | None = None
+    grace: Annotated[Seconds, Field(ge=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class ServerConfig:
     @property
     def poll(self) -> float:
         return self.settings.poll or min(30.0, max(0.5, self.study.period.shortest / 10))
+
+    @property
+    def grace(self) -> float:
+        """How long the first site that is ready for a secure sum waits for the others."""
+        given = self.settings.grace
+        return min(self.study.period.shortest / 4, 24 * 3600.0) if given is None else given
 
     def key_path(self, site: str) -> Path:
         return self.folder / "keys" / f"{site}.pub"

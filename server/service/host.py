@@ -45,7 +45,8 @@ class RealHost:
         check_unchanged(self._state.terms or terms, terms, config.folder)
         self._scorer = _scorer(config)
         remove_partial_files(config.folder)
-        self.library = Library(config.releases, config.study, self.warn)
+        summing = (config.study.aggregation, config.study.timetable.last, config.grace)
+        self.library = Library(config.releases, config.study, self.warn, *summing)
         device = pick_device(settings.device)
         self.trainer = Trainer(config.folder, settings.classifier, settings.seed, device, self.warn)
         self._training = {"classifier": settings.classifier.model_dump(mode="json"), "seed": settings.seed}
@@ -109,7 +110,8 @@ class RealHost:
         model, library = self.trainer.model, self.library
         self._remember(sites=self._saved_standings())
         resumed = {site: len(own.resumed) for site, own in self.standings.items() if own.resumed}
-        basis = (library.withdrawn, resumed)
+        waiting = {name: each.missing for name, each in library.sums.pending.items()}
+        basis = (library.withdrawn, resumed, waiting)
         if self._published and self._published[0] is model and self._published[1] == basis:
             return
         rounds = self._rounds()

@@ -2,11 +2,14 @@
 
 from collections import Counter, deque
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from dpvger.base import stopping
 from dpvger.errors import Failure
 from dpvger.studies.timetable import Moment
+from dpvger.summing.cohort import own_key, save_approved
+from dpvger.summing.share import public_of
 from server.core.results import Json
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
@@ -27,10 +30,12 @@ class Consortium:
                 policy = scenario.policy(each)
                 public = stream.public if policy.generator.uses_public_data else None
                 setup = Setup(stream.study, policy, timetable, 1, public, scenario.seed, reproducible)
+                setup = replace(setup, aggregation=scenario.aggregation)
                 self.sites.append(
                     opened.enter_context(closing(Site(folder / each.name, setup, backend.start)))
                 )
             self.close = opened.pop_all().close
+        _exchange_keys([site for site in self.sites if site.shares], scenario.seed if reproducible else None)
         self.nodes = {SERVER_NODE + 1 + index: each for index, each in enumerate(scenario.sites)}
         self.grid = LocalGrid({node: folder / each.name for node, each in self.nodes.items()})
 
@@ -106,4 +111,16 @@ class Consortium:
             "used": totals["released"],
             "deleted": totals["deleted"],
             "timeline": timeline,
+            **({"aggregation": "secure"} if site.shares else {}),
         }
+
+
+def _exchange_keys(sites: list[Site], seed: int | None) -> None:
+    """Each site makes a key and approves the others', as the operators of real sites do."""
+    names = [site.setup.policy.name for site in sites]
+    keys = {
+        name: public_of(own_key(site.folder, site.setup.study.name, name, seed))
+        for name, site in zip(names, sites, strict=True)
+    }
+    for name, site in zip(names, sites, strict=True):
+        save_approved(site.folder, {other: key for other, key in keys.items() if other != name})

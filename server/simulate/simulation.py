@@ -73,7 +73,8 @@ class _SimulatedHost:
 
     def __init__(self, scenario: Scenario, stream: Stream, run: RunFolder, consortium: Consortium) -> None:
         self._scenario, self._stream, self._run, self._consortium = scenario, stream, run, consortium
-        self.library = Library(run.path / "releases", stream.study, self.warn)
+        summing = (scenario.aggregation, len(scenario.rounds))
+        self.library = Library(run.path / "releases", stream.study, self.warn, *summing)
         self.trainer = Trainer(run.path, scenario.classifier, scenario.seed, pick_device(), self.warn)
         self.scorer = Scorer(stream.study, stream.test)
 
@@ -113,7 +114,7 @@ class _SimulatedHost:
         seen = self._seen(len(self._scenario.rounds))
         for index, (name, site) in enumerate(outcome["sites"].items()):
             site["scores"] = self.scorer.score(self.trainer.model, seen, self._stream.test_sites == index)
-            if unsent := set(site["releases"]) - set(self.library.known(name)):
+            if unsent := [round for round in site["releases"] if not self.library.holds(name, round)]:
                 self.warn(
                     f"{name} was offline at the end, so {len(unsent)} of its releases are not in the model."
                 )

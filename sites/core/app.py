@@ -2,6 +2,7 @@
 
 The node's own configuration names the site's `folder`. A real site adds the last round that has `ended`:
 a release waits for the end of its round, so that its time of departure does not tell how long the fit took.
+For the same reason no share is masked while a round is `closing`.
 """
 
 import hashlib
@@ -24,7 +25,9 @@ from dpvger.federation import protocol
 from dpvger.federation.protocol import Status
 from dpvger.release import MAX_ROUND
 from dpvger.studies.study import Study, disagreement
-from sites.core.ledger import Ledger
+from dpvger.summing.roster import Roster
+from sites.core.ledger import Ledger, Outgoing
+from sites.core.shares import Shares
 
 Fields = dict[str, Any]
 log = logging.getLogger(__name__)
@@ -34,7 +37,8 @@ app = ClientApp()
 @app.query("releases")
 def releases(message: Message, context: Context) -> Message:
     through = int(context.node_config.get("ended", MAX_ROUND))
-    return _reply(message, context, partial(_missing_releases, through=through))
+    closing = bool(context.node_config.get("closing"))
+    return _reply(message, context, partial(_missing_releases, through=through, closing=closing))
 
 
 @app.query("model")
@@ -65,19 +69,21 @@ def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
     return None
 
 
-def _missing_releases(ledger: Ledger, request: Fields, through: int) -> Fields:
+def _missing_releases(ledger: Ledger, request: Fields, through: int, closing: bool) -> Fields:
     resumed = max(ledger.fact("resumed") or [0])
-    ours = {protocol.mention(each.round, each.sha256): each for each in ledger.receipts()}
+    ours = _mentions(ledger)
     theirs, skip = set(request["have"]), set(request.get("skip", ()))
     if (lacked := max((int(each.partition(":")[0]) for each in theirs - ours.keys()), default=0)) > resumed:
         ledger.halt("the server knows a release that this ledger does not, so it was lost or rolled back")
         ledger.note_lack(min(lacked, through))
-    if (confirmed := [ours[key].round for key in ours if key in theirs]) != (ledger.fact("confirmed") or []):
+    spans = [range(each.first, each.round + 1) for key, each in ours.items() if key in theirs]
+    if (confirmed := [round for span in spans for round in span]) != (ledger.fact("confirmed") or []):
         with suppress(sqlite3.Error):  # It is for the status alone, so a full disk must not fail the reply.
             ledger.set_fact("confirmed", confirmed)
+    summing = _take_part(ledger, request, closing) if ledger.summing else {}
     missing = [
         receipt
-        for mention, receipt in ours.items()
+        for mention, receipt in _mentions(ledger).items()
         if mention not in theirs and receipt.sha256 not in skip and resumed < receipt.round <= through
     ]
     found: list[bytes] = []
@@ -91,8 +97,25 @@ def _missing_releases(ledger: Ledger, request: Fields, through: int) -> Fields:
         found.append(data)
     if ledger.fact("halted"):
         return {"status": Status.HALTED.value}
-    reply = {"status": Status.OK.value, "releases": found, "more": len(found) < len(missing)}
+    reply = {"status": Status.OK.value, "releases": found, "more": len(found) < len(missing), **summing}
     return reply | ({"resumed": rounds} if (rounds := ledger.fact("resumed")) else {})
+
+
+def _mentions(ledger: Ledger) -> dict[str, Outgoing]:
+    return {protocol.mention(each.round, each.sha256): each for each in ledger.outgoing()}
+
+
+def _take_part(ledger: Ledger, request: Fields, closing: bool) -> Fields:
+    """Masks the shares that are on the server's rosters, and offers the others."""
+    shares = Shares(ledger)
+    for text in () if closing else request.get("rosters", ()):
+        if not shares.accept(Roster.model_validate_json(text)):
+            log.warning("A roster was refused: no share here is on it, with these terms and approved sites.")
+    if 0 < len(request.get("hints", "")) <= protocol.HINT_BYTES:
+        with suppress(ValueError):
+            shares.keep_hints(request["hints"])
+    offers = [offer.model_dump_json() for offer in shares.offers()]
+    return {"offers": offers, "hints": protocol.digest(ledger.fact("hints") or "{}")}
 
 
 def _keep_model(ledger: Ledger, request: Fields) -> Fields:

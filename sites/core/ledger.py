@@ -9,16 +9,28 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from dpvger.errors import Failure, InputError
+from dpvger.privacy.budget import Budget
 from dpvger.release import Release
+from dpvger.summing.roster import Roster, ShareHeader
 
-FORMAT = 1
+FORMAT = 2  # That of a study with a secure sum. Any other ledger stays at format 1.
 FILE = "ledger.sqlite"
+SHARES_FILE = "shares.sqlite"
+
+
+def _append_only(table: str) -> list[str]:
+    return [
+        f"CREATE TRIGGER no_{verb}_{table} BEFORE {verb} ON {table} "
+        f"BEGIN SELECT RAISE(ABORT, '{table} is append-only'); END"
+        for verb in ("update", "delete")
+    ]
+
 
 _TABLES = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -30,13 +42,16 @@ _TABLES = (
     "CREATE INDEX held_deliveries ON deliveries (held)",
     """CREATE TABLE events (number INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL,
         round INTEGER NOT NULL, records INTEGER NOT NULL, note TEXT NOT NULL)""",
-    *(
-        f"CREATE TRIGGER no_{verb}_{table} BEFORE {verb} ON {table} "
-        f"BEGIN SELECT RAISE(ABORT, '{table} is append-only'); END"
-        for table in ("releases", "events")
-        for verb in ("update", "delete")
-    ),
-    f"PRAGMA user_version = {FORMAT}",
+    *_append_only("releases"),
+    *_append_only("events"),
+    "PRAGMA user_version = 1",
+)
+# A fold is a row of `releases` with no data, and its share's id for a hash. What leaves is in `masked`.
+_TABLES_OF_SUMS = (
+    """CREATE TABLE masked (round INTEGER PRIMARY KEY, first INTEGER NOT NULL, share TEXT NOT NULL UNIQUE,
+        sha256 TEXT NOT NULL, data BLOB NOT NULL)""",
+    *_append_only("masked"),
+    "PRAGMA main.user_version = 2",
 )
 
 
@@ -50,6 +65,15 @@ class Receipt:
     sha256: str
     epsilon: float
     delta: float
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A release, or a masked share of the rounds from `first`."""
+
+    first: int
+    round: int
+    sha256: str
 
 
 @dataclass(frozen=True)
@@ -68,7 +92,8 @@ class Ledger:
 
     Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `closed` (the time),
     `confirmed` (the rounds of the releases that the server last said it has) and `lacks` (the round of the
-    newest release that the site is known to have made, and that is not here).
+    newest release that the site is known to have made, and that is not here). A secure sum adds `sum` (the
+    latest round for which one was due), `hints` (the server's) and `lost shares` (their ids).
     """
 
     def __init__(self, folder: Path, facts: dict[str, Any] | None = None) -> None:
@@ -102,9 +127,11 @@ class Ledger:
                     self._db.execute(statement)
                 for name, value in {**facts, "key": os.urandom(32).hex()}.items():
                     self.set_fact(name, value)
-        elif version != FORMAT:
+        elif not 1 <= version <= FORMAT:
             remedy = "Upgrade dpvger." if version else "Restore the newest backup."
-            raise DamagedLedger(f"{self.path}: has format {version}; this dpvger reads {FORMAT}. {remedy}")
+            raise DamagedLedger(
+                f"{self.path}: has format {version}; this dpvger reads up to {FORMAT}. {remedy}"
+            )
 
     def close(self) -> None:
         self._db.close()
@@ -114,6 +141,32 @@ class Ledger:
         self._db.execute("BEGIN IMMEDIATE")
         with self._db:
             yield
+
+    def execute(self, query: str, *values: object) -> sqlite3.Cursor:
+        return self._db.execute(query, values)
+
+    @property
+    def summing(self) -> bool:
+        return bool(self._db.execute("PRAGMA main.user_version").fetchone()[0] >= 2)
+
+    def attach_shares(self) -> None:
+        """Brings the ledger to format 2, and attaches the site's shares as `sum`."""
+        with self.transaction():
+            for statement in () if self.summing else _TABLES_OF_SUMS:
+                self._db.execute(statement)
+        path = self.path.with_name(SHARES_FILE)
+        if not path.exists():
+            path.touch(0o600)
+        try:
+            self._db.execute("ATTACH ? AS sum", (os.fsencode(path),))
+            self._db.execute("PRAGMA sum.synchronous = EXTRA")
+            self._db.execute("PRAGMA sum.secure_delete = ON")
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError:
+            raise DamagedLedger(
+                f"{path}: is damaged. Delete it; the rounds of its shares are lost. Never restore a copy."
+            ) from None
 
     def fact(self, name: str) -> Any:
         row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
@@ -206,14 +259,44 @@ class Ledger:
         """One transaction: a crash before its end leaks nothing, and one after it loses nothing."""
         header = release.header
         with self.transaction():
-            if header.round <= self.closed_round() or self.fact("halted"):
-                raise Failure(f"{self.path}: round {header.round} is closed. Its new fit was destroyed.")
-            row = (header.round, release.sha256, header.epsilon, header.delta, release.data)
-            self._db.execute("INSERT INTO releases VALUES (?, ?, ?, ?, ?)", row)
-            self._db.executemany(
-                "INSERT INTO used VALUES (?, ?)", ((each, header.round) for each in sorted(used))
+            self._enter(
+                Receipt(header.round, release.sha256, header.epsilon, header.delta), release.data, used
             )
             self.log("released", header.round, records, release.sha256)
+
+    def enter_fold(self, round: int, share: str, budget: Budget, used: Iterable[bytes], records: int) -> None:
+        """Inside the transaction that changes the share."""
+        self._enter(Receipt(round, share, budget.epsilon, budget.delta), b"", used)
+        self.log("released", round, records, "into the site's share of the secure sum")
+
+    def _enter(self, receipt: Receipt, data: bytes, used: Iterable[bytes]) -> None:
+        if receipt.round <= self.closed_round() or self.fact("halted"):
+            raise Failure(f"{self.path}: round {receipt.round} is closed. Its new fit was destroyed.")
+        self._db.execute("INSERT INTO releases VALUES (?, ?, ?, ?, ?)", (*astuple(receipt), data))
+        self._db.executemany(
+            "INSERT INTO used VALUES (?, ?)", ((each, receipt.round) for each in sorted(used))
+        )
+
+    def enter_masked(self, share: str, header: ShareHeader, roster: Roster, data: bytes) -> None:
+        """Inside the transaction that destroys the share. No share can have a second row."""
+        row = (header.last, header.first, share, hashlib.sha256(data).hexdigest(), data)
+        self._db.execute("INSERT INTO masked VALUES (?, ?, ?, ?, ?)", row)
+        self.log("masked", header.last, 0, f"for {roster.name}, with {', '.join(sorted(roster.members))}")
+
+    def open_shares(self) -> dict[str, int]:
+        """The last round of each share that is not masked, lost, or from before a resumption."""
+        query = """SELECT sha256, MAX(round) FROM releases WHERE length(data) = 0 AND round > ?
+            AND sha256 NOT IN (SELECT share FROM masked) GROUP BY sha256"""
+        rows = self._db.execute(query, (max(self.fact("resumed") or [0]),))
+        lost = self.fact("lost shares") or ()
+        return {share: round for share, round in rows if share not in lost}
+
+    def note_lost_share(self, share: str) -> None:
+        self.set_fact("lost shares", [*(self.fact("lost shares") or ()), share])
+        rounds = {each.round for each in self.receipts() if each.sha256 == share}
+        for event in self.events():
+            if event.kind == "released" and event.round in rounds and event.records:
+                self.log("lost", event.round, event.records, "in a share that was gone before it was masked")
 
     def released_round(self) -> int:
         """That of the newest release, or 0."""
@@ -230,12 +313,21 @@ class Ledger:
     def unconfirmed(self) -> list[int]:
         """The rounds of the releases that may still leave, and that the server has not said it has."""
         resumed, confirmed = max(self.fact("resumed") or [0]), set(self.fact("confirmed") or ())
-        return [
-            each.round for each in self.receipts() if each.round > resumed and each.round not in confirmed
-        ]
+        lost = self.fact("lost shares") or ()
+        rounds = [each.round for each in self.receipts() if each.sha256 not in lost]
+        return [round for round in rounds if round > resumed and round not in confirmed]
+
+    def outgoing(self) -> list[Outgoing]:
+        """All that has left the site, or may."""
+        query = "SELECT round, round, sha256 FROM releases WHERE length(data) > 0"
+        query += " UNION ALL SELECT first, round, sha256 FROM masked" if self.summing else ""
+        return [Outgoing(*row) for row in self._db.execute(f"{query} ORDER BY 2")]
 
     def release(self, round: int) -> bytes:
-        return bytes(self._db.execute("SELECT data FROM releases WHERE round = ?", (round,)).fetchone()[0])
+        """The bytes of the release of that round, or of the masked share that ends with it."""
+        query = "SELECT data FROM {} WHERE round = ?"
+        [data] = self._db.execute(query.format("releases"), (round,)).fetchone()
+        return bytes(data or self._db.execute(query.format("masked"), (round,)).fetchone()[0])
 
     def knows_delivery(self, delivery: str) -> bool:
         return self._db.execute("SELECT 1 FROM deliveries WHERE id = ?", (delivery,)).fetchone() is not None

@@ -1,6 +1,6 @@
 """What a site decides for itself. No message changes any of it."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,11 +11,15 @@ from dpvger.studies.timetable import Moment
 
 
 class Keeping(Settings):
-    """`retention` is in rounds, counting the one in which a record arrives."""
+    """`retention` is in rounds, counting the one in which a record arrives.
+
+    `aggregation: plain` keeps a site out of the study's secure sum, so that it relies on no other site.
+    """
 
     name: Name
     retention: int = Field(default=1, ge=1)
     release_every: int = Field(default=1, ge=1)
+    aggregation: Literal["plain"] | None = None
 
     @model_validator(mode="after")
     def _releases_before_expiry(self) -> Self:
@@ -39,3 +43,8 @@ class Keeping(Settings):
 class Policy(Keeping):
     privacy: Budget
     generator: GeneratorSettings = GaussianSettings()
+
+    @property
+    def joins_sums(self) -> bool:
+        """Whether the site takes part in the secure sum, if the study has one."""
+        return self.generator.summable and self.aggregation is None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,12 +14,17 @@ from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
 from dpvger.federation.study_file import check_unchanged
 from dpvger.fitting.job import FitJob, Plan
+from dpvger.privacy.masks import noise_part
 from dpvger.release import parse_release
+from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.records import Records, joined
 from dpvger.studies.study import Study
 from dpvger.studies.timetable import Moment, Timetable
-from sites.core.ledger import Ledger
+from dpvger.summing.cohort import cohort_of, own_key
+from dpvger.summing.layout import Fold
+from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.policy import Policy
+from sites.core.shares import Shares
 from sites.core.store import RecordFile, Store, as_ids, without
 
 
@@ -48,6 +54,7 @@ class Setup:
     reproducible: bool = False
     calendar: dict[str, Any] = field(default_factory=dict)
     used_before: bool = False
+    aggregation: Aggregation | None = None
 
     def terms(self) -> dict[str, Any]:
         return {**self.study.terms(), **self.calendar}
@@ -61,6 +68,8 @@ class _Attempt:
     used: list[bytes]
     records: int
     left_out: dict[str, int]
+    plan: Plan
+    share: str | None  # The one that a fold extends.
     fit: Fit
 
 
@@ -79,13 +88,16 @@ class Site:
             "ids": _id_rule(setup.study),
             "first round": setup.first_round,
         }
-        if setup.used_before or self.store.record_files() or (folder / MODEL_FILE).exists():
+        traces = [name for name in (MODEL_FILE, SHARES_FILE) if (folder / name).exists()]
+        if setup.used_before or self.store.record_files() or traces:
             facts["halted"] = "the folder was in use before, but its ledger is gone"
         self.ledger = Ledger(folder, facts)
         try:
             check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
             if setup.terms() != self.ledger.fact("study"):
                 self.ledger.set_fact("study", setup.terms())
+            joins = setup.aggregation and setup.policy.joins_sums
+            self.shares = Shares(self.ledger) if joins or self.ledger.summing else None
         except BaseException:
             self.ledger.close()
             raise
@@ -118,6 +130,8 @@ class Site:
         It never waits for a fit, so a stuck one cannot hold up deletion. Call it again and again.
         """
         self.store.expire(self.setup.policy.expired(now))
+        if self.shares:
+            self.shares.reconcile()
         while True:
             round = self._due(now)
             record_files = self._waiting(round) if round else []
@@ -126,6 +140,7 @@ class Site:
                 self._abandon()
             self._reconcile(now)
             if round is None:
+                self._offer_shares(now)
                 return True
             self._attempt = self._attempt or self._start(round, record_files)
             if not self._commit_if_done(self._attempt):
@@ -134,6 +149,32 @@ class Site:
     def _due(self, now: Moment) -> int | None:
         round = self.setup.timetable.next_release(self.ledger.closed_round(), self.setup.policy.release_every)
         return round if round and round <= now.closed and not self.ledger.fact("halted") else None
+
+    def _offer_shares(self, now: Moment) -> None:
+        """By the calendar, whatever the shares hold."""
+        if self.shares and self.setup.aggregation and not self.ledger.fact("halted"):
+            round = self.setup.aggregation.latest_sum(min(now.ended, now.closed), self.setup.timetable.last)
+            if round > (self.ledger.fact("sum") or 0):
+                self.shares.make_ready(round, *self._cohort())
+
+    def _cohort(self) -> tuple[dict[str, str], str]:
+        """With the site's own private key."""
+        setup, name = self.setup, self.setup.policy.name
+        key = own_key(self.folder, setup.study.name, name, setup.seed if setup.reproducible else None)
+        return cohort_of(self.folder, name, key), key
+
+    def _as_fold(self, plan: Plan) -> tuple[Plan, str | None]:
+        """A share has its part of the noise from its first fold on."""
+        if not (self.shares and self.setup.aggregation and self.setup.policy.joins_sums):
+            return plan, None
+        if found := self.shares.open_for(plan):
+            key, fold = found[0], Fold(part=0, layout=found[1].header.terms.layout)
+        else:
+            part = 1.0  # A damaged key or cohort must not cost the batch. Offering the share reports it.
+            with suppress(InputError):
+                part = noise_part(len(self._cohort()[0]), self.setup.aggregation.colluders)
+            key, fold = None, Fold(part=part, hints=self.shares.hints)
+        return plan.model_copy(update={"fold": fold}), key
 
     def _waiting(self, round: int) -> list[RecordFile]:
         closed = self.ledger.closed_round()
@@ -177,13 +218,15 @@ class Site:
             seed=setup.seed,
             reproducible=setup.reproducible,
         )
+        plan, share = self._as_fold(plan)
         used = [] if records.ids is None else records.ids.tolist()
         fit = self._start_fit(FitJob(plan, records, setup.public))
         left_out = {
             "of ids that an earlier record has": len(waiting) - len(fresh),
             "of labels not in this round": len(fresh) - len(records),
         }
-        return _Attempt(round, record_files, self.ledger.erased(), used, len(records), left_out, fit)
+        erased = self.ledger.erased()
+        return _Attempt(round, record_files, erased, used, len(records), left_out, plan, share, fit)
 
     def _fresh(self, records: Records) -> Records:
         """Leaves out every id that an earlier release used, or that was erased."""
@@ -196,7 +239,11 @@ class Site:
             data = attempt.fit.result()
             if data is None:
                 return False
-            self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
+            if attempt.plan.fold and self.shares and self.setup.aggregation:
+                colluders = self.setup.aggregation.colluders
+                self.shares.fold(attempt.share, attempt.plan, colluders, data, attempt.used, attempt.records)
+            else:
+                self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
             for cause, count in attempt.left_out.items():
                 if count:
                     self.ledger.log("left out", attempt.round, count, cause)

@@ -46,7 +46,9 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
     ):
 
         def answer(message: Message) -> Message:
-            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": keeper.now.ended}
+            now = keeper.now
+            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": now.ended}
+            own["closing"] = now.closed > now.ended
             return app(message, Context(0, 0, own, RecordDict(), {}))
 
         log.info(

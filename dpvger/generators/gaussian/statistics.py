@@ -127,5 +127,6 @@ def check(generator: Generator, study: Study) -> None:
     if not isinstance(pilot, int) or abs(pilot) > MAX_COUNT:
         raise ValueError("its pilot count is missing, or absurd")
     sigmas = {each.name: each.sigma for each in generator.mechanisms}
-    if not all(1e-9 < sigmas.get(name, 0) < 1e12 for name in ("pilot count", "count", *shapes)):
+    noised = {"pilot count", "count", *shapes} - {"centre"}  # A sum's centre is given, not measured.
+    if not all(1e-9 < sigmas.get(name, 0) < 1e12 for name in noised):
         raise ValueError("its receipt does not give a usable noise level for every statistic")

@@ -69,7 +69,7 @@ def test_no_message_raises_a_budget_seeds_or_triggers_a_fit(tmp_path):
 
 
 def test_the_text_of_an_exception_reaches_neither_server_nor_log(site, monkeypatch, caplog):
-    monkeypatch.setattr(Ledger, "receipts", lambda self: float("Ada " + "Lovelace"))
+    monkeypatch.setattr(Ledger, "outgoing", lambda self: float("Ada " + "Lovelace"))
     assert ask(site) == {"status": "failed"}
     assert "ValueError" in caplog.text
     assert "Lovelace" not in caplog.text

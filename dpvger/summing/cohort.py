@@ -1,0 +1,82 @@
+"""A site's own key for the secure sum, and the other sites' keys that its operator has approved."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.settings import Name, Settings
+from dpvger.errors import InputError
+from dpvger.federation.credentials import check_secret
+from dpvger.release import MAX_MEMBERS
+from dpvger.summing.roster import Hex
+from dpvger.summing.share import Cohort, new_key, public_of
+
+KEY_FILE = "sum.key"
+COHORT_FILE = "cohort.json"
+
+
+class SumKey(Settings):
+    """As sum.key it holds a site's private key. As sum.pub, which the other sites get, its public one."""
+
+    format: Literal[1] = 1
+    kind: Literal["private", "public"]
+    study: Name
+    site: Name
+    key: Hex
+
+
+class _CohortFile(Settings):
+    format: Literal[1] = 1
+    sites: dict[Name, Hex] = Field(max_length=MAX_MEMBERS - 1)
+
+
+def own_key(folder: Path, study: str, site: str, seed: int | None = None) -> str:
+    """The site's private key, which is made on first use. The caller holds the folder."""
+    path = folder / KEY_FILE
+    if not path.exists():
+        key = new_key() if seed is None else new_key(seed, site)
+        write_key(path, SumKey(kind="private", study=study, site=site, key=key))
+    check_secret(path)
+    return read_key(path).key
+
+
+def read_key(path: Path) -> SumKey:
+    """No error quotes the file, which may be private."""
+    data = read_limited(path, 1 << 20)
+    try:
+        return SumKey.model_validate(json.loads(data))
+    except ValueError:
+        raise InputError(f"{path}: is no key for the secure sum, or is damaged. Get a fresh copy.") from None
+
+
+def write_key(path: Path, key: SumKey) -> None:
+    write_atomically(path, key.model_dump_json(indent=1).encode(), 0o600 if key.kind == "private" else 0o644)
+
+
+def approved(folder: Path) -> Cohort:
+    """The other sites. Until some are approved, a site adds all of the noise itself."""
+    path = folder / COHORT_FILE
+    try:
+        return _CohortFile.model_validate_json(path.read_bytes()).sites
+    except FileNotFoundError:
+        return {}
+    except ValueError:
+        raise InputError(
+            f"{path}: is damaged, or of a later format. Restore it, or delete it and approve the sites again."
+        ) from None
+
+
+def save_approved(folder: Path, sites: Cohort) -> None:
+    text = json.dumps(_CohortFile(sites=dict(sorted(sites.items()))).model_dump(), indent=1)
+    write_atomically(folder / COHORT_FILE, text.encode(), 0o600)
+
+
+def cohort_of(folder: Path, site: str, key: str) -> Cohort:
+    """Raises InputError unless each site has a key of its own: else one party could count as several."""
+    cohort = {**approved(folder), site: public_of(key)}
+    if len(set(cohort.values())) < len(cohort):
+        raise InputError(f"{folder / COHORT_FILE}: lists one key under two names. Remove one of them.")
+    return cohort

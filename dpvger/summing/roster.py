@@ -1,0 +1,123 @@
+"""What sites and the server tell each other of a sum: offers, the roster, and masked shares."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dpvger.base import files
+from dpvger.base.files import MAX_BYTES, Array
+from dpvger.base.settings import Name, Settings
+from dpvger.base.yaml_file import validated
+from dpvger.errors import InputError
+from dpvger.privacy.masks import shared_secret
+from dpvger.release import MAX_MEMBERS, MAX_ROUND
+from dpvger.summing.layout import Layout
+
+FORMAT = 1
+KIND = "masked share"
+
+Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+RoundNumber = Annotated[int, Field(ge=1, le=MAX_ROUND)]
+
+
+def _usable(key: str) -> str:
+    shared_secret(bytes(32), bytes.fromhex(key))
+    return key
+
+
+PublicKey = Annotated[Hex, AfterValidator(_usable)]
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+class SumTerms(Settings):
+    """What the members of a sum must have in common, besides their cohort."""
+
+    study: Name
+    digest: Hex
+    colluders: int = Field(ge=1)
+    private: bool
+    layout: Layout
+
+    def agreement(self, cohort: str) -> str:
+        """`cohort` is the digest of a cohort."""
+        return digest_of([self.model_dump(mode="json"), cohort])
+
+
+class Offer(Settings):
+    """A share is ready for the sum of `round`. Its nonce is a public key that was made for it alone."""
+
+    round: RoundNumber
+    agreement: Hex
+    nonce: PublicKey
+    cohort_size: int = Field(ge=1, le=MAX_MEMBERS)
+
+
+class Roster(Settings):
+    """The members of one sum, with their nonces."""
+
+    round: RoundNumber
+    agreement: Hex
+    members: dict[Name, Hex] = Field(min_length=1, max_length=MAX_MEMBERS)
+
+    @cached_property
+    def digest(self) -> str:
+        """Every mask is derived from it, so members who were told different things cancel nothing."""
+        return digest_of([self.round, self.agreement, sorted(self.members.items())])
+
+    @property
+    def name(self) -> str:
+        """Stands where a release has the name of its site."""
+        return f"sum-{self.digest[:16]}"
+
+
+class ShareHeader(Settings):
+    """A share holds a site's rounds `first` to `last`, and noise of `part` of a release's variance."""
+
+    site: Name
+    first: RoundNumber
+    last: RoundNumber
+    declared: tuple[str, ...]
+    part: float = Field(gt=0, le=1)
+    terms: SumTerms
+
+
+class MaskedHeader(ShareHeader):
+    cohort: Hex
+    roster: Roster
+
+    @model_validator(mode="after")
+    def _belongs_to_its_roster(self) -> Self:
+        agrees = self.roster.agreement == self.terms.agreement(self.cohort)
+        known = set(self.declared) <= set(self.terms.layout.labels)
+        if not (agrees and known and self.site in self.roster.members and self.first <= self.last):
+            raise ValueError("does not agree with the roster that it names. Get a fresh copy.")
+        return self
+
+
+@dataclass(frozen=True)
+class MaskedShare:
+    header: MaskedHeader
+    words: Array
+    sha256: str
+
+
+def pack_masked(header: MaskedHeader, words: Array) -> bytes:
+    return files.pack(KIND, FORMAT, header.terms.digest, header.model_dump(mode="json"), {"words": words})
+
+
+def parse_masked(data: bytes, source: str) -> MaskedShare:
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{source}: is over the limit of {MAX_BYTES >> 20} MiB. Use a smaller encoder.")
+    contents = files.unpack(data, KIND, FORMAT, source)
+    header = validated(MaskedHeader, contents.header, source)
+    words = contents.arrays.get("words")
+    if words is None or (words.dtype.str, words.shape) != ("<i8", (header.terms.layout.size,)):
+        raise InputError(f"{source}: does not have the layout that it names. Get a fresh copy.")
+    return MaskedShare(header, words, hashlib.sha256(data).hexdigest())

@@ -1,0 +1,131 @@
+"""A site's share, from its first fold to its mask. It outlives the records, with only part of the noise."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from dpvger.base import files
+from dpvger.base.files import Array
+from dpvger.base.settings import Settings
+from dpvger.privacy.masks import KeyPair, masked, noise_part, public_key
+from dpvger.summing.layout import Layout
+from dpvger.summing.roster import (
+    Hex,
+    MaskedHeader,
+    Offer,
+    Roster,
+    ShareHeader,
+    digest_of,
+    pack_masked,
+)
+
+Cohort = dict[str, Hex]
+"""The public key of each site that this one has approved, and its own."""
+
+
+def new_key(*seed: str | int) -> str:
+    """A private X25519 key. With a seed it is no secret, and serves `--reproducible` alone."""
+    return (hashlib.sha256(repr(seed).encode()).digest() if seed else os.urandom(32)).hex()
+
+
+def public_of(private: str) -> str:
+    return public_key(bytes.fromhex(private)).hex()
+
+
+def cohort_digest(cohort: Cohort) -> str:
+    return digest_of(sorted(cohort.items()))
+
+
+class ShareKeys(Settings):
+    """Fixed when a share is first offered, so that no later change of cohort makes the site fail a roster."""
+
+    cohort: Cohort
+    site: Hex
+    share: Hex
+
+    def __repr__(self) -> str:
+        return "ShareKeys()"
+
+
+@dataclass(frozen=True)
+class Share:
+    """`seed` is None except under `--reproducible`. `keys` is None until the share is offered."""
+
+    header: ShareHeader
+    seed: int | None = None
+    keys: ShareKeys | None = None
+
+    def extended(self, last: int, labels: tuple[str, ...]) -> Self:
+        declared = tuple(dict.fromkeys([*self.header.declared, *labels]))
+        return replace(self, header=self.header.model_copy(update={"last": last, "declared": declared}))
+
+    def with_keys(self, cohort: Cohort, key: str) -> Self:
+        seed = () if self.seed is None else (self.seed, self.header.site, self.header.first)
+        return replace(self, keys=ShareKeys(cohort=cohort, site=key, share=new_key(*seed)))
+
+    def offer(self, round: int) -> Offer:
+        assert self.keys is not None
+        return Offer(
+            round=round,
+            agreement=self.header.terms.agreement(cohort_digest(self.keys.cohort)),
+            nonce=public_of(self.keys.share),
+            cohort_size=len(self.keys.cohort),
+        )
+
+    def is_on(self, roster: Roster) -> bool:
+        """Whether the roster has this share's nonce and terms, and none but approved members."""
+        if self.keys is None or not roster.members.keys() <= self.keys.cohort.keys():
+            return False
+        offer = self.offer(roster.round)
+        return (roster.agreement, roster.members.get(self.header.site)) == (offer.agreement, offer.nonce)
+
+    def mask(self, words: Array, roster: Roster) -> bytes:
+        """The bytes that may leave. The caller must destroy the share as it keeps them: it is masked once.
+
+        Raises ValueError for a roster that the share is not on, or that has an unusable nonce.
+        """
+        if self.keys is None or not self.is_on(roster):
+            raise ValueError("The share is not on this roster.")
+        header, keys, names = self.header, self.keys, sorted(roster.members)
+        part = max(header.part, noise_part(len(names), header.terms.colluders))
+        if part > header.part:
+            words = words + self._noise(part - header.part)
+        members = [_pair(keys.cohort[name], roster.members[name]) for name in names]
+        own, context = _pair(keys.site, keys.share), bytes.fromhex(roster.digest)
+        words = masked(words, own, names.index(header.site), members, header.terms.colluders, context)
+        fields = {**dict(header), "part": part, "cohort": cohort_digest(keys.cohort), "roster": roster}
+        return pack_masked(MaskedHeader(**fields), words)
+
+    def _noise(self, part: float) -> Array:
+        import torch  # A site's main process needs it for nothing else.
+
+        from dpvger.privacy.randomness import Randomness
+        from dpvger.privacy.shares import noisy_steps
+
+        header, seed = self.header, self.seed
+        randomness = (
+            Randomness.secret() if seed is None else Randomness.seeded(seed, header.site, header.first, "top")
+        )
+        return np.concatenate(
+            [
+                noisy_steps(mechanism, torch.zeros(place.stop - place.start), part, randomness)
+                for _, mechanism, place in header.terms.layout.places()
+            ]
+        )
+
+
+def _pair(site: str, share: str) -> KeyPair:
+    return KeyPair(bytes.fromhex(site), bytes.fromhex(share))
+
+
+def pack_term(layout: Layout, words: Array) -> bytes:
+    """What a fold's fit hands back to its site. It has next to no noise, and never leaves the site."""
+    return files.pack("term", 1, "", layout.model_dump(mode="json"), {"words": words})
+
+
+def parse_term(data: bytes) -> tuple[Layout, Array]:
+    contents = files.unpack(data, "term", 1, "the new term")
+    return Layout.model_validate(contents.header), contents.arrays["words"]

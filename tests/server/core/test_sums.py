@@ -1,0 +1,260 @@
+"""The secure sum between real sites and an honest server, through the real Flower apps."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import dpvger
+from dpvger import Budget, InputError, Study
+from dpvger.base import files
+from dpvger.errors import Failure
+from dpvger.studies.timetable import Moment
+from dpvger.summing.cohort import COHORT_FILE
+from dpvger.summing.roster import pack_masked
+from server.core.results import results_of
+from server.core.withdrawn import Withdrawn
+from sites.core.ledger import SHARES_FILE
+from tests.support.consortium import STUDY, Ring, records
+from tests.support.hospital import pass_round
+
+
+@pytest.fixture
+def ring(tmp_path):
+    return Ring(tmp_path)
+
+
+def everyone(first, last, names="abcd"):
+    return dict.fromkeys(names, (first, last))
+
+
+def lost(site):
+    return sum(event.records for event in site.ledger.events() if event.kind == "lost")
+
+
+def test_a_sum_enters_the_library_as_one_release_that_trains_a_model(ring):
+    ring.fold(1, 500)
+    ring.turn()
+    assert (ring.sums(), ring.warnings, ring.library.sums.pending) == ([everyone(1, 1)], [], {})
+    [path] = (ring.folder / "releases").glob("*.safetensors")
+    release = dpvger.load_release(path)
+    assert sum(each.count for each in release.generators.values()) == pytest.approx(2000, abs=50)
+    assert [each.part for each in release.header.sum.members.values()] == [1 / 3] * 4
+    test = records(500, 7)
+    model = dpvger.train([release], classifier={"steps": 100})
+    assert (model.predict(test.values).probabilities.argmax(1) == test.labels).mean() > 0.9
+    ring.turn()
+    assert [site.ledger.unconfirmed() for site in ring.sites.values()] == [[]] * 4
+    assert results_of(ring.library, [])["aggregation"]["sums"][0]["noise"] == pytest.approx(4 / 3)
+
+
+def test_rounds_fold_into_one_share_and_records_go_on_time(tmp_path):
+    ring = Ring(tmp_path, every=3, last=4)
+    for round in (1, 2, 3, 4):
+        ring.fold(round, 100)
+        assert not any(site.store.record_files() for site in ring.sites.values())
+        ring.turn()
+        assert len(ring.sums()) == max(round - 2, 0)
+    assert ring.sums() == [everyone(1, 3), everyone(4, 4)]
+    assert sum(ring.library.replay.counts.values()) == pytest.approx(1600, abs=70)
+
+
+def test_a_site_that_misses_a_roster_brings_its_rounds_to_the_next(ring):
+    ring.fold(1)
+    ring.turn(offline="d")
+    ring.turn()
+    assert ring.sums() == [everyone(1, 1, "abc")]
+    assert not ring.library.holds("d", 1)
+    ring.fold(2)
+    ring.turn()
+    assert ring.sums()[1] == {**everyone(2, 2), "d": (1, 2)}
+    assert ring.library.holds("d", 1)
+
+
+def test_latecomers_get_a_sum_of_their_own_at_the_end_or_if_they_are_more(tmp_path):
+    ring = Ring(tmp_path, last=2)
+    ring.fold(1)
+    ring.turn(offline="bcd")
+    ring.turn()
+    ring.fold(2)
+    ring.turn(offline="d")
+    ring.turn()
+    assert [list(each) for each in ring.sums()] == [["a"], ["b", "c", "d"], ["a", "b", "c"], ["d"]]
+
+
+def test_a_roster_waits_out_the_grace_unless_all_are_there(ring):
+    ring.start_server(grace=3600)
+    ring.fold(1)
+    ring.turn(offline="d")
+    assert not ring.sums()
+    ring.turn()
+    assert ring.sums() == [everyone(1, 1)]
+
+
+def test_a_member_that_is_away_after_the_roster_holds_up_that_sum_alone(ring):
+    ring.fold(1)
+    ring.hear_offers()
+    ring.library.sums.name_rosters("abcd")
+    ring.turn(offline="d")
+    ring.fold(2)
+    ring.start_server()
+    ring.turn(offline="d")
+    assert ring.sums() == [everyone(2, 2, "abc")]
+    assert [each["missing"] for each in results_of(ring.library, [])["aggregation"]["unopened"]] == [["d"]]
+    ring.reopen("d")
+    ring.turn()
+    assert ring.sums() == [{**everyone(1, 1), "d": (1, 2)}, everyone(2, 2, "abc")]
+
+
+def test_a_server_that_lost_its_folder_gets_every_sum_back(ring):
+    for round in (1, 2):
+        ring.fold(round, 300)
+        ring.turn()
+    before = dict(ring.library.replay.releases), ring.library.hints
+    ring.start_server()
+    assert (ring.library.replay.releases, ring.library.hints) == before
+    shutil.rmtree(ring.folder / "releases")
+    ring.start_server()
+    ring.turn()
+    assert (ring.library.replay.releases, ring.warnings) == (before[0], [])
+
+
+def test_sites_join_and_leave_and_one_stays_plain(tmp_path):
+    ring = Ring(tmp_path, "abcp", policies={"p": {"aggregation": "plain"}})
+    ring.approve("abc")
+    ring.fold(1)
+    ring.turn()
+    ring.sites.pop("a").close()
+    ring.sites["e"] = ring.open("e")
+    ring.approve("bce")
+    ring.start_server()
+    ring.fold(2)
+    ring.turn()
+    assert ring.sums() == [everyone(1, 1, "abc"), {**everyone(2, 2, "bc"), "e": (1, 2)}]
+    assert sorted(ring.library.headers["p"]) == [1, 2]
+    assert not ring.sites["p"].ledger.summing
+
+
+def test_later_shares_use_the_centre_of_earlier_sums(ring):
+    for round in (1, 2, 3):
+        ring.fold(round, 1000)
+        ring.turn()
+    paths = sorted((ring.folder / "releases").glob("*.safetensors"), key=lambda path: path.stem[-4:])
+    first, second, third = (dpvger.load_release(path).generators["ill"] for path in paths)
+    clips = [{each.name: each.sensitivity for each in own.mechanisms}["sum"] for own in (first, second)]
+    assert "centre" not in first.arrays
+    assert second.arrays["centre"] == pytest.approx(np.full(16, 0.6), abs=0.1)
+    assert np.array_equal(second.arrays["centre"], third.arrays["centre"])
+    assert clips[1] < 0.7 * clips[0]
+
+
+def test_a_new_budget_or_label_begins_a_new_share_and_loses_no_round(tmp_path):
+    ring = Ring(tmp_path, "ab", every=3)
+    ring.fold(1)
+    ring.policies["a"] = {"privacy": Budget(epsilon=1, delta=1e-6)}
+    ring.reopen("a")
+    ring.fold(2)
+    longer = Study(
+        name="sums", data={**STUDY.data.model_dump(), "labels": ["well", "ill", "new"]}, encoder="table"
+    )
+    ring.reopen("b", study=longer)
+    ring.fold(3)
+    ring.start_server(study=longer)
+    ring.turn()
+    found = {(each.epsilon, len(each.labels), *each.sum.members) for each in ring.library.totals.values()}
+    assert found == {(4, 2, "a", "b"), (1, 2, "a"), (4, 3, "b")}
+    assert all(ring.library.holds(site, round) for site in "ab" for round in (1, 2, 3))
+
+
+def test_a_patient_enters_one_share_once(tmp_path):
+    ring = Ring(tmp_path, "a", every=2)
+    for round, ids in enumerate((["p", "q"], ["q", "r"], ["p", "r", "s"]), 1):
+        pass_round(ring.sites["a"], round, records(len(ids), ids=ids))
+        ring.turn()
+    assert ring.sites["a"]._start_fit.sizes == [2, 1, 1]
+
+
+def test_a_share_that_is_masked_during_a_fit_is_not_extended(ring):
+    ring.fold(1)
+    site = ring.sites["a"]
+    site._start_fit.stuck = True
+    site.deliver("late", records(50), 2)
+    assert not site.advance(Moment(2, 1))
+    ring.turn()
+    site._start_fit.stuck = False
+    with pytest.raises(Failure, match="masked"):
+        site.advance(Moment(2, 1))
+    pass_round(site, 2)
+    [share] = site.shares.held().values()
+    assert (share.header.first, share.header.part, site._start_fit.sizes[-1]) == (2, 1 / 3, 50)
+
+
+def test_a_masked_share_leaves_no_trace_on_disk_or_in_a_backup(ring):
+    ring.fold(1, 100)
+    site = ring.sites["a"]
+    [words] = site.ledger.execute("SELECT words FROM sum.words").fetchone()
+    [share] = site.shares.held().values()
+    secrets = (words[:64], share.keys.share.encode())
+    site.ledger.back_up(ring.folder / "backup")
+    assert all(each in (site.folder / SHARES_FILE).read_bytes() for each in secrets)
+    ring.turn()
+    for path in (ring.folder / "backup", *site.folder.glob("*.sqlite*")):
+        assert not any(each in path.read_bytes() for each in secrets)
+
+
+@pytest.mark.parametrize("harm", ["gone", "damaged"])
+def test_a_lost_share_is_logged_and_the_site_goes_on(tmp_path, harm):
+    ring = Ring(tmp_path, every=2)
+    ring.fold(1, 70)
+    if harm == "gone":
+        (tmp_path / "a" / SHARES_FILE).unlink()
+        ring.reopen("a")
+    else:
+        ring.sites["a"].ledger.execute("UPDATE sum.words SET words = zeroblob(length(words))")
+        with pytest.raises(Failure, match="damaged"):
+            ring.sites["a"].advance(Moment(2, 1))
+    ring.fold(2, 30)
+    ring.turn()
+    assert (ring.sums(), lost(ring.sites["a"])) == ([{**everyone(1, 2), "a": (2, 2)}], 70)
+
+
+def test_a_damaged_cohort_costs_noise_and_no_batch(ring):
+    (ring.folder / "a" / COHORT_FILE).write_text("{")
+    site = ring.sites["a"]
+    site.deliver("one", records(20), 1)
+    assert site.advance(Moment(1, 0))
+    with pytest.raises(InputError, match=COHORT_FILE):
+        site.advance(Moment(1, 1))
+    assert [share.header.part for share in site.shares.held().values()] == [1]
+
+
+def test_a_spoiled_sum_is_reported_and_stays_out_of_the_model(ring):
+    ring.fold(1)
+    roster = ring.roster("abcd")
+    for name in "abcd":
+        share = ring.answer(name, roster)
+        words = share.words + np.random.default_rng(0).integers(2**62, size=len(share.words)) * (name == "d")
+        ring.library.add(name, pack_masked(share.header, words))
+    assert (ring.sums(), len(ring.warnings), "spoiled" in ring.warnings[0]) == ([], 1, True)
+    assert [each["missing"] for each in results_of(ring.library, [])["aggregation"]["unopened"]] == [[]]
+
+
+def test_the_server_takes_no_total_or_foreign_share_from_a_site(ring):
+    ring.fold(1)
+    ring.turn()
+    [path] = (ring.folder / "releases").glob("*.safetensors")
+    assert files.unpack(path.read_bytes(), "release", 2, "").format == 2
+    with pytest.raises(InputError, match="only the server"):
+        ring.library.add("a", path.read_bytes())
+    with pytest.raises(InputError, match="only its own"):
+        ring.library.add("a", ring.sites["b"].ledger.release(1))
+
+
+def test_withdrawing_one_member_drops_the_whole_sum(ring):
+    for round in (1, 2):
+        ring.fold(round)
+        ring.turn()
+    Withdrawn(releases={"a": {1: ring.library.known("a")[1]}}).save(ring.folder / "releases")
+    ring.library.refresh()
+    ring.turn()
+    assert ring.sums() == [everyone(2, 2)]

@@ -1,0 +1,114 @@
+"""A few sites and a server in this process, with a secure sum, and the means to play a server that lies."""
+
+import json
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from dpvger import Budget, Study
+from dpvger.federation import protocol
+from dpvger.studies.aggregation import Aggregation
+from dpvger.studies.records import Records
+from dpvger.studies.timetable import Timetable
+from dpvger.summing.cohort import own_key, save_approved
+from dpvger.summing.roster import Offer, Roster, parse_masked
+from dpvger.summing.share import public_of
+from server.core.exchange import Exchange
+from server.core.library import Library
+from server.simulate.grid import LocalGrid
+from sites.core.policy import Policy
+from sites.core.site import Setup, Site
+from tests.support.hospital import Fits, pass_round
+
+COLUMNS = {f"x{index}": {"min": -1, "max": 1} for index in range(16)}
+STUDY = Study(name="sums", data={"labels": ["well", "ill"], "columns": COLUMNS}, encoder="table")
+BUDGET = Budget(epsilon=4, delta=1e-6)
+
+
+def records(count, seed=0, ids=None):
+    random = np.random.default_rng(seed)
+    labels = random.integers(0, 2, count)
+    values = (random.normal(0, 0.2, (count, 16)) + 0.2 * labels[:, None]).astype(np.float32)
+    return Records(values, labels, None if ids is None else np.array(ids, str))
+
+
+class Ring:
+    def __init__(self, folder, names="abcd", colluders=1, every=1, last=None, policies=None):
+        self.folder, self.names, self.warnings = folder, list(names), []
+        self.aggregation = Aggregation(kind="secure", colluders=colluders, every=every)
+        self.timetable, self.policies = Timetable(last), policies or {}
+        self.sites = {name: self.open(name) for name in names}
+        self.approve(names)
+        self.start_server()
+
+    def open(self, name, study=STUDY):
+        policy = Policy(name=name, **{"privacy": BUDGET, **self.policies.get(name, {})})
+        return Site(
+            self.folder / name, Setup(study, policy, self.timetable, aggregation=self.aggregation), Fits()
+        )
+
+    def reopen(self, name, **more):
+        self.sites[name].close()
+        self.sites[name] = self.open(name, **more)
+
+    def approve(self, names):
+        keys = {name: public_of(own_key(self.folder / name, STUDY.name, name)) for name in names}
+        for name in names:
+            save_approved(self.folder / name, {other: key for other, key in keys.items() if other != name})
+
+    def start_server(self, grace=0, study=STUDY):
+        self.nodes = {name: index + 2 for index, name in enumerate(self.sites)}
+        self.grid = LocalGrid({node: self.folder / name for name, node in self.nodes.items()})
+        warn = self.warnings.append
+        self.library = Library(
+            self.folder / "releases", study, warn, self.aggregation, self.timetable.last, grace
+        )
+        self.exchange = Exchange(self.grid, self.library, {v: k for k, v in self.nodes.items()}.get, warn)
+
+    def fold(self, round, count=0):
+        for index, site in enumerate(self.sites.values()):
+            pass_round(site, round, records(count, 100 * round + index) if count else None)
+
+    def hear_offers(self, offline=""):
+        self.grid.offline = {self.nodes[name] for name in offline}
+        self.exchange.ask_for_releases()
+        self.exchange.settle(0)
+
+    def turn(self, offline=""):
+        self.hear_offers(offline)
+        while self.exchange.advance_sums():
+            self.exchange.settle(0)
+
+    def sums(self):
+        """Each opened sum's members, with the first and last round of their shares."""
+        receipts = sorted(
+            (each.sum for each in self.library.totals.values()), key=lambda it: (it.round, *it.members)
+        )
+        return [{site: (own.first, own.last) for site, own in each.members.items()} for each in receipts]
+
+    def ask(self, name, **fields):
+        request = {"version": protocol.VERSION, "study": json.dumps(STUDY.terms()), "have": [], **fields}
+        message = Message(
+            RecordDict({protocol.RECORD: ConfigRecord(request)}), self.nodes[name], protocol.RELEASES
+        )
+        [reply] = self.grid.send_and_receive([message])
+        return dict(reply.content[protocol.RECORD])
+
+    def offer(self, name):
+        return Offer.model_validate_json(self.ask(name)["offers"][0])
+
+    def roster(self, names, **changes):
+        offers = {name: self.offer(name) for name in names}
+        first = offers[names[0]]
+        members = {name: offer.nonce for name, offer in offers.items()}
+        return Roster(**{"round": first.round, "agreement": first.agreement, "members": members, **changes})
+
+    def answer(self, name, roster):
+        """The site's masked share for this roster, or None if it refuses."""
+        sent = self.ask(name, rosters=[roster.model_dump_json()]).get("releases", ())
+        shares = [parse_masked(data, name) for data in sent]
+        return next((each for each in shares if each.header.roster == roster), None)
+
+    def close(self):
+        for site in self.sites.values():
+            site.close()
