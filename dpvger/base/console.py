@@ -45,6 +45,7 @@ def start(program: click.Command) -> NoReturn:
     """Exits with 0 on success, 2 on bad input and 1 otherwise."""
     machine.refuse_other_platforms()
     machine.keep_threads_from_fighting()
+    machine.collect_garbage_seldom()
     machine.forbid_core_dumps()
     _restart_in_utf8()
     typer.core.HAS_RICH = False  # Else even plain help has its brackets escaped for Rich.

@@ -1,5 +1,7 @@
 """What a command settles about its machine, before NumPy or PyTorch is loaded. A library call never does."""
 
+import atexit
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -27,6 +29,12 @@ def keep_threads_from_fighting() -> None:
         os.environ["OMP_NUM_THREADS"] = "1"
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         os.environ[SPARE_THREADS] = str(min(os.cpu_count() or 1, 8))
+
+
+def collect_garbage_seldom() -> None:
+    """Libraries make a million lasting objects. Going through them slows imports, and the exit by as much."""
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
 
 
 def forbid_core_dumps() -> None:

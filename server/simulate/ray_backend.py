@@ -31,6 +31,10 @@ def fit_on_worker(job: FitJob, resources: Resources, version: str) -> bytes:
     return fit_batch(job, pick_device(device))
 
 
+def _warm_up() -> None:
+    """To find this, a worker imports all that a fit needs. Meanwhile the test records are encoded here."""
+
+
 class RayBackend:
     """`wanted` holds each site's resources by name. `ray` is the module, already connected."""
 
@@ -45,6 +49,9 @@ class RayBackend:
         self._cpu_task = ray.remote(max_retries=RETRIES)(task)
         # A worker is bound to the first GPU that it touches, and frees its memory only by exiting.
         self._gpu_task = ray.remote(max_retries=RETRIES, max_calls=1)(task)
+        if not any(each.gpus for each in self._resources.values()):
+            for _ in range(min(len(wanted), int(cpus))):
+                ray.remote(_warm_up).remote()
 
     def _nodes(self) -> list[dict[str, float]]:
         return [node["Resources"] for node in self._ray.nodes() if node["Alive"]]

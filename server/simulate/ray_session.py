@@ -6,10 +6,11 @@ import site
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import dpvger
 from dpvger.base import stopping
@@ -40,9 +41,10 @@ def private_ray(gpus: int) -> Iterator[ModuleType]:
         inherited = {**mark, **_as_at_home(), "HOME": str(scratch), SPARE_THREADS: ""}
         try:
             with working("Starting Ray"), stopping.shielded(), _environment(inherited):
-                ray.init(
-                    address="local", num_gpus=gpus, include_dashboard=False, _temp_dir=str(scratch), **_QUIET
-                )
+                with _without_helpers():
+                    ray.init(
+                        "local", num_gpus=gpus, include_dashboard=False, _temp_dir=str(scratch), **_QUIET
+                    )
                 stopping.relisten()
             stopping.check()
             yield ray
@@ -73,6 +75,16 @@ def joined_ray(address: str) -> Iterator[ModuleType]:
     finally:
         with stopping.shielded():
             ray.shutdown()
+
+
+def _without_helpers() -> AbstractContextManager[Any]:
+    """Ray has no switch for the processes that serve its dashboard, scale a cluster and forward logs.
+
+    They would take a third of its start. Flower pins Ray's version, and a test lists the processes.
+    """
+    nothing = mock.Mock()
+    helpers = {"start_api_server": nothing, "start_monitor": nothing, "start_log_monitor": nothing}
+    return mock.patch.multiple("ray._private.node.Node", **helpers)
 
 
 def _as_at_home() -> dict[str, str]:

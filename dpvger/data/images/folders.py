@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydicom.datadict import keyword_dict
 
 from dpvger.base import stopping
 from dpvger.base.disk import UNFINISHED
@@ -145,7 +144,7 @@ def _id(file: Path, tags: Any, schema: Schema) -> str:
 
     A patient's id falls back on the file's name only through a pattern, or each image would be a patient.
     """
-    if (name := schema.identifier or FILE) in keyword_dict:
+    if _is_tag(name := schema.identifier or FILE):
         return str((tags or {}).get(name) or "")
     below = Path(*file.parts[1:] or file.parts)
     below = below.with_suffix("") if below.suffix[1:].isalpha() else below
@@ -154,6 +153,12 @@ def _id(file: Path, tags: Any, schema: Schema) -> str:
     return below.name if schema.patient else below.as_posix()
 
 
+def _is_tag(name: str) -> bool:
+    from pydicom.datadict import keyword_dict  # Slow to import.
+
+    return name in keyword_dict
+
+
 def _by_folder(schema: Schema) -> bool:
     name = schema.identifier or FILE
-    return name != FILE and name not in keyword_dict and (name == "folder" or bool(schema.patient))
+    return name != FILE and not _is_tag(name) and (name == "folder" or bool(schema.patient))

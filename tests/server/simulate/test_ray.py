@@ -56,11 +56,13 @@ def test_a_stopped_run_leaves_no_process_and_resumes(tmp_path, stop):
     try:
         wait_until(lambda: (tmp_path / "hanging").exists() or run.poll() is not None)
         children = psutil.Process(run.pid).children(recursive=True)
+        started = " ".join(word for child in children for word in child.cmdline()[:3])
         (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)
         assert run.wait(120) == (1 if stop == signal.SIGINT else -stop), (tmp_path / "log").read_text()
     finally:
         run.kill()
-    assert len(children) > 3
+    assert "raylet" in started
+    assert not re.search(r"monitor\.py|dashboard\.py", started)
     wait_until(lambda: not alive(children))
     assert "Traceback" not in (tmp_path / "log").read_text()
     before = committed(out)
