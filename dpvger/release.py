@@ -16,9 +16,10 @@ from dpvger.base.settings import Name, Settings
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.privacy.budget import Mechanism
+from dpvger.studies.evaluation import Binning, Evaluation
 from dpvger.studies.study import Study
 
-FORMAT = 2  # The total of a secure sum. Any other release is written as format 1.
+FORMAT = 2  # The total of a secure sum, or a release with scores. Any other is written as format 1.
 MAX_COUNT = 10**10
 MAX_ROUND = 10**9
 MAX_MEMBERS = 1000
@@ -57,6 +58,18 @@ class SumReceipt(Settings):
     members: dict[Name, Member] = Field(min_length=1, max_length=MAX_MEMBERS)
 
 
+class ScoreReceipt(Settings):
+    """What the histograms of a release hold: the scores of one model, on the records of `sites`.
+
+    Each label's mechanisms end with `mechanism`, which noised that label's histograms.
+    """
+
+    evaluation: Evaluation
+    binning: Binning
+    mechanism: Mechanism
+    sites: tuple[Name, ...] = Field(min_length=1, max_length=MAX_MEMBERS)
+
+
 class Header(Settings):
     """Configured or noisy values only. Labels partition a batch, so each label may spend the whole budget.
 
@@ -78,16 +91,21 @@ class Header(Settings):
         default=(), max_length=2, exclude_if=lambda names: not names
     )
     sum: SumReceipt | None = Field(default=None, exclude_if=lambda receipt: receipt is None)
+    scores: ScoreReceipt | None = Field(default=None, exclude_if=lambda receipt: receipt is None)
     labels: dict[str, Entry]
 
 
 @dataclass(frozen=True, repr=False)
 class Release:
-    """Immutable. `header` says whose it is and what it cost; `data` is the file's bytes."""
+    """Immutable. `header` says whose it is and what it cost; `data` is the file's bytes.
+
+    `scores` holds each label's noisy histograms of private scores, if it has any.
+    """
 
     header: Header
     generators: dict[str, Generator]
     data: bytes
+    scores: dict[str, Array] = field(default_factory=dict)
 
     @cached_property
     def sha256(self) -> str:
@@ -101,12 +119,16 @@ class Release:
         return f"Release(site={self.header.site!r}, round={self.header.round})"
 
 
-def pack_release(header: Header, arrays: dict[str, dict[str, Array]]) -> bytes:
+def pack_release(
+    header: Header, arrays: dict[str, dict[str, Array]], scores: dict[str, Array] | None = None
+) -> bytes:
     """`arrays` holds each label's arrays by name."""
     flat = {
         f"{i}/{name}": array for i, label in enumerate(header.labels) for name, array in arrays[label].items()
     }
-    version = FORMAT if header.sum else 1
+    if scores:
+        flat |= {f"scores/{i}": scores[label].astype("<f4") for i, label in enumerate(header.labels)}
+    version = FORMAT if header.sum or header.scores else 1
     return files.pack("release", version, header.study.digest, header.model_dump(mode="json"), flat)
 
 
@@ -119,6 +141,7 @@ def parse_release(data: bytes, source: str) -> Release:
     if contents.digest != header.study.digest or not set(header.labels) <= set(header.study.labels):
         raise InputError(f"{source}: does not agree with the study that it names. Get a fresh copy.")
     arrays: dict[str, dict[str, Array]] = {str(index): {} for index in range(len(header.labels))}
+    scores = _take_scores(header, contents.arrays, source)
     for key, array in contents.arrays.items():
         index, _, name = key.partition("/")
         if index not in arrays:
@@ -128,7 +151,23 @@ def parse_release(data: bytes, source: str) -> Release:
         label: Generator(entry.count, own, dict(entry.form), entry.mechanisms)
         for (label, entry), own in zip(header.labels.items(), arrays.values(), strict=True)
     }
-    return Release(header, generators, data)
+    return Release(header, generators, data, scores)
+
+
+def _take_scores(header: Header, arrays: dict[str, Array], source: str) -> dict[str, Array]:
+    if not (receipt := header.scores):
+        return {}
+    try:
+        receipt.evaluation.check_suits(header.study.data)
+        shape = receipt.evaluation.shape(header.study.data, receipt.binning.labels)
+        scores = {label: arrays.pop(f"scores/{index}") for index, label in enumerate(header.labels)}
+        files.check_arrays(scores, dict.fromkeys(scores, shape), MAX_COUNT)
+        senders = header.sum.members if header.sum else [header.site]
+        if not (1e-9 < receipt.mechanism.sigma < 1e12 and set(receipt.sites) <= set(senders)):
+            raise ValueError
+    except (KeyError, ValueError):
+        raise InputError(f"{source}: its scores do not agree with its receipt. Get a fresh copy.") from None
+    return scores
 
 
 def load_release(path: str | os.PathLike[str]) -> Release:

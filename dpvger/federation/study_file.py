@@ -11,6 +11,7 @@ from dpvger.errors import InputError, suggest
 from dpvger.release import MAX_ROUND
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.calendar import Calendar, Instant, PeriodSetting
+from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study, disagreement
 from dpvger.studies.timetable import Timetable
@@ -35,6 +36,7 @@ class StudyFile(Study):
     period: PeriodSetting
     rounds: Annotated[int | tuple[_Round, ...] | None, BeforeValidator(_rounds)] = None
     aggregation: Aggregation | None = None
+    evaluation: Evaluation | None = None
 
     @model_validator(mode="after")
     def _fit_for_real_sites(self) -> Self:
@@ -43,6 +45,8 @@ class StudyFile(Study):
                 "data",
                 "names no `patient` or `id`, so a repeated record could not be told from a new one. Add one.",
             )
+        if self.evaluation:
+            self.evaluation.check_suits(self.data)
         for number, labels in enumerate(self.timetable.labels):
             for label in set(labels or ()) - set(self.labels):
                 remedy = suggest(label, self.labels)
@@ -82,7 +86,7 @@ class StudyFile(Study):
         declared = [None if each is None else sorted(each) for each in self.timetable.labels]
         plain = all(each is None for each in declared)
         terms = {**self.calendar().terms(), "rounds": self.timetable.last if plain else declared}
-        return terms | ({"aggregation": self.aggregation.model_dump()} if self.aggregation else {})
+        return terms | self.model_dump(mode="json", include={"aggregation", "evaluation"}, exclude_none=True)
 
 
 def load_study(path: Path) -> StudyFile:
@@ -90,8 +94,8 @@ def load_study(path: Path) -> StudyFile:
 
 
 def check_unchanged(known: dict[str, Any], terms: dict[str, Any], holder: Path) -> None:
-    """A folder keeps to its study. Labels may be appended, `rounds` may change, and a sum may begin."""
-    before = {"aggregation": terms.get("aggregation"), **known, "rounds": None}
+    """A folder keeps to its study. Labels may be appended, `rounds` may change, and sums or scores begin."""
+    before = {key: terms.get(key) for key in ("aggregation", "evaluation")} | {**known, "rounds": None}
     field = disagreement({**terms, "rounds": None}, before)
     if field or len(terms["labels"]) < len(known["labels"]):
         raise InputError(

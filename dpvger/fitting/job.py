@@ -6,9 +6,11 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from dpvger.base.settings import Name, Settings, problem_at
+from dpvger.fitting.held_model import HeldModel
 from dpvger.generators.settings import GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.release import MAX_ROUND
+from dpvger.studies.evaluation import Binning, Evaluation
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 from dpvger.summing.layout import Fold, Layout
@@ -20,7 +22,8 @@ class Plan(Settings):
     """The public side of a fit. `labels` are those declared for the batch; each gets a generator.
 
     `seed` sets initial weights. It reaches the noise only if `reproducible`, which is not private.
-    With a `fold`, the fit makes a term of a secure sum's share in place of a release.
+    With a `fold`, the fit makes a term of a secure sum's share in place of a release. With an `evaluation`,
+    histograms take their share of the budget: in a release if its job has a model, and in any new share.
     """
 
     study: Study
@@ -32,6 +35,7 @@ class Plan(Settings):
     seed: int = 0
     reproducible: bool = False
     fold: Fold | None = None
+    evaluation: Evaluation | None = None
 
     @model_validator(mode="after")
     def _generator_suits_study(self) -> Self:
@@ -41,7 +45,7 @@ class Plan(Settings):
             raise problem_at("generator", str(error)) from None
         return self
 
-    def new_share(self, first: int, colluders: int, layout: Layout) -> Share:
+    def new_share(self, first: int, colluders: int, layout: Layout, binning: Binning | None) -> Share:
         """The share that this fold begins, with the rounds from `first`."""
         assert self.fold is not None
         study, private = self.study, not self.reproducible
@@ -55,6 +59,7 @@ class Plan(Settings):
             declared=self.labels,
             part=self.fold.part,
             terms=terms,
+            binning=binning,
         )
         return Share(header, None if private else self.seed)
 
@@ -64,3 +69,4 @@ class FitJob:
     plan: Plan
     records: Records
     public: Records | None = None
+    held: HeldModel | None = None

@@ -13,6 +13,7 @@ from dpvger.errors import InputError
 from dpvger.generators.gaussian.summing import generator_of
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.shares import step_of
+from dpvger.privacy.splitting import SCORES
 from dpvger.release import Header, Member, Release, SumReceipt, pack_release, parse_release
 from dpvger.studies.study import Study
 from dpvger.summing.roster import MaskedHeader, MaskedShare
@@ -40,8 +41,20 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
         totals[label][mechanism.name] = torch.from_numpy(total[place] * step_of(mechanism))
         multiplier = mechanism.noise_multiplier * spread
         mechanisms[label].append(mechanism.model_copy(update={"noise_multiplier": multiplier}))
+    scorers = sorted(each.site for each in headers if each.binning and each.binning == roster.binning)
+    scores, scored = {}, None
     try:
         generators = {label: generator_of(totals[label], terms.layout.labels[label]) for label in declared}
+        if (evaluation := terms.layout.evaluation) and scorers and declared:
+            shape = evaluation.shape(study.data, len(terms.layout.labels))
+            scores = {label: totals[label][SCORES].numpy().reshape(shape) for label in declared}
+            noise = mechanisms[declared[0]][-1]
+            scored = {
+                "evaluation": evaluation,
+                "binning": roster.binning,
+                "mechanism": noise,
+                "sites": scorers,
+            }
     except (KeyError, RuntimeError, ValueError, OverflowError):
         raise InputError(f"{roster.name}: does not hold the statistics of a gaussian generator.") from None
     receipt = SumReceipt(
@@ -66,6 +79,7 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
         },
         "outside_code": tuple(filter(None, [study.encoder.outside_code])),
         "sum": receipt,
+        "scores": scored,
     }
     arrays = {label: each.arrays for label, each in generators.items()}
-    return parse_release(pack_release(validated(Header, fields, roster.name), arrays), roster.name)
+    return parse_release(pack_release(validated(Header, fields, roster.name), arrays, scores), roster.name)

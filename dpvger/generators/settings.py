@@ -6,6 +6,9 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from dpvger.base.plugins import KindSettings, Registry
 from dpvger.base.settings import problem_at
+from dpvger.privacy.budget import Budget
+from dpvger.privacy.splitting import Split, split_epsilon, split_mu
+from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
 
 MAX_WIDTH = 1024
@@ -77,6 +80,12 @@ class DpGanSettings(GeneratorKind):
                 f"a convolutional critic needs `encoder: pixels`, and the study has {study.encoder.kind}. "
                 "Use `critic: dense`."
             )
+
+
+def split_for(kind: GeneratorKind, budget: Budget, evaluation: Evaluation, labels: int) -> Split:
+    """Only `gaussian` is known to keep to Gaussian differential privacy, where the share costs less."""
+    split = split_mu if type(kind) is GaussianSettings else split_epsilon
+    return split(budget, evaluation.share, evaluation.sensitivity(labels))
 
 
 GENERATORS = Registry[GeneratorKind](GaussianSettings, DpGanSettings)

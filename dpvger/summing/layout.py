@@ -7,6 +7,7 @@ from pydantic import Field
 
 from dpvger.base.settings import Settings
 from dpvger.privacy.budget import Budget, Mechanism
+from dpvger.studies.evaluation import Evaluation
 
 Vector = tuple[Annotated[float, Field(ge=-1e12, le=1e12)], ...]
 
@@ -40,10 +41,14 @@ class LabelLayout(Settings):
 
 
 class Layout(Settings):
-    """It has every label of the study, so each holds noise whether or not its records arrive."""
+    """It has every label of the study, so each holds noise whether or not its records arrive.
+
+    With an `evaluation`, each label's last statistic is its histograms of scores.
+    """
 
     budget: Budget
     labels: dict[str, LabelLayout]
+    evaluation: Evaluation | None = Field(default=None, exclude_if=lambda given: given is None)
 
     def places(self) -> Iterator[tuple[str, Mechanism, slice]]:
         start = 0

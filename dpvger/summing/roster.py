@@ -15,6 +15,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.privacy.masks import shared_secret
 from dpvger.release import MAX_MEMBERS, MAX_ROUND
+from dpvger.studies.evaluation import Binning
 from dpvger.summing.layout import Layout
 
 FORMAT = 1
@@ -22,6 +23,7 @@ KIND = "masked share"
 
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 RoundNumber = Annotated[int, Field(ge=1, le=MAX_ROUND)]
+Scored = Annotated[Binning | None, Field(exclude_if=lambda given: given is None)]
 
 
 def _usable(key: str) -> str:
@@ -57,19 +59,22 @@ class Offer(Settings):
     agreement: Hex
     nonce: PublicKey
     cohort_size: int = Field(ge=1, le=MAX_MEMBERS)
+    binning: Scored = None
 
 
 class Roster(Settings):
-    """The members of one sum, with their nonces."""
+    """The members of one sum, with their nonces, and the one model whose scores it holds."""
 
     round: RoundNumber
     agreement: Hex
     members: dict[Name, Hex] = Field(min_length=1, max_length=MAX_MEMBERS)
+    binning: Scored = None
 
     @cached_property
     def digest(self) -> str:
         """Every mask is derived from it, so members who were told different things cancel nothing."""
-        return digest_of([self.round, self.agreement, sorted(self.members.items())])
+        scored = [self.binning.model_dump(mode="json")] if self.binning else []
+        return digest_of([self.round, self.agreement, sorted(self.members.items()), *scored])
 
     @property
     def name(self) -> str:
@@ -78,7 +83,10 @@ class Roster(Settings):
 
 
 class ShareHeader(Settings):
-    """A share holds a site's rounds `first` to `last`, and noise of `part` of a release's variance."""
+    """A share holds a site's rounds `first` to `last`, and noise of `part` of a release's variance.
+
+    Its histograms hold the scores of the model in `binning`; without one, only noise.
+    """
 
     site: Name
     first: RoundNumber
@@ -86,6 +94,7 @@ class ShareHeader(Settings):
     declared: tuple[str, ...]
     part: float = Field(gt=0, le=1)
     terms: SumTerms
+    binning: Scored = None
 
 
 class MaskedHeader(ShareHeader):

@@ -62,6 +62,10 @@ class Share:
         declared = tuple(dict.fromkeys([*self.header.declared, *labels]))
         return replace(self, header=self.header.model_copy(update={"last": last, "declared": declared}))
 
+    def unscored(self) -> Self:
+        """Its histograms will be replaced by noise."""
+        return replace(self, header=self.header.model_copy(update={"binning": None}))
+
     def with_keys(self, cohort: Cohort, key: str) -> Self:
         seed = () if self.seed is None else (self.seed, self.header.site, self.header.first)
         return replace(self, keys=ShareKeys(cohort=cohort, site=key, share=new_key(*seed)))
@@ -73,6 +77,7 @@ class Share:
             agreement=self.header.terms.agreement(cohort_digest(self.keys.cohort)),
             nonce=public_of(self.keys.share),
             cohort_size=len(self.keys.cohort),
+            binning=self.header.binning,
         )
 
     def is_on(self, roster: Roster) -> bool:
@@ -89,7 +94,10 @@ class Share:
         """
         if self.keys is None or not self.is_on(roster):
             raise ValueError("The share is not on this roster.")
-        header, keys, names = self.header, self.keys, sorted(roster.members)
+        header = (self if self.header.binning == roster.binning else self.unscored()).header
+        keys, names = self.keys, sorted(roster.members)
+        if header.terms.layout.evaluation and not header.binning:
+            words = self._without_scores(words)
         part = max(header.part, noise_part(len(names), header.terms.colluders))
         if part > header.part:
             words = words + self._noise(part - header.part)
@@ -99,7 +107,14 @@ class Share:
         fields = {**dict(header), "part": part, "cohort": cohort_digest(keys.cohort), "roster": roster}
         return pack_masked(MaskedHeader(**fields), words)
 
-    def _noise(self, part: float) -> Array:
+    def _without_scores(self, words: Array) -> Array:
+        """Scores of another model than the roster's are destroyed unseen, and the site stays in the sum."""
+        scores = np.zeros(len(words), bool)
+        for _, mechanism, place in self.header.terms.layout.places():
+            scores[place] = mechanism.name == "scores"
+        return np.where(scores, self._noise(self.header.part, "unscored"), words)
+
+    def _noise(self, part: float, use: str = "top") -> Array:
         import torch  # A site's main process needs it for nothing else.
 
         from dpvger.privacy.randomness import Randomness
@@ -107,7 +122,7 @@ class Share:
 
         header, seed = self.header, self.seed
         randomness = (
-            Randomness.secret() if seed is None else Randomness.seeded(seed, header.site, header.first, "top")
+            Randomness.secret() if seed is None else Randomness.seeded(seed, header.site, header.first, use)
         )
         return np.concatenate(
             [

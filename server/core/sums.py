@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import multimode
 from typing import Literal
 
 from dpvger.base.disk import read_limited, remove_partial_files, sync_folder, write_atomically
@@ -125,10 +126,21 @@ class Sums:
 
 
 def _rosters(round: int, offers: list[tuple[str, Offer]]) -> list[Roster]:
-    """One for each agreement. A site with two shares of one agreement is on two rosters."""
+    """One for each agreement. A site with two shares of one agreement is on two rosters.
+
+    A sum holds the scores of the model that most of its members scored.
+    """
     seen: Counter[tuple[str, str]] = Counter()
-    groups: defaultdict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+    groups: defaultdict[tuple[str, int], dict[str, Offer]] = defaultdict(dict)
     for site, offer in offers:
         seen[site, offer.agreement] += 1
-        groups[offer.agreement, seen[site, offer.agreement]][site] = offer.nonce
-    return [Roster(round=round, agreement=key, members=members) for (key, _), members in groups.items()]
+        groups[offer.agreement, seen[site, offer.agreement]][site] = offer
+    return [
+        Roster(
+            round=round,
+            agreement=key,
+            members={site: offer.nonce for site, offer in members.items()},
+            binning=next(iter(multimode(each.binning for each in members.values() if each.binning)), None),
+        )
+        for (key, _), members in groups.items()
+    ]

@@ -16,6 +16,7 @@ from dpvger.learning.settings import ClassifierSettings
 from dpvger.privacy.budget import Budget
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.encoder_settings import EncoderSettings
+from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Texts
 from dpvger.studies.timetable import Timetable
 from server.scenarios.rounds import MAX_ROUNDS, Round, RoundSeries, check_apart, check_rounds
@@ -86,6 +87,7 @@ class Scenario(OwnFile):
     generator: GeneratorSettings = GaussianSettings()
     privacy: Budget
     aggregation: Aggregation | None = None
+    evaluation: Evaluation | None = None
     rounds: Annotated[tuple[Round, ...], BeforeValidator(_rounds), Field(min_length=1, max_length=MAX_ROUNDS)]
     sites: Annotated[
         tuple[SiteSettings, ...], BeforeValidator(_sites), Field(min_length=1, max_length=MAX_SITES)
@@ -104,6 +106,12 @@ class Scenario(OwnFile):
                     )
         if all(round.labels == () for round in self.rounds):
             raise problem_at("rounds", "no label ever arrives. List some under `labels`.")
+        return self
+
+    @model_validator(mode="after")
+    def _known_subgroups(self) -> Self:
+        if self.evaluation:
+            self.evaluation.check_suits(self.data)
         return self
 
     @model_validator(mode="after")
@@ -158,6 +166,7 @@ class Scenario(OwnFile):
             retention=site.retention,
             release_every=site.release_every,
             aggregation=site.aggregation,
+            evaluation=site.evaluation,
             privacy=site.privacy or self.privacy,
             generator=site.generator or self.generator,
         )

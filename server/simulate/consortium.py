@@ -30,7 +30,7 @@ class Consortium:
                 policy = scenario.policy(each)
                 public = stream.public if policy.generator.uses_public_data else None
                 setup = Setup(stream.study, policy, timetable, 1, public, scenario.seed, reproducible)
-                setup = replace(setup, aggregation=scenario.aggregation)
+                setup = replace(setup, aggregation=scenario.aggregation, evaluation=scenario.evaluation)
                 self.sites.append(
                     opened.enter_context(closing(Site(folder / each.name, setup, backend.start)))
                 )

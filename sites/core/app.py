@@ -2,7 +2,8 @@
 
 The node's own configuration names the site's `folder`. A real site adds the last round that has `ended`:
 a release waits for the end of its round, so that its time of departure does not tell how long the fit took.
-For the same reason no share is masked while a round is `closing`.
+For the same reason no share is masked while a round is `closing`, and in a study with private scores a new
+model waits: which one a release names would tell when its fit began.
 """
 
 import hashlib
@@ -29,6 +30,7 @@ from dpvger.summing.roster import Roster
 from sites.core.ledger import Ledger, Outgoing
 from sites.core.shares import Shares
 
+NEXT_MODEL_FILE = "next-model.safetensors"
 Fields = dict[str, Any]
 log = logging.getLogger(__name__)
 app = ClientApp()
@@ -43,7 +45,7 @@ def releases(message: Message, context: Context) -> Message:
 
 @app.query("model")
 def model(message: Message, context: Context) -> Message:
-    return _reply(message, context, _keep_model)
+    return _reply(message, context, partial(_keep_model, closing=bool(context.node_config.get("closing"))))
 
 
 def _reply(message: Message, context: Context, answer: Callable[[Ledger, Fields], Fields]) -> Message:
@@ -70,6 +72,9 @@ def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
 
 
 def _missing_releases(ledger: Ledger, request: Fields, through: int, closing: bool) -> Fields:
+    if not closing and (waiting := ledger.path.with_name(NEXT_MODEL_FILE)).exists():
+        with suppress(OSError):
+            _place_model(ledger, waiting.read_bytes(), closing)
     resumed = max(ledger.fact("resumed") or [0])
     ours = _mentions(ledger)
     theirs, skip = set(request["have"]), set(request.get("skip", ()))
@@ -118,11 +123,11 @@ def _take_part(ledger: Ledger, request: Fields, closing: bool) -> Fields:
     return {"offers": offers, "hints": protocol.digest(ledger.fact("hints") or "{}")}
 
 
-def _keep_model(ledger: Ledger, request: Fields) -> Fields:
+def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
     """Checks the container and the study; the weights are checked whenever the model is loaded."""
-    data, path = request["model"], ledger.path.with_name(files.MODEL_FILE)
+    data = request["model"]
     if data == b"":
-        path.unlink(missing_ok=True)
+        _place_model(ledger, data, closing)
         return {"status": Status.OK.value}
     if len(data) > files.MAX_BYTES:
         return {"status": Status.FAILED.value}
@@ -130,5 +135,18 @@ def _keep_model(ledger: Ledger, request: Fields) -> Fields:
     terms = ledger.fact("study")
     if disagreement(terms, {**terms, **Study.model_validate(header["study"]).terms()}):
         return {"status": Status.FAILED.value}
-    write_atomically(path, data)
+    _place_model(ledger, data, closing)
     return {"status": Status.OK.value}
+
+
+def _place_model(ledger: Ledger, data: bytes, closing: bool) -> None:
+    """No data recalls the model."""
+    path, waiting = map(ledger.path.with_name, (files.MODEL_FILE, NEXT_MODEL_FILE))
+    if closing and "evaluation" in ledger.fact("study"):
+        write_atomically(waiting, data)
+        return
+    if data:
+        write_atomically(path, data)
+    else:
+        path.unlink(missing_ok=True)
+    waiting.unlink(missing_ok=True)

@@ -14,12 +14,14 @@ class Keeping(Settings):
     """`retention` is in rounds, counting the one in which a record arrives.
 
     `aggregation: plain` keeps a site out of the study's secure sum, so that it relies on no other site.
+    `evaluation: false` refuses the study's private scores.
     """
 
     name: Name
     retention: int = Field(default=1, ge=1)
     release_every: int = Field(default=1, ge=1)
     aggregation: Literal["plain"] | None = None
+    evaluation: bool = Field(default=True, exclude_if=bool)
 
     @model_validator(mode="after")
     def _releases_before_expiry(self) -> Self:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from dpvger.base.files import Array
 from dpvger.errors import Failure
+from dpvger.fitting.held_model import HeldModel
 from dpvger.fitting.job import Plan
 from dpvger.summing.layout import Hints
 from dpvger.summing.roster import Offer, Roster
@@ -24,6 +25,7 @@ _TABLES = (
     "CREATE TABLE sum.words (id TEXT PRIMARY KEY, sha256 TEXT NOT NULL, words BLOB NOT NULL)",
     f"PRAGMA sum.user_version = {FORMAT}",
 )
+_MODELS = "CREATE TABLE IF NOT EXISTS sum.models (id TEXT PRIMARY KEY, model BLOB NOT NULL)"
 _SHARE, _HINTS = TypeAdapter(Share), TypeAdapter(Hints)
 
 
@@ -35,7 +37,7 @@ class Shares:
         ledger.attach_shares()
         with ledger.transaction():
             [version] = ledger.execute("PRAGMA sum.user_version").fetchone()
-            for statement in () if version else _TABLES:
+            for statement in (*(() if version else _TABLES), _MODELS):
                 ledger.execute(statement)
         if version > FORMAT:
             raise DamagedLedger(f"{self.path}: has format {version}; this dpvger reads 1. Upgrade dpvger.")
@@ -74,16 +76,23 @@ class Shares:
         return None
 
     def fold(
-        self, key: str | None, plan: Plan, colluders: int, term: bytes, used: Iterable[bytes], records: int
+        self,
+        key: str | None,
+        plan: Plan,
+        colluders: int,
+        term: bytes,
+        used: Iterable[bytes],
+        records: int,
+        held: HeldModel | None = None,
     ) -> None:
         """Adds a term to the share `key`, or begins a share with it, in one transaction with the used ids."""
         ledger, (layout, words) = self._ledger, parse_term(term)
         with ledger.transaction():
             if key is None:
-                key, share = (
-                    os.urandom(32).hex(),
-                    plan.new_share(ledger.closed_round() + 1, colluders, layout),
-                )
+                key, first = os.urandom(32).hex(), ledger.closed_round() + 1
+                share = plan.new_share(first, colluders, layout, held.binning if held else None)
+                if held:
+                    ledger.execute("INSERT INTO sum.models VALUES (?, ?)", key, held.data)
             elif (known := self.held().get(key)) and (before := self._words(key)) is not None:
                 share, words = known.extended(plan.round, plan.labels), words + before
             else:
@@ -96,6 +105,18 @@ class Shares:
                 ledger.execute("REPLACE INTO sum.words VALUES (?, ?, ?)", key, _sha256(data), data)
         if not share:
             raise Failure(f"{self.path}: the share was masked or damaged during a fit, which is redone.")
+
+    def model_of(self, key: str) -> HeldModel | None:
+        """The one that the share was made with, whatever the server has sent since."""
+        row = self._ledger.execute("SELECT model FROM sum.models WHERE id = ?", key).fetchone()
+        share = self.held().get(key)
+        return HeldModel(share.header.binning, row[0]) if row and share and share.header.binning else None
+
+    def withhold_scores(self) -> None:
+        """For a site that has come to refuse them."""
+        with self._ledger.transaction():
+            for key, share in self.held().items():
+                self._save(key, share.unscored())
 
     def make_ready(self, round: int, cohort: Cohort, site_key: str) -> None:
         """Offers every share that has begun by `round`, at whose end a sum is due."""
@@ -139,7 +160,7 @@ class Shares:
         self._ledger.execute(query, key, _SHARE.dump_json(share))
 
     def _destroy(self, key: str) -> None:
-        for table in ("shares", "words"):
+        for table in ("shares", "words", "models"):
             self._ledger.execute(f"DELETE FROM sum.{table} WHERE id = ?", key)
 
 

@@ -9,14 +9,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dpvger.base.disk import remove_partial_files
+from dpvger.base.disk import read_limited, remove_partial_files
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
 from dpvger.federation.study_file import check_unchanged
+from dpvger.fitting.held_model import MAX_MODEL_BYTES, HeldModel, held_model
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.privacy.masks import noise_part
 from dpvger.release import parse_release
 from dpvger.studies.aggregation import Aggregation
+from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records, joined
 from dpvger.studies.study import Study
 from dpvger.studies.timetable import Moment, Timetable
@@ -55,6 +57,7 @@ class Setup:
     calendar: dict[str, Any] = field(default_factory=dict)
     used_before: bool = False
     aggregation: Aggregation | None = None
+    evaluation: Evaluation | None = None
 
     def terms(self) -> dict[str, Any]:
         return {**self.study.terms(), **self.calendar}
@@ -70,6 +73,7 @@ class _Attempt:
     left_out: dict[str, int]
     plan: Plan
     share: str | None  # The one that a fold extends.
+    held: HeldModel | None
     fit: Fit
 
 
@@ -98,6 +102,8 @@ class Site:
                 self.ledger.set_fact("study", setup.terms())
             joins = setup.aggregation and setup.policy.joins_sums
             self.shares = Shares(self.ledger) if joins or self.ledger.summing else None
+            if self.shares and not setup.policy.evaluation:
+                self.shares.withhold_scores()
         except BaseException:
             self.ledger.close()
             raise
@@ -176,6 +182,16 @@ class Site:
             key, fold = None, Fold(part=part, hints=self.shares.hints)
         return plan.model_copy(update={"fold": fold}), key
 
+    def _held_model(self, share: str | None) -> HeldModel | None:
+        """The model to score. A batch is new to it, as no release has used these records."""
+        if not (self.setup.evaluation and self.setup.policy.evaluation):
+            return None
+        if share and self.shares:
+            return self.shares.model_of(share)
+        with suppress(InputError):
+            return held_model(read_limited(self.folder / MODEL_FILE, MAX_MODEL_BYTES), self.setup.study)
+        return None
+
     def _waiting(self, round: int) -> list[RecordFile]:
         closed = self.ledger.closed_round()
         return [
@@ -217,16 +233,19 @@ class Site:
             generator=setup.policy.generator,
             seed=setup.seed,
             reproducible=setup.reproducible,
+            # Sites that refuse scores must agree with the others on whether a new share has room for them.
+            evaluation=setup.evaluation if (self.folder / MODEL_FILE).exists() else None,
         )
         plan, share = self._as_fold(plan)
         used = [] if records.ids is None else records.ids.tolist()
-        fit = self._start_fit(FitJob(plan, records, setup.public))
+        held = self._held_model(share) if share or plan.evaluation else None
+        fit = self._start_fit(FitJob(plan, records, setup.public, held))
         left_out = {
             "of ids that an earlier record has": len(waiting) - len(fresh),
             "of labels not in this round": len(fresh) - len(records),
         }
         erased = self.ledger.erased()
-        return _Attempt(round, record_files, erased, used, len(records), left_out, plan, share, fit)
+        return _Attempt(round, record_files, erased, used, len(records), left_out, plan, share, held, fit)
 
     def _fresh(self, records: Records) -> Records:
         """Leaves out every id that an earlier release used, or that was erased."""
@@ -241,7 +260,9 @@ class Site:
                 return False
             if attempt.plan.fold and self.shares and self.setup.aggregation:
                 colluders = self.setup.aggregation.colluders
-                self.shares.fold(attempt.share, attempt.plan, colluders, data, attempt.used, attempt.records)
+                self.shares.fold(
+                    attempt.share, attempt.plan, colluders, data, attempt.used, attempt.records, attempt.held
+                )
             else:
                 self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
             for cause, count in attempt.left_out.items():

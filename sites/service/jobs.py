@@ -8,7 +8,9 @@ import numpy as np
 
 from dpvger.base import files
 from dpvger.base.files import Array
+from dpvger.fitting.held_model import HeldModel
 from dpvger.fitting.job import FitJob, Plan
+from dpvger.studies.evaluation import Binning
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study
@@ -26,7 +28,9 @@ def read_result(data: bytes) -> tuple[Records, Counter[str], list[str]]:
 
 def fit_request(job: FitJob, device: str) -> bytes:
     parts = {"records": job.records} | ({} if job.public is None else {"public": job.public})
-    return _pack({"plan": job.plan.model_dump(mode="json"), "device": device}, parts)
+    binning = job.held and job.held.binning.model_dump(mode="json")
+    header = {"plan": job.plan.model_dump(mode="json"), "device": device, "binning": binning}
+    return _pack(header, parts, job.held.data if job.held else b"")
 
 
 def probe_request(study: Study) -> bytes:
@@ -51,12 +55,13 @@ def perform(request: bytes) -> bytes:
         study = Study.model_validate(header["probe"])
         encoder_of(study).encode(np.zeros((0, 1), np.float32), pick_device("cpu"))
         return b""
-    job = FitJob(Plan.model_validate(header["plan"]), parts["records"], parts.get("public"))
+    held = header["binning"] and HeldModel(Binning.model_validate(header["binning"]), header["model"])
+    job = FitJob(Plan.model_validate(header["plan"]), parts["records"], parts.get("public"), held)
     return fit_batch(job, pick_device(header["device"]))
 
 
-def _pack(header: dict[str, Any], parts: dict[str, Records]) -> bytes:
-    arrays: dict[str, Array] = {}
+def _pack(header: dict[str, Any], parts: dict[str, Records], model: bytes = b"") -> bytes:
+    arrays: dict[str, Array] = {"model": np.frombuffer(model, np.uint8)}
     kinds: dict[str, str | None] = {}
     for name, records in parts.items():
         arrays |= {f"{name}.values": records.values, f"{name}.labels": records.labels}
@@ -70,7 +75,7 @@ def _pack(header: dict[str, Any], parts: dict[str, Records]) -> bytes:
 def _unpack(data: bytes) -> tuple[dict[str, Any], dict[str, Records]]:
     contents = files.unpack(data, "job", 1, "a job")
     arrays = contents.arrays
-    return contents.header, {
+    return contents.header | {"model": arrays["model"].tobytes()}, {
         name: Records(
             arrays[f"{name}.values"],
             arrays[f"{name}.labels"],

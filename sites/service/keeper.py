@@ -139,6 +139,7 @@ class Keeper:
                 public=self._public,
                 calendar=config.study.calendar_terms(),
                 used_before=self._watermarks.existed,
+                evaluation=config.study.evaluation,
                 aggregation=config.study.aggregation,
             )
             self._site = Site(config.folder, setup, self._start_fit)

@@ -33,7 +33,18 @@ def records(count, seed=0, ids=None):
 
 
 class Ring:
-    def __init__(self, folder, names="abcd", colluders=1, every=1, last=None, policies=None):
+    def __init__(
+        self,
+        folder,
+        names="abcd",
+        colluders=1,
+        every=1,
+        last=None,
+        policies=None,
+        study=STUDY,
+        evaluation=None,
+    ):
+        self.study, self.evaluation = study, evaluation
         self.folder, self.names, self.warnings = folder, list(names), []
         self.aggregation = Aggregation(kind="secure", colluders=colluders, every=every)
         self.timetable, self.policies = Timetable(last), policies or {}
@@ -41,10 +52,18 @@ class Ring:
         self.approve(names)
         self.start_server()
 
-    def open(self, name, study=STUDY):
+    def open(self, name, study=None):
         policy = Policy(name=name, **{"privacy": BUDGET, **self.policies.get(name, {})})
         return Site(
-            self.folder / name, Setup(study, policy, self.timetable, aggregation=self.aggregation), Fits()
+            self.folder / name,
+            Setup(
+                study or self.study,
+                policy,
+                self.timetable,
+                aggregation=self.aggregation,
+                evaluation=self.evaluation,
+            ),
+            Fits(),
         )
 
     def reopen(self, name, **more):
@@ -52,16 +71,16 @@ class Ring:
         self.sites[name] = self.open(name, **more)
 
     def approve(self, names):
-        keys = {name: public_of(own_key(self.folder / name, STUDY.name, name)) for name in names}
+        keys = {name: public_of(own_key(self.folder / name, self.study.name, name)) for name in names}
         for name in names:
             save_approved(self.folder / name, {other: key for other, key in keys.items() if other != name})
 
-    def start_server(self, grace=0, study=STUDY):
+    def start_server(self, grace=0, study=None):
         self.nodes = {name: index + 2 for index, name in enumerate(self.sites)}
         self.grid = LocalGrid({node: self.folder / name for name, node in self.nodes.items()})
         warn = self.warnings.append
         self.library = Library(
-            self.folder / "releases", study, warn, self.aggregation, self.timetable.last, grace
+            self.folder / "releases", study or self.study, warn, self.aggregation, self.timetable.last, grace
         )
         self.exchange = Exchange(self.grid, self.library, {v: k for k, v in self.nodes.items()}.get, warn)
 
@@ -87,7 +106,7 @@ class Ring:
         return [{site: (own.first, own.last) for site, own in each.members.items()} for each in receipts]
 
     def ask(self, name, **fields):
-        request = {"version": protocol.VERSION, "study": json.dumps(STUDY.terms()), "have": [], **fields}
+        request = {"version": protocol.VERSION, "study": json.dumps(self.study.terms()), "have": [], **fields}
         message = Message(
             RecordDict({protocol.RECORD: ConfigRecord(request)}), self.nodes[name], protocol.RELEASES
         )

@@ -36,14 +36,14 @@ def lay_out(study: Study, budget: Budget, hint: Hint | None) -> LabelLayout:
         ("moment", shares.moment, clip**2, size * (size + 1) // 2),
     )
     statistics = (
-        Statistic(mechanism=_portable(share_of(budget, share, name, sensitivity)), size=entries)
+        Statistic(mechanism=portable(share_of(budget, share, name, sensitivity)), size=entries)
         for name, share, sensitivity, entries in wanted
         if share
     )
     return LabelLayout(centre=hint.centre, statistics=tuple(statistics))
 
 
-def _portable(mechanism: Mechanism) -> Mechanism:
+def portable(mechanism: Mechanism) -> Mechanism:
     """Rounds the noise up to 20 bits, so that sites whose libraries differ in the last bit still agree."""
     fraction, exponent = math.frexp(mechanism.noise_multiplier)
     multiplier = math.ldexp(math.ceil(fraction * 2**20), exponent - 20)

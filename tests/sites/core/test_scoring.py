@@ -1,0 +1,166 @@
+"""Which model a site scores, in plain releases and in a secure sum, and what a server can do about it."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+
+from dpvger import Budget, load_release
+from dpvger.base.devices import CPU
+from dpvger.base.files import MODEL_FILE
+from dpvger.federation import protocol
+from dpvger.fitting.held_model import held_model
+from dpvger.fitting.histograms import histograms
+from dpvger.privacy.calibration import composed_mu, gaussian_mu
+from dpvger.privacy.shares import step_of
+from dpvger.studies.records import joined
+from dpvger.studies.timetable import Timetable
+from server.simulate.grid import LocalGrid
+from sites.core.app import app
+from sites.core.policy import Policy
+from sites.core.site import Setup, Site
+from sites.service import jobs
+from tests.support import consortium
+from tests.support.hospital import Fits, pass_round, release_of
+from tests.support.scored import BUDGET, EVALUATION, STUDY, model_bytes, records
+
+OLD, NEW = model_bytes(log_odds=[-1, 1]), model_bytes(log_odds=[1, 0.5])
+LAVISH = {"privacy": Budget(epsilon=1000, delta=0.01)}
+
+
+def binning(model):
+    return held_model(model, STUDY).binning
+
+
+def open_site(folder, **policy):
+    terms = {"evaluation": EVALUATION.model_dump(mode="json")}
+    policy = Policy(name="north", privacy=BUDGET, **policy)
+    return closing(
+        Site(folder, Setup(STUDY, policy, Timetable(None), calendar=terms, evaluation=EVALUATION), Fits())
+    )
+
+
+def tell(site, kind, window=False, **fields):
+    request = {"version": protocol.VERSION, "study": json.dumps(site.setup.terms()), "have": [], **fields}
+    LocalGrid({})  # It gives this process the identity that a message needs.
+    message = Message(RecordDict({protocol.RECORD: ConfigRecord(request)}), 2, kind)
+    context = Context(0, 0, {"folder": str(site.folder), "closing": window}, RecordDict(), {})
+    assert app(message, context).content[protocol.RECORD]["status"] == "ok"
+
+
+def test_a_site_scores_the_model_that_it_held_when_intake_closed(tmp_path):
+    with open_site(tmp_path) as site:
+        pass_round(site, 1, records(20))
+        tell(site, protocol.MODEL, model=OLD)
+        tell(site, protocol.MODEL, window=True, model=NEW)
+        tell(site, protocol.RELEASES, window=True)
+        pass_round(site, 2, records(20))
+        tell(site, protocol.RELEASES, evaluation='{"share": 0.5}')
+        pass_round(site, 3)
+        first, second, third = (release_of(site, round).header.scores for round in (1, 2, 3))
+    assert (first, second.binning, third.binning) == (None, binning(OLD), binning(NEW))
+    assert third.evaluation == EVALUATION
+
+
+def test_a_site_that_refuses_gives_its_generators_the_whole_budget(tmp_path):
+    with open_site(tmp_path, evaluation=False) as site:
+        tell(site, protocol.MODEL, model=OLD)
+        pass_round(site, 1, records(20))
+        made = release_of(site, 1)
+    assert (made.header.scores, made.scores) == (None, {})
+    assert composed_mu(made.generators["ill"].mechanisms) == pytest.approx(gaussian_mu(1, 1e-6))
+
+
+def test_a_real_site_hands_the_model_to_its_child(tmp_path):
+    with open_site(tmp_path) as site:
+        tell(site, protocol.MODEL, model=OLD)
+        pass_round(site, 1, records(20))
+        job = site._start_fit.jobs[0]
+    (tmp_path / "made").write_bytes(jobs.perform(jobs.fit_request(job, "cpu")))
+    assert load_release(tmp_path / "made").header.scores.binning == binning(OLD)
+
+
+@pytest.fixture
+def ring(tmp_path):
+    opened = []
+
+    def ring(models, every=1, **policies):
+        policies = {name: LAVISH | policies.get(name, {}) for name in models}
+        made = consortium.Ring(tmp_path, list(models), 1, every, None, policies, STUDY, EVALUATION)
+        opened.append(made)
+        give(made, models)
+        return made
+
+    yield ring
+    opened[0].close()
+
+
+def give(ring, models):
+    for name, model in models.items():
+        (ring.folder / name / MODEL_FILE).write_bytes(model)
+
+
+def fold(ring, round):
+    batches = {name: records(60, 10 * round + at) for at, name in enumerate(ring.names)}
+    for name, batch in batches.items():
+        pass_round(ring.sites[name], round, batch)
+    return batches
+
+
+def total_of(ring):
+    [header] = ring.library.totals.values()
+    return load_release(ring.library.path_of(header.site, header.round))
+
+
+def assert_holds(total, model, batches):
+    exact = histograms(STUDY, EVALUATION, held_model(model, STUDY), joined(STUDY.data, batches), CPU)
+    assert total.header.scores.binning == binning(model)
+    assert np.abs(np.array(list(total.scores.values())) - exact).max() < 0.6
+
+
+def test_a_share_keeps_the_model_that_it_was_made_with(ring):
+    ring = ring(dict.fromkeys("ab", OLD), every=2)
+    first = fold(ring, 1)
+    give(ring, dict.fromkeys("ab", NEW))
+    second = fold(ring, 2)
+    ring.turn()
+    assert_holds(total_of(ring), OLD, [*first.values(), *second.values()])
+
+
+def test_a_site_that_refuses_or_holds_another_model_stays_in_the_sum_and_adds_only_noise(ring):
+    ring = ring({"a": OLD, "b": NEW, "c": NEW, "d": NEW, "e": b"damaged"}, d={"evaluation": False})
+    batches = fold(ring, 1)
+    ring.turn()
+    total = total_of(ring)
+    assert (list(total.header.sum.members), total.header.scores.sites) == (list("abcde"), ("b", "c"))
+    assert_holds(total, NEW, [batches["b"], batches["c"]])
+
+
+def test_a_site_that_comes_to_refuse_withholds_what_its_share_holds(ring):
+    ring = ring(dict.fromkeys("ab", OLD))
+    batches = fold(ring, 1)
+    ring.policies["b"] = LAVISH | {"evaluation": False}
+    ring.reopen("b")
+    ring.turn()
+    assert_holds(total_of(ring), OLD, [batches["a"]])
+
+
+def test_a_roster_that_names_another_model_gets_a_site_s_full_part_of_the_noise_and_no_score(ring):
+    ring = ring({"a": OLD}, a={"privacy": BUDGET})
+    pass_round(ring.sites["a"], 1, records(5000))
+    share = ring.answer("a", ring.roster("a", binning=binning(NEW)))
+    ring.library.add("a", ring.sites["a"].ledger.release(1))
+    places = [each for each in share.header.terms.layout.places() if each[1].name == "scores"]
+    noise = np.concatenate([share.words[place] * step_of(it) / it.sigma for _, it, place in places])
+    assert 0.15 < np.sqrt(np.mean(noise**2)) < 2.5
+    assert (share.header.binning, total_of(ring).scores) == (None, {})
+
+
+def test_sites_that_are_told_of_different_models_cancel_no_mask(ring):
+    ring = ring(dict.fromkeys("ab", OLD))
+    fold(ring, 1)
+    rosters = [ring.roster("ab", binning=binning(model)) for model in (OLD, NEW)]
+    total = sum(ring.answer(name, roster).words for name, roster in zip("ab", rosters, strict=True))
+    assert np.median(np.abs(total.astype(float))) > 2.0**58
