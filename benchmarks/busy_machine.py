@@ -11,16 +11,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-SMALL = ["rounds=[{labels: [0, 1]}, {labels: [2]}]", "classifier.steps=200"]
-
 
 def seconds(backend, threads):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "dpvger", "simulate", "three_hospitals", f"--backend={backend}"]
-        command += [f"--out={folder}/run", *(f"--set={each}" for each in SMALL)]
         began = time.monotonic()
-        subprocess.run(command, env=environment | threads, check=True, capture_output=True)
+        subprocess.run(
+            [*command, f"--out={folder}/run"], env=environment | threads, check=True, capture_output=True
+        )
         return time.monotonic() - began
 
 
