@@ -1,6 +1,6 @@
 """Injects faults into a deployment of real processes, and checks its promises after each.
 
-python -m benchmarks.faults [--faults 120] [--seed 0] [--small-disks]
+python -m benchmarks.faults [--faults 120] [--seed 0] [--small-disks] [--secure-sum]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.faults import run
+from tests.support.kills import kill_before_each_write
 
 
 def main():
@@ -15,9 +16,14 @@ def main():
     parser.add_argument("--faults", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small-disks", action="store_true", help="Fill real file systems; needs root.")
+    parser.add_argument("--secure-sum", action="store_true", help="Also kills it before each of its writes.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        faults, totals = run(Path(folder), options.faults, options.seed, options.small_disks)
+        if options.secure_sum:
+            print(f"{kill_before_each_write(Path(folder, 'kills')):4d}  kills, one before each write")
+        faults, totals = run(
+            Path(folder), options.faults, options.seed, options.small_disks, options.secure_sum
+        )
     for kind, count in sorted(faults.items()):
         print(f"{count:4d}  {kind}")
     print(

@@ -42,6 +42,10 @@ def study(
     ] = None,
     image: Annotated[Text, typer.Option(metavar="HxW[x3]", help="The size of an image.")] = None,
     encoder: Annotated[Text, typer.Option(help="[default: table, or gradients for images]")] = None,
+    colluders: Annotated[
+        int | None, typer.Option(help="Use a secure sum, safe if so many sites help the server.")
+    ] = None,
+    every: Annotated[int | None, typer.Option(help="Rounds to a secure sum.  [default: 1]")] = None,
 ) -> None:
     """Writes the study that all parties share. Everything in it is public."""
     from server.operate import new_server
@@ -58,6 +62,8 @@ def study(
     keys["data"] |= {key: value for key, value in data.items() if value}
     usual = keys.get("encoder") or ("gradients" if image else "table")
     keys |= {"encoder": encoder or usual, "start": start, "period": period, "rounds": rounds}
+    if given := {key: it for key, it in (("colluders", colluders), ("every", every)) if it is not None}:
+        keys["aggregation"] = {"kind": "secure", **keys.get("aggregation", {}), **given}
     made = new_server.create_study(out, {**keys, **({"name": name} if name else {})})
     show(f"Wrote {out}. Round 1 begins at {made.start.isoformat()}, and lasts {made.period}.")
 
@@ -123,14 +129,18 @@ def withdraw(
         list[int] | None, typer.Option("--round", help="Drop only this round's release. Repeat it.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False,
+    sums: Annotated[bool, typer.Option("--sums", help="Also the whole secure sums that hold them.")] = False,
 ) -> None:
-    """Drops a site with all its releases, or single releases, and retrains the model without them."""
+    """Drops a site with all its releases, or single releases, and retrains the model without them.
+
+    NAME may also be that of a secure sum, as the status shows it.
+    """
     from server.operate import upkeep
 
     config = _config(server)
     if not yes:
         raise InputError("The server never takes a withdrawn release again. Add --yes to go ahead.")
-    dropped = upkeep.withdraw(config, site, rounds or ())
+    dropped = upkeep.withdraw(config, site, rounds or (), sums)
     console.say("Retraining. If you stop this command, the server still does it.")
     upkeep.retrain(config)
     show(f"Releases of {site} withdrawn: {len(dropped)}. The server's model never saw them.")
@@ -170,6 +180,25 @@ def _show_status(found: dict[str, Any]) -> None:
     ]
     header = ["site", "admitted", "connected", "has model", "last heard", "releases", "newest", "withdrawn"]
     console.show_table([*header, "refused", "resumed"], rows)
+    if "aggregation" in found:
+        _show_sums(found["aggregation"])
+
+
+def _show_sums(found: dict[str, Any]) -> None:
+    rows = [
+        (each["name"], each["round"], len(each["members"]), f"opened, with {each['noise']:.3g} x one's noise")
+        for each in found["sums"][-10:]
+    ]
+    for each in found["unopened"]:
+        state = f"waits for {', '.join(each['missing'])}" if each["missing"] else "has all its shares"
+        rows.append((each["name"], each["round"], len(each["members"]), state))
+    console.show_table(["secure sum", "round", "sites", "state"], rows)
+    show(
+        f"\nA site's budget holds against this server and up to {found['colluders']} of the other sites "
+        "together, if the rest add their noise."
+    )
+    if len({round for _, round, *_ in rows}) < len(rows):
+        show("Two sums of one round pay for noise twice. Sites came late, or differ in cohort or budget.")
 
 
 COMMANDS = (study, init, certificate, admit, run, withdraw, status)

@@ -5,7 +5,7 @@ import sys
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,19 +13,10 @@ from dpvger.base import console
 from dpvger.base.console import show
 from dpvger.errors import Failure, InputError
 from sites.client import run
+from sites.operate.cohort_commands import SiteYaml, approve, cohort, config_of, revoke
 
-if TYPE_CHECKING:
-    from sites.service.config import SiteConfig
-
-SiteYaml = Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Go ahead.")]
-
-
-def _config(path: Path) -> "SiteConfig":
-    from sites.service.config import load_config
-
-    return load_config(path)
 
 
 def init(
@@ -39,17 +30,23 @@ def init(
     retention: Annotated[int, typer.Option(help="Rounds to keep a record, with that of its arrival.")] = 1,
     release_every: Annotated[int, typer.Option(help="Rounds between two releases.")] = 1,
     generator: Annotated[str, typer.Option(help="gaussian or dp-gan.")] = "gaussian",
+    plain: Annotated[bool, typer.Option("--plain", help="Stay out of the study's secure sum.")] = False,
 ) -> None:
     """Sets up a site. Its private key is made here, and stays here."""
     from dpvger.federation.credentials import fingerprint
+    from sites.operate.cohort import PUBLIC_FILE, joins, own_cohort
     from sites.operate.new_site import PUBLIC_KEY, create_site
 
     choices = {"name": name, "server": server, "privacy": {"epsilon": epsilon, "delta": delta}}
     keeping = {"retention": retention, "release_every": release_every, "generator": generator}
+    keeping |= {"aggregation": "plain"} if plain else {}
     path = create_site(folder, study, certificate, {**choices, **keeping})
     show(f"Wrote {path}. Send {folder / PUBLIC_KEY} to the server's operator, and compare by phone:")
     show(f"  the site's key            {fingerprint(folder / PUBLIC_KEY)}")
     show(f"  the server's certificate  {fingerprint(certificate)}")
+    if joins(config := config_of(path)):
+        own_cohort(config)
+        show(f"For the secure sum, send {folder / PUBLIC_FILE} to the other sites, and `approve` theirs.")
 
 
 def status(
@@ -61,7 +58,7 @@ def status(
     from sites.operate.status import status, status_lines
     from sites.service.watermarks import Clock
 
-    found = status(_config(site), Clock())
+    found = status(config_of(site), Clock())
     show(json.dumps(found, indent=1) if as_json else "\n".join(status_lines(found)))
     if check and found["alerts"]:
         raise typer.Exit(1)
@@ -73,7 +70,7 @@ def acknowledge(
     """Ends the alerts on lost records, rejected files and suspect exports. The log keeps them."""
     from sites.operate.status import acknowledge
 
-    alerts = acknowledge(_config(site), code)
+    alerts = acknowledge(config_of(site), code)
     show("\n".join(f"Acknowledged: {alert.text}" for alert in alerts) or "There is nothing to acknowledge.")
 
 
@@ -84,7 +81,7 @@ def take_back(
     from sites.operate import erasure
     from sites.service.watermarks import Clock
 
-    records = erasure.take_back(_config(site), export, Clock())
+    records = erasure.take_back(config_of(site), export, Clock())
     show(f"Took back {records} records. No release will use them, and their ids are as free as before.")
 
 
@@ -92,7 +89,7 @@ def log(site: SiteYaml, as_json: AsJson = False) -> None:
     """Shows the append-only log of arrivals, releases and deletions. It holds no patient's value."""
     from sites.core.ledger import Ledger
 
-    with closing(Ledger(_config(site).folder)) as ledger:
+    with closing(Ledger(config_of(site).folder)) as ledger:
         events = [asdict(event) for event in ledger.events()]
     if as_json:
         show(json.dumps(events, indent=1))
@@ -111,10 +108,13 @@ def erase(
     from sites.operate import erasure
     from sites.service.watermarks import Clock
 
-    done = erasure.erase(_config(site), sys.stdin.readline() if identifier == "-" else identifier, Clock())
+    config = config_of(site)
+    done = erasure.erase(config, sys.stdin.readline() if identifier == "-" else identifier, Clock())
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
     for round in done.released:
         show(f"One record of this id is in the release of round {round}. Only withdrawing that removes it.")
+    if done.released and config.study.aggregation:
+        show("In a secure sum, that means withdrawing the whole sum, once it is opened.")
     if done.forgotten:
         show("The ledger may have lost releases, so it cannot tell whether one of them used this id.")
     elif done.repeated:
@@ -138,7 +138,7 @@ def predict(
     from dpvger.learning.predictions import write_predictions
     from sites.operate import officer
 
-    rows, notes = write_predictions(officer.own_model(_config(site)), source, out, keep or ())
+    rows, notes = write_predictions(officer.own_model(config_of(site)), source, out, keep or ())
     for note in notes:
         console.say(note)
     show(f"Wrote {out} (rows: {rows}).")
@@ -149,7 +149,7 @@ def score(site: SiteYaml, as_json: AsJson = False) -> None:
     from dpvger.learning.metrics import scores
     from sites.operate import officer
 
-    config = _config(site)
+    config = config_of(site)
     model, records = officer.own_model(config), officer.held_records(config)
     if not len(records):
         raise InputError(f"{config.folder}: holds no records just now. Try again after the next export.")
@@ -167,7 +167,7 @@ def backup(site: SiteYaml, out: Annotated[Path, typer.Argument(metavar="FILE", h
     """Copies the ledger, and no record. It is safe while the client runs."""
     from sites.operate import officer
 
-    officer.back_up(_config(site), out)
+    officer.back_up(config_of(site), out)
     show(f"Copied the ledger to {out}.")
 
 
@@ -181,7 +181,7 @@ def resume(site: SiteYaml, yes: Yes = False) -> None:
     from sites.operate import officer
     from sites.service.watermarks import Clock
 
-    config = _config(site)
+    config = config_of(site)
     if not yes:
         raise InputError("A patient of a lost release who returns would pay twice. Add --yes to accept that.")
     show(f"The site releases again from round {officer.resume(config, Clock())}.")
@@ -192,11 +192,11 @@ def close(
     yes: Yes = False,
     abandon: Annotated[bool, typer.Option("--abandon", help="Even if the server lacks releases.")] = False,
 ) -> None:
-    """Closes the site for good: deletes its records, inbox and id hashes. It never releases again."""
+    """Closes the site for good: deletes its records, inbox, shares and id hashes. It never releases again."""
     from sites.operate import officer
     from sites.service.watermarks import Clock
 
-    config = _config(site)
+    config = config_of(site)
     if not yes:
         raise InputError(f"{config.folder}: closing cannot be undone. Add --yes to go ahead.")
     if not abandon and (rounds := officer.undelivered(config)):
@@ -208,7 +208,10 @@ def close(
     show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")
 
 
-COMMANDS = (init, run, status, acknowledge, log, take_back, erase, predict, score, backup, resume, close)
+COMMANDS = (
+    *(init, cohort, approve, revoke, run),
+    *(status, acknowledge, log, take_back, erase, predict, score, backup, resume, close),
+)
 
 if __name__ == "__main__":
     console.run(*COMMANDS, about="Sets up, runs and looks after a site.")

@@ -2,16 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, model_validator
 
 from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.settings import Name, Settings
 from dpvger.errors import InputError
 from dpvger.federation.credentials import check_secret
 from dpvger.release import MAX_MEMBERS
-from dpvger.summing.roster import Hex
+from dpvger.summing.roster import Hex, PublicKey
 from dpvger.summing.share import Cohort, new_key, public_of
 
 KEY_FILE = "sum.key"
@@ -27,6 +27,12 @@ class SumKey(Settings):
     site: Name
     key: Hex
 
+    @model_validator(mode="after")
+    def _can_be_used(self) -> Self:
+        if self.kind == "public":
+            TypeAdapter(PublicKey).validate_python(self.key)
+        return self
+
 
 class _CohortFile(Settings):
     format: Literal[1] = 1
@@ -40,7 +46,9 @@ def own_key(folder: Path, study: str, site: str, seed: int | None = None) -> str
         key = new_key() if seed is None else new_key(seed, site)
         write_key(path, SumKey(kind="private", study=study, site=site, key=key))
     check_secret(path)
-    return read_key(path).key
+    if (found := read_key(path)).kind != "private":  # Else all who hold it would know the site's key.
+        raise InputError(f"{path}: holds a public key. Restore the private one, or delete it for a new one.")
+    return found.key
 
 
 def read_key(path: Path) -> SumKey:

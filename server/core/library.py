@@ -70,9 +70,7 @@ class Library:
                 path.replace(path.with_name(f"{path.name}.refused"))
                 self._warn(f"{error} It is set aside as .refused; a site that has it will send it again.")
         for name, pending in list(self.sums.pending.items()):
-            if name in self.totals or any(
-                withdrawn.covers(site, own[0]) for site, own in pending.shares.items()
-            ):
+            if name in self.totals or withdrawn.bars(pending.roster):
                 self.sums.drop(name)
             else:
                 self._open(pending)
@@ -156,6 +154,8 @@ class Library:
             raise InputError(
                 f"{source}: is of another study, or of a sum that is over. Use the same study file."
             )
+        if self.withdrawn.bars(header.roster):
+            raise InputError(f"{source}: is for {header.roster.name}, which was withdrawn.")
         self._check_real(terms.private, header.last, source)
         self._open(self.sums.keep(share, data))
 

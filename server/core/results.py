@@ -11,7 +11,10 @@ from typing import Any
 import dpvger
 from dpvger.base.disk import write_atomically
 from dpvger.learning.metrics import forgetting
+from dpvger.release import Header
+from dpvger.studies.aggregation import Aggregation
 from server.core.library import Library
+from server.core.sums import PendingSum
 
 FORMAT = 1
 FILE = "results.json"
@@ -31,7 +34,7 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
         "final": {**(rounds[-1] if rounds else {}), "forgetting": forgetting(history)},
         "rounds": rounds,
         "sites": {site: _site(library, site) for site in library.sites},
-        **({"aggregation": _aggregation(library)} if library.aggregation else {}),
+        **aggregation_of(library.aggregation, library.totals, library.sums.pending),
         "outside_code": sorted({name for header in headers for name in header.outside_code}),
         "noisy_counts": library.replay.counts,
         "study": library.study.model_dump(mode="json"),
@@ -52,9 +55,12 @@ def _site(library: Library, site: str) -> Json:
     }
 
 
-def _aggregation(library: Library) -> Json:
+def aggregation_of(
+    aggregation: Aggregation | None, totals: dict[str, Header], pending: dict[str, PendingSum]
+) -> Json:
     """A sum's `noise` is its variance over that of one plain release. None is `missing` of a spoiled one."""
-    assert library.aggregation is not None
+    if aggregation is None:
+        return {}
     opened = [
         {
             "name": name,
@@ -62,7 +68,7 @@ def _aggregation(library: Library) -> Json:
             "members": {site: [each.first, each.last] for site, each in receipt.members.items()},
             "noise": sum(each.part for each in receipt.members.values()),
         }
-        for name, header in library.totals.items()
+        for name, header in totals.items()
         if (receipt := header.sum)
     ]
     unopened = [
@@ -72,14 +78,11 @@ def _aggregation(library: Library) -> Json:
             "members": sorted(each.roster.members),
             "missing": each.missing,
         }
-        for name, each in library.sums.pending.items()
+        for name, each in pending.items()
     ]
     in_order = itemgetter("round", "name")
-    return {
-        **library.aggregation.model_dump(),
-        "sums": sorted(opened, key=in_order),
-        "unopened": sorted(unopened, key=in_order),
-    }
+    sums = {"sums": sorted(opened, key=in_order), "unopened": sorted(unopened, key=in_order)}
+    return {"aggregation": {**aggregation.model_dump(), **sums}}
 
 
 def write_json(path: Path, value: Json) -> None:

@@ -10,6 +10,7 @@ from pydantic import Field
 from dpvger.base.disk import write_atomically
 from dpvger.base.settings import Settings
 from dpvger.errors import InputError
+from dpvger.summing.roster import Roster
 
 FILE = "withdrawn.json"
 _NAME = re.compile(r"(.+)-(\d+)\.safetensors(\.refused)?")
@@ -27,7 +28,10 @@ def is_sum(name: str) -> bool:
 
 
 class Withdrawn(Settings):
-    """`sites` may send nothing. `releases` keeps each SHA-256, so that a rollback is still noticed."""
+    """`sites` may send nothing. `releases` keeps each SHA-256, so that a rollback is still noticed.
+
+    A withdrawn sum is among `sites`, by its name, and its shares are among their members' `releases`.
+    """
 
     format: Literal[1] = 1
     sites: tuple[str, ...] = ()
@@ -50,3 +54,7 @@ class Withdrawn(Settings):
 
     def covers(self, site: str, round: int) -> bool:
         return site in self.sites or round in self.releases.get(site, ())
+
+    def bars(self, roster: Roster) -> bool:
+        """Whether its sum can never enter the library."""
+        return not {roster.name, *roster.members}.isdisjoint(self.sites)

@@ -13,6 +13,7 @@ from dpvger.base.scaffolding import HOST, new_folder, write_yaml
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
+from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.study import Study
 from server.service.config import FILE, ServerFile
 
@@ -23,10 +24,12 @@ def study_of_run(run: Path) -> dict[str, Any]:
     """The study of a simulation, as the keys of a study file."""
     path = run / "results.json" if run.is_dir() else run
     try:
-        given = json.loads(read_limited(path, MAX_HEADER_BYTES))["study"]
+        results = json.loads(read_limited(path, MAX_HEADER_BYTES))
+        given, summing = results["study"], results.get("aggregation")
+        shared = summing and {"aggregation": {key: summing[key] for key in Aggregation.model_fields}}
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{path}: holds no results. Name the folder of a finished run.") from None
-    return as_keys(validated(Study, given, str(path)))
+    return as_keys(validated(Study, given, str(path))) | (shared or {})
 
 
 def as_keys(study: Study) -> dict[str, Any]:
@@ -73,6 +76,8 @@ def create_study(path: Path, keys: dict[str, Any]) -> study_file.StudyFile:
         raise InputError(f"{path}: exists already, or its folder does not. Choose another name.")
     calendar = {"start": study.start.isoformat(), "period": str(study.period), "rounds": keys.get("rounds")}
     settings = {**as_keys(study), **{key: value for key, value in calendar.items() if value}}
+    if study.aggregation:
+        settings["aggregation"] = study.aggregation.model_dump()
     write_yaml(path, settings, "Public, and the same for the server and every site.")
     return study
 

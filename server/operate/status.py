@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import StrEnum
 from typing import Any
 
@@ -11,7 +12,10 @@ from dpvger.base.files import MODEL_FILE
 from dpvger.federation.alerts import Alert, listed
 from dpvger.studies.calendar import written
 from server.core import standing
-from server.core.withdrawn import Withdrawn, shelved
+from server.core.results import aggregation_of
+from server.core.sums import ROSTER_FILE, PendingSum
+from server.core.withdrawn import Withdrawn, is_sum, shelved
+from server.operate.holdings import SumsHeld
 from server.service.config import LOCK, ServerConfig
 from server.service.state import State
 
@@ -25,6 +29,8 @@ class ServerAlert(StrEnum):
     SITE_HALTED = "site-halted"
     SITE_TROUBLE = "site-trouble"
     RELEASES_REFUSED = "releases-refused"
+    SUM_WAITING = "sum-waiting"
+    SUM_SPOILED = "sum-spoiled"
 
 
 def status(config: ServerConfig) -> dict[str, Any]:
@@ -32,6 +38,8 @@ def status(config: ServerConfig) -> dict[str, Any]:
     state, withdrawn = State.load(config.folder), Withdrawn.load(config.releases)
     admitted = set(config.admitted(lambda warning: None).values()) - set(withdrawn.sites)
     held = [(site, round) for site, round, path in shelved(config.releases) if path.suffix != ".refused"]
+    sums = SumsHeld(config.releases, withdrawn)
+    held = sorted([each for each in held if not is_sum(each[0])] + [(e.site, e.last) for e in sums.opened()])
     path = config.folder / MODEL_FILE
     model = hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
     sites: dict[str, dict[str, Any]] = {}
@@ -54,14 +62,28 @@ def status(config: ServerConfig) -> dict[str, Any]:
             done = config.study.timetable.last in sites[site]["releases"] + sites[site]["withdrawn"]
             awaited = running and now >= config.study.start.timestamp() and not done
             alerts += _alerts(site, sites[site], awaited and (stale or not own["connected"]))
+    alerts += [alert for each in sums.pending.values() for alert in _sum_alerts(each, now)]
     return {
         "format": FORMAT,
         "study": config.study.name,
         "running": running,
         **config.study.progress(now),
         "sites": sites,
+        **aggregation_of(config.study.aggregation, sums.totals, sums.pending),
         **listed(alerts),
     }
+
+
+def _sum_alerts(pending: PendingSum, now: float) -> Iterator[Alert]:
+    name = f"{pending.roster.name}, of round {pending.roster.round},"
+    with suppress(FileNotFoundError):  # It has just been opened.
+        if now > (pending.folder / ROSTER_FILE).stat().st_mtime + SILENCE_SECONDS:
+            for site in pending.missing:
+                text = f"{name} waits for {site}. If that site is lost for good, withdraw the sum."
+                yield Alert(ServerAlert.SUM_WAITING, text, site)
+            if not pending.missing:
+                text = f"{name} is spoiled, and the server cannot tell by which member. Withdraw the sum."
+                yield Alert(ServerAlert.SUM_SPOILED, text)
 
 
 def _alerts(name: str, site: dict[str, Any], silent: bool) -> Iterator[Alert]:

@@ -14,7 +14,8 @@ from dpvger.base.settings import Name
 from dpvger.errors import InputError, suggest
 from dpvger.federation import credentials
 from dpvger.release import load_release
-from server.core.withdrawn import Withdrawn, shelved
+from server.core.withdrawn import Withdrawn, is_sum, shelved
+from server.operate.holdings import Holding, SumsHeld
 from server.operate.status import status
 from server.service.config import LOCK, ServerConfig
 from server.service.state import State
@@ -34,6 +35,8 @@ def admit(config: ServerConfig, site: str, key_file: Path, replace: bool = False
         TypeAdapter(Name).validate_python(site)
     except ValidationError as error:
         raise InputError(f"NAME: {error.errors()[0]['ctx']['error']}") from None
+    if is_sum(site):
+        raise InputError(f"NAME: {site!r} has the form of a secure sum's name. Choose another name.")
     key, path = credentials.load_public_key(key_file), config.key_path(site)
     with _tombstones(config) as withdrawn:
         admitted = config.admitted(lambda warning: None)
@@ -55,29 +58,53 @@ def admit(config: ServerConfig, site: str, key_file: Path, replace: bool = False
             withdrawn.model_copy(update={"sites": others}).save(config.releases)
 
 
-def withdraw(config: ServerConfig, site: str, rounds: Sequence[int]) -> list[int]:
-    """Writes the tombstones, of the whole site if `rounds` is empty. Returns the rounds that they cover."""
+def withdraw(config: ServerConfig, site: str, rounds: Sequence[int], sums: bool = False) -> list[int]:
+    """Writes the tombstones, of the whole site if `rounds` is empty. Returns the rounds that they cover.
+
+    A share takes its whole sum with it, which `sums` must allow. `site` may also be the name of a sum.
+    """
     with _tombstones(config) as withdrawn:
-        sites = status(config)["sites"]
-        if site not in sites:
-            remedy = suggest(site, sites) if sites else "No site is admitted yet."
+        held = SumsHeld(config.releases, withdrawn)
+        names = [*status(config)["sites"], *held.totals, *held.pending]
+        if site not in names:
+            remedy = suggest(site, names) if names else "No site is admitted yet."
             raise InputError(f"{config.folder}: knows no site {site!r}. {remedy}")
-        known = dict(withdrawn.releases.get(site, {}))
-        held = {round: path for name, round, path in shelved(config.releases) if name == site}
-        for round in set(rounds) - held.keys() - known.keys():
-            listed = ", ".join(map(str, held)) or "none"
+        shares = [*held.opened(), *held.waiting()]
+        own = [each for each in shares if each.site == site]
+        found = {} if is_sum(site) else _releases(config, site, rounds, withdrawn, own)
+        lost = {site} if is_sum(site) else {each.sum for each in own if each.last in found}
+        if lost and not (sums or is_sum(site)):
             raise InputError(
-                f"--round {round}: the server holds no such release of {site}. It has: {listed}."
+                f"{site} cannot be taken out of a secure sum. Whole sums would go, with the records of every "
+                f"member: {', '.join(sorted(lost))}. Add --sums to accept that."
             )
-        for round in (set(rounds) or held.keys()) - known.keys():
-            known[round] = ""
-            with suppress(InputError):
-                known[round] = load_release(held[round]).sha256
-        barred = withdrawn.sites if rounds else tuple(sorted({*withdrawn.sites, site}))
-        Withdrawn(sites=barred, releases={**withdrawn.releases, site: known}).save(config.releases)
+        releases = {name: dict(each) for name, each in withdrawn.releases.items()}
+        if not is_sum(site):
+            releases[site] = releases.get(site, {}) | found
+        for each in (gone := [each for each in shares if each.sum in lost]):
+            releases.setdefault(each.site, {})[each.last] = each.sha256
+        barred = {*withdrawn.sites, *lost, *([] if rounds else [site])}
+        Withdrawn(sites=tuple(sorted(barred)), releases=releases).save(config.releases)
         if not rounds:
             config.key_path(site).unlink(missing_ok=True)
-    return sorted(set(rounds) or known)
+    return sorted(found or {each.last for each in gone})
+
+
+def _releases(
+    config: ServerConfig, site: str, rounds: Sequence[int], withdrawn: Withdrawn, shares: list[Holding]
+) -> dict[int, str]:
+    """The SHA-256 of the site's releases and shares of those rounds, or of all. A damaged one has none."""
+    known = withdrawn.releases.get(site, {}) | {each.last: each.sha256 for each in shares}
+    held = {round: path for name, round, path in shelved(config.releases) if name == site}
+    wanted = {next((e.last for e in shares if e.first <= round <= e.last), round) for round in rounds}
+    for round in wanted - held.keys() - known.keys():
+        listed = ", ".join(map(str, sorted([*held, *(each.last for each in shares)]))) or "none"
+        raise InputError(f"--round {round}: the server holds no such release of {site}. It has: {listed}.")
+    for round in (wanted or held.keys()) - known.keys():
+        known[round] = ""
+        with suppress(InputError):
+            known[round] = load_release(held[round]).sha256
+    return {round: known[round] for round in wanted or known}
 
 
 def retrain(config: ServerConfig) -> None:

@@ -27,6 +27,7 @@ from dpvger.fitting.job import FitJob, Plan
 from dpvger.studies.calendar import written
 from dpvger.studies.records import Records
 from server.core import results
+from server.core.withdrawn import shelved
 from server.operate import upkeep
 from server.operate.new_server import create_server, create_study
 from server.scenarios.scenario import Scenario
@@ -36,7 +37,7 @@ from server.service.host import RealHost
 from server.service.janitor import janitor
 from server.service.state import State
 from sites.core.ledger import Ledger
-from sites.operate import officer
+from sites.operate import cohort, officer
 from sites.operate.new_site import PUBLIC_KEY, create_site
 from sites.service import config as site_config
 from sites.service.watermarks import Clock
@@ -117,9 +118,8 @@ class DemoFederation:
             "period": f"{period} seconds",
             "rounds": [{"labels": each and list(each)} for each in scenario.timetable.labels],
         }
-        create_study(
-            scratch / "study.yaml", {"name": study.name, "data": data, "encoder": study.encoder, **calendar}
-        )
+        keys = {"name": study.name, "data": data, "encoder": study.encoder, **calendar}
+        create_study(scratch / "study.yaml", {**keys, "aggregation": scenario.aggregation})
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         training = {"classifier": scenario.classifier.model_dump(mode="json"), "seed": scenario.seed}
@@ -141,6 +141,7 @@ class DemoFederation:
                 site_config.load_config(create_site(folder, out / "study.yaml", out / "server.crt", choices))
             )
             upkeep.admit(server, each.name, folder / PUBLIC_KEY)
+        cohort.introduce(list(filter(cohort.joins, sites)))
         return server, sites
 
     def _export(self, records: Records, path: Path) -> None:
@@ -220,20 +221,19 @@ class DemoFederation:
 
     def _await_model(self, server: server_config.ServerConfig, sites: list[site_config.SiteConfig]) -> bool:
         """Waits until every site has the model of all releases. False if a round was left unscored."""
-        rounds: list[int] = []
-        for site in sites:
-            with _ledger(site) as ledger:
-                rounds += [receipt.round for receipt in ledger.receipts()]
         copies = [folder / MODEL_FILE for folder in (server.folder, *(site.folder for site in sites))]
 
         def done() -> bool:
+            if any(map(officer.undelivered, sites)) or not all(map(Path.exists, copies)):
+                return False
             scores = State.load(server.folder).rounds
-            if not scores or scores[-1]["releases"] < len(rounds) or not all(map(Path.exists, copies)):
+            if not scores or scores[-1]["releases"] < len(shelved(server.releases)):
                 return False
             return len({copy.read_bytes() for copy in copies}) == 1
 
         self._wait(done, PATIENCE)
-        return set(rounds) == {each["round"] for each in State.load(server.folder).rounds}
+        rounds = {round for _, round, _ in shelved(server.releases)}
+        return rounds == {each["round"] for each in State.load(server.folder).rounds}
 
 
 @contextmanager

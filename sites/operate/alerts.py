@@ -18,6 +18,7 @@ class SiteAlert(StrEnum):
     DELETION_OVERDUE = "deletion-overdue"
     RELEASE_LATE = "release-late"
     RELEASE_UNCONFIRMED = "release-unconfirmed"
+    COHORT_MISSING = "cohort-missing"
     RECORDS_LOST = "records-lost"
     FILE_REJECTED = "file-rejected"
     EXPORT_SUSPECT = "export-suspect"

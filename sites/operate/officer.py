@@ -14,8 +14,9 @@ from dpvger.errors import InputError
 from dpvger.release import MAX_ROUND
 from dpvger.studies.calendar import Calendar, written
 from dpvger.studies.records import Records, joined
+from dpvger.summing.cohort import KEY_FILE
 from sites.core.ledger import FILE as LEDGER
-from sites.core.ledger import Ledger
+from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.site import check_identity
 from sites.core.store import Store
 from sites.service.config import CLOSED, RECORDS_LOCK, RESUMED, SiteConfig
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def _alone(config: SiteConfig) -> Iterator[None]:
+def alone(config: SiteConfig) -> Iterator[None]:
     check_owner(config.folder)
     with exclusive(config.folder / RECORDS_LOCK, f"{config.folder}: is busy. Try again.", 120):
         yield
@@ -36,7 +37,7 @@ def _alone(config: SiteConfig) -> Iterator[None]:
 @contextmanager
 def checked_ledger(config: SiteConfig) -> Iterator[Ledger]:
     """An old copy is noticed here too, since the client may be stopped."""
-    with _alone(config), closing(Ledger(config.folder)) as ledger:
+    with alone(config), closing(Ledger(config.folder)) as ledger:
         Watermarks(config.folder, Clock()).check(ledger)
         yield ledger
 
@@ -104,10 +105,11 @@ def close(config: SiteConfig, clock: Clock) -> None:
     """The mark goes first, and outside the ledger, so that neither a crash nor a backup reopens the site."""
     folder, time = config.folder, Watermarks(config.folder, clock).now()
     round = config.calendar.moment(time).ended + 1
-    with _alone(config):
+    with alone(config):
         (folder / CLOSED).touch()
         Store(folder).expire(MAX_ROUND)
-        for path in (folder / INBOX, *(path for _, path in rejected_in(folder / REJECTED))):
+        of_sums = [*folder.glob(f"{SHARES_FILE}*"), *folder.glob(KEY_FILE)]
+        for path in (folder / INBOX, *(path for _, path in rejected_in(folder / REJECTED)), *of_sums):
             remove(path)
         sync_folder(folder)
         if (folder / LEDGER).exists():

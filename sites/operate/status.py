@@ -11,6 +11,7 @@ from dpvger.federation.alerts import Alert, listed
 from dpvger.studies.calendar import written
 from sites.core.ledger import Ledger
 from sites.core.store import RecordFile, Store
+from sites.operate import cohort
 from sites.operate.alerts import LASTING, SiteAlert, lasting_alerts
 from sites.operate.erasure import unreleased
 from sites.operate.officer import as_begun, check_settings, checked_ledger, resumptions
@@ -52,6 +53,7 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
             "erased": totals["erased"],
             "id_hashes": ledger.used_count() + len(ledger.erased()),
             **_spent(config, ledger, watermarks, state == "halted"),
+            "aggregation": cohort.standing(config, ledger),
             "model": (folder / MODEL_FILE).exists(),
         }
     alerts = [*_passing_alerts(config, found, time), *changes, *lasting_alerts(events, waiting)]
@@ -98,9 +100,19 @@ def _passing_alerts(config: SiteConfig, found: dict[str, Any], time: float) -> I
         yield Alert(SiteAlert.DELETION_OVERDUE, "records or files are overdue for deletion")
     if due and end(due["round"]) < time:
         yield Alert(SiteAlert.RELEASE_LATE, "a release is late; the client's output says why")
-    if any(end(round) + DELIVERY_SECONDS < time for round in found["undelivered"]):
+    if any(_expected(config, round) + DELIVERY_SECONDS < time for round in found["undelivered"]):
         text = "the server has not confirmed every release; see the output of both"
         yield Alert(SiteAlert.RELEASE_UNCONFIRMED, text)
+    yield from cohort.alerts(config, found["aggregation"])
+
+
+def _expected(config: SiteConfig, round: int) -> float:
+    """When a round's release should have left. A share waits for its sum, and then for the roster."""
+    study = config.study
+    if not (study.aggregation and cohort.joins(config)):
+        return config.calendar.end(round)
+    due = round + -round % study.aggregation.every
+    return config.calendar.end(min(due, study.timetable.last or due)) + study.period.shortest / 2
 
 
 def _changes(config: SiteConfig, ledger: Ledger) -> Iterator[Alert]:
@@ -191,6 +203,7 @@ def status_lines(found: dict[str, Any]) -> list[str]:
         ("Lost", found["lost"] and f"{found['lost']} records, which the server has no release of"),
         ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
         ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}"),
+        *cohort.rows(found["aggregation"]),
         ("Resumed", resumed and f"{resumed} x that this folder knows of; Spent counts them"),
         ("Model", "received" if found["model"] else "none"),
     ]

@@ -15,6 +15,8 @@ import psutil
 from dpvger.learning.model import load_model
 from dpvger.release import load_release
 from sites.core.ledger import Ledger
+from sites.operate.cohort import introduce
+from tests.support.kills import check_sums
 from tests.support.rig import Rig, rows, wait
 
 NEW_PATIENTS = 40
@@ -25,6 +27,10 @@ class Trial:
     def __init__(self, rig, seed):
         self.rig, self.random = rig, random.Random(seed)
         self.sites = [rig.add_site("north"), rig.add_site("harbour", retention=2, release_every=2)]
+        self.summing = rig.server.config.study.aggregation
+        if self.summing:
+            self.sites.append(rig.add_site("valley"))
+            introduce([site.config for site in self.sites])
         self.round, self.faults = 0, Counter()
         self.committed = {site: {} for site in self.sites}
         for party in (rig.server, *self.sites):
@@ -87,6 +93,25 @@ class Trial:
 
     def finish(self):
         """Returns the totals, once the server has caught up and its model is back at the sites."""
+        for site, known in self.committed.items():
+            assert sum(_logged(site).values()) == site.ask(Ledger.used_count) == max(known) * NEW_PATIENTS
+        totals = self._check_sums() if self.summing else self._check_releases()
+        models = [site.folder / "model.safetensors" for site in self.sites]
+        wait(
+            lambda: all(m.exists() and len(load_model(m).releases) == totals["releases"] for m in models),
+            "the last model",
+        )
+        return totals
+
+    def _check_sums(self):
+        sites = {site.folder.name: site for site in self.sites}
+        for name, site in sites.items():
+            wait(lambda site=site: not site.ask(Ledger.unconfirmed), f"{name}'s shares")
+        library = self.rig.server.config.releases
+        wait(lambda: not any((library / "pending").iterdir()), "every sum to be opened")
+        return check_sums(library, {name: _logged(site) for name, site in sites.items()}, NEW_PATIENTS / 4)
+
+    def _check_releases(self):
         rig, totals = self.rig, Counter()
         for site, known in self.committed.items():
             name = site.folder.name
@@ -95,18 +120,16 @@ class Trial:
             )
             paths = rig.library(name)
             assert {r: hashlib.sha256(path.read_bytes()).hexdigest() for r, path in paths.items()} == known
-            logged = {e.round: e.records for e in site.ask(Ledger.events) if e.kind == "released"}
-            assert sum(logged.values()) == site.ask(Ledger.used_count) == max(known) * NEW_PATIENTS
+            logged = _logged(site)
             for round, path in paths.items():
                 noisy = sum(each.count for each in load_release(path).generators.values())
                 assert abs(noisy - logged[round]) < NEW_PATIENTS / 4, "a release counts records twice"
             totals.update(releases=len(known), records=sum(logged.values()))
-        models = [site.folder / "model.safetensors" for site in self.sites]
-        wait(
-            lambda: all(m.exists() and len(load_model(m).releases) == totals["releases"] for m in models),
-            "the last model",
-        )
         return totals
+
+
+def _logged(site):
+    return {event.round: event.records for event in site.ask(Ledger.events) if event.kind == "released"}
 
 
 @contextmanager
@@ -173,9 +196,10 @@ FAULTS = {
 }
 
 
-def run(folder, count, seed, small_disks=False):
+def run(folder, count, seed, small_disks=False, secure_sum=False):
     """Every kind of fault comes once, in a random order, before any comes again."""
-    with Rig(folder, small_disks) as rig:
+    aggregation = {"kind": "secure", "colluders": 1} if secure_sum else None
+    with Rig(folder, small_disks, aggregation, count if secure_sum else None) as rig:
         try:
             trial, kinds = Trial(rig, seed), []
             for _ in range(count):

@@ -1,0 +1,142 @@
+"""What an operator does about the secure sum: hands out the site's key, and approves the other sites'."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dpvger.errors import InputError, suggest
+from dpvger.federation.alerts import Alert
+from dpvger.privacy.calibration import gaussian_epsilon, gaussian_mu
+from dpvger.release import MAX_MEMBERS
+from dpvger.summing.cohort import (
+    COHORT_FILE,
+    SumKey,
+    approved,
+    cohort_of,
+    own_key,
+    read_key,
+    save_approved,
+    write_key,
+)
+from dpvger.summing.share import Cohort, Share, cohort_digest, public_of
+from sites.core.ledger import SHARES_FILE, Ledger
+from sites.core.shares import Shares
+from sites.operate.alerts import SiteAlert
+from sites.operate.officer import alone
+from sites.service.config import CLOSED, SiteConfig
+
+PUBLIC_FILE = "sum.pub"
+
+
+def joins(config: SiteConfig) -> bool:
+    return bool(config.study.aggregation) and config.settings.joins_sums
+
+
+def fingerprint(cohort: Cohort) -> str:
+    """160 bits, so that whoever passes the keys round cannot find two cohorts that read alike."""
+    digest = cohort_digest(cohort)
+    return "-".join(digest[start : start + 5] for start in range(0, 40, 5))
+
+
+def own_cohort(config: SiteConfig) -> Cohort:
+    """Makes the site's key on first use, and writes the file that the other sites get."""
+    folder, study, name = config.folder, config.study.name, config.settings.name
+    if not joins(config) or (folder / CLOSED).exists():
+        raise InputError(
+            f"{config.path}: the site takes no part in a secure sum. That needs `aggregation` in the study, "
+            "the generator gaussian, no `aggregation: plain` in this file, and a site that is not closed."
+        )
+    with alone(config):
+        key = own_key(folder, study, name)
+        write_key(folder / PUBLIC_FILE, SumKey(kind="public", study=study, site=name, key=public_of(key)))
+        return cohort_of(folder, name, key)
+
+
+def with_keys(config: SiteConfig, paths: Sequence[Path]) -> Cohort:
+    """The cohort as it would be with the keys of these files. A known site's key is replaced."""
+    cohort, given, name = own_cohort(config), dict[str, str](), config.settings.name
+    given[name] = cohort[name]
+    for path in paths:
+        found = read_key(path)
+        if found.kind == "private":
+            raise InputError(f"{path}: is a private key. Its site must delete it, and send a new sum.pub.")
+        if found.study != config.study.name:
+            raise InputError(f"{path}: is for the study {found.study!r}. Ask {found.site} for this study's.")
+        if given.setdefault(found.site, found.key) != found.key:
+            raise InputError(f"{path}: holds a second key for {found.site}. Find out who made it.")
+        for site, key in cohort.items():
+            if site != found.site and (key == found.key or site.casefold() == found.site.casefold()):
+                raise InputError(f"{path}: has the key or the name of {site}. Each site needs its own.")
+        cohort[found.site] = found.key
+    if len(cohort) > MAX_MEMBERS:
+        raise InputError(f"{config.folder / COHORT_FILE}: can hold {MAX_MEMBERS:,} sites. Revoke some first.")
+    return cohort
+
+
+def approve(config: SiteConfig, cohort: Cohort, heard: str) -> None:
+    """`heard` is the fingerprint that the other sites read out."""
+    if "".join(filter(str.isalnum, heard.lower())) != fingerprint(cohort).replace("-", ""):
+        raise InputError(
+            "--fingerprint: is not that of this cohort, so nothing was approved. If it is typed right, the "
+            "sites hold different keys: compare them site by site."
+        )
+    _save(config, cohort)
+
+
+def introduce(sites: Sequence[SiteConfig]) -> None:
+    """Has sites that one person runs, as in a rehearsal, approve each other."""
+    keys = {each.settings.name: own_cohort(each)[each.settings.name] for each in sites}
+    for each in sites:
+        _save(each, keys)
+
+
+def revoke(config: SiteConfig, site: str) -> None:
+    others = {name: key for name, key in own_cohort(config).items() if name != config.settings.name}
+    if not others.pop(site, None):
+        remedy = suggest(site, others) if others else "None is approved."
+        raise InputError(f"{config.folder / COHORT_FILE}: lists no other site {site!r}. {remedy}")
+    _save(config, others)
+
+
+def _save(config: SiteConfig, cohort: Cohort) -> None:
+    with alone(config):
+        save_approved(config.folder, {k: v for k, v in cohort.items() if k != config.settings.name})
+
+
+def standing(config: SiteConfig, ledger: Ledger) -> dict[str, Any] | None:
+    """For the status of a site that is in the sum, or ever was. `cohort` is None if its file is damaged."""
+    if not (config.study.aggregation and (joins(config) or ledger.summing)):
+        return None
+    try:
+        size: int | None = 1 + len(approved(config.folder))
+    except InputError:
+        size = None
+    held = Shares(ledger).held().values() if (config.folder / SHARES_FILE).exists() else ()
+    return {**config.study.aggregation.model_dump(), "cohort": size, "shares": [*map(_on_disk, held)]}
+
+
+def _on_disk(share: Share) -> dict[str, Any]:
+    """`epsilon` is what a share tells someone who reads it once, at the budget's delta."""
+    header, budget = share.header, share.header.terms.layout.budget
+    mu = gaussian_mu(budget.epsilon, budget.delta) / header.part**0.5
+    return {"first": header.first, "last": header.last, "epsilon": gaussian_epsilon(mu, budget.delta)}
+
+
+def alerts(config: SiteConfig, found: dict[str, Any] | None) -> Iterator[Alert]:
+    if found and found["cohort"] is None:
+        text = f"{COHORT_FILE} is damaged, so no share is offered; delete it and approve the sites again"
+        yield Alert(SiteAlert.COHORT_MISSING, text)
+    elif found and found["cohort"] == 1 and joins(config):
+        text = "no other site is approved, so this one adds all of the noise; see `dpvger site cohort`"
+        yield Alert(SiteAlert.COHORT_MISSING, text)
+
+
+def rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
+    """The lines under the budget spent."""
+    if found:
+        others = "{colluders} other site".format(**found) + "s" * (found["colluders"] > 1)
+        yield "", f"against the server and {others} together, if the rest add their noise: a secure sum"
+        yield "Cohort", f"sites approved, this one among them: {found['cohort'] or 'unknown'}"
+        for share in found["shares"]:
+            text = "of rounds {first} to {last}, unmasked: epsilon {epsilon:.3g} for whoever reads it once"
+            yield "Share", text.format(**share)

@@ -1,0 +1,186 @@
+"""A real consortium's secure sum, by its commands: keys, approval, status, withdrawal and closing."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+
+from server.core.exchange import Exchange
+from server.operate.status import status
+from server.service.config import load_config
+from server.service.host import RealHost
+from server.simulate.grid import LocalGrid
+from tests.support.commands import run_here
+from tests.support.rig import rows
+from tests.support.ward import Ward
+
+NAMES = ("north", "south", "west")
+STUDY = "--name wards --start 2130-01-01 --label outcome --labels home,readmitted --patient patient"
+
+
+@pytest.fixture
+def dpvger(tmp_path, monkeypatch, capsys):
+    def run(line, *more, status=0):
+        assert run_here("dpvger", *line.split(), *more) == status, capsys.readouterr()
+        return "".join(capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    run(f"server study study.yaml {STUDY} --column age=0:100 --colluders 1 --every 2 --period", "1 hour")
+    run("server init hub --study study.yaml --host 127.0.0.1")
+    for name in NAMES:
+        where = "--study study.yaml --certificate hub/server.crt --server 127.0.0.1:1"
+        assert "sum.pub" in run(f"site init {name} --name {name} {where} --epsilon 1 --delta 1e-6")
+        run(f"server admit hub {name} {name}/site.pub")
+        with (tmp_path / name / "site.yaml").open("a") as file:
+            file.write("settle: 0 s\n")
+    return run
+
+
+def fingerprint(text):
+    return re.search(r"fingerprint is (\S+)", text)[1]
+
+
+def approve_all(dpvger):
+    keys = " ".join(f"{name}/sum.pub" for name in NAMES)
+    heard = fingerprint(dpvger(f"site approve north {keys}", status=2))
+    for name in NAMES:
+        dpvger(f"site approve {name} {keys} --fingerprint", heard.upper().replace("-", " "))
+    return heard
+
+
+def test_sites_approve_the_cohort_whose_fingerprint_they_heard(dpvger, tmp_path):
+    alone = fingerprint(dpvger("site cohort north"))
+    assert "--fingerprint" in dpvger(f"site approve north south/sum.pub --fingerprint {alone}", status=2)
+    assert fingerprint(dpvger("site cohort north")) == alone
+    heard = approve_all(dpvger)
+    assert {fingerprint(dpvger(f"site cohort {name}")) for name in NAMES} == {heard}
+    (tmp_path / "west/sum.key").unlink()
+    dpvger("site cohort west")
+    assert "CHANGED" in dpvger(f"site approve north west/sum.pub --fingerprint {heard}", status=2)
+    left = {fingerprint(dpvger(f"site revoke {name} west")) for name in NAMES[:2]}
+    assert len(left - {heard}) == 1
+    assert "south" in dpvger("site revoke north suoth", status=2)
+
+
+def test_a_key_that_is_not_another_sites_own_is_refused(dpvger, tmp_path):
+    south, north = (json.loads((tmp_path / name / "sum.pub").read_text()) for name in ("south", "north"))
+    for changes, words in (
+        ({"study": "other"}, "for the study 'other'"),
+        ({"site": "north"}, "a second key for north"),
+        ({"site": "NORTH"}, "the key or the name of north"),
+        ({"key": north["key"]}, "the key or the name of north"),
+        ({"key": "0" * 64}, "is no key"),
+    ):
+        (tmp_path / "odd.pub").write_text(json.dumps(south | changes))
+        assert words in dpvger("site approve north odd.pub", status=2)
+    assert "is no key" in dpvger("site approve north south/site.pub", status=2)
+    secret = json.loads((tmp_path / "south/sum.key").read_text())["key"]
+    assert secret not in dpvger("site approve north south/sum.key", status=2)
+    assert secret[:8] not in dpvger("site cohort south")
+    shutil.copyfile(tmp_path / "south/sum.pub", tmp_path / "south/sum.key")
+    assert "holds a public key" in dpvger("site cohort south", status=2)
+
+
+class Study:
+    def __init__(self, folder, worker):
+        self.wards = [Ward(folder / name, worker) for name in NAMES]
+        self.config, self.warnings = load_config(folder / "hub"), []
+        self.grid = LocalGrid({2 + index: ward.folder for index, ward in enumerate(self.wards)})
+
+    def pass_rounds(self, *rounds):
+        for round in rounds:
+            for ward in self.wards:
+                ward.pass_round(round, rows(range(100 * round, 100 * round + 50)))
+
+    def turn(self, away=()):
+        """Of a server that has just started."""
+        self.library = RealHost(self.config).library
+        self.exchange = Exchange(self.grid, self.library, lambda node: NAMES[node - 2], self.warnings.append)
+        self.grid.offline = set()
+        self.exchange.ask_for_releases()
+        self.exchange.settle(0)
+        self.library.sums.name_rosters(NAMES)
+        self.grid.offline = {2 + NAMES.index(name) for name in away}
+        while self.exchange.advance_sums():
+            self.exchange.settle(0)
+
+    def sums(self, which="sums"):
+        return status(self.config)["aggregation"][which]
+
+
+@pytest.fixture
+def study(dpvger, tmp_path, worker):
+    made = Study(tmp_path, worker)
+    yield made
+    for ward in made.wards:
+        ward.stop()
+
+
+def codes(found):
+    return {each["code"] for each in found["alert_details"]} - {"not-running"}
+
+
+@pytest.mark.slow
+def test_a_site_shows_its_share_and_closing_destroys_it(dpvger, study):
+    north = study.wards[0]
+    north.tick()
+    assert codes(north.status()) == {"cohort-missing"}
+    approve_all(dpvger)
+    north.pass_round(1, rows(range(50)))
+    [share] = north.status()["aggregation"]["shares"]
+    # Half of the variance is as two releases are: 1.45 at (1, 1e-6).
+    assert share == {"first": 1, "last": 1, "epsilon": pytest.approx(1.45, abs=0.01)}
+    assert codes(north.status()) == set()
+    north.pass_round(2)
+    north.open_round(4)
+    assert "release-unconfirmed" in codes(north.status())
+    north.stop()
+    assert "the server and 1 other site together" in dpvger("site status north")
+    assert "the whole sum" in dpvger("site erase north p7")
+    assert "--abandon" in dpvger("site close north --yes", status=2)
+    dpvger("site close north --yes --abandon")
+    assert "unmasked" not in dpvger("site status north")
+    assert [*north.folder.glob("shares.*"), *north.folder.glob("sum.key")] == []
+
+
+@pytest.mark.slow
+def test_only_whole_sums_are_withdrawn_and_none_comes_back(dpvger, study):
+    approve_all(dpvger)
+    for rounds in ((1, 2), (3, 4)):
+        study.pass_rounds(*rounds)
+        study.turn()
+    first, second = study.sums()
+    assert (first["members"], first["noise"]) == ({name: [1, 2] for name in NAMES}, 1.5)
+    assert status(study.config)["sites"]["north"]["releases"] == [2, 4]
+    assert first["name"] in dpvger("server status hub")
+    assert first["name"] in dpvger("server withdraw hub north --round 1 --yes", status=2)
+    assert len(study.sums()) == 2
+    dpvger("server withdraw hub north --round 1 --yes --sums")
+    study.turn()
+    assert (study.sums(), study.sums("unopened"), study.warnings) == ([second], [], [])
+    assert list(study.library.totals) == [second["name"]]
+    assert all(ward.status()["state"] == "open" for ward in study.wards)
+
+
+@pytest.mark.slow
+def test_a_sum_that_waits_for_a_lost_site_raises_an_alert_until_it_is_withdrawn(dpvger, study):
+    approve_all(dpvger)
+    study.pass_rounds(1, 2)
+    study.turn(away=["south", "west"])
+    [waiting] = study.sums("unopened")
+    assert "sum-waiting" not in codes(status(study.config))
+    os.utime(study.config.releases / "pending" / waiting["name"] / "roster.json", (0, 0))
+    alerts = [each for each in status(study.config)["alert_details"] if each["code"] == "sum-waiting"]
+    assert [each["site"] for each in alerts] == ["south", "west"]
+    dpvger(f"server withdraw hub {waiting['name']} --yes")
+    assert "sum-waiting" not in codes(status(study.config))
+    # Those that had not masked lose nothing.
+    study.pass_rounds(3, 4)
+    study.turn()
+    rounds = {
+        (site, r) for it in study.sums() for site, (a, b) in it["members"].items() for r in range(a, b + 1)
+    }
+    assert rounds == {(site, r) for site in NAMES for r in range(3 if site == "north" else 1, 5)}
+    assert (study.sums("unopened"), study.warnings) == ([], [])
