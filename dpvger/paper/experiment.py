@@ -44,7 +44,7 @@ def split_mnist(*, validation: bool = False, quick: bool = False) -> Split:
 
 def shortened(curve: Curve) -> Curve:
     """Enough to try an installation, and far too little to learn well."""
-    keys = GENERATORS[curve.generator["kind"]].model_fields
+    keys = GENERATORS[curve.generator.get("kind", "dp-gan")].model_fields
     brief = {key: 6 for key in ("steps", "warm_steps") if key in keys}
     return replace(curve, generator=curve.generator | brief, steps=10)
 
