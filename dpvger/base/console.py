@@ -52,7 +52,11 @@ def start(program: click.Command) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a Latin-1 terminal.
     stopping.listen()
-    program()
+    try:
+        program()
+    except ModuleNotFoundError as error:
+        say(f"Error: this needs {error.name}, which is not installed. Install all of dpvger: pip install .")
+        sys.exit(1)
     sys.exit(0)
 
 

@@ -1,6 +1,7 @@
 """A site needs none of the simulator's packages, and imports none of them where they are installed."""
 
 import ast
+import re
 import subprocess
 import sys
 import venv
@@ -81,7 +82,9 @@ def test_a_site_imports_neither_ray_nor_matplotlib_nor_the_servers_code():
 @pytest.mark.slow
 def test_a_site_with_only_its_own_packages_releases_and_predicts(tmp_path):
     python = environment_of(needed(map(Requirement, LISTED)).values(), tmp_path / "venv")
-    assert subprocess.run([python, "-c", "import ray"], capture_output=True).returncode
+    plan = [python, "-m", "dpvger", "plan", "three_hospitals", "--epsilon=1", "--out", tmp_path]
+    refusal = subprocess.run(plan, env=environment(), capture_output=True, text=True).stderr
+    assert re.fullmatch(r"Error: this needs \w+, which is not installed.*\n", refusal)
     with Rig(tmp_path) as rig:
         site = rig.add_site("north")
         rig.server.start()
