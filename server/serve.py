@@ -16,9 +16,11 @@ def run(server: Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The 
     with suppress(KeyboardInterrupt):
         config = load_config(server)
 
+        from server.operate.metrics import serving_metrics
         from server.service.server_process import run_server
 
-        run_server(config)
+        with serving_metrics(config):
+            run_server(config)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,39 @@ def init(
         show(f"For the secure sum, send {folder / PUBLIC_FILE} to the other sites, and `approve` theirs.")
 
 
+def doctor(
+    site: SiteYaml,
+    sample: Annotated[
+        Path | None, typer.Argument(metavar="[EXPORT]", help="A sample, left as it is.")
+    ] = None,
+) -> None:
+    """Tries all that could fail later: disk, certificate, connection, clock, study, encoder, export and fit.
+
+    It spends no budget, sends nothing of the sample, and is safe while the client runs.
+    """
+    from sites.operate.doctor import FAILED, findings
+    from sites.service.worker import Worker
+
+    config, failed = config_of(site), []
+    with closing(Worker(config.settings.generator.kind)) as worker:
+        for each in findings(config, worker, sample):
+            show(f"{each.check:<12} {each.result:<10} {each.text}")
+            failed += [each.check] * (each.result == FAILED)
+    if failed:
+        raise Failure(f"these checks failed: {', '.join(failed)}.")
+
+
+def rotate_key(site: SiteYaml) -> None:
+    """Replaces the key that the site signs with. Releases wait, if need be, until the server admits it."""
+    from dpvger.federation.credentials import fingerprint
+    from sites.operate import new_site
+
+    public = new_site.rotate_key(config_of(site))
+    show(f"Wrote a new key, whose fingerprint is {fingerprint(public)}")
+    show(f"Send {public} to the server's operator, who compares that by phone and runs:")
+    show("  dpvger server admit SERVER.yaml NAME site.pub --replace")
+
+
 def status(
     site: SiteYaml,
     as_json: AsJson = False,
@@ -144,21 +177,35 @@ def predict(
     show(f"Wrote {out} (rows: {rows}).")
 
 
-def score(site: SiteYaml, as_json: AsJson = False) -> None:
-    """Scores the latest model on the records that the site holds. The scores are exact, and stay here."""
+def score(
+    site: SiteYaml,
+    source: Annotated[
+        Path | None, typer.Argument(metavar="[INPUT]", help="Labelled records.  [default: those held]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Scores the latest model on labelled records. The scores are exact, and stay here."""
+    from dpvger.data.notes import notes_on
+    from dpvger.data.reading import read_records
     from dpvger.learning.metrics import scores
     from sites.operate import officer
 
     config = config_of(site)
-    model, records = officer.own_model(config), officer.held_records(config)
-    if not len(records):
-        raise InputError(f"{config.folder}: holds no records just now. Try again after the next export.")
+    model = officer.own_model(config)
+    if source:
+        records = (reading := read_records(source, config.study.without_ids(), "test")).records
+        for note in notes_on(reading, str(source)):
+            console.say(note)
+        if not len(records):
+            raise InputError(f"{source}: gives no usable record. Check it against the study.")
+    elif not len(records := officer.held_records(config)):
+        raise InputError(f"{config.folder}: holds no records just now. Add a labelled file to the command.")
     records = records.take(records.labels < len(model.study.labels))
     found = scores(model.predict_values(records.values), records.labels)
     if as_json:
         show(json.dumps(found, indent=1))
         return
-    show(f"On {found['records']} held records. These scores are not private: keep them at the site.")
+    show(f"On {found['records']} records. These scores are not private: keep them at the site.")
     names = ("accuracy", "balanced_accuracy", "auc", "ece")
     console.show_table(names, [["-" if found[name] is None else f"{found[name]:.3f}" for name in names]])
 
@@ -209,8 +256,8 @@ def close(
 
 
 COMMANDS = (
-    *(init, cohort, approve, revoke, run),
-    *(status, acknowledge, log, take_back, erase, predict, score, backup, resume, close),
+    *(init, cohort, approve, revoke, doctor, run, status),
+    *(acknowledge, log, take_back, erase, predict, score, backup, rotate_key, resume, close),
 )
 
 if __name__ == "__main__":

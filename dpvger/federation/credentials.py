@@ -77,6 +77,15 @@ def fingerprint(path: Path) -> str:
     return b64encode(digest).decode().rstrip("=")
 
 
+def expiries(path: Path) -> list[float]:
+    """When each certificate in the file ends. In a server's chain, its own comes first."""
+    try:
+        found = x509.load_pem_x509_certificates(read_limited(path, MAX_BYTES))
+    except ValueError:
+        raise InputError(f"{path}: holds no PEM certificate. Check the key `certificate`.") from None
+    return [each.not_valid_after_utc.timestamp() for each in found]
+
+
 def write_certificate(certificate: Path, private: Path, hosts: Sequence[str]) -> None:
     """Self-signed. Sites trust this one certificate, so no authority can vouch for an impostor."""
     key, now = ec.generate_private_key(ec.SECP384R1()), datetime.now(UTC)

@@ -9,7 +9,9 @@ from typing import Any
 
 from dpvger.base.disk import is_held
 from dpvger.base.files import MODEL_FILE
+from dpvger.errors import InputError
 from dpvger.federation.alerts import Alert, listed
+from dpvger.federation.credentials import expiries
 from dpvger.studies.calendar import written
 from server.core import standing
 from server.core.results import aggregation_of
@@ -21,10 +23,12 @@ from server.service.state import State
 
 FORMAT = 1
 SILENCE_SECONDS = 900.0
+NOTICE_SECONDS = 60 * 86400.0
 
 
 class ServerAlert(StrEnum):
     NOT_RUNNING = "not-running"
+    CERTIFICATE_ENDING = "certificate-ending"
     SITE_SILENT = "site-silent"
     SITE_HALTED = "site-halted"
     SITE_TROUBLE = "site-trouble"
@@ -44,6 +48,12 @@ def status(config: ServerConfig) -> dict[str, Any]:
     model = hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
     sites: dict[str, dict[str, Any]] = {}
     alerts = [] if running else [Alert(ServerAlert.NOT_RUNNING, "the server is not running")]
+    expires = None
+    with suppress(InputError):  # A start names that fault, and a withdrawal must not wait for it.
+        expires = written(ends := expiries(config.file(config.settings.certificate))[0])
+        if ends < now + NOTICE_SECONDS:
+            text = f"the certificate ends at {expires}. Replace it with `dpvger server certificate`."
+            alerts.append(Alert(ServerAlert.CERTIFICATE_ENDING, text))
     for site in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases}):
         own = standing.Standing().saved() | state.sites.get(site, {})
         sites[site] = {
@@ -67,6 +77,7 @@ def status(config: ServerConfig) -> dict[str, Any]:
         "format": FORMAT,
         "study": config.study.name,
         "running": running,
+        "certificate_expires": expires,
         **config.study.progress(now),
         "sites": sites,
         **aggregation_of(config.study.aggregation, sums.totals, sums.pending),

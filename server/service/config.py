@@ -29,6 +29,7 @@ class ServerFile(OwnFile):
     certificate: Path
     key: Path
     validation: Path | None = None
+    metrics: Annotated[str, AfterValidator(tidy_address)] | None = None
     classifier: ClassifierSettings = ClassifierSettings()
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"

@@ -39,7 +39,7 @@ def run_server(config: ServerConfig) -> None:
     identity = _identity(config)
     with holding(config) as host, _listen(config) as listener, janitor() as (scratch, mark):
         link = SuperLink(scratch, mark)
-        gateway = Gateway(link.trust)
+        gateway = Gateway(link.trust, host.library.terms)
         failed_starts = 0
         with gateway.serving(listener, *identity):
             while True:

@@ -1,12 +1,13 @@
-"""Writes a new site's folder."""
+"""Writes a new site's folder, or a new key into it."""
 
 from pathlib import Path
 from typing import Any
 
-from dpvger.base.disk import write_atomically
+from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.plugins import allowed_plugins
-from dpvger.base.scaffolding import new_folder, write_yaml
+from dpvger.base.scaffolding import check_owner, new_folder, write_yaml
 from dpvger.base.yaml_file import validated
+from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
 from sites.service.config import FILE, SiteConfig, SiteFile
 from sites.service.inbox import INBOX
@@ -29,3 +30,17 @@ def create_site(folder: Path, study: Path, certificate: Path, choices: dict[str,
     (folder / INBOX).mkdir(0o700)
     write_yaml(folder / FILE, settings, "This site's own decisions. Restart its client after a change.")
     return folder / FILE
+
+
+def rotate_key(config: SiteConfig) -> Path:
+    """Returns the path of the new public key. The ledger and its hashes do not depend on this key."""
+    private = config.file(config.settings.key)
+    check_owner(private.parent)
+    if private.exists() and not read_limited(private, credentials.MAX_BYTES).startswith(
+        b"-----BEGIN OPENSSH"
+    ):
+        raise InputError(
+            f"{private}: is no site's key, and is not replaced. Check the key `key`, or delete it."
+        )
+    credentials.write_site_key(private, public := private.with_name(PUBLIC_KEY))
+    return public

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from flwr.app import Context, Message, RecordDict
 
@@ -33,9 +34,10 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
     settings, folder = config.settings, config.folder
     if (folder / CLOSED).exists():
         raise InputError(f"{folder}: the site is closed, and never releases again. Stop its service.")
-    _check_place(config)
-    key, trust = load_private_key(config.file(settings.key)), trusting(config.file(settings.certificate))
-    public = _public(config)
+    check_place(config)
+    read_key = partial(load_private_key, config.file(settings.key))
+    key, trust = read_key(), trusting(config.file(settings.certificate))
+    public = public_records(config)
     os.umask(0o077)
     forbid_core_dumps()
     with (
@@ -57,12 +59,12 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
             keeper.now.ended + 1,
             folder / "inbox",
         )
-        link = Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll)
+        link = Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll, read_key)
         _keep(keeper, link, EncoderProbe(worker, config.study.study), config.poll)
         log.info("The site is closed.")
 
 
-def _check_place(config: SiteConfig) -> None:
+def check_place(config: SiteConfig) -> None:
     """A second folder would mean a second ledger, and nobody would delete the records in the first."""
     home, folder = config.path.parent, config.folder
     left_behind = (home / LEDGER).exists() and not (folder / LEDGER).exists()
@@ -102,7 +104,7 @@ def _keep(keeper: Keeper, link: Link, probe: EncoderProbe, poll: float) -> None:
         thread.join(2)
 
 
-def _public(config: SiteConfig) -> Records | None:
+def public_records(config: SiteConfig) -> Records | None:
     if config.settings.public is None:
         return None
     from dpvger.data.reading import read_records

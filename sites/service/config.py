@@ -29,6 +29,12 @@ def _proxy(given: str) -> str:
     return given
 
 
+def _text_file(path: Path) -> Path:
+    if path.suffix != ".prom":
+        raise ValueError("should name a file that ends in .prom, as the node exporter reads no other.")
+    return path
+
+
 class SiteFile(Policy, OwnFile):
     """Paths start from the file's own folder. Times left at None follow the study's period."""
 
@@ -42,6 +48,7 @@ class SiteFile(Policy, OwnFile):
     settle: Annotated[Seconds, Field(ge=0)] | None = None
     poll: Annotated[Seconds, Field(ge=0.05, le=60)] | None = None
     public: Path | None = None
+    metrics: Annotated[Path, AfterValidator(_text_file)] | None = None
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
 
 

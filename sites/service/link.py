@@ -8,12 +8,14 @@ So only a stall runs into a time limit, whatever the message and however slow th
 """
 
 import hashlib
+import json
 import logging
 import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -38,9 +40,10 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
-from google.protobuf.wrappers_pb2 import UInt64Value
+from google.protobuf.wrappers_pb2 import StringValue, UInt64Value
 
 from dpvger.base.logs import describe
+from dpvger.errors import InputError
 from dpvger.federation import protocol
 from dpvger.federation.credentials import on_the_wire
 
@@ -64,9 +67,8 @@ class Fleet(FleetHttpClient):
     def __init__(
         self, address: str, trust: ssl.SSLContext, key: ec.EllipticCurvePrivateKey, proxy: str | None = None
     ) -> None:
-        self.public_key = on_the_wire(key.public_key())
+        self.sign_with(key)
         self._base_url, self._retry_invoker = f"https://{address}", None
-        self._interceptors = (NodeAuthHttpInterceptor(key, key.public_key()),)
         self._client = httpx.Client(
             verify=trust,
             proxy=proxy,
@@ -75,6 +77,18 @@ class Fleet(FleetHttpClient):
             headers={"accept-encoding": "identity"},
             event_hooks={"response": [_refuse_unbounded]},
         )
+
+    def sign_with(self, key: ec.EllipticCurvePrivateKey) -> None:
+        self.public_key = on_the_wire(key.public_key())
+        self._interceptors = (NodeAuthHttpInterceptor(key, key.public_key()),)
+
+    def greet(self) -> Any:
+        """The gateway's `time`, protocol `version` and `study`, and the `site` that it knows this key as."""
+        path = "/v1/fleet/greet"
+        answer = self._unary_unary(
+            path=path, rpc_method=path, request=StringValue(), response_type=StringValue
+        )
+        return json.loads(answer.value)
 
     def push_piece(self, name: str, offset: int, piece: bytes) -> int:
         """Returns how much of the object the gateway holds."""
@@ -92,10 +106,19 @@ class Fleet(FleetHttpClient):
 
 
 class Link:
-    """`run` belongs in a thread of its own, and returns once `stop` is set."""
+    """`run` belongs in a thread of its own, and returns once `stop` is set.
 
-    def __init__(self, client: Fleet, answer: Callable[[Message], Message], poll: float) -> None:
-        self._client, self._answer, self._poll = client, answer, poll
+    Each new connection takes its key from `read_key`, so a rotation needs no restart.
+    """
+
+    def __init__(
+        self,
+        client: Fleet,
+        answer: Callable[[Message], Message],
+        poll: float,
+        read_key: Callable[[], ec.EllipticCurvePrivateKey] | None = None,
+    ) -> None:
+        self._client, self._answer, self._poll, self._read_key = client, answer, poll, read_key
         self._node = Node()
         self._failures = 0
         self._piece = FIRST_PIECE
@@ -110,7 +133,7 @@ class Link:
             except Exception as error:
                 if self.stop.is_set():
                     break
-                log.warning("No connection to the server: %s Releases wait here meanwhile.", _explain(error))
+                log.warning("No connection to the server: %s Releases wait here meanwhile.", explain(error))
                 self._failures += 1
                 self.stop.wait(self._poll * min(self._failures, 6))
         with suppress(Exception), self._client:
@@ -118,6 +141,9 @@ class Link:
 
     def _converse(self) -> None:
         client = self._client
+        if self._read_key:
+            with suppress(InputError):  # The key in use may still serve.
+                client.sign_with(self._read_key())
         request = fleet.ActivateNodeRequest(public_key=client.public_key, heartbeat_interval=HEARTBEAT)
         self._node = Node(node_id=client.ActivateNode(request).node_id)
         log.info("Connected to the server.", extra={"ends": "No connection"})
@@ -230,7 +256,7 @@ class Link:
                     raise TimeoutError
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     """In our own words: a server's text does not belong in the site's log."""
     if isinstance(error, httpx.HTTPStatusError):
         status = error.response.status_code
@@ -244,6 +270,10 @@ def _explain(error: Exception) -> str:
         if isinstance(cause, ssl.SSLCertVerificationError):
             return f"its certificate is refused ({cause.verify_message}). Check `certificate` and `server`."
         cause = cause.__cause__ or cause.__context__
+    if isinstance(error, httpx.ProxyError):
+        return (
+            "the proxy refuses. It must allow CONNECT to the server's port, and `proxy` may need a password."
+        )
     if isinstance(error, httpx.TransportError):
         return f"it cannot be reached ({type(error).__name__})."
     return f"a message could not be handled ({describe(error)})."

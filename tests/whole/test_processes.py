@@ -28,7 +28,7 @@ from server.service.link.gateway import Gateway
 from server.service.link.superlink import SuperLink
 from sites.operate import officer
 from sites.service.link import Fleet, Link
-from tests.support.commands import alive, environment, line, wait_until
+from tests.support.commands import alive, environment, line, run_here, wait_until
 from tests.support.forgery import altered, release
 from tests.support.rig import Rig, rows
 from tests.support.ward import MARKER, holders
@@ -296,6 +296,18 @@ def test_a_running_server_withdraws_a_site_and_the_others_get_the_new_model(rig)
         assert ("leaver", 1) not in load_model(rig.server.folder).releases
         wait_until(lambda: ("leaver", 1) not in load_model(model).releases)
     assert "leaver" not in json.loads((rig.server.folder / "results.json").read_text())["sites"]
+
+
+def test_a_rotated_key_takes_over_without_a_restart_and_the_old_one_is_refused(rig):
+    north = rig.north
+    trust = credentials.trusting(north.folder / "server.crt")
+    with Fleet(rig.address, trust, credentials.load_private_key(north.folder / "site.key")) as old:
+        assert old.greet()["study"]["name"] == "wards"
+        assert run_here("dpvger", "site", "rotate-key", north.folder) == 0
+        upkeep.admit(rig.server.config, "north", north.folder / "site.pub", replace=True)
+        the_study_goes_on(rig)
+        with pytest.raises(httpx.HTTPStatusError, match="403"):
+            old.greet()
 
 
 def test_a_second_client_on_one_folder_is_refused(rig):

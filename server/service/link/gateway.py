@@ -1,18 +1,22 @@
 """The only port that sites can reach: TLS by uvicorn, then eight of the SuperLink's Fleet calls and no more.
 
 The SuperLink serves its unauthenticated Control API on the same port as the Fleet API, caps no message, and
-does not check that a reply names its true sender. The gateway itself answers for pieces of large objects.
+does not check that a reply names its true sender. The gateway itself answers for pieces of large objects,
+and for the greeting by which a site tries its set-up.
 """
 
+import json
 import logging
 import socket
 import ssl
 import threading
+import time
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 import uvicorn
@@ -25,7 +29,7 @@ from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIG
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 from google.protobuf.message import DecodeError
-from google.protobuf.wrappers_pb2 import UInt64Value
+from google.protobuf.wrappers_pb2 import StringValue, UInt64Value
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -36,6 +40,7 @@ from server.service.link.pieces import Pieces
 
 SMALL = 64 << 10
 LIMITS = {
+    "greet": SMALL,
     "activate-node": SMALL,
     "deactivate-node": SMALL,
     "send-node-heartbeat": SMALL,
@@ -54,9 +59,10 @@ log = logging.getLogger(__name__)
 class Gateway:
     """Its owner keeps `upstream` (the SuperLink's URL, or None), `admitted` and `nodes` up to date."""
 
-    def __init__(self, trust: ssl.SSLContext) -> None:
+    def __init__(self, trust: ssl.SSLContext, terms: dict[str, Any] | None = None) -> None:
+        self._public = {"version": protocol.VERSION, "study": terms}
         self.upstream: str | None = None
-        self.admitted: Collection[bytes] = ()
+        self.admitted: Mapping[bytes, object] = {}
         self.nodes: dict[bytes, int] = {}
         self._pieces: defaultdict[bytes, Pieces] = defaultdict(Pieces)
         self._client = httpx.AsyncClient(verify=trust, timeout=120, trust_env=False)
@@ -114,6 +120,9 @@ class Gateway:
 
     async def _answer(self, request: Request, key: bytes, forward: Forward) -> bytes:
         call, body = request.path_params["call"], await request.body()
+        if call == "greet":
+            greeting = {**self._public, "site": self.admitted[key], "time": time.time()}
+            return bytes(StringValue(value=json.dumps(greeting)).SerializeToString())
         if call == "push-piece" or (call == "pull-object" and request.query_params):
             return await self._piece(request, key, forward)
         if call == "push-messages" and not _is_own_reply(body):
@@ -151,10 +160,10 @@ class Gateway:
     def _signer(self, request: Request) -> bytes | None:
         """Checked before a body is read. The SuperLink checks again, with the time and the node."""
         with suppress(KeyError, ValueError):
-            key, signature, time = (request.headers[name] for name in _SIGNED)
+            key, signature, stamp = (request.headers[name] for name in _SIGNED)
             if (raw := b64decode(key)) in self.admitted:
                 genuine = verify_signature(
-                    bytes_to_public_key(raw), time.encode("ascii"), b64decode(signature)
+                    bytes_to_public_key(raw), stamp.encode("ascii"), b64decode(signature)
                 )
                 return raw if genuine else None
         return None

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from dpvger.base.disk import exclusive
+from dpvger.federation import credentials
 from server.core.app import serve
 from server.operate import upkeep
 from server.operate.new_server import create_server
@@ -75,6 +76,30 @@ def test_a_restarted_server_remembers_a_halt_the_model_and_every_resumption(ward
     upkeep.withdraw(server, "north", [1])
     upkeep.retrain(server)
     assert (results()[0], status(server)["sites"]["north"]["has_model"]) == (2, False)
+
+
+def test_a_certificate_near_its_end_raises_an_alert(server):
+    left = credentials.expiries(server.folder / "server.crt")[0] - server.study.start.timestamp()
+    for days, raised in ((61, False), (59, True)):
+        with running(server, left - days * 86400):
+            assert (("certificate-ending", None) in codes(server)) == raised
+
+
+def test_a_site_scores_a_labelled_file_of_its_own_that_has_no_ids(ward, server, tmp_path, capsys):
+    ward.pass_round(1, rows(range(200)))
+    one_turn(server, ward)
+    (own := tmp_path / "own.csv").write_text(
+        "age,sex,outcome\n21,F,home\n75,F,readmitted\n22,M,home\n40,F,?\n"
+    )
+    assert run_here("dpvger", "site", "score", ward.folder, own, "--json") == 0
+    out, err = capsys.readouterr()
+    assert {label: each["records"] for label, each in json.loads(out)["labels"].items()} == {
+        "home": 2,
+        "readmitted": 1,
+    }
+    assert (json.loads(out)["auc"], "dropped 1 row" in err, ward.files()) == (1, True, [])
+    own.write_text("age,sex,outcome\n")
+    assert run_here("dpvger", "site", "score", ward.folder, own) == 2
 
 
 def test_the_status_says_when_a_site_last_answered_and_the_check_fails_on_any_alert(ward, server, capsys):
