@@ -77,6 +77,7 @@ nav:
       - explanation/gaussian.md
       - explanation/dp-gan.md
       - explanation/classifier.md
+      - explanation/curves.md
       - explanation/calendar.md
       - explanation/threat-model.md
       - explanation/audit.md

@@ -1,7 +1,10 @@
 """The data sets that a scenario can name. docs/reference/data-sets.md has their credits and licences."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+from dpvger.data import preparing
 
 
 @dataclass(frozen=True)
@@ -11,6 +14,7 @@ class File:
     With `columns`, it covers just those columns' cells, for a table whose copies differ in spelling.
     `aliases` are other names of such copies. A `url` that ends in .zip holds the file under its `name`.
     `page` is the publisher's lasting address, for a person to start from if `url` has moved.
+    With `prepare`, the file's lines are made from the publisher's `parts`, which lie under `url`.
     """
 
     name: str
@@ -19,6 +23,8 @@ class File:
     aliases: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     page: str = ""
+    parts: tuple[str, ...] = ()
+    prepare: Callable[[list[Path]], Iterable[str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,23 @@ _DIABETES = File(
     "0689e7ec031237dc63031b938805c48377748761a3b26acab621567afa24df97",
     page="https://doi.org/10.24432/C5230J",
 )
+_SEPSIS = File(
+    "sepsis.csv",
+    "https://archive.physionet.org/users/shared/challenge-2019/",
+    "f7b9c7cdeb5cd4193345dd5e31855878c19dd4850aaf41a4204e6275d7783bf1",
+    page="https://physionet.org/content/challenge-2019/1.0.0/",
+    parts=("training_setA.zip", "training_setB.zip"),
+    prepare=preparing.sepsis,
+)
+_ADULT = {
+    "adult_train.csv": "3b8a6abd697a6623ef2ccbffc3e2802e167e7fdaa853003d3bd557b0ce7f5d2a",
+    "adult_test.csv": "eb6e9f02496bed4137b1a069b8af64b90eb534ba46143948667034dddef9abd9",
+}
+
+
+def _adult(name: str, part: str) -> File:
+    url, page = f"{_UCI}/ml/machine-learning-databases/adult/", "https://doi.org/10.24432/C5XW20"
+    return File(name, url, _ADULT[name], page=page, parts=(part,), prepare=preparing.adult)
 
 
 def _fashion(name: str) -> File:
@@ -89,5 +112,8 @@ DATA_SETS = {
     "pneumoniamnist": DataSet((_PNEUMONIA,), ("0", "1")),
     "stroke_trial": DataSet((_STROKE,), test_every=5),
     "diabetes": DataSet((_DIABETES,)),
+    "sepsis": DataSet((_SEPSIS,)),
+    "adult": DataSet((_adult("adult_train.csv", "adult.data"),)),
+    "adult_test": DataSet((_adult("adult_test.csv", "adult.test"),)),
     **{f"heart_disease/{site}": DataSet((_heart(site),)) for site in _HEART},
 }

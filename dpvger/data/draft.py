@@ -26,11 +26,12 @@ data:
   labels: []  # its values, as in [home, readmitted]; or merged, as in {{dead: [1], alive: [2, 3]}}
   {patient}
   missing: [""]  # add codes such as "?"
-  # Make each {{min: 18, max: 100, typical: 70}} or {{values: [F, M]}}. Delete names, ids, free text,
-  # and whatever is not yet known at the time of the prediction.
+  # Make each {{min: 18, max: 100, typical: 70}} or {{values: [F, M]}}. Add `scale: log` to a skewed number,
+  # like a laboratory value, and `integer: true` to a whole one. Delete names, ids, free text, and
+  # whatever is not yet known at the time of the prediction.
   columns:
 {columns}
-encoder: table
+encoder: curves
 privacy:
   epsilon:  # such as 1
   delta:  # such as 1e-6

@@ -83,20 +83,26 @@ def checksum(path: Path, file: File) -> str:
 
 
 def _download(file: File, target: Path) -> Path:
-    import pooch
-
     zipped = file.url.endswith(".zip")
     places = " or ".join(filter(None, (file.page, file.url)))
     by_hand = (
         f"On any machine, get {target.name} from {places}{' (unzip it)' if zipped else ''} and save it as "
         f"{target}, or as {file.name} in a folder that {VARIABLE} names."
     )
-    say(f"Downloading {file.url}")
+    if file.parts:
+        by_hand = f"On any machine, get {' and '.join(file.parts)} from {places} into {target.parent}."
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as scratch:
             fresh = Path(scratch) / "download"
-            pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)(file.url, str(fresh), None)
+            if file.prepare:
+                kept = (target.parent / part for part in file.parts)
+                parts = [
+                    it if it.is_file() else _get(file.url + it.name, Path(scratch, it.name)) for it in kept
+                ]
+                fresh.write_bytes("".join(f"{line}\n" for line in file.prepare(parts)).encode())
+            else:
+                _get(file.url, fresh)
             fresh = _unzipped(fresh, target.name) if zipped else fresh
             if checksum(fresh, file) != file.sha256:
                 raise InputError("what came does not match the data set's checksum, and was discarded")
@@ -107,6 +113,14 @@ def _download(file: File, target: Path) -> Path:
         raise InputError(
             f"{target.name}: is not here and could not be downloaded ({cause}). {by_hand}"
         ) from None
+
+
+def _get(url: str, path: Path) -> Path:
+    import pooch
+
+    say(f"Downloading {url}")
+    pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)(url, str(path), None)
+    return path
 
 
 def _unzipped(path: Path, name: str) -> Path:

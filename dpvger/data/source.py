@@ -106,7 +106,7 @@ def _common_shape(path: Path, data: Data, settings: Path) -> dict[str, int]:
     if not shapes:
         raise InputError(
             f"{path}: holds no image that can be read. Check the path; for a table, set "
-            f"`encoder: table` and `data.columns` in {settings}."
+            f"`encoder: curves` and `data.columns` in {settings}."
         )
     height, width, channels = min(shapes)
     if len(shapes) > 1 or not 4 <= min(height, width) <= max(height, width) <= 1024:

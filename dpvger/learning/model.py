@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from dpvger.base import files
@@ -23,9 +23,11 @@ from dpvger.data.reading import as_records
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.learning.network import Network
+from dpvger.learning.regression import Regression
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
+NETWORK_FORMAT = 1  # The next format adds regressions, so a network is still saved in this one.
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class _Header(Settings):
     counts: dict[str, Annotated[int, Field(ge=1, le=10**15)]]
     private: bool
     releases: tuple[tuple[str, int, str], ...]
+    pairs: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] | None = Field(
+        default=None, max_length=1000, exclude_if=lambda given: given is None
+    )
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Model:
     """
 
     study: Study
-    network: Network = field(repr=False)
+    network: Network | Regression = field(repr=False)
     counts: dict[str, int]
     private: bool
     releases: dict[tuple[str, int], str] = field(repr=False)
@@ -104,9 +109,11 @@ class Model:
             counts=self.counts,
             private=self.private,
             releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
+            pairs=self.network.pairs if isinstance(self.network, Regression) else None,
         )
         arrays = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
-        return files.pack("model", MODEL_FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
+        version = NETWORK_FORMAT if header.pairs is None else MODEL_FORMAT
+        return files.pack("model", version, self.study.digest, header.model_dump(mode="json"), arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), self.to_bytes())
@@ -129,7 +136,11 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
             raise ValueError("it does not agree with the study that it names")
         if sum(a * b for a, b in pairwise(sizes)) > len(data):
             raise ValueError("it is too short for the network that it describes")
-        network = Network(sizes, torch.Generator())
+        if header.pairs is not None and (len(sizes) > 2 or any(max(it) >= sizes[0] for it in header.pairs)):
+            raise ValueError("its regression has terms that the study does not")
+        network = (
+            Network(sizes, torch.Generator()) if header.pairs is None else Regression(sizes, header.pairs)
+        )
         shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
         files.check_arrays(contents.arrays, shapes, 1e12)
     except ValueError as error:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dpvger.errors import InputError
 from dpvger.generators.gaussian import Gaussian, GaussianPool
+from dpvger.generators.gaussian.cohort.pooling import CohortPool
 from dpvger.generators.kinds import Pool, kind_of
 from dpvger.release import Release
 from dpvger.studies.study import Study, disagreement
@@ -71,6 +72,12 @@ class Replay:
         pool = next((each for each in self._pools.values() if isinstance(each, GaussianPool)), None)
         found = pool.gaussians() if pool else {}
         return {label: found[label] for label in self.labels if label in found}
+
+    @property
+    def cohort_pool(self) -> CohortPool | None:
+        """The pool of a table's releases, if all of them are `gaussian`."""
+        pool = self._pools.get("gaussian")
+        return pool if isinstance(pool, CohortPool) and len(self._pools) == 1 else None
 
     def sampler(self, device: torch.device) -> Draw:
         """Kinds of generator share a label's samples by noisy count."""

@@ -10,6 +10,7 @@ from torch.nn import functional
 from dpvger.encoders.choice import encoder_of
 from dpvger.learning.model import Model
 from dpvger.learning.network import Network
+from dpvger.learning.regression import regression_of
 from dpvger.learning.replay import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.studies.study import Study
@@ -20,7 +21,14 @@ FEW_INPUTS = 32
 
 
 def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
-    """A fresh model from replay alone, so it is a function of the releases, the settings and the seed."""
+    """A fresh model from replay alone, so it is a function of the releases, the settings and the seed.
+
+    `curves` gets a regression, unless a setting or a kind of generator calls for a network's training.
+    """
+    pool, untouched = replay.cohort_pool, (ClassifierSettings(), ClassifierSettings(hidden=()))
+    if pool and replay.study.encoder.kind == "curves" and settings in untouched:
+        regression = regression_of(pool.cohort(), seed).to(device)
+        return Model(replay.study, regression, replay.counts, replay.private, dict(replay.releases))
     sizes = (encoder_of(replay.study).dimension, *hidden_of(replay.study, settings), len(replay.labels))
     examples = sum(replay.counts.values())
     network = train_network(training_draw(replay, device), sizes, examples, settings, seed, device)

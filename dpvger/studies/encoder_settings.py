@@ -10,6 +10,7 @@ from dpvger.studies.schema import Column, Schema
 from dpvger.studies.spelling import name_key
 
 MAX_VALUES = 4096
+CURVES_LIMITS = {"columns": 200, "terms": 1000, "labels": 50}
 
 
 class EncoderKind(KindSettings):
@@ -61,6 +62,35 @@ class TableSettings(EncoderKind):
 
     kind: Literal["table"] = "table"
 
+    def suited(self, schema: Schema) -> Schema:
+        if logged := [name for name, column in schema.columns.items() if column.scale]:
+            raise ValueError(
+                f"table draws straight lines, and cannot use `scale: log` of the column {logged[0]}. "
+                "Use `encoder: curves`, or remove `scale`."
+            )
+        return schema
+
+
+class CurvesSettings(EncoderKind):
+    code = "dpvger.encoders.curves:Curves"
+    reads = "table"
+
+    kind: Literal["curves"] = "curves"
+
+    def suited(self, schema: Schema) -> Schema:
+        terms = sum(column.terms for column in schema.columns.values())
+        for what, size, remedy in (
+            ("columns", len(schema.columns), "Keep those that are known to matter"),
+            ("terms", terms, "A number takes 4, and a category one for each value and 1. Merge rare values"),
+            ("labels", len(schema.labels), "Merge some"),
+        ):
+            if size > CURVES_LIMITS[what]:
+                raise ValueError(
+                    f"curves takes at most {CURVES_LIMITS[what]:,} {what}, and the study has {size:,}. "
+                    f"{remedy}, or use `encoder: table`."
+                )
+        return schema
+
 
 class PretrainedSettings(EncoderKind):
     """`model` is a hub name or a folder. It sees images at `side` pixels; `dimension` values are kept."""
@@ -97,9 +127,9 @@ class VectorsSettings(EncoderKind):
         columns = schema.columns or {f"x{index}": wide for index in range(self.length)}
         if {name_key(name) for name in (schema.label, schema.patient, schema.id) if name} & set(columns):
             raise ValueError("vectors reads the label's or the id's column too. Rename that column.")
-        if len(columns) != self.length or any(column.categories for column in columns.values()):
+        if len(columns) != self.length or any(each.categories or each.scale for each in columns.values()):
             raise ValueError(
-                f"vectors of length {self.length} need just so many numbers, and no category, under "
+                f"vectors of length {self.length} need just so many numbers, and no category or scale, under "
                 "`data.columns`. Correct the length, or leave `data.columns` out."
             )
         return schema.model_copy(update={"columns": columns})
@@ -110,6 +140,7 @@ ENCODERS = Registry[EncoderKind](
     DctSettings,
     PixelsSettings,
     TableSettings,
+    CurvesSettings,
     PretrainedSettings,
     VectorsSettings,
 )

@@ -56,6 +56,12 @@ def _as_mark(given: Any) -> Any:
     return words.get(given, given) if isinstance(given, str) else given
 
 
+def _as_scale(given: Any) -> Any:
+    if given not in (None, "linear", "log"):
+        raise ValueError("should be log or linear. Correct it, or leave it out.")
+    return None if given == "linear" else given
+
+
 def _names_only(given: Any) -> Any:
     if isinstance(given, str | bool):
         raise ValueError("is for files with no header. List all their columns in order, or leave it out.")
@@ -97,13 +103,18 @@ Conditions = dict[
 class Column(Settings):
     """A number with public bounds, or a category with public values. `codes` are texts for numbers.
 
-    With `bins`, each of so many equal ranges of a number has an effect of its own.
+    With `bins`, each of so many equal ranges of a number has an effect of its own. With `scale: log`, equal
+    ratios count as equal steps. `integer` is for synthetic rows, and changes no vector.
     """
 
     min: float | None = None
     max: float | None = None
     typical: float | None = None
     bins: int | None = Field(default=None, ge=3, le=64)
+    scale: Annotated[Literal["log"] | None, BeforeValidator(_as_scale)] = Field(
+        default=None, exclude_if=lambda given: given is None
+    )
+    integer: bool = Field(default=False, exclude_if=lambda given: not given)
     values: Groups | None = None
     other: bool = False
     missing: Texts = ()
@@ -114,8 +125,9 @@ class Column(Settings):
         if self.values is not None:
             if (self.min, self.max, self.typical) != (None, None, None):
                 raise ValueError("has both values and bounds. Keep `values`, or `min` and `max`.")
-            if self.bins:
-                raise problem_at("bins", "is for numbers. Remove it.")
+            for key in ("bins", "scale", "integer"):
+                if getattr(self, key):
+                    raise problem_at(key, "is for numbers. Remove it.")
             if not self.values:
                 raise problem_at("values", "is empty. List the categories, from public knowledge.")
             if self.codes:
@@ -128,6 +140,14 @@ class Column(Settings):
             raise problem_at("other", "is for categories. Remove it, or list `values`.")
         elif self.min >= self.max:
             raise problem_at("max", f"{self.max:g} is not above min, {self.min:g}. Correct the bounds.")
+        elif self.integer and (self.min % 1 or self.max % 1):
+            raise problem_at("integer", "needs bounds that are whole numbers. Round `min` and `max`.")
+        elif self.scale and self.min <= 0:
+            raise problem_at(
+                "min",
+                f"{self.min:g} has no logarithm, which `scale: log` needs. Give a bound above 0, such as the "
+                "least value that can be measured: lower values, 0 among them, then count as that bound.",
+            )
         elif self.typical is not None and not self.min <= self.typical <= self.max:
             raise problem_at(
                 "typical", f"{self.typical:g} is outside the bounds. Choose a value within them."
@@ -138,6 +158,12 @@ class Column(Settings):
     def categories(self) -> tuple[str, ...]:
         """Empty for a number."""
         return (*(self.values or ()), *(["other"] if self.other else []))
+
+    @property
+    def terms(self) -> int:
+        """How many entries of a vector it takes under `curves`, the mark of a missing value among them."""
+        size = len(self.categories)
+        return 1 + (1 if size == 2 else size or max((self.bins or 0) - 1, 3))
 
 
 class ImageShape(Settings):
@@ -207,5 +233,6 @@ class Schema(Settings):
             for name, column in self.columns.items()
         }
         columns |= {name: [*columns[name], each.bins] for name, each in self.columns.items() if each.bins}
+        columns |= {name: [*columns[name], each.scale] for name, each in self.columns.items() if each.scale}
         image = self.image and [self.image.height, self.image.width, self.image.channels]
         return {"columns": columns, "column order": list(columns), "image": image, "unit": self.unit}

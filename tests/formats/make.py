@@ -15,6 +15,7 @@ from tests.support import toy
 from tests.support.commands import run_here
 
 TABLE = {"labels": toy.LABELS, "columns": {"x": {"min": 0, "max": 255}, "y": {"values": [0, 1]}}}
+CURVES = {**TABLE, "columns": {**TABLE["columns"], "x": {"min": 1, "max": 255, "scale": "log"}}}
 TINY = {"hidden": [8], "steps": 100}
 
 
@@ -24,12 +25,13 @@ def releases_and_models(folder):
     cases = {name: (name, toy.STUDY.data, images, "gaussian") for name in ("pixels", "dct")}
     cases["gradients"] = ("gradients", toy.STUDY.data, images[:150], "gaussian")
     cases["table"] = ("table", TABLE, rows, "gaussian")
+    cases["curves"] = ("curves", CURVES, rows, "gaussian")
     cases["dp-gan"] = ("table", TABLE, rows, {"kind": "dp-gan", "steps": 20})
     for name, (encoder, data, records, generator) in cases.items():
         study = dpvger.Study(name="sample", data=data, encoder=encoder)
         given = (study, records, labels[: len(records)], toy.BUDGET)
         release = dpvger.fit_release(*given, generator=generator, declared=["0", "3"])
-        model = dpvger.train([release], classifier=TINY)
+        model = dpvger.train([release], classifier=None if encoder == "curves" else TINY)
         (folder / name).mkdir(parents=True)
         release.save(folder / name / "release.safetensors")
         model.save(folder / name / "model.safetensors")

@@ -13,9 +13,9 @@ from tests.support.commands import ROOT
 FORMATS = ROOT / "tests/formats"
 
 
-@pytest.mark.parametrize("name", ["pixels", "dct", "gradients", "table", "dp-gan"])
+@pytest.mark.parametrize("name", ["pixels", "dct", "gradients", "table", "dp-gan", "curves"])
 def test_a_stored_model_predicts_and_a_stored_release_replays_as_it_did(name):
-    folder = FORMATS / "1/generators" / name
+    folder = next(FORMATS.glob(f"*/generators/{name}"))
     expected = np.load(folder / "expected.npz")
     probabilities = dpvger.load_model(folder).predict(expected["records"]).probabilities
     np.testing.assert_allclose(probabilities, expected["probabilities"], atol=0.01)

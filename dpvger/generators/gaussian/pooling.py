@@ -69,11 +69,11 @@ class GaussianPool:
         total = residuals + count * centre
         # Counts that the pilot cannot tell from zero get much the same small weight.
         size = math.hypot(max(int(generator.form["pilot"]), 0), 2 * sigmas["pilot count"])
-        weight = _weight(size, sigmas["sum"], self._variance)
+        weight = weight_of(size, sigmas["sum"], self._variance)
         self._sums.setdefault(label, _Totals()).add(weight, count, total, sigmas["count"], sigmas["sum"])
         if "moment" in arrays:
             sigma = sigmas["moment"] / math.sqrt(2)
-            weight = _weight(size, sigma, self._variance**2)
+            weight = weight_of(size, sigma, self._variance**2)
             moment = unpacked(arrays["moment"]).addr_(centre, total).addr_(residuals, centre)
             totals = self._moments.setdefault(label, _Totals())
             totals.add(weight, count, total, sigmas["count"], sigma)
@@ -95,7 +95,7 @@ class GaussianPool:
         }
 
 
-def _weight(size: float, sigma: float, variance: float) -> float:
+def weight_of(size: float, sigma: float, variance: float) -> float:
     """Makes a release's say in an average the inverse of its variance, from noise and from sampling."""
     return 1 / (variance + sigma**2 / size)
 

@@ -1,7 +1,7 @@
 """The defaults, and how a fit adapts them. All that is read here is public, or already noisy."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.privacy.budget import Budget
@@ -15,11 +15,16 @@ MAX_NOISE_RATIO = 0.5
 
 @dataclass(frozen=True)
 class Shares:
-    """Shares of the budget's mu^2. A statistic with no share is not released; the sum gets what is left."""
+    """Shares of the budget's mu^2. A statistic with no share is not released; the sum gets what is left.
+
+    The centre is sought within `reach` times the bound, and the clip is `slack` times the radius about it.
+    """
 
     centre: float = 0
     radius: float = 0
     moment: float = 0
+    reach: float = 1
+    slack: float = 1
 
     @property
     def sum(self) -> float:
@@ -28,7 +33,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One for all images and one for all tables. docs/results/ablation.md says what each part buys."""
+    """One for images, and one for each encoder of tables. docs/results/ablation.md says what a part buys."""
 
     tiers: dict[float, Shares]  # By the least batch size, in units of sqrt(dimension) / mu.
     individuality: float  # How far a label's covariance is expected to stray from the shared one.
@@ -58,9 +63,23 @@ TABLES = Recipe(
     ridge=1.5,
     spread=1.2,
 )
+# A rare label's mean limits what can be learned, so the second moment is left to the common labels. As noise
+# matters less, so the clip is looser: it hits the sickest patients hardest.
+CURVES = replace(
+    TABLES,
+    tiers={
+        0: Shares(moment=0.2),
+        12: Shares(centre=0.08, radius=0.02, moment=0.15),
+        40: Shares(centre=0.08, radius=0.02, moment=0.15, reach=1.4, slack=1.1),
+        100: Shares(centre=0.05, radius=0.01, moment=0.35, reach=2, slack=1.25),
+        400: Shares(centre=0.03, radius=0.01, moment=0.4, reach=2, slack=1.5),
+    },
+)
 
 
 def recipe_of(study: Study) -> Recipe:
+    if study.encoder.kind == "curves":
+        return CURVES
     return TABLES if study.data.image is None else IMAGES
 
 

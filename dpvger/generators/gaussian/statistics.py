@@ -42,10 +42,10 @@ def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
     arrays: dict[str, Tensor] = {}
     centre, clip = vectors.new_zeros(size, dtype=torch.float64), bound
     if shares.centre:
-        divisor = max((pilot + count) / 2, 1)
+        divisor, bound = max((pilot + count) / 2, 1), shares.reach * bound
         centre = _centre(vectors, divisor, mechanism(shares.centre, "centre", bound), curator)
         radius = _radius(vectors, centre, divisor, mechanism(shares.radius, "radius", bound), curator)
-        clip = min(max(radius, SMALLEST_CLIP * bound), bound)
+        clip = min(max(shares.slack * radius, SMALLEST_CLIP * bound), bound)
         arrays["centre"] = centre
     exact = residual_sums(vectors, centre, clip, bool(shares.moment))
     arrays["sum"] = curator.release(mechanism(shares.sum, "sum", clip), exact["sum"])

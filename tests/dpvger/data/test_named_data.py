@@ -3,13 +3,15 @@ import hashlib
 import io
 import threading
 import zipfile
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from dpvger import InputError
 from dpvger.data import named
-from dpvger.data.catalogue import DataSet, File
+from dpvger.data.catalogue import DATA_SETS, DataSet, File
+from dpvger.data.preparing import ADULT_HEADER
 
 CONTENT = b"a,b\n1,2\n"
 
@@ -33,6 +35,7 @@ def server():
     with zipfile.ZipFile(packed, "w") as archive:
         archive.writestr("../inner/set.csv", CONTENT)
     bodies = {"/set.csv": CONTENT, "/set.zip": packed.getvalue(), "/wrong.csv": b"a,b\n"}
+    bodies["/adult.test"] = b"|1x3 Cross validator\n25, ?, <=50K.\n\n"
     unknown_method = packed.getvalue().replace(b"\x14\0\0\0\0\0", b"\x14\0\0\0\x63\0")
     bodies |= {"/page.zip": b"<html>Sign in</html>", "/damaged.zip": unknown_method}
 
@@ -88,3 +91,29 @@ def test_a_local_copy_may_be_gzipped_and_is_verified_but_never_deleted(folder):
     with pytest.raises(InputError, match=r"set\.csv\.gz: does not match"):
         named.fetch(data_set(""))
     assert named.fetch(data_set("", columns=("a",), sha256=hashlib.sha256(b"1\n").hexdigest())) == copy
+
+
+def prepared(name, address, content):
+    return DataSet(
+        (replace(DATA_SETS[name].files[0], url=address, sha256=hashlib.sha256(content).hexdigest()),)
+    )
+
+
+def test_the_census_file_is_downloaded_and_tidied(folder, server):
+    content = f"{ADULT_HEADER}\n25,?,<=50K\n".encode()
+    assert named.fetch(prepared("adult_test", server[0] + "/", content)).read_bytes() == content
+    assert list(folder.iterdir()) == [folder / "adult_test.csv"]
+
+
+def test_sepsis_is_made_from_archives_that_were_got_by_hand(folder, server):
+    content = b"patient,hospital,HR,Temp,sepsis\np1,A,5,,1\np3,B,80,36.5,0\n"
+    wanted = prepared("sepsis", server[0] + "/", content)
+    with pytest.raises(InputError, match=rf"training_setA.zip and training_setB.zip from .* into {folder}"):
+        named.fetch(wanted)
+    later = [f"{hour}|{'NaN' if hour < 6 else 39}|{hour}|{int(hour > 6)}" for hour in range(8)]
+    stays = {"A": {"p2": ["70|37|1|1"], "p1": later}, "B": {"p3": ["80|37|1|0", "NaN|36.50|2|0"]}}
+    for hospital, patients in stays.items():
+        with zipfile.ZipFile(folder / f"training_set{hospital}.zip", "w") as archive:
+            for name, hours in patients.items():
+                archive.writestr(f"set/{name}.psv", "\n".join(["HR|Temp|ICULOS|SepsisLabel", *hours, ""]))
+    assert named.fetch(wanted).read_bytes() == content
