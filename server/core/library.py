@@ -194,8 +194,7 @@ class Library:
             return
         self.totals[header.site] = header
         self.sums.served[header.sum.round] += len(header.sum.members)
-        for label, generator in release.generators.items():
-            self._hinter.add(label, generator)
+        self._hinter.add_sum(release)
         self.hints = json.dumps(
             {label: each.model_dump() for label, each in sorted(self._hinter.hints.items())}
         )

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+from dpvger.generators.gaussian.recipe import clip_norm
+from dpvger.generators.gaussian.summing import Hinter, lay_out
+from dpvger.release import Generator
+from tests.support import toy
+
+BOUND = clip_norm(toy.STUDY)
+
+
+def hint_after(*sums, centres=(0, 0)):
+    """Each sum is a count, and the mean distance from the centre that its noisy radius shows, in bounds."""
+    hinter = Hinter(toy.STUDY)
+    mechanisms = tuple(each.mechanism for each in lay_out(toy.STUDY, toy.BUDGET, None).statistics)
+    for (count, radius), centre in zip(sums, centres, strict=False):
+        form = {"pilot": count, "radius": count * radius * BOUND}
+        arrays = {"sum": np.zeros(64, np.float32), "centre": np.full(64, centre, np.float32)}
+        hinter.add("0", Generator(count, arrays, form, mechanisms))
+    return hinter.hints["0"]
+
+
+def test_a_radius_that_noise_could_have_made_gives_no_tight_clip():
+    assert hint_after((25, 0.01)).clip == BOUND
+    assert hint_after((25_000, 0.1)).clip == pytest.approx(0.1 * BOUND, rel=0.01)
+
+
+def test_a_clip_that_proves_too_tight_is_widened_and_one_that_fits_stays():
+    assert hint_after((5000, 0.3), (5000, 0.6)).clip == pytest.approx(0.6 * BOUND, rel=0.01)
+    assert hint_after((5000, 0.3), (5000, 0.6), centres=(0.01, 0)).clip < 0.31 * BOUND
+    assert hint_after((5000, 0.3), (5000, 0.33)) == hint_after((5000, 0.3))
+
+
+def test_a_rare_label_stops_paying_for_a_second_moment():
+    layout = lay_out(toy.STUDY, toy.BUDGET, hint_after((2, 0.5)))
+    assert "moment" not in [each.mechanism.name for each in layout.statistics]
+    assert hint_after((2, 0.5), (5000, 0.5)).count == 5000
