@@ -21,11 +21,12 @@ class Settings(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         if isinstance(given, dict):
+            known = cls.model_fields
             for key in given:
-                if key not in cls.model_fields and str(key)[:1].isdigit() and given[key] is None:
+                if key not in known and str(key)[:1].isdigit() and given[key] is None:
                     raise problem_at(str(key), "unknown key. Write decimals with a point, as in 0.5.")
-                if key not in cls.model_fields:
-                    raise problem_at(str(key), f"unknown key. {suggest(str(key), cls.model_fields)}")
+                if key not in known:
+                    raise problem_at(str(key), f"unknown key. {suggest(str(key), known)}")
         return given
 
 

@@ -6,7 +6,7 @@ of mu add (Dong, Roth and Su, 2022). Every search here rounds towards more priva
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 
 from scipy.special import log_ndtr
 
@@ -27,6 +27,7 @@ def gaussian_mu(epsilon: float, delta: float) -> float:
     return _boundary(lambda mu: gaussian_delta(mu, epsilon) <= delta, 1e-12, 1e4) * (1 - _MARGIN)
 
 
+@lru_cache(maxsize=1024)
 def gaussian_epsilon(mu: float, delta: float) -> float:
     """The smallest epsilon at which mu-Gaussian DP gives this delta."""
     if mu == 0:
