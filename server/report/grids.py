@@ -9,6 +9,7 @@ import numpy as np
 from dpvger.base.files import Array
 from dpvger.learning.model import Prediction
 from server.core.results import Json
+from server.report.guarantee import in_sums
 
 MOST_COLUMNS = 24  # As many as fit across a printed page.
 MOST_MISTAKES = 5
@@ -16,9 +17,10 @@ MOST_MISTAKES = 5
 
 @dataclass
 class Events:
-    """What happened at one site in the rounds of one column."""
+    """What happened at one site in the rounds of one column. A batch that is `folded` waits in its share."""
 
     arrived: int = 0
+    folded: int = 0
     released: int = 0
     deleted: int = 0
     offline: int = 0
@@ -46,11 +48,16 @@ def timeline(results: Json) -> Timeline | None:
     width = math.ceil(last / MOST_COLUMNS)
     starts = range(1, last + 1, width)
     sites = {name: [Events() for _ in starts] for name in logs}
+    sums = results.get("aggregation", {}).get("sums", ())
+    sent = {(name, share[1]) for each in sums for name, share in each["members"].items()}
     for name, log in logs.items():
+        summed = "timeline" in results["sites"][name] and in_sums(results["sites"][name])
         for entry in log:
+            kept = summed and (name, entry["round"]) not in sent
             events = sites[name][(entry["round"] - 1) // width]
             events.arrived += entry.get("arrived", 0)
-            events.released += entry["released"]
+            events.folded += entry["released"] and kept
+            events.released += entry["released"] and not kept
             events.deleted += entry.get("deleted", 0)
             events.offline += entry.get("offline", False)
     return Timeline(width, starts, sites)

@@ -47,6 +47,8 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         too_noisy=noise.too_noisy(library),
         statements=guarantee.statements(sites),
         overlaps=guarantee.overlaps(sites),
+        summed=guarantee.summed(results),
+        several_sites=guarantee.SEVERAL_SITES,
         settings=_settings(results),
     )
     write_atomically(folder / FILE, text.encode())
@@ -74,6 +76,7 @@ def _templates(coloured: list[str]) -> jinja2.Environment:
         counted=figures.counted,
         ranges=figures.ranges,
         at_most=guarantee.at_most,
+        against=guarantee.against,
         exact=figures.exact,
         colour=lambda label, place=0: f"n{place}" if label is None else f"c{coloured.index(label)}",
         grouped="{:,}".format,

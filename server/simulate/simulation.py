@@ -115,7 +115,6 @@ class _SimulatedHost:
         for index, (name, site) in enumerate(outcome["sites"].items()):
             site["scores"] = self.scorer.score(self.trainer.model, seen, self._stream.test_sites == index)
             if unsent := [round for round in site["releases"] if not self.library.holds(name, round)]:
-                self.warn(
-                    f"{name} was offline at the end, so {len(unsent)} of its releases are not in the model."
-                )
+                cause = "was offline at the end" if site["timeline"][-1]["offline"] else "missed a sum"
+                self.warn(f"{name} {cause}, so {len(unsent)} of its releases are not in the model.")
         return {**outcome, "scenario": self._scenario.model_dump(mode="json", exclude_none=True)}

@@ -6,6 +6,7 @@ from dpvger.base.console import show, show_table
 from server import report
 from server.core.results import Json
 from server.report.figures import counted, decimal, exact, percent, ranges
+from server.report.guarantee import Summed, against, summed
 
 MOST_SITES = 20
 NEAR_CHANCE = 0.56
@@ -33,6 +34,8 @@ def show_results(results: Json, out: Path) -> None:
     )
     if rest := sites[MOST_SITES:]:
         show(f"The report lists {counted(len(rest), 'more site')}, none with a larger epsilon.")
+    if sums := summed(results):
+        _show_sums(sums, results)
     final = results["final"]
     show(
         f"\nFinal accuracy {percent(final['accuracy'])}, calibration error {decimal(final['ece'])}, "
@@ -46,12 +49,30 @@ def show_results(results: Json, out: Path) -> None:
         )
     if results["private"]:
         show("The releases and the model are private; the scores and counts above are not.")
+        if sums and sums.sites:
+            show(f"In the secure sum that holds {against(sums.colluders)}. The report has its terms.")
         if any(site["public_data"] for _, site in sites):
             show("The records that data.public_share treats as published have no protection.")
     else:
         show("NOT PRIVATE: --reproducible seeded the noise, so no epsilon above holds.")
     show(f"The results, model and releases are in {out}")
     show(f"Open the report: {out / report.FILE}")
+
+
+def _show_sums(sums: Summed, results: Json) -> None:
+    show(
+        f"\nSecure sum: {counted(len(sums.sites), 'site')} of {len(results['sites']):,} sent "
+        f"{counted(sums.shares, 'masked share')}, in {counted(sums.sums, 'sum')} with the noise of "
+        f"{sums.noise:.1f} plain releases. A sum counts as one release above."
+    )
+    if sums.sums and sums.noise >= sums.shares:
+        show(
+            "Warning: every site added all of the noise itself. A sum saves noise only if it has at least "
+            f"{sums.colluders + 2} sites with the same budget."
+        )
+    for each in sums.unopened:
+        cause = f"waits for {', '.join(each['missing'])}" if each["missing"] else "is spoiled"
+        show(f"Warning: a sum of round {each['round']} {cause}, so the model lacks it.")
 
 
 def _site_row(name: str, site: Json) -> list[str]:
