@@ -35,8 +35,10 @@ def main(
     metric: options.MetricOption = None,
     backend: options.BackendOption = options.Where.RAY,
     changes: options.ChangesOption = None,
+    every: Annotated[str | None, _values("Sweep the rounds to a secure sum.")] = None,
+    colluders: Annotated[str | None, _values("Sweep the colluders that a secure sum withstands.")] = None,
 ) -> None:
-    """Plots what epsilon, slower releases or more sites buy, and warns of labels that would drown in noise.
+    """Plots what epsilon, slower releases, more sites or a secure sum buy, and warns of drowning labels.
 
     A sweep uses the records many times and prints exact scores. Run it on public or simulated data.
     """
@@ -46,13 +48,14 @@ def main(
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
     given = {"epsilon": epsilon, "release_every": release_every, "sites": sites, "joining": joining}
+    given |= {"every": every, "colluders": colluders}
     if expect and (out or any(text is not None for text in given.values())):
         raise InputError("--expect: runs and writes nothing, so it takes no sweep and no --out. Use --set.")
     if expect:
         return _check(settings, path, expect)
     sweeps = sweeps_from(given, settings)
 
-    from server.planner.sweeps import plan, publish
+    from server.planner.sweeps import plan, publish, show_assumptions
     from server.scenarios.noise_forecast import warn_of_noise
     from server.trials.output import filling, folder_for
     from server.trials.seeds import reseeded
@@ -64,6 +67,7 @@ def main(
     with filling(out), workers_on(backend) as workers:
         results = plan(runs, sweeps, options.headline(metric, len(settings.data.labels)), workers)
     publish(results, out)
+    show_assumptions(settings, sweeps)
 
 
 def _check(scenario: "Scenario", path: Path, expect: list[str]) -> None:
@@ -71,6 +75,7 @@ def _check(scenario: "Scenario", path: Path, expect: list[str]) -> None:
     from dpvger.data.source import find_source, study_of
     from dpvger.generators.gaussian import MAX_NOISE_RATIO
     from server.planner.flags import totals_from
+    from server.planner.sweeps import show_assumptions
     from server.scenarios.noise_forecast import noise_ratios, warning
 
     data = scenario.data
@@ -86,6 +91,7 @@ def _check(scenario: "Scenario", path: Path, expect: list[str]) -> None:
     )
     fine = f"None of these labels would drown: that takes noise above {MAX_NOISE_RATIO:g}."
     console.show("\n" + (warning(scenario, study, totals) or fine))
+    show_assumptions(scenario, {})
 
 
 if __name__ == "__main__":

@@ -27,9 +27,10 @@ def _values(key: str, text: str, scenario: Scenario) -> list[float]:
         raise InputError(f"{flag}: is not a list of numbers. Write it as in 1,2,4.")
     if key == "epsilon":
         return [validated(Budget, {"epsilon": each, "delta": 1e-6}, flag).epsilon for each in values]
-    most = len(scenario.rounds) if key == "release_every" else MAX_SITES
+    in_rounds = key in ("release_every", "every")
+    most = len(scenario.rounds) if in_rounds else MAX_SITES
     if not all(each.is_integer() and 1 <= each <= most for each in values):
-        limit = ", the number of rounds" if key == "release_every" else ""
+        limit = ", the number of rounds" if in_rounds else ""
         raise InputError(f"{flag}: is out of range. Use whole numbers from 1 to {most:,}{limit}.")
     return [int(each) for each in values]
 

@@ -7,6 +7,8 @@ from matplotlib.figure import Figure
 
 from dpvger.base.console import show, show_table
 from server.core.results import Json
+from server.report.guarantee import SEVERAL_SITES, assumptions
+from server.scenarios.gatherings import summing_sites
 from server.scenarios.noise_forecast import too_noisy, totals_of
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
@@ -69,6 +71,19 @@ def publish(results: Json, out: Path) -> None:
         rows += [({"sweep": key, "value": f"{point['value']:g}"}, point) for point in points]
     show(f"\n{caption(results)}. Gains are row on row.")
     save(out / "plan", results, rows, _plot(results))
+
+
+def show_assumptions(scenario: Scenario, sweeps: dict[str, list[float]]) -> None:
+    """For the most sites and the fewest colluders that a secure sum was tried with."""
+    tried = [
+        SWEEPS[key].vary(scenario, value, max(values)) for key, values in sweeps.items() for value in values
+    ]
+    if summed := [(each, each.aggregation.colluders) for each in tried or [scenario] if each.aggregation]:
+        widest, colluders = max(summed, key=lambda pair: (len(summing_sites(pair[0])), -pair[1]))
+        if budgets := [widest.policy(site).privacy.model_dump() for site in summing_sites(widest)]:
+            show(f"\nWith a secure sum and colluders: {colluders}, a site's budget holds on these terms.")
+            for text in (*assumptions(colluders, budgets), SEVERAL_SITES):
+                show(f"  - {text}")
 
 
 def _gain(metric: str, before: Json | None, point: Json) -> str:

@@ -23,7 +23,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Batch:
-    """`labels` are those declared, and `rows` index the arrivals."""
+    """`labels` are those declared, and `rows` index the arrivals. `variance` is its noise over one site's."""
 
     site: str
     budget: Budget
@@ -31,6 +31,7 @@ class Batch:
     round: int
     labels: tuple[str, ...]
     rows: Array
+    variance: float = 1
 
 
 def windows(scenario: Scenario, site: SiteSettings) -> Iterator[Window]:

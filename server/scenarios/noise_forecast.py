@@ -1,20 +1,26 @@
 """Which labels would drown in noise, from expected sizes and settings alone. Nothing is fitted."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from dpvger.base.console import say
+from dpvger.base.files import Array
 from dpvger.generators.gaussian import MAX_NOISE_RATIO, noise_ratio
+from dpvger.generators.gaussian.summing import unhinted_noise
+from dpvger.privacy.budget import Budget
+from dpvger.privacy.masks import noise_part
 from dpvger.studies.study import Study
 from server.report.figures import counted
 from server.scenarios.arrivals import declared
-from server.scenarios.batches import first_rows, windows
+from server.scenarios.batches import Window, first_rows, windows
+from server.scenarios.gatherings import gatherings, summing_sites
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
-from server.scenarios.variants import with_epsilon, with_release_every
+from server.scenarios.variants import with_epsilon, with_release_every, with_sum
 
 EPSILONS = (0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)  # A remedy never asks for more than the last.
 MOST_NAMED = 8
@@ -25,19 +31,42 @@ def noise_ratios(scenario: Scenario, study: Study, totals: Mapping[str, float]) 
 
     The server weights releases by their precision, so precisions add. Labels that never arrive are left out.
     """
-    arrived = declared(scenario).cumsum(0)  # By round and label: the rounds so far that declare the label.
-    precision = np.zeros(len(study.labels))  # For a total of one record.
-    shares = np.array(scenario.shares) / (sum(scenario.shares) or 1)
-    for site, share in zip(scenario.sites, shares, strict=True):
-        per_record = noise_ratio(study, scenario.policy(site).privacy, 1)
-        for window in windows(scenario, site):
-            part = (arrived[window.last] - arrived[window.first - 1]) / arrived[-1].clip(min=1)
-            precision += (share * part / per_record) ** 2
+    precision = sum(_precisions(scenario, study), np.zeros(len(study.labels)))
     return {
         label: 1 / (totals[label] * math.sqrt(own)) if totals[label] * own else math.inf
-        for label, own, rounds in zip(study.labels, precision.tolist(), arrived[-1], strict=True)
-        if rounds and label in totals
+        for label, own, arrives in zip(
+            study.labels, precision.tolist(), declared(scenario).any(0), strict=True
+        )
+        if arrives and label in totals
     }
+
+
+def _precisions(scenario: Scenario, study: Study) -> Iterator[Array]:
+    """Of each plain release and each sum, by label, for a total of one record."""
+    arrived = declared(scenario).cumsum(0)  # By round and label: the rounds so far that declare the label.
+    budgets = {site.name: scenario.policy(site).privacy for site in scenario.sites}
+    noise = {budget: noise_ratio(study, budget, 1) for budget in set(budgets.values())}
+    first_noise = {budget: unhinted_noise(study, budget) for budget in noise}
+    shares = dict(zip(budgets, np.array(scenario.shares) / (sum(scenario.shares) or 1), strict=True))
+
+    def part(site: str, window: Window) -> Array:
+        rounds = arrived[window.last] - arrived[window.first - 1]
+        return np.asarray(shares[site] * rounds / arrived[-1].clip(min=1))
+
+    summing = {site.name for site in summing_sites(scenario)}
+    for site in scenario.sites:
+        for window in () if site.name in summing else windows(scenario, site):
+            yield (part(site.name, window) / noise[budgets[site.name]]) ** 2
+    hinted = np.zeros(len(study.labels), bool)
+    for gathering in gatherings(scenario):
+        sums: defaultdict[Budget, list[Array]] = defaultdict(list)
+        for name, window in gathering.shares.items():
+            sums[budgets[name]].append(part(name, window))
+        for budget, parts in sums.items():
+            variance = len(parts) * noise_part(len(parts), gathering.colluders)
+            own = np.where(hinted, noise[budget], first_noise[budget])
+            yield (sum(parts) / own) ** 2 / variance
+        hinted |= arrived[gathering.round] > 0
 
 
 def too_noisy(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> dict[str, float]:
@@ -72,15 +101,23 @@ def warning(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> st
 def _remedies(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> list[str]:
     remedies, last = [], len(scenario.rounds)
     paces = sorted({*range(2, min(last, 12)), *(math.ceil(last / parts) for parts in (1, 2, 4, 8))})
-    if pace := next(
-        (n for n in paces if not too_noisy(with_release_every(scenario, n), study, totals)), None
-    ):
+
+    def least(values: Iterable[float], vary: Callable[[Scenario, Any], Scenario]) -> float | None:
+        return next((each for each in values if not too_noisy(vary(scenario, each), study, totals)), None)
+
+    if every := least(sorted({1, *paces}), lambda it, rounds: with_sum(it, every=rounds)):
+        remedies.append(
+            f"set aggregation.every to {every}, which keeps no record longer but updates the model less often"
+            if scenario.aggregation
+            else f"set aggregation: {{kind: secure, colluders: 1, every: {every}}}, a secure sum that trusts "
+            "all other sites but one"
+        )
+    plain = len(scenario.sites) - len(summing_sites(scenario))
+    if plain and (pace := least(paces, with_release_every)):
         remedies.append(f"set release_every and retention to {pace} at every site, to keep records longer")
-    if epsilon := next(
-        (e for e in EPSILONS if not too_noisy(with_epsilon(scenario, e), study, totals)), None
-    ):
+    if epsilon := least(EPSILONS, with_epsilon):
         remedies.append(f"set privacy.epsilon to {epsilon:g} at every site, which weakens privacy")
-    if len(scenario.sites) > 1:
+    if plain > 1:
         remedies.append("join small sites that may share records, as every release adds its own noise")
     if len(scenario.rounds) > 1 and declared(scenario)[1:].all():
         remedies.append("declare a label only in the rounds in which it is known to arrive")

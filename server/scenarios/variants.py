@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from dpvger.studies.aggregation import Aggregation
 from server.scenarios.arrivals import deal
 from server.scenarios.scenario import Scenario, SiteSettings
 from server.scenarios.sources import Stream
@@ -26,6 +27,16 @@ def with_release_every(scenario: Scenario, rounds: int) -> Scenario:
         for site in scenario.sites
     )
     return scenario.model_copy(update={"sites": tuple(sites)})
+
+
+def with_sum(scenario: Scenario, **changes: int) -> Scenario:
+    """With these keys of `aggregation` changed. A scenario without one gets a sum against one colluder."""
+    aggregation = scenario.aggregation or Aggregation(kind="secure", colluders=1)
+    return scenario.model_copy(update={"aggregation": aggregation.model_copy(update=changes)})
+
+
+def without_sum(scenario: Scenario) -> Scenario:
+    return scenario.model_copy(update={"aggregation": None})
 
 
 def with_sites(scenario: Scenario, count: int, out_of: int) -> Scenario:
@@ -53,6 +64,10 @@ SWEEPS = {
     "epsilon": Sweep("Epsilon", lambda scenario, value, _: with_epsilon(scenario, value)),
     "release_every": Sweep(
         "Rounds between releases", lambda scenario, value, _: with_release_every(scenario, int(value))
+    ),
+    "every": Sweep("Rounds to a secure sum", lambda scenario, value, _: with_sum(scenario, every=int(value))),
+    "colluders": Sweep(
+        "Sites that may collude", lambda scenario, value, _: with_sum(scenario, colluders=int(value))
     ),
     "sites": Sweep(
         "Sites that split the same records",

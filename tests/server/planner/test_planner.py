@@ -109,6 +109,15 @@ def test_the_command_shows_what_epsilon_buys(tmp_path, capsys):
     assert "Gain in Accuracy" in capsys.readouterr().out
 
 
+def test_a_sweep_of_the_secure_sum_states_its_terms(tmp_path, capsys):
+    path = toy.scenario(tmp_path, rounds=1, sites=6, privacy={"epsilon": 0.25, "delta": 1e-6})
+    flags = ["--colluders", "1,5", "--seeds", 1, "--backend", "local", "--out", tmp_path / "out"]
+    assert run_here("server.planner", path, *flags) == 0
+    few, many = json.loads((tmp_path / "out" / "plan.json").read_text())["sweeps"]["colluders"]
+    assert (len(few["drowning"]), len(many["drowning"])) == (0, 4)
+    assert "No more than 1 site may side with the server" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(not loopback_only(), reason="needs `unshare` and `ip` for a network namespace")
 def test_a_sweep_on_ray(tmp_path):
     path = toy.scenario(tmp_path, rounds=1, sites=1)
