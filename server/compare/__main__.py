@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dpvger.base import console
+from server.compare.methods import Method, methods_from, sites_from
 from server.trials import options
 
 
@@ -17,12 +18,22 @@ def main(
     seeds: options.SeedsOption = 3,
     metric: options.MetricOption = None,
     alone: Annotated[
-        int, typer.Option(min=0, help="At most so many sites train alone, from the largest to the smallest.")
-    ] = 5,
+        int | None,
+        typer.Option(
+            min=0, help="So many sites train alone, large to small.  [default: 5, or 0 with --site]"
+        ),
+    ] = None,
     backend: options.BackendOption = options.Where.RAY,
     changes: options.ChangesOption = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Say whether joining pays for this site, on its own test records."),
+    ] = None,
+    methods: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help=f"Run only these: {', '.join(Method)}, or all.")
+    ] = None,
 ) -> None:
-    """Compares dpvger with tuned DP-FedAvg, a discriminant, each site alone, and all data pooled.
+    """Compares dpvger with and without a secure sum, tuned DP-FedAvg, sites alone, and all data pooled.
 
     It uses the records many times and prints exact scores. Run it on public or simulated data.
     """
@@ -30,6 +41,8 @@ def main(
 
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
+    asked, chosen = sites_from(site or (), settings), methods_from(methods, bool(site))
+    alone = (0 if site else 5) if alone is None else alone
 
     from server.compare.comparison import compare
     from server.compare.display import publish
@@ -42,7 +55,8 @@ def main(
     warn_of_noise(*runs[0])
     out = folder_for(out, f"{settings.name}-comparison")
     with filling(out), workers_on(backend) as workers:
-        results = compare(runs, options.headline(metric, len(settings.data.labels)), alone, workers)
+        judged_by = options.headline(metric, len(settings.data.labels))
+        results = compare(runs, judged_by, alone, workers, chosen, asked)
     publish(results, out)
 
 

@@ -7,8 +7,9 @@ takes part all the same, and noise comes from a seeded generator.
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Literal, Self
 
@@ -25,8 +26,11 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.learning.model import Prediction
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget
+from dpvger.privacy.masks import noise_part
 from dpvger.studies.study import Study
 from server.scenarios.batches import Batch
+from server.scenarios.gatherings import summing_sites
+from server.scenarios.scenario import Scenario
 from server.service.link.in_process import federated_average
 
 State = dict[str, Tensor]
@@ -64,6 +68,26 @@ class EncodedBatch:
     vectors: Tensor
     targets: Tensor
     declared: Tensor
+    variance: float = 1
+
+
+def summed(batches: Sequence[Batch], scenario: Scenario) -> list[Batch]:
+    """The batches as DP-FedAvg sees them if every step's gradients go through the scenario's secure sum.
+
+    That is DP-SGD on the members' records together, with the noise of all their parts.
+    """
+    assert scenario.aggregation is not None
+    joined, groups = {site.name for site in summing_sites(scenario)}, defaultdict(list)
+    for batch in batches:
+        groups[batch.round, batch.budget, batch.labels, batch.site in joined or batch.site].append(batch)
+    return [
+        replace(
+            group[0],
+            rows=np.concatenate([batch.rows for batch in group]),
+            variance=len(group) * noise_part(len(group), scenario.aggregation.colluders),
+        )
+        for group in groups.values()
+    ]
 
 
 def lessons_of(
@@ -76,6 +100,7 @@ def lessons_of(
             vectors[batch.rows],
             targets[batch.rows],
             torch.tensor([label in batch.labels for label in study.labels]),
+            batch.variance,
         )
         for batch in batches
         if len(batch.rows)
@@ -161,7 +186,7 @@ class FedAvg:
         knobs, size = self._knobs, len(lesson.targets)
         optimiser = (DPOptimizerFastGradientClipping if self._ghost else DPOptimizer)(
             torch.optim.SGD(self._network.parameters(), rate / (size * knobs.sample_rate), knobs.momentum),
-            noise_multiplier=noise_multiplier(lesson.budget, knobs),
+            noise_multiplier=noise_multiplier(lesson.budget, knobs) * math.sqrt(lesson.variance),
             max_grad_norm=self._clip,
             expected_batch_size=None,
             loss_reduction="sum",

@@ -1,7 +1,8 @@
 """Every method on one seed's stream, scored on the same test records."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,22 +11,32 @@ from torch import Tensor
 
 from dpvger.base import stopping
 from dpvger.base.devices import CPU
+from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
 from dpvger.learning.metrics import scores
 from dpvger.learning.model import Prediction
+from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
 from dpvger.paper.rehearsal import Rehearsal, balanced, resampler
 from dpvger.studies.records import Records
 from server.compare.discriminant import discriminant
-from server.compare.fedavg import FedAvg, Knobs, lessons_of
+from server.compare.fedavg import FedAvg, Knobs, lessons_of, summed
+from server.compare.joining import resampled
+from server.compare.methods import USUAL, Method
 from server.core.results import Json
+from server.scenarios.arrivals import Arrivals
 from server.scenarios.batches import batches_of
+from server.scenarios.gatherings import summing_sites
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
+from server.scenarios.variants import with_sum, without_sum
 from server.trials.product import replay_of, seen_labels
 
 PRODUCT = "dpvger"
+WITH_SUM = "dpvger, secure sum"
+WITHOUT_SUM = "dpvger, plain releases"
 DISCRIMINANT = "Discriminant, same releases"
+FEDAVG_SUM = "DP-FedAvg, secure sum"
 POOLED = "All data pooled"
 TREES = "All data pooled, boosted trees"
 LEAST_EPOCHS = 4
@@ -35,43 +46,144 @@ def alone(site: str) -> str:
     return f"Site alone: {site}"
 
 
+def within_retention(site: str) -> str:
+    return f"Site alone, within retention: {site}"
+
+
+def own_releases(site: str) -> str:
+    return f"Site alone, own releases: {site}"
+
+
+def sum_would_help(scenario: Scenario) -> bool:
+    """Two sites each add all of the noise, since either may side with the server."""
+    return bool(scenario.aggregation) or len(summing_sites(with_sum(scenario))) > 2
+
+
 def run_seed(
-    scenario: Scenario, stream: Stream, tuned: dict[str, Knobs], sites: Sequence[int]
+    scenario: Scenario,
+    stream: Stream,
+    tuned: dict[str, Knobs],
+    sites: Sequence[int],
+    methods: Collection[Method] = USUAL,
+    asked: Sequence[int] = (),
+    metric: str = "accuracy",
 ) -> dict[str, Json]:
-    """Scores by method. `tuned` names each form of DP-FedAvg, and `sites` are those to train alone."""
-    study, records, encoder = stream.study, stream.arrivals.records, encoder_of(stream.study)
-    test = stream.test.take(
-        np.isin(stream.test.labels, [study.labels.index(x) for x in seen_labels(scenario)])
-    )
-    questions, vectors = encoder.encode(test.values, CPU), encoder.encode(records.values, CPU)
-    replay = replay_of(scenario, stream)
-    all_gaussian = all(scenario.policy(site).generator.gives_moments for site in scenario.sites)
+    """Scores by method. `tuned` names each form of DP-FedAvg, and `sites` are those to train alone.
+
+    Under `sites`, a method has its `metric` on the test records of each site that is `asked` about.
+    """
+    seen = scored_rows(scenario, stream)
+    test, homes = stream.test.take(seen), stream.test_sites[seen]
+    questions = encoder_of(stream.study).encode(test.values, CPU)
     answers = {
-        PRODUCT: train_model(replay, scenario.classifier, scenario.seed, CPU).predict_vectors(questions),
-        DISCRIMINANT: discriminant(replay, questions, all_gaussian),
+        **_from_releases(scenario, stream, methods, questions),
+        **_from_records(scenario, stream, tuned, sites, methods, questions),
     }
-    lessons = lessons_of(batches_of(scenario, stream.arrivals), vectors, torch.tensor(records.labels), study)
+    if Method.TREES in methods and stream.study.data.columns:
+        arrivals = stream.arrivals
+        records = arrivals.records.take((arrivals.rounds > 0) & (arrivals.sites >= 0))
+        answers[TREES] = _boosted_trees(stream.study.labels, records, test)
+    return {
+        name: {
+            **scores(each, test.labels),
+            "sites": {
+                n: resampled(metric, each.probabilities[homes == n], test.labels[homes == n]) for n in asked
+            },
+        }
+        for name, each in answers.items()
+    }
+
+
+def scored_rows(scenario: Scenario, stream: Stream) -> Array:
+    """A mask over the test records."""
+    return np.isin(stream.test.labels, [stream.study.labels.index(each) for each in seen_labels(scenario)])
+
+
+def _from_releases(
+    scenario: Scenario, stream: Stream, methods: Collection[Method], questions: Tensor
+) -> dict[str, Prediction]:
+    replay = replay_of(scenario, stream)
+    answers = {PRODUCT: _replayed(scenario, replay, questions)}
+    if Method.SUM in methods and sum_would_help(scenario):
+        name, other = (
+            (WITHOUT_SUM, without_sum(scenario)) if scenario.aggregation else (WITH_SUM, with_sum(scenario))
+        )
+        answers[name] = _replayed(other, replay_of(other, stream), questions)
+    if Method.DISCRIMINANT in methods:
+        all_gaussian = all(scenario.policy(site).generator.gives_moments for site in scenario.sites)
+        answers[DISCRIMINANT] = discriminant(replay, questions, all_gaussian)
+    return answers
+
+
+def _replayed(scenario: Scenario, replay: Replay, questions: Tensor) -> Prediction:
+    return train_model(replay, scenario.classifier, scenario.seed, CPU).predict_vectors(questions)
+
+
+def _from_records(
+    scenario: Scenario,
+    stream: Stream,
+    tuned: dict[str, Knobs],
+    sites: Sequence[int],
+    methods: Collection[Method],
+    questions: Tensor,
+) -> dict[str, Prediction]:
+    study, arrivals, answers = stream.study, stream.arrivals, {}
+    vectors, targets = encoder_of(study).encode(arrivals.records.values, CPU), arrivals.records.labels
     for name, knobs in tuned.items():
+        batches = batches_of(scenario, arrivals)
+        batches = summed(batches, with_sum(scenario)) if name == FEDAVG_SUM else batches
+        lessons = lessons_of(batches, vectors, torch.tensor(targets), study)
         answers[name] = FedAvg(study, knobs, scenario.seed).fit(lessons).predict_vectors(questions)
-    arrived, homes = stream.arrivals.rounds > 0, stream.arrivals.sites
-    kept = {alone(scenario.sites[site].name): homes == site for site in sites} | {POOLED: homes >= 0}
-    for name, rows in kept.items():
+
+    def trained_on(rows: Array) -> Prediction:
         stopping.check()
         own = {
             label: vectors[chosen]
             for index, label in enumerate(study.labels)
-            if len(chosen := np.flatnonzero(rows & arrived & (records.labels == index)))
+            if len(chosen := np.flatnonzero(rows & (arrivals.rounds > 0) & (targets == index)))
         }
-        answers[name] = _without_privacy(scenario, stream, own, questions)
-    if study.data.columns:
-        answers[TREES] = _boosted_trees(study.labels, records.take(arrived & (homes >= 0)), test)
-    return {name: scores(prediction, test.labels) for name, prediction in answers.items()}
+        return _without_privacy(scenario, stream, own, questions)
+
+    for index in sites:
+        site = scenario.sites[index]
+        if Method.ALONE in methods:
+            answers[alone(site.name)] = trained_on(arrivals.sites == index)
+        if Method.RETENTION in methods:
+            answers[within_retention(site.name)] = trained_on(last_held(arrivals, index, site.retention))
+        if Method.OWN_RELEASES in methods:
+            answers[own_releases(site.name)] = _replayed(
+                scenario, _own_replay(scenario, stream, index), questions
+            )
+    if Method.POOLED in methods:
+        answers[POOLED] = trained_on(arrivals.sites >= 0)
+    return answers
+
+
+def last_held(arrivals: Arrivals, site: int, retention: int) -> Array:
+    """A mask of what the site held when it last had new records, and two labels to train on.
+
+    A site with nothing worth training on would keep the model that it has.
+    """
+    own = held = (arrivals.sites == site) & (arrivals.rounds > 0)
+    for round in np.unique(arrivals.rounds[own])[::-1]:
+        held = own & (round - retention < arrivals.rounds) & (arrivals.rounds <= round)
+        if len(np.unique(arrivals.records.labels[held])) > 1:
+            break
+    return np.asarray(held)
+
+
+def _own_replay(scenario: Scenario, stream: Stream, index: int) -> Replay:
+    """The site runs dpvger by itself, so it is never offline."""
+    site = scenario.sites[index].model_copy(update={"offline": ()})
+    own = stream.arrivals.take(stream.arrivals.sites == index)
+    stream = replace(stream, arrivals=replace(own, sites=np.zeros_like(own.sites)))
+    return replay_of(without_sum(scenario).model_copy(update={"sites": (site,)}), stream)
 
 
 def _without_privacy(
     scenario: Scenario, stream: Stream, own: dict[str, Tensor], questions: Tensor
 ) -> Prediction:
-    """This product's network on real vectors, all kept for ever. With none, every label is equally likely."""
+    """This product's network on real vectors. With none, every label is equally likely."""
     labels, settings = stream.study.labels, scenario.classifier
     if not own:
         return Prediction(labels, np.full((len(questions), len(labels)), 1 / len(labels)))

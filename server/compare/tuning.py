@@ -15,12 +15,13 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.learning.metrics import scores
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
-from server.compare.fedavg import EncodedBatch, FedAvg, Knobs, lessons_of
+from server.compare.fedavg import EncodedBatch, FedAvg, Knobs, lessons_of, summed
 from server.core.results import Json
 from server.scenarios.arrivals import Lots
 from server.scenarios.batches import batches_of
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
+from server.scenarios.variants import with_sum
 
 VALIDATION_SHARE = 0.2
 FEW_RECORDS = 20_000
@@ -60,8 +61,9 @@ def validation_rows(scenario: Scenario, records: Records) -> Array:
     return Lots(records, scenario.seed).draw("validation") < VALIDATION_SHARE
 
 
-def split_of(scenario: Scenario, stream: Stream) -> ValidationSplit:
+def split_of(scenario: Scenario, stream: Stream, in_sums: bool = False) -> ValidationSplit:
     records, batches = stream.arrivals.records, batches_of(scenario, stream.arrivals)
+    batches = summed(batches, with_sum(scenario)) if in_sums else batches
     held_out = validation_rows(scenario, records)
     rows = np.concatenate([batch.rows[held_out[batch.rows]] for batch in batches])
     rest = [replace(batch, rows=batch.rows[~held_out[batch.rows]]) for batch in batches]

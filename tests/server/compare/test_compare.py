@@ -199,7 +199,7 @@ def test_the_command_writes_a_table_a_plot_and_json(tmp_path, monkeypatch, capsy
         PLAIN,
         MASKED,
     ]
-    assert len(methods) == 6
+    assert len(methods) == 7
     assert min(methods[name]["accuracy"]["mean"] for name in (PRODUCT, DISCRIMINANT, MASKED, POOLED)) > 0.9
     for record in results["tuning"].values():
         chosen = next(each for each in record["tried"] if record["chosen"].items() <= each.items())
