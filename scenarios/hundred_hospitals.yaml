@@ -1,0 +1,111 @@
+# A hundred unequal hospitals over twelve months, with all ten digits of MNIST in every month. The smallest
+# see about 15 records a month. A secure sum lets them pay for noise once a month, and not a hundred times.
+# Fourteen are offline at times, and h098 is still offline at the end. The run takes minutes and 4 GB of disk.
+# For the same study with plain releases, add: --set aggregation=null
+name: hundred_hospitals
+data: {source: mnist}
+encoder: gradients
+privacy: {epsilon: 1.0, delta: 1.0e-6}
+aggregation: {kind: secure, colluders: 1, every: 1}
+rounds: 12
+sites:
+  - {name: h001, share: 0.05}
+  - {name: h002, share: 0.05}
+  - {name: h003, share: 0.05}
+  - {name: h004, share: 0.05}
+  - {name: h005, share: 0.05}
+  - {name: h006, share: 0.02}
+  - {name: h007, share: 0.02}
+  - {name: h008, share: 0.02}
+  - {name: h009, share: 0.02, offline: [6]}
+  - {name: h010, share: 0.02}
+  - {name: h011, share: 0.02}
+  - {name: h012, share: 0.02}
+  - {name: h013, share: 0.02, offline: [8]}
+  - {name: h014, share: 0.02}
+  - {name: h015, share: 0.02}
+  - {name: h016, share: 0.02, offline: [11]}
+  - {name: h017, share: 0.02}
+  - {name: h018, share: 0.02, offline: [7]}
+  - {name: h019, share: 0.02}
+  - {name: h020, share: 0.02}
+  - {name: h021, share: 0.01}
+  - {name: h022, share: 0.01}
+  - {name: h023, share: 0.01}
+  - {name: h024, share: 0.01}
+  - {name: h025, share: 0.01}
+  - {name: h026, share: 0.01}
+  - {name: h027, share: 0.01, offline: [11]}
+  - {name: h028, share: 0.01}
+  - {name: h029, share: 0.01}
+  - {name: h030, share: 0.01}
+  - {name: h031, share: 0.01}
+  - {name: h032, share: 0.01}
+  - {name: h033, share: 0.01, offline: [1]}
+  - {name: h034, share: 0.01}
+  - {name: h035, share: 0.01}
+  - {name: h036, share: 0.01}
+  - {name: h037, share: 0.01}
+  - {name: h038, share: 0.01}
+  - {name: h039, share: 0.01}
+  - {name: h040, share: 0.01}
+  - {name: h041, share: 0.01}
+  - {name: h042, share: 0.01}
+  - {name: h043, share: 0.01}
+  - {name: h044, share: 0.01}
+  - {name: h045, share: 0.01}
+  - {name: h046, share: 0.01}
+  - {name: h047, share: 0.01}
+  - {name: h048, share: 0.01}
+  - {name: h049, share: 0.01, offline: [4, 6, 9]}
+  - {name: h050, share: 0.01}
+  - {name: h051, share: 0.003}
+  - {name: h052, share: 0.003}
+  - {name: h053, share: 0.003}
+  - {name: h054, share: 0.003}
+  - {name: h055, share: 0.003}
+  - {name: h056, share: 0.003}
+  - {name: h057, share: 0.003}
+  - {name: h058, share: 0.003, offline: [7]}
+  - {name: h059, share: 0.003}
+  - {name: h060, share: 0.003}
+  - {name: h061, share: 0.003, offline: [9]}
+  - {name: h062, share: 0.003}
+  - {name: h063, share: 0.003, offline: [1, 7]}
+  - {name: h064, share: 0.003, offline: [7]}
+  - {name: h065, share: 0.003}
+  - {name: h066, share: 0.003}
+  - {name: h067, share: 0.003}
+  - {name: h068, share: 0.003}
+  - {name: h069, share: 0.003}
+  - {name: h070, share: 0.003}
+  - {name: h071, share: 0.003}
+  - {name: h072, share: 0.003}
+  - {name: h073, share: 0.003, offline: [1, 8, 10]}
+  - {name: h074, share: 0.003}
+  - {name: h075, share: 0.003}
+  - {name: h076, share: 0.003}
+  - {name: h077, share: 0.003}
+  - {name: h078, share: 0.003}
+  - {name: h079, share: 0.003}
+  - {name: h080, share: 0.003}
+  - {name: h081, share: 0.003}
+  - {name: h082, share: 0.003}
+  - {name: h083, share: 0.003}
+  - {name: h084, share: 0.003, offline: [8]}
+  - {name: h085, share: 0.003}
+  - {name: h086, share: 0.003}
+  - {name: h087, share: 0.003}
+  - {name: h088, share: 0.003}
+  - {name: h089, share: 0.003}
+  - {name: h090, share: 0.003}
+  - {name: h091, share: 0.003}
+  - {name: h092, share: 0.003}
+  - {name: h093, share: 0.003}
+  - {name: h094, share: 0.003}
+  - {name: h095, share: 0.003}
+  - {name: h096, share: 0.003}
+  - {name: h097, share: 0.003}
+  - {name: h098, share: 0.003, offline: [11, 12]}
+  - {name: h099, share: 0.003}
+  - {name: h100, share: 0.003}
