@@ -19,8 +19,9 @@ def resampled(metric: str, probabilities: Array, truth: Array) -> Array:
     """The score, then that of each bootstrap resample; NaN where there is none. All methods share them."""
     counts = np.bincount(truth)
     enough = (counts >= FEWEST).sum() >= 2 or (metric == "accuracy" and len(truth) >= 2 * FEWEST)
-    draws = np.random.default_rng(0).integers(len(truth), size=(RESAMPLES, len(truth))) if enough else []
-    rows = [np.arange(len(truth)), *draws]
+    rows: list[Array] = [np.arange(len(truth))]
+    if enough:
+        rows += list(np.random.default_rng(0).integers(len(truth), size=(RESAMPLES, len(truth))))
     return np.array([_score(metric, probabilities[each], truth[each]) for each in rows])
 
 

@@ -35,7 +35,7 @@ def noise_ratios(scenario: Scenario, study: Study, totals: Mapping[str, float]) 
     return {
         label: 1 / (totals[label] * math.sqrt(own)) if totals[label] * own else math.inf
         for label, own, arrives in zip(
-            study.labels, precision.tolist(), declared(scenario).any(0), strict=True
+            study.labels, precision.tolist(), declared(scenario).sum(0), strict=True
         )
         if arrives and label in totals
     }
