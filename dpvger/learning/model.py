@@ -27,7 +27,9 @@ from dpvger.learning.regression import Regression
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
-NETWORK_FORMAT = 1  # The next format adds regressions, so a network is still saved in this one.
+NETWORK_FORMAT = (
+    1  # The next format adds regressions and `log_odds`. A model with neither is saved in this one.
+)
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,15 @@ class _Header(Settings):
     pairs: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] | None = Field(
         default=None, max_length=1000, exclude_if=lambda given: given is None
     )
+    log_odds: tuple[float, float] | None = Field(default=None, exclude_if=lambda given: given is None)
 
 
 @dataclass(frozen=True)
 class Model:
     """`counts` holds the noisy count of each label that has arrived, in the order of the network's outputs.
 
-    `releases` maps (site, round) to the SHA-256 of each release that the model was trained on.
+    `releases` maps (site, round) to the SHA-256 of each release that the model was trained on. With
+    private scores, `log_odds` is the mean and deviation that sites should expect of the model's.
     """
 
     study: Study
@@ -74,6 +78,7 @@ class Model:
     counts: dict[str, int]
     private: bool
     releases: dict[tuple[str, int], str] = field(repr=False)
+    log_odds: tuple[float, float] | None = field(default=None, repr=False)
 
     def predict(self, records: Any) -> Prediction:
         """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
@@ -110,9 +115,10 @@ class Model:
             private=self.private,
             releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
             pairs=self.network.pairs if isinstance(self.network, Regression) else None,
+            log_odds=self.log_odds,
         )
         arrays = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
-        version = NETWORK_FORMAT if header.pairs is None else MODEL_FORMAT
+        version = NETWORK_FORMAT if header.pairs is None and not self.log_odds else MODEL_FORMAT
         return files.pack("model", version, self.study.digest, header.model_dump(mode="json"), arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -147,4 +153,4 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
         raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
     network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
     releases = {(site, number): sha256 for site, number, sha256 in header.releases}
-    return Model(study, network.to(device), dict(header.counts), header.private, releases)
+    return Model(study, network.to(device), dict(header.counts), header.private, releases, header.log_odds)

@@ -1,7 +1,8 @@
 """Samples from every generator of a library."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -10,11 +11,16 @@ from dpvger.errors import InputError
 from dpvger.generators.gaussian import Gaussian, GaussianPool
 from dpvger.generators.gaussian.cohort.pooling import CohortPool
 from dpvger.generators.kinds import Pool, kind_of
-from dpvger.release import Release
+from dpvger.release import Generator, Release
 from dpvger.studies.study import Study, disagreement
 
 Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
 """So many vectors of each label, and their positions in `Replay.labels`."""
+
+
+@runtime_checkable
+class WeightedPool(Protocol):
+    def add_weighted(self, label: str, generator: Generator, say: float) -> None: ...
 
 
 class Replay:
@@ -25,7 +31,7 @@ class Replay:
         self.private = True
         self.releases: dict[tuple[str, int], str] = {}
         self._pools: dict[str, Pool] = {}
-        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._counts: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def check(self, release: Release, source: str) -> None:
         """Raises InputError for a release of another study, or one whose generators are malformed."""
@@ -46,14 +52,21 @@ class Replay:
         except ValueError as error:
             raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
 
-    def add(self, release: Release) -> None:
-        """Takes a release that passed `check`."""
+    def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
+        """Takes a release that passed `check`. Each label's `weights` scale its count and its say in a pool.
+
+        The pools of plug-ins take no weight, so there it scales only the kind's share of the samples.
+        """
         header = release.header
         if header.generator not in self._pools:
             self._pools[header.generator] = kind_of(header.generator).pool(self.study)
+        pool = self._pools[header.generator]
         for label, generator in release.generators.items():
-            self._pools[header.generator].add(label, generator)
-            self._counts[label][header.generator] += generator.count
+            if weights and isinstance(pool, WeightedPool):
+                pool.add_weighted(label, generator, weights[label])
+            else:
+                pool.add(label, generator)
+            self._counts[label][header.generator] += generator.count * (weights[label] if weights else 1)
         self.releases[header.site, header.round] = release.sha256
         self.private &= header.private
 
@@ -65,7 +78,7 @@ class Replay:
     @property
     def counts(self) -> dict[str, int]:
         """Each label's total noisy count, at least 1."""
-        return {label: max(self._counts[label].total(), 1) for label in self.labels}
+        return {label: max(round(sum(self._counts[label].values())), 1) for label in self.labels}
 
     def gaussians(self) -> dict[str, Gaussian]:
         """The pooled and denoised Gaussian of each label that has a release of that kind."""
@@ -82,7 +95,10 @@ class Replay:
     def sampler(self, device: torch.device) -> Draw:
         """Kinds of generator share a label's samples by noisy count."""
         samplers = {kind: pool.samplers(device) for kind, pool in self._pools.items()}
-        counts = {label: dict(sorted(self._counts[label].items())) for label in self.labels}
+        counts = {
+            label: {kind: round(count) for kind, count in sorted(self._counts[label].items())}
+            for label in self.labels
+        }
 
         def draw(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
             vectors = [

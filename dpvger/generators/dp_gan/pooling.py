@@ -30,14 +30,21 @@ def check(generator: Generator, study: Study) -> None:
 class GanPool:
     def __init__(self, study: Study) -> None:
         self._generators: defaultdict[str, list[Generator]] = defaultdict(list)
+        self._says: defaultdict[str, list[float]] = defaultdict(list)
 
     def add(self, label: str, generator: Generator) -> None:
+        self.add_weighted(label, generator, 1.0)
+
+    def add_weighted(self, label: str, generator: Generator, say: float) -> None:
         self._generators[label].append(generator)
+        self._says[label].append(say)
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
         return {
             label: partial(
-                _draw, [GeneratorNetwork.of(each, device) for each in own], _weights(own).to(device)
+                _draw,
+                [GeneratorNetwork.of(each, device) for each in own],
+                (_weights(own) * torch.tensor(self._says[label])).to(device),
             )
             for label, own in self._generators.items()
         }

@@ -29,8 +29,10 @@ class _Totals:
     sum: Tensor | float = 0
     moment: Tensor | float = 0
 
-    def add(self, weight: float, count: int, total: Tensor, count_sigma: float, sigma: float) -> None:
-        self.records += count
+    def add(
+        self, weight: float, say: float, count: int, total: Tensor, count_sigma: float, sigma: float
+    ) -> None:
+        self.records += say * count
         self.count += weight * count
         self.count_variance += (weight * count_sigma) ** 2
         self.variance += (weight * sigma) ** 2
@@ -62,6 +64,10 @@ class GaussianPool:
         self._moments: dict[str, _Totals] = {}
 
     def add(self, label: str, generator: Generator) -> None:
+        self.add_weighted(label, generator, 1.0)
+
+    def add_weighted(self, label: str, generator: Generator, say: float) -> None:
+        """Each of its records counts as `say` of one."""
         sigmas = {each.name: each.sigma for each in generator.mechanisms}
         arrays = {name: torch.tensor(array, dtype=torch.float64) for name, array in generator.arrays.items()}
         count, residuals = generator.count, arrays["sum"]
@@ -69,14 +75,14 @@ class GaussianPool:
         total = residuals + count * centre
         # Counts that the pilot cannot tell from zero get much the same small weight.
         size = math.hypot(max(int(generator.form["pilot"]), 0), 2 * sigmas["pilot count"])
-        weight = weight_of(size, sigmas["sum"], self._variance)
-        self._sums.setdefault(label, _Totals()).add(weight, count, total, sigmas["count"], sigmas["sum"])
+        weight = say * weight_of(size, sigmas["sum"], self._variance)
+        self._sums.setdefault(label, _Totals()).add(weight, say, count, total, sigmas["count"], sigmas["sum"])
         if "moment" in arrays:
             sigma = sigmas["moment"] / math.sqrt(2)
-            weight = weight_of(size, sigma, self._variance**2)
+            weight = say * weight_of(size, sigma, self._variance**2)
             moment = unpacked(arrays["moment"]).addr_(centre, total).addr_(residuals, centre)
             totals = self._moments.setdefault(label, _Totals())
-            totals.add(weight, count, total, sigmas["count"], sigma)
+            totals.add(weight, say, count, total, sigmas["count"], sigma)
             totals.moment = totals.moment + weight * moment
 
     def gaussians(self) -> dict[str, Gaussian]:

@@ -116,7 +116,7 @@ def total_of(ring):
 
 def assert_holds(total, model, batches):
     exact = histograms(STUDY, EVALUATION, held_model(model, STUDY), joined(STUDY.data, batches), CPU)
-    assert total.header.scores.binning == binning(model)
+    assert (total.header.scores.binning, exact.sum()) == (binning(model), 60 * len(batches))
     assert np.abs(np.array(list(total.scores.values())) - exact).max() < 0.6
 
 

@@ -38,15 +38,15 @@ class CohortPool(GaussianPool):
         """Those that were added, in the study's order, which is that of the first axis of `moments`."""
         return [label for label in self._study.labels if label in self._sums]
 
-    def add(self, label: str, generator: Generator) -> None:
+    def add_weighted(self, label: str, generator: Generator, say: float) -> None:
         """Releases that clipped much alike are kept as one: weighted sums of 1, the clip and the centre."""
-        super().add(label, generator)
+        super().add_weighted(label, generator, say)
         self._cohort = None
         mechanisms, bound = {each.name: each for each in generator.mechanisms}, self.encoder.bound
         clip = min(max(mechanisms["sum"].sensitivity, SMALLEST_CLIP * bound), LARGEST_ENTRY * bound)
         centre = generator.arrays.get("centre", np.zeros(self.encoder.dimension))
         size = math.hypot(max(generator.count, 0), mechanisms["count"].sigma)
-        weight = size * weight_of(size, mechanisms["sum"].sigma, self._variance)
+        weight = say * size * weight_of(size, mechanisms["sum"].sigma, self._variance)
         own, kind = self._clips[label], (bool(centre.any()), round(2 * math.log2(clip / bound)))
         own[kind] = own.get(kind, 0) + weight * np.r_[1, clip, centre.clip(-LARGEST_ENTRY, LARGEST_ENTRY)]
 
