@@ -43,6 +43,7 @@ nav:
       - how-to/simulate.md
       - how-to/check-data.md
       - how-to/predict.md
+      - how-to/synthesize.md
       - how-to/compare.md
       - how-to/plan.md
       - how-to/clusters.md
@@ -52,6 +53,8 @@ nav:
       - how-to/run-a-site.md
       - how-to/run-the-server.md
       - how-to/oversee-a-site.md
+      - how-to/monitor.md
+      - how-to/wrong-bound.md
       - how-to/back-up.md
       - how-to/upgrade.md
       - how-to/audit.md
@@ -69,6 +72,7 @@ nav:
       - reference/site-settings.md
       - reference/server-settings.md
       - reference/alerts.md
+      - reference/metrics.md
       - reference/report.md
       - reference/file-formats.md
       - reference/api.md

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dpvger.api import encode, fit_release, replay, train
+    from dpvger.api import encode, fit_release, replay, synthesize, train
     from dpvger.base.plugins import allow_plugins
     from dpvger.errors import InputError
     from dpvger.learning.model import Model, Prediction, load_model
@@ -35,6 +35,7 @@ _HOMES = {
     "load_model": "dpvger.learning.model",
     "load_release": "dpvger.release",
     "replay": "dpvger.api",
+    "synthesize": "dpvger.api",
     "train": "dpvger.api",
 }
 
@@ -53,6 +54,7 @@ __all__ = [
     "load_model",
     "load_release",
     "replay",
+    "synthesize",
     "train",
 ]
 

@@ -1,7 +1,7 @@
 """The method as plain functions, for programs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,10 +18,14 @@ from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.model import Model
 from dpvger.learning.replay import Replay
 from dpvger.learning.settings import ClassifierSettings
+from dpvger.learning.synthesis import as_frame, synthetic_records
 from dpvger.learning.training import train_model
 from dpvger.privacy.budget import Budget
 from dpvger.release import Release, parse_release
 from dpvger.studies.study import Study
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 def encode(study: Study, records: Any, *, device: str = "cpu") -> Array:
@@ -114,6 +118,25 @@ def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tup
     pooled = _pooled(releases)
     vectors, targets = pooled.sampler(pick_device("cpu"))(per_label, torch.Generator().manual_seed(seed))
     return vectors.numpy(), np.array(pooled.labels)[targets.numpy()]
+
+
+def synthesize(releases: Iterable[Release], rows: int, *, seed: int = 0) -> "DataFrame":
+    """Draws synthetic records from the pooled generators. That is post-processing, and costs no budget.
+
+    Args:
+        releases: Releases of one study. One that is given twice counts once.
+        rows: How many records to draw. Each label is as common as its noisy count says.
+        seed: Sets the draw.
+
+    Returns:
+        The study's columns, and its label column or else `label`. For `dct` and `pixels`, the columns
+        `image`, of arrays, and `label`.
+
+    Raises:
+        InputError: The encoder cannot be undone.
+    """
+    pooled = _pooled(releases)
+    return as_frame(pooled.study, synthetic_records(pooled, rows, seed))
 
 
 def train(

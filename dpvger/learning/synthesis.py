@@ -54,17 +54,20 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
 
 
 def as_frame(study: Study, records: Records) -> "DataFrame":
-    """A table's rows are spelt as the study reads them: a group of values by the first of them."""
+    """Categories and labels are spelt as the study reads them: a group of values by the first of them."""
     import pandas as pd
 
     schema = study.data
+    labels = _cells(Column(values=schema.labels), records.labels)
     if schema.image:
         images = records.values[..., 0] if schema.image.channels == 1 else records.values
-        return pd.DataFrame({"image": list(images), "label": np.array(study.labels)[records.labels]})
+        return pd.DataFrame({"image": list(images), "label": labels})
     pairs = zip(schema.columns.items(), records.values.T, strict=True)
     cells = {name: _cells(column, values) for (name, column), values in pairs}
-    label = schema.label or "label" + "_" * max(len(name) for name in cells) * ("label" in cells)
-    return pd.DataFrame({**cells, label: _cells(Column(values=schema.labels), records.labels)})
+    name = schema.label or "label"
+    while name in cells:
+        name += "_"
+    return pd.DataFrame({**cells, name: labels})
 
 
 def _cells(column: Column, values: Array) -> Any:

@@ -94,7 +94,7 @@ def test_any_damage_is_refused_by_name(release, model, where, truncate):
 
 def test_a_later_format_the_wrong_kind_and_values_that_are_not_finite_are_refused(release, model):
     with pytest.raises(InputError, match="Upgrade"):
-        parse_release(files.pack("release", 2, "", {}, {}), "new")
+        parse_release(files.pack("release", 99, "", {}, {}), "new")
     with pytest.raises(InputError, match="not a model"):
         parse_model(release.data, "mixed up")
     for kind, data in {"release": release.data, "model": model.to_bytes()}.items():

@@ -12,7 +12,7 @@ from dpvger.studies.records import Records
 COLUMNS = {
     "temperature": {"min": 34, "max": 40},
     "lactate": {"min": 0.5, "max": 15, "scale": "log"},
-    "stays": {"min": 0, "max": 8, "typical": 1},
+    "stays": {"min": 0, "max": 8, "typical": 1, "integer": True},
     "ward": {"values": ["medicine", "surgery", "intensive"]},
     "sex": {"values": ["F", "M"]},
 }

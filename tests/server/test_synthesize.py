@@ -1,0 +1,82 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import dpvger
+from dpvger.data.reading import read_records
+from server.core.withdrawn import Withdrawn
+from tests.support import toy
+from tests.support.commands import run_here
+from tests.support.patients import patients, releases, study
+
+
+def folder_of(run, made):
+    (run / "releases").mkdir(parents=True)
+    for each in made:
+        each.save(run / "releases" / f"{each.header.site}-{each.header.round:04d}.safetensors")
+    return run
+
+
+def synthesize(run, out, *more):
+    return run_here("dpvger", "synthesize", run, "--out", out, *more)
+
+
+@pytest.mark.parametrize("encoder", ["curves", "table"])
+def test_rows_are_valid_and_like_the_real_ones(tmp_path, encoder):
+    real, out = patients(20000), tmp_path / "rows.csv"
+    assert synthesize(folder_of(tmp_path, releases(study(encoder), real)), out, "--rows", 5000) == 0
+    reading, frame = read_records(out, study().data), pd.read_csv(out, dtype={"stays": str})
+    assert list(frame) == [*study().data.columns, "outcome"]
+    assert (len(reading.records), frame.stays.dropna().str.isdigit().all()) == (5000, True)
+    assert all("missing" in str(remark) for remark in reading.tally)
+    made = reading.records
+    assert made.labels.mean() == pytest.approx(real.labels.mean(), abs=0.01)
+    for label in (0, 1):
+        ours, theirs = (each.values[each.labels == label] for each in (made, real))
+        assert np.nanmean(ours, 0)[[0, 2, 3, 4]] == pytest.approx(theirs.mean(0)[[0, 2, 3, 4]], abs=0.15)
+        assert np.nanstd(ours[:, 0]) == pytest.approx(theirs[:, 0].std(), rel=0.25)
+        untested = [np.isnan(each[each[:, 3] == 1, 1]).mean() for each in (ours, theirs)]
+        assert untested[0] == pytest.approx(untested[1] if encoder == "curves" else 0, abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*read as other")
+@pytest.mark.parametrize("generator", ["gaussian", {"kind": "dp-gan", "steps": 5}])
+def test_a_frame_is_spelt_as_the_study_reads_it(generator):
+    columns = {
+        "label": {"min": 0.12345678, "max": 0.12345999},
+        "unit": {"values": {"medical": ["=1", "2"], "surgical": ["3"]}, "other": True},
+    }
+    own = dpvger.Study(
+        name="x", encoder="curves", data={"labels": {"a": [7, 8], "b": [9]}, "columns": columns}
+    )
+    rows = [{"label": 0.123457, "unit": unit} for unit in ("2", "3", "4")] * 200
+    made = [dpvger.fit_release(own, rows, [8, 9] * 300, toy.BUDGET, generator=generator)]
+    frame = dpvger.synthesize(made, 500)
+    assert list(frame.unit.cat.categories) == ["=1", "3", "other"]
+    assert set(frame.label_) == {"7", "9"}
+    assert frame.label.dropna().between(0.12345678, 0.12345999).all()
+    assert frame.equals(dpvger.synthesize(made, 500))
+    assert not frame.equals(dpvger.synthesize(made, 500, seed=1))
+
+
+@pytest.mark.parametrize("name", ["images.npz", "images"])
+def test_images_are_written_as_the_study_reads_them(tmp_path, name):
+    run = folder_of(tmp_path / "run", [dpvger.fit_release(toy.STUDY, *toy.images(2000), toy.BUDGET)])
+    assert synthesize(run, tmp_path / "images.csv") == 2
+    assert synthesize(run, tmp_path / name, "--rows", 40) == 0
+    made = read_records(tmp_path / name, toy.STUDY.data).records
+    lit = made.values.reshape(40, 2, 4, 2, 4).mean((2, 4)).reshape(40, 4).argmax(1)
+    assert lit.tolist() == made.labels.tolist()
+    assert synthesize(run, tmp_path / name) == 2
+
+
+def test_nothing_is_lost_and_nothing_withdrawn_is_used(tmp_path, capsys):
+    run, out = folder_of(tmp_path / "run", releases(study(), patients(50))), tmp_path / "real.csv"
+    out.write_text("real")
+    assert (synthesize(run, out), synthesize(run, out, "--force", "--rows", 10**9)) == (2, 2)
+    assert out.read_text() == "real"
+    assert synthesize(run, out, "--force", "--rows", 1) == 0
+    assert "NOT PRIVATE" in capsys.readouterr().err
+    Withdrawn(sites=("north",)).save(run / "releases")
+    assert (synthesize(run, out, "--force"), synthesize(out, out, "--force")) == (2, 2)
+    assert "holds no release" in capsys.readouterr().err
