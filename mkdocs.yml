@@ -52,6 +52,7 @@ nav:
       - how-to/install.md
       - how-to/run-a-site.md
       - how-to/run-the-server.md
+      - how-to/secure-sum.md
       - how-to/oversee-a-site.md
       - how-to/monitor.md
       - how-to/wrong-bound.md
@@ -82,6 +83,7 @@ nav:
       - explanation/dp-gan.md
       - explanation/classifier.md
       - explanation/curves.md
+      - explanation/secure-sum.md
       - explanation/calendar.md
       - explanation/threat-model.md
       - explanation/audit.md
