@@ -6,6 +6,9 @@ from pydantic import Field
 
 from dpvger.base.settings import Settings
 
+HalfLife = Annotated[float | None, Field(ge=0.1, le=10**6)]
+"""The rounds over which a release's weight in training halves. With None, all rounds count alike."""
+
 
 class ClassifierSettings(Settings):
     """Without `hidden`, images get one layer of 256 and tables a linear model."""

@@ -11,11 +11,14 @@ from dpvger.errors import InputError
 from dpvger.federation.study_file import StudyFile
 from dpvger.fitting.opening import open_sum
 from dpvger.generators.gaussian.summing import Hinter
+from dpvger.learning.recency import recent_replay
 from dpvger.learning.replay import Replay
 from dpvger.release import Header, Release, load_release, parse_release
 from dpvger.studies.aggregation import Aggregation
+from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
 from dpvger.summing import roster
+from server.core.findings.summaries import Summary, summary_of
 from server.core.sums import PendingSum, Sums
 from server.core.withdrawn import Withdrawn, is_sum, shelved
 
@@ -36,9 +39,11 @@ class Library:
         aggregation: Aggregation | None = None,
         last: int | None = None,
         grace: float = 0.0,
+        evaluation: Evaluation | None = None,
     ) -> None:
         self.folder, self._warn, self.aggregation = folder, warn, aggregation
         self._real = study if isinstance(study, StudyFile) else None
+        self.evaluation = self._real.evaluation if self._real else evaluation
         self.study = self._real.study if self._real else study
         self.terms = {**study.terms(), **(self._real.calendar_terms() if self._real else {})}
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,6 +64,7 @@ class Library:
         self.replay = Replay(self.study)
         self.headers: defaultdict[str, dict[int, Header]] = defaultdict(dict)
         self.totals: dict[str, Header] = {}
+        self.summaries: list[Summary] = []
         self._hinter, self.hints = Hinter(self.study), "{}"
         self.sums.served.clear()
         # Hints follow from the sums in the order of their rounds.
@@ -114,6 +120,13 @@ class Library:
             **self.headers.get(site, {}),
             **{each.sum.members[site].last: each for each in sums if each.sum},
         }
+
+    def favouring_recent(self, half_life: float) -> Replay:
+        """Each round changes every weight, so the releases are read again."""
+        headers = [*self.totals.values(), *(each for own in self.headers.values() for each in own.values())]
+        return recent_replay(
+            self.study, headers, lambda it: load_release(self.path_of(it.site, it.round)), half_life
+        )
 
     def holds(self, site: str, round: int) -> bool:
         """Whether what the site released in that round is in the model."""
@@ -188,6 +201,7 @@ class Library:
 
     def _pool(self, release: Release) -> None:
         self.replay.add(release)
+        self.summaries.append(summary_of(release, self.study))
         header = release.header.model_copy(update={"study": self.study})
         if not header.sum:
             self.headers[header.site][header.round] = header
