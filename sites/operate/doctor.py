@@ -88,7 +88,7 @@ class _OwnFolder:
             officer.check_settings(self.config, ledger)
             if reason := ledger.fact("halted"):
                 return FAILED, f"The site has stopped releasing: {reason}. See `dpvger site resume --help`."
-            return OK, f"It suits the study, and holds {len(ledger.receipts())} releases."
+            return OK, f"It suits the study (releases: {len(ledger.receipts())})."
 
     def certificate(self) -> Verdict:
         config, last = self.config, self.config.study.timetable.last

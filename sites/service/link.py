@@ -270,6 +270,8 @@ def explain(error: Exception) -> str:
         if isinstance(cause, ssl.SSLCertVerificationError):
             return f"its certificate is refused ({cause.verify_message}). Check `certificate` and `server`."
         cause = cause.__cause__ or cause.__context__
+    if isinstance(error, httpx.ProxyError) and str(error).startswith("5"):  # The status comes first.
+        return "the proxy cannot reach it."
     if isinstance(error, httpx.ProxyError):
         return (
             "the proxy refuses. It must allow CONNECT to the server's port, and `proxy` may need a password."

@@ -13,6 +13,7 @@ from dpvger.federation.study_file import StudyFile
 from server.service.config import ServerFile
 from server.service.config import load_config as server_config
 from server.service.janitor import janitor
+from server.service.state import State
 from sites.core.ledger import Ledger
 from sites.service.config import SiteFile
 from sites.service.config import load_config as site_config
@@ -91,6 +92,8 @@ class Reader(ExitStack):
             self.set_time(config.calendar.end(0) + 60)
             self.site = self._start(Hospital, config, ["tests.support.rig_site", words[3], "clock.json"])
         else:
+            if words[2] == "doctor":
+                wait_until(lambda: State.load(self.server.folder).training)  # Its first turn is over.
             if words[2] == "predict":
                 self._pass_a_round()
             assert run_here(*words) == 0, words

@@ -123,6 +123,14 @@ def test_a_real_proxy_is_passed_or_named_as_the_cause(clinic, tmp_path, login, p
         assert words in clinic.examine()["connection"].text
 
 
+@pytest.mark.skipif(not shutil.which("tinyproxy"), reason="needs tinyproxy")
+def test_a_proxy_is_not_blamed_for_a_server_that_is_down(ward_with, tmp_path):
+    with tinyproxy(tmp_path, address := free_address()):
+        ward = ward_with(server=free_address(), proxy=f"http://{address}")
+        found = next(each for each in findings(ward.config, ward.worker) if each.check == "connection")
+    assert "the proxy cannot reach it" in found.text
+
+
 def test_a_site_in_the_secure_sum_needs_its_key_and_enough_other_sites(dpvger, worker, tmp_path):  # noqa: F811
     def result():
         return next(it for it in findings(load_config(tmp_path / "north"), worker) if it.check == "cohort")
