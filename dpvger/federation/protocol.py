@@ -6,7 +6,8 @@ of each that it refused). The reply holds `releases` (oldest first) and `more` (
 some back). A site that has resumed without its ledger adds `resumed`, the rounds after which it did.
 
 In a secure sum, masked shares travel as releases do, each under its last round. The request may add `rosters`
-and `hints` (as JSON), and the reply adds `offers` and `hints`, the digest of those that the site holds.
+and `hints` (as JSON), `over` (the latest round whose sum takes no more shares) and `late` (the nonces of the
+site's offers that missed it). The reply adds `offers` and `hints`, the digest of those that the site holds.
 
 MODEL holds `study` and `model`; an empty `model` recalls the site's copy. Every reply holds a `status`, and
 a site's own `study` if the two differ.

@@ -40,7 +40,7 @@ def cohort_digest(cohort: Cohort) -> str:
 
 
 class ShareKeys(Settings):
-    """Fixed when a share is first offered, so that no later change of cohort makes the site fail a roster."""
+    """Fixed before a share is offered, so that no later change of cohort makes the site fail a roster."""
 
     cohort: Cohort
     site: Hex
@@ -52,15 +52,21 @@ class ShareKeys(Settings):
 
 @dataclass(frozen=True)
 class Share:
-    """`seed` is None except under `--reproducible`. `keys` is None until the share is offered."""
+    """`seed` is None except under `--reproducible`. `keys` is None until a sum is due.
+
+    A nonce stands for one content. Otherwise a site that was brought back from a copy could put one mask on
+    two, whose difference is a batch with next to no noise. So a share that grows loses its keys, and one that
+    is `offered`, and may be on a roster, must not grow.
+    """
 
     header: ShareHeader
     seed: int | None = None
     keys: ShareKeys | None = None
+    offered: bool = False
 
     def extended(self, last: int, labels: tuple[str, ...]) -> Self:
         declared = tuple(dict.fromkeys([*self.header.declared, *labels]))
-        return replace(self, header=self.header.model_copy(update={"last": last, "declared": declared}))
+        return type(self)(self.header.model_copy(update={"last": last, "declared": declared}), self.seed)
 
     def unscored(self) -> Self:
         """Its histograms will be replaced by noise."""

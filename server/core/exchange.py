@@ -129,9 +129,10 @@ class Exchange:
         if len(refused := self._sites[site].refused) < MAX_REFUSED:
             known = {**self._library.withdrawn.releases.get(site, {}), **self._library.known(site)}
             have = [protocol.mention(round, sha256) for round, sha256 in sorted(known.items()) if sha256]
-            self._send(
-                site, node, protocol.RELEASES, {"have": have, "skip": sorted(refused), **self._told[site]}
-            )
+            fields = {"have": have, "skip": sorted(refused), **self._told[site]}
+            if over := self._library.sums.over(len(self._sites)):
+                fields |= {"over": over, "late": self._library.sums.put_off(site, over)}
+            self._send(site, node, protocol.RELEASES, fields)
 
     def _send(self, site: str, node: int, kind: str, fields: dict[str, Any]) -> None:
         terms = json.dumps(self._library.terms)

@@ -76,7 +76,7 @@ class Sums:
 
     def name_rosters(self, connected: Collection[str]) -> None:
         """Latecomers keep their shares for the next sum, unless they are more than came in time."""
-        taken = {nonce for each in self.pending.values() for nonce in each.roster.members.values()}
+        taken = self._taken()
         rounds: defaultdict[int, list[tuple[str, Offer]]] = defaultdict(list)
         self.offers = {site: offers for site, offers in sorted(self.offers.items()) if site in connected}
         for site, offers in self.offers.items():
@@ -94,6 +94,22 @@ class Sums:
             ):
                 for roster in _rosters(round, rounds[round]):
                     self._begin(roster)
+
+    def over(self, sites: int) -> int:
+        """The latest round for which the latecomers among so many sites can get no roster; or 0."""
+        rounds = [round for round, shares in self.served.items() if 2 * shares >= sites]
+        return max((round for round in rounds if round != self._last), default=0)
+
+    def put_off(self, site: str, over: int) -> list[str]:
+        """Forgets the site's offers that came too late, and returns their nonces, so that its shares grow."""
+        offers = self.offers.get(site, [])
+        late = {each.nonce for each in offers if each.round <= over}
+        late -= self._taken() if late else set()
+        offers[:] = [each for each in offers if each.nonce not in late]
+        return sorted(late)
+
+    def _taken(self) -> set[str]:
+        return {nonce for each in self.pending.values() for nonce in each.roster.members.values()}
 
     def rosters_for(self, site: str) -> list[Roster]:
         """Those that wait for a share that the site still offers."""

@@ -2,8 +2,8 @@
 
 The node's own configuration names the site's `folder`. A real site adds the last round that has `ended`:
 a release waits for the end of its round, so that its time of departure does not tell how long the fit took.
-For the same reason no share is masked while a round is `closing`, and in a study with private scores a new
-model waits: which one a release names would tell when its fit began.
+For the same reason a site's part in a sum stands still while a round is `closing`, and in a study with
+private scores a new model waits: which model or hint a release names would tell when its fit began.
 """
 
 import hashlib
@@ -113,12 +113,14 @@ def _mentions(ledger: Ledger) -> dict[str, Outgoing]:
 def _take_part(ledger: Ledger, request: Fields, closing: bool) -> Fields:
     """Masks the shares that are on the server's rosters, and offers the others."""
     shares = Shares(ledger)
-    for text in () if closing else request.get("rosters", ()):
-        if not shares.accept(Roster.model_validate_json(text)):
-            log.warning("A roster was refused: no share here is on it, with these terms and approved sites.")
-    if 0 < len(request.get("hints", "")) <= protocol.HINT_BYTES:
-        with suppress(ValueError):
-            shares.keep_hints(request["hints"])
+    if not closing:
+        for text in request.get("rosters", ()):
+            if not shares.accept(Roster.model_validate_json(text)):
+                log.warning("A roster was refused: no share here is on it, with its terms and members.")
+        if 0 < len(request.get("hints", "")) <= protocol.HINT_BYTES:
+            with suppress(ValueError):
+                shares.keep_hints(request["hints"])
+        shares.offer(request.get("over", 0), request.get("late", ()))
     offers = [offer.model_dump_json() for offer in shares.offers()]
     return {"offers": offers, "hints": protocol.digest(ledger.fact("hints") or "{}")}
 

@@ -5,7 +5,8 @@ One transaction covers both files. A backup leaves this one out, since a restore
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -67,12 +68,17 @@ class Shares:
                     ledger.note_lost_share(key)
 
     def open_for(self, plan: Plan) -> tuple[str, Share] | None:
-        """The share that can take this batch: one that ends just before it, with its budget and labels."""
-        for key, share in self.held().items():
-            layout = share.header.terms.layout
-            follows = share.header.last == self._ledger.closed_round()
-            if follows and layout.budget == plan.budget and set(plan.labels) <= set(layout.labels):
-                return key, share
+        """The share that can take this batch: one that ends just before it, with its budget and labels.
+
+        It loses its keys, so that it is not offered during the fit.
+        """
+        with self._ledger.transaction():
+            for key, share in self.held().items():
+                layout = share.header.terms.layout
+                follows = share.header.last == self._ledger.closed_round() and not share.offered
+                if follows and layout.budget == plan.budget and set(plan.labels) <= set(layout.labels):
+                    self._save(key, replace(share, keys=None))
+                    return key, share
         return None
 
     def fold(
@@ -104,7 +110,7 @@ class Shares:
                 data = words.tobytes()
                 ledger.execute("REPLACE INTO sum.words VALUES (?, ?, ?)", key, _sha256(data), data)
         if not share:
-            raise Failure(f"{self.path}: the share was masked or damaged during a fit, which is redone.")
+            raise Failure(f"{self.path}: the share is damaged. The fit is redone for a new one.")
 
     def model_of(self, key: str) -> HeldModel | None:
         """The one that the share was made with, whatever the server has sent since."""
@@ -118,21 +124,37 @@ class Shares:
             for key, share in self.held().items():
                 self._save(key, share.unscored())
 
-    def make_ready(self, round: int, cohort: Cohort, site_key: str) -> None:
-        """Offers every share that has begun by `round`, at whose end a sum is due."""
+    def make_ready(self, round: int, cohort: Callable[[], tuple[Cohort, str]]) -> None:
+        """Gives keys to every share that has begun by `round`, at whose end a sum is due."""
+        known = self._ledger.fact("sum") or 0
+        round = max(round, known)
         with self._ledger.transaction():
             for key, share in self.held().items():
                 if share.header.first <= round and share.keys is None:
-                    self._save(key, share.with_keys(cohort, site_key))
-            self._ledger.set_fact("sum", round)
+                    self._save(key, share.with_keys(*cohort()))
+            if round > known:
+                self._ledger.set_fact("sum", round)
+
+    def offer(self, over: int, late: Collection[str]) -> None:
+        """The server wants no more shares for sums up to round `over`, and has put the `late` on no roster.
+
+        Those grow on until the next sum. If that was a lie, it has cost the server a sum.
+        """
+        with self._ledger.transaction():
+            round = self._ledger.fact("sum")
+            for key, share in self.held().items():
+                if share.keys:
+                    offered = round > over or (share.offered and share.offer(round).nonce not in late)
+                    if offered != share.offered:
+                        self._save(key, replace(share, offered=offered))
 
     def offers(self) -> list[Offer]:
-        return [share.offer(self._ledger.fact("sum")) for share in self.held().values() if share.keys]
+        return [share.offer(self._ledger.fact("sum")) for share in self.held().values() if share.offered]
 
     def accept(self, roster: Roster) -> bool:
         """Masks the share that is on the roster, if any. One transaction keeps the bytes and destroys it."""
         with self._ledger.transaction():
-            found = [(key, share) for key, share in self.held().items() if share.is_on(roster)]
+            found = [(key, it) for key, it in self.held().items() if it.offered and it.is_on(roster)]
             if not found or self._ledger.fact("halted"):
                 return False
             key, share = found[0]

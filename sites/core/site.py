@@ -160,8 +160,7 @@ class Site:
         """By the calendar, whatever the shares hold."""
         if self.shares and self.setup.aggregation and not self.ledger.fact("halted"):
             round = self.setup.aggregation.latest_sum(min(now.ended, now.closed), self.setup.timetable.last)
-            if round > (self.ledger.fact("sum") or 0):
-                self.shares.make_ready(round, *self._cohort())
+            self.shares.make_ready(round, self._cohort)
 
     def _cohort(self) -> tuple[dict[str, str], str]:
         """With the site's own private key."""
@@ -218,12 +217,9 @@ class Site:
         return joined(self.setup.study.data, parts)
 
     def _start(self, round: int, record_files: list[RecordFile]) -> _Attempt:
+        """What the server has sent is read before the records: else it would tell how long they took."""
         setup = self.setup
         labels = setup.timetable.declared(self.ledger.closed_round() + 1, round, setup.study.labels)
-        waiting = self._read(record_files)
-        fresh = self._fresh(waiting.first_per_id())
-        # A row of another label reaches no generator, so its id stays free for a later round.
-        records = fresh.take(np.isin(fresh.labels, [setup.study.labels.index(label) for label in labels]))
         plan = Plan(
             study=setup.study,
             site=setup.policy.name,
@@ -237,8 +233,12 @@ class Site:
             evaluation=setup.evaluation if (self.folder / MODEL_FILE).exists() else None,
         )
         plan, share = self._as_fold(plan)
-        used = [] if records.ids is None else records.ids.tolist()
         held = self._held_model(share) if share or plan.evaluation else None
+        waiting = self._read(record_files)
+        fresh = self._fresh(waiting.first_per_id())
+        # A row of another label reaches no generator, so its id stays free for a later round.
+        records = fresh.take(np.isin(fresh.labels, [setup.study.labels.index(label) for label in labels]))
+        used = [] if records.ids is None else records.ids.tolist()
         fit = self._start_fit(FitJob(plan, records, setup.public, held))
         left_out = {
             "of ids that an earlier record has": len(waiting) - len(fresh),

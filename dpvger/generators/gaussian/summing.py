@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpvger.base.files import MAX_BYTES
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.recipe import COUNT_SHARE, PILOT_SHARE, Shares, clip_norm, recipe_of
 from dpvger.generators.gaussian.statistics import SMALLEST_CLIP, distance_sum, residual_sums
@@ -17,6 +18,7 @@ from dpvger.studies.study import Study
 from dpvger.summing.layout import Hint, LabelLayout, Statistic
 
 RADIUS_SHARE = 0.02
+MOST_BYTES = MAX_BYTES * 7 // 8  # A share that second moments would make too large to send goes without them.
 DRIFT = 0.4  # A mean this many clips from the centre, beyond what noise explains, calls for a new one.
 CRAMPED = 1.2  # So do records that clearly lie this many clips from it.
 LEAST_PRECISION = 3  # A centre needs a count of so many times its own noise.
@@ -31,6 +33,8 @@ def lay_out(study: Study, budget: Budget, hint: Hint | None) -> LabelLayout:
         hint = Hint(centre=(), clip=bound, count=MAX_COUNT)
     clip = min(max(hint.clip, SMALLEST_CLIP * bound), bound)
     moment = recipe_of(study).shares(POOLING * hint.count, size, budget).moment
+    if len(study.labels) * size * (4 * size + 40) > MOST_BYTES:  # The words, and the centre as text.
+        moment = 0
     shares = Shares(radius=RADIUS_SHARE, moment=moment)
     wanted = (
         ("pilot count", PILOT_SHARE, 1, 1),

@@ -9,13 +9,14 @@ import dpvger
 from dpvger import Budget, InputError, Study
 from dpvger.base import files
 from dpvger.errors import Failure
+from dpvger.generators.gaussian.summing import lay_out
 from dpvger.studies.timetable import Moment
 from dpvger.summing.cohort import COHORT_FILE
 from dpvger.summing.roster import pack_masked
 from server.core.results import results_of
 from server.core.withdrawn import Withdrawn
 from sites.core.ledger import SHARES_FILE
-from tests.support.consortium import STUDY, Ring, records
+from tests.support.consortium import BUDGET, STUDY, Ring, records
 from tests.support.hospital import pass_round
 
 
@@ -103,7 +104,25 @@ def test_a_member_that_is_away_after_the_roster_holds_up_that_sum_alone(ring):
     assert [each["missing"] for each in results_of(ring.library, [])["aggregation"]["unopened"]] == [["d"]]
     ring.reopen("d")
     ring.turn()
-    assert ring.sums() == [{**everyone(1, 1), "d": (1, 2)}, everyone(2, 2, "abc")]
+    assert ring.sums() == [everyone(1, 1), everyone(2, 2, "abc")]
+    ring.fold(3)
+    ring.turn()
+    assert ring.sums()[2] == {**everyone(3, 3), "d": (2, 3)}
+
+
+@pytest.mark.parametrize("back_in_time", [True, False])
+def test_a_site_that_drops_out_between_its_offer_and_the_roster_loses_no_round(ring, back_in_time):
+    """Its share may be on a roster, for all that it knows, and so grows only once the server says no."""
+    ring.fold(1)
+    ring.hear_offers()
+    ring.turn(offline="d")
+    for _ in range(2 * back_in_time):
+        ring.turn()
+    ring.fold(2)
+    ring.turn()
+    later = [{**everyone(2, 2), "d": (1, 2)}]
+    later = later if back_in_time else [{**everyone(2, 2), "d": (1, 1)}, {"d": (2, 2)}]
+    assert ring.sums() == [everyone(1, 1, "abc"), *later]
 
 
 def test_a_server_that_lost_its_folder_gets_every_sum_back(ring):
@@ -174,7 +193,7 @@ def test_a_patient_enters_one_share_once(tmp_path):
     assert ring.sites["a"]._start_fit.sizes == [2, 1, 1]
 
 
-def test_a_share_that_is_masked_during_a_fit_is_not_extended(ring):
+def test_a_share_is_not_offered_while_a_fit_extends_it(ring):
     ring.fold(1)
     site = ring.sites["a"]
     site._start_fit.stuck = True
@@ -182,11 +201,19 @@ def test_a_share_that_is_masked_during_a_fit_is_not_extended(ring):
     assert not site.advance(Moment(2, 1))
     ring.turn()
     site._start_fit.stuck = False
-    with pytest.raises(Failure, match="masked"):
-        site.advance(Moment(2, 1))
-    pass_round(site, 2)
-    [share] = site.shares.held().values()
-    assert (share.header.first, share.header.part, site._start_fit.sizes[-1]) == (2, 1 / 3, 50)
+    ring.fold(2)
+    ring.turn()
+    assert ring.sums() == [everyone(1, 1, "bcd"), {**everyone(2, 2), "a": (1, 2)}]
+
+
+def test_a_share_that_would_be_too_large_to_send_has_no_second_moments():
+    def names(labels):
+        data = {"labels": list(map(str, range(labels))), "image": {"height": 32, "width": 32}}
+        own = lay_out(Study(name="wide", data=data, encoder="pixels"), BUDGET, None)
+        assert 8 * labels * sum(each.size for each in own.statistics) < files.MAX_BYTES
+        return {each.mechanism.name for each in own.statistics}
+
+    assert names(50) - names(64) == {"moment"}
 
 
 def test_a_masked_share_leaves_no_trace_on_disk_or_in_a_backup(ring):

@@ -183,6 +183,29 @@ def test_a_round_replayed_to_a_restored_site_gets_no_second_answer(ring, restore
         ring.sites["a"].advance(Moment(1, 1))
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_a_site_that_is_restored_whole_never_puts_an_old_mask_on_a_new_round(ring, late):
+    roster, folder = ring.roster("abcdef"), ring.sites["a"].folder
+    shutil.copytree(folder, ring.folder / "copy")
+    ring.answer("a", roster)
+    ring.sites["a"].close()
+    shutil.copytree(ring.folder / "copy", folder, dirs_exist_ok=True)
+    ring.reopen("a")
+    ring.ask("a", over=1, late=[roster.members["a"]] if late else [])
+    ring.fold(2, 50)
+    ring.ask("a")
+    again = ring.answer("a", roster)
+    assert again is None if late else again.header.last == 1
+
+
+def test_a_site_that_is_struck_from_the_cohort_gets_no_mask_over_later_records(ring):
+    roster, folder = ring.roster("abcdef"), ring.sites["a"].folder
+    save_approved(folder, {name: key for name, key in approved(folder).items() if name != "f"})
+    ring.fold(2, 50)
+    assert ring.answer("a", roster).header.last == 1
+    assert ring.answer("a", ring.roster("abcdef")) is None
+
+
 def test_a_ledger_that_is_older_than_its_share_halts_the_site(tmp_path):
     ring = Ring(tmp_path, "ab", every=3)
     ring.fold(1)
@@ -200,19 +223,24 @@ def test_a_ledger_that_is_older_than_its_share_halts_the_site(tmp_path):
     ]
 
 
-def test_no_share_is_offered_before_its_sum_or_masked_while_a_round_closes(tmp_path):
+def while_closing(site, **fields):
+    fields = {"version": 1, "study": json.dumps(STUDY.terms()), "have": [], **fields}
+    message = Message(RecordDict({protocol.RECORD: ConfigRecord(fields)}), 2, protocol.RELEASES)
+    own = {"folder": str(site.folder), "ended": 2, "closing": True}
+    return dict(app(message, Context(0, 0, own, RecordDict(), {})).content[protocol.RECORD])
+
+
+def test_no_share_is_offered_before_its_sum_and_no_reply_changes_while_a_round_closes(tmp_path):
+    """Any change would tell when the fit began or ended, and so how large the batch is."""
     ring = Ring(tmp_path, "ab", every=2)
+    site, hints = ring.sites["a"], json.dumps({"ill": {"centre": [], "clip": 0.3, "count": 9}})
     ring.fold(1)
     assert ring.ask("a")["offers"] == []
     ring.fold(2)
+    assert while_closing(site)["offers"] == []
     roster = ring.roster("ab")
-    fields = {
-        "version": 1,
-        "study": json.dumps(STUDY.terms()),
-        "have": [],
-        "rosters": [roster.model_dump_json()],
-    }
-    message = Message(RecordDict({protocol.RECORD: ConfigRecord(fields)}), 2, protocol.RELEASES)
-    own = {"folder": str(tmp_path / "a"), "ended": 2, "closing": True}
-    assert app(message, Context(0, 0, own, RecordDict(), {})).content[protocol.RECORD]["releases"] == []
+    before = while_closing(site)
+    assert site.advance(Moment(3, 2))
+    lies = {"rosters": [roster.model_dump_json()], "hints": hints, "over": 2, "late": [roster.members["a"]]}
+    assert while_closing(site, **lies) == before
     assert ring.answer("a", roster)
