@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from dpvger.base.devices import full_precision
 from dpvger.base.files import Array
 from dpvger.encoders.base import CHUNK_VALUES
 from dpvger.encoders.choice import encoder_of
@@ -39,7 +40,8 @@ def histograms(
     if (model := _loaded(held)) is None or not len(records):
         return cells
     keys = _keys(records.values)
-    chances = _probabilities(model, records.values, keys, device)
+    with full_precision(device):
+        chances = _probabilities(model, records.values, keys, device)
     scored = np.isfinite(chances).all(1)
     for row, bins in _bins(model, chances, records.labels, keys, binning, evaluation.bins):
         for group in _groups(study, evaluation, records.values):
