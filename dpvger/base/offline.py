@@ -1,4 +1,4 @@
-"""Settings that keep Flower and Ray from calling home. Both read them on import."""
+"""Settings that keep Flower, Ray and other libraries from calling home. They read them on import."""
 
 import os
 
@@ -8,6 +8,7 @@ NO_CALLS_HOME = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
 }
 
 

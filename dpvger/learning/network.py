@@ -1,7 +1,7 @@
 """A Bayesian network with a mean-field Gaussian posterior and a fixed Gaussian prior."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -65,18 +65,20 @@ class Network(nn.Module):
         return torch.stack([layer.divergence() for layer in self.layers]).sum()
 
     @torch.no_grad()
-    def probabilities(self, vectors: Tensor, log_prior: Tensor, draws: int = 16) -> Tensor:
-        """The Monte Carlo predictive distribution.
-
-        Every call uses the same draws of the weights, so a row's answer does not depend on the other rows.
-        """
+    def draws(self, count: int = 16) -> Iterator[list[Tensor]]:
+        """Every layer's weights. They are the same at each call, so a row's answer depends on it alone."""
         random = torch.Generator().manual_seed(0)
+        for _ in range(count):
+            yield [layer.draw(random) for layer in self.layers]
+
+    @torch.no_grad()
+    def probabilities(self, vectors: Tensor, log_prior: Tensor, draws: int = 16) -> Tensor:
+        """The Monte Carlo predictive distribution."""
         inputs = (vectors - self.centre) / self.scale
         total = vectors.new_zeros(len(vectors), self.sizes[-1])
-        for _ in range(draws):
+        for layers in self.draws(draws):
             hidden = inputs
-            for depth, layer in enumerate(self.layers):
-                weights = layer.draw(random)
+            for depth, weights in enumerate(layers):
                 hidden = torch.addmm(weights[-1], hidden.relu() if depth else hidden, weights[:-1])
             total += (hidden + log_prior).softmax(1)
         return total / draws
