@@ -43,6 +43,8 @@ nav:
       - how-to/simulate.md
       - how-to/check-data.md
       - how-to/predict.md
+      - how-to/explain.md
+      - how-to/export.md
       - how-to/synthesize.md
       - how-to/compare.md
       - how-to/plan.md
@@ -75,6 +77,7 @@ nav:
       - reference/alerts.md
       - reference/metrics.md
       - reference/report.md
+      - reference/model-card.md
       - reference/file-formats.md
       - reference/api.md
   - Explanation:
@@ -83,6 +86,7 @@ nav:
       - explanation/dp-gan.md
       - explanation/classifier.md
       - explanation/curves.md
+      - explanation/intervals.md
       - explanation/secure-sum.md
       - explanation/calendar.md
       - explanation/threat-model.md

@@ -14,6 +14,8 @@ COMMANDS = {
     "simulate": ("server.simulate.__main__:main", "Simulates a consortium of sites and its server."),
     "predict": ("server.predict:predict", "Predicts with a run's model."),
     "synthesize": ("server.synthesize:synthesize", "Writes synthetic rows or images from a run's releases."),
+    "explain": ("server.explain:explain", "Shows what each column does, and who the cohort is."),
+    "export": ("server.export:export", "Writes a run's model as one ONNX file."),
     "compare": ("server.compare.__main__:main", "Compares dpvger with other ways to learn from the data."),
     "plan": ("server.planner.__main__:main", "Plots what epsilon, slower releases or more sites buy."),
     "data": ("dpvger.data.__main__:COMMANDS", "Prepares a study's data."),

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dpvger.base import console
+from dpvger.learning.options import ReasonsOption, ThresholdOption
 
 
 def predict(
@@ -18,16 +19,18 @@ def predict(
         list[str] | None,
         typer.Option("--id", metavar="COLUMN", help="Copy this column too, besides the study's id columns."),
     ] = None,
+    threshold: ThresholdOption = None,
+    reasons: ReasonsOption = 0,
 ) -> None:
     """Writes a row per input row, in order: prediction, p_<label> for each label, and uncertainty."""
     from dpvger.learning.model import load_model
-    from dpvger.learning.predictions import write_predictions
+    from dpvger.learning.predictions import with_threshold, write_predictions
 
-    model = load_model(run)
+    model = with_threshold(load_model(run), threshold)
     if not model.private:
         console.say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
     with console.working("Predicting"):
-        rows, notes = write_predictions(model, source, out, keep or ())
+        rows, notes = write_predictions(model, source, out, keep or (), reasons)
     for note in notes:
         console.say(note)
     console.show(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}")

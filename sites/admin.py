@@ -12,6 +12,7 @@ import typer
 from dpvger.base import console
 from dpvger.base.console import show
 from dpvger.errors import Failure, InputError
+from dpvger.learning.options import ReasonsOption, ThresholdOption
 from sites.client import run
 from sites.operate.cohort_commands import SiteYaml, approve, cohort, config_of, revoke
 
@@ -166,12 +167,15 @@ def predict(
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="Records, spelt like the exports.")],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where to write.")],
     keep: Annotated[list[str] | None, typer.Option("--id", metavar="COLUMN", help="Copy it too.")] = None,
+    threshold: ThresholdOption = None,
+    reasons: ReasonsOption = 0,
 ) -> None:
     """Predicts with the latest model: a row per input row. The file that it writes is yours to delete."""
-    from dpvger.learning.predictions import write_predictions
+    from dpvger.learning.predictions import with_threshold, write_predictions
     from sites.operate import officer
 
-    rows, notes = write_predictions(officer.own_model(config_of(site)), source, out, keep or ())
+    model = with_threshold(officer.own_model(config_of(site)), threshold)
+    rows, notes = write_predictions(model, source, out, keep or (), reasons)
     for note in notes:
         console.say(note)
     show(f"Wrote {out} (rows: {rows}).")

@@ -5,8 +5,16 @@ from pkgutil import resolve_name
 from dpvger.encoders.base import Encoder
 from dpvger.studies.study import Study
 
+BY_COLUMN = ("curves", "table")
+"""The kinds whose vectors are those of each column alone, side by side."""
+
 
 def encoder_of(study: Study) -> Encoder:
     """The study's encoder. Cheap to call: an encoder loads anything heavy on its first use."""
     encoder: Encoder = resolve_name(study.encoder.code)(study)
     return encoder
+
+
+def column_encoder(study: Study, name: str) -> Encoder:
+    data = study.data.model_copy(update={"columns": {name: study.data.columns[name]}})
+    return encoder_of(study.model_copy(update={"data": data}))

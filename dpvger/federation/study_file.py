@@ -11,6 +11,7 @@ from dpvger.errors import InputError, suggest
 from dpvger.release import MAX_ROUND
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.calendar import Calendar, Instant, PeriodSetting
+from dpvger.studies.card import Card
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study, disagreement
@@ -37,6 +38,7 @@ class StudyFile(Study):
     rounds: Annotated[int | tuple[_Round, ...] | None, BeforeValidator(_rounds)] = None
     aggregation: Aggregation | None = None
     evaluation: Evaluation | None = None
+    card: Card | None = None
 
     @model_validator(mode="after")
     def _fit_for_real_sites(self) -> Self:
@@ -56,7 +58,7 @@ class StudyFile(Study):
     @property
     def study(self) -> Study:
         """Without the calendar, as releases and models embed it."""
-        return Study(name=self.name, data=self.data, encoder=self.encoder)
+        return Study(name=self.name, data=self.data, encoder=self.encoder, threshold=self.threshold)
 
     @property
     def timetable(self) -> Timetable:

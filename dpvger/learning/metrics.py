@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
 
 from dpvger.base.files import Array
 from dpvger.learning.model import Prediction
@@ -15,7 +14,7 @@ BINS = 15
 def scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
     """Fractions, or None where the records do not define one. `truth` holds positions in the labels."""
     probabilities = prediction.probabilities
-    right = probabilities.argmax(1) == truth
+    right = prediction.choices == truth
     labels = {
         name: {
             "records": int(own.sum()),
@@ -38,12 +37,10 @@ def scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
 
 def auc(score: Array, positive: Array) -> float | None:
     """The chance that a positive record outscores a negative one, ties counting half."""
-    positives, negatives = int(positive.sum()), int((~positive).sum())
-    if not positives or not negatives:
+    own, others = score[positive], np.sort(score[~positive])
+    if not len(own) or not len(others):
         return None
-    return float(
-        (rankdata(score)[positive].sum() - positives * (positives + 1) / 2) / (positives * negatives)
-    )
+    return float((others.searchsorted(own) + others.searchsorted(own, "right")).mean() / (2 * len(others)))
 
 
 def forecasts(probabilities: Array, truth: Array) -> tuple[Array, Array]:

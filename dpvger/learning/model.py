@@ -2,10 +2,10 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
@@ -34,15 +34,34 @@ NETWORK_FORMAT = (
 
 @dataclass(frozen=True)
 class Prediction:
-    """`probabilities` has a row per record and a column per label; a label yet to arrive has 0."""
+    """`probabilities` has a row per record and a column per label; a label yet to arrive has 0.
+
+    `outcome` is the label that scores such as sensitivity are about, if there is one. With a `threshold`, it
+    is predicted from that probability.
+    """
 
     labels: tuple[str, ...]
     probabilities: Array
+    outcome: str | None = None
+    threshold: float | None = None
+
+    def take(self, rows: Array | slice) -> Self:
+        return replace(self, probabilities=self.probabilities[rows])
+
+    @property
+    def choices(self) -> Array:
+        """The position in `labels` of each row's prediction."""
+        chances = self.probabilities
+        if self.outcome is not None and self.threshold is not None:
+            chances, index = chances.copy(), self.labels.index(self.outcome)
+            chances[:, index] = np.where(chances[:, index] >= self.threshold, 2, -1)
+        places: Array = chances.argmax(1)
+        return places
 
     @property
     def predictions(self) -> Array:
-        """The name of each row's most probable label."""
-        names: Array = np.array(self.labels)[self.probabilities.argmax(1)]
+        """The name of each row's most probable label, unless `threshold` decides otherwise."""
+        names: Array = np.array(self.labels)[self.choices]
         return names
 
     @property
@@ -80,6 +99,18 @@ class Model:
     releases: dict[tuple[str, int], str] = field(repr=False)
     log_odds: tuple[float, float] | None = field(default=None, repr=False)
 
+    @property
+    def outcome(self) -> str | None:
+        """The threshold's label, or the second of two, unless a table's first is under half as common."""
+        if self.study.cutoff or len(self.study.labels) > 2:
+            return next(iter(self.study.cutoff or ()), None)
+        first, second = (self.counts.get(label, 0) for label in self.study.labels)
+        return self.study.labels[0 if self.study.data.columns and 0 < 2 * first < second else 1]
+
+    def _prediction(self, probabilities: Array) -> Prediction:
+        threshold = next(iter((self.study.cutoff or {}).values()), None)
+        return Prediction(self.study.labels, probabilities, self.outcome, threshold)
+
     def predict(self, records: Any) -> Prediction:
         """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
         reading = as_records(self.study.data, records)
@@ -97,7 +128,7 @@ class Model:
         if self.study.data.columns:
             counts = np.array([self.counts.get(label, 0) for label in self.study.labels])
             probabilities[np.isnan(values).all(1)] = counts / counts.sum()
-        return Prediction(self.study.labels, probabilities)
+        return self._prediction(probabilities)
 
     def predict_vectors(self, vectors: Tensor) -> Prediction:
         device = self.network.centre.device
@@ -105,7 +136,7 @@ class Model:
         parts = [self.network.probabilities(part.to(device), log_prior) for part in vectors.split(CHUNK_ROWS)]
         probabilities = np.zeros((len(vectors), len(self.study.labels)))
         probabilities[:, [self.study.labels.index(label) for label in self.counts]] = torch.cat(parts).cpu()
-        return Prediction(self.study.labels, probabilities / probabilities.sum(1, keepdims=True))
+        return self._prediction(probabilities / probabilities.sum(1, keepdims=True))
 
     def to_bytes(self) -> bytes:
         header = _Header(

@@ -4,18 +4,23 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from dpvger.base.disk import write_atomically
+from dpvger.base.yaml_file import validated
 from dpvger.data.images import arrays, folders
 from dpvger.data.notes import notes_on
 from dpvger.data.reading import Reading, read_unlabelled
+from dpvger.encoders.choice import BY_COLUMN
 from dpvger.errors import InputError
 from dpvger.learning.model import Model
+from dpvger.learning.reasons import TITLES, reasons_for
 from dpvger.studies.schema import Schema
 from dpvger.studies.spelling import name_key
+from dpvger.studies.study import Study
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
 # Some spreadsheets split a line at semicolons or tabs, so a cell can also begin after one.
@@ -27,14 +32,26 @@ def inert(text: str) -> str:
     return text if _NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
+def with_threshold(model: Model, option: str | None) -> Model:
+    """Reads P or LABEL=P. A bare P is for the label of the study's own threshold, if it has one."""
+    if option is None:
+        return model
+    label, _, chance = option.rpartition("=")
+    label = label or next(iter(model.study.cutoff or ()), "")
+    keys = {**dict(model.study), "threshold": {label: chance} if label else chance}
+    return replace(model, study=validated(Study, keys, f"--threshold {option}"))
+
+
 def write_predictions(
-    model: Model, source: Path, out: Path, keep: Sequence[str] = ()
+    model: Model, source: Path, out: Path, keep: Sequence[str] = (), reasons: int = 0
 ) -> tuple[int, list[str]]:
     """Writes a row per input row, in order; one that cannot be read keeps its place, with no prediction.
 
     Returns the number of rows, and notes for the screen, which may name files. Id columns are copied, as
-    are the columns in `keep`.
+    are the columns in `keep`. Up to so many `reasons` are listed each way.
     """
+    if reasons and (kind := model.study.encoder.kind) not in BY_COLUMN:
+        raise InputError(f"--reasons: the encoder {kind} gives no column an effect of its own. Leave it out.")
     _check_target(source, out)
     schema = model.study.data
     ids = {name_key(name): name for name in reversed((*keep, *_id_columns(schema, source)))}
@@ -42,9 +59,13 @@ def write_predictions(
     notes = notes_on(reading, str(source), dropped="no prediction for")
     if not len(reading.rows) and (len(reading.records) or source.is_dir()):
         raise InputError(" ".join([f"{source}: holds no record that can be read. Check the path.", *notes]))
+    for label, chance in (model.study.cutoff or {}).items():
+        notes.append(f"The prediction is {label} wherever its probability is at least {chance:g}.")
+    if reasons:
+        notes.append(f"The reasons are factors on the odds of {model.outcome or 'the predicted label'}.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out.resolve(), _as_csv(model, reading))
+        write_atomically(out.resolve(), _as_csv(model, reading, reasons))
     except OSError as error:
         raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from None
     return len(reading.records), notes
@@ -66,7 +87,7 @@ def _check_target(source: Path, out: Path) -> None:
     if out.is_file():
         with out.open("rb") as file:
             first = file.readline(1 << 20)
-        if first and not first.rstrip().endswith(b"uncertainty"):
+        if first and not first.rstrip().endswith((b"uncertainty", TITLES[-1].encode())):
             raise InputError(f"{out}: exists, and holds no predictions. Delete it, or choose another --out.")
 
 
@@ -77,18 +98,23 @@ def _id_columns(schema: Schema, source: Path) -> list[str]:
     return [name for name in (schema.id, schema.patient, "ids") if name] if in_arrays else [folders.FILE]
 
 
-def _as_csv(model: Model, reading: Reading) -> bytes:
+def _as_csv(model: Model, reading: Reading, reasons: int) -> bytes:
     good = np.zeros(len(reading.records), bool)
     good[reading.rows] = True
     result = model.predict_values(reading.records.values)
     titles = ["prediction", *(f"p_{label}" for label in result.labels), "uncertainty"]
+    titles += TITLES if reasons else ()
+    pushes = reasons_for(model, reading.records.values, result, reasons) if reasons else [[]] * len(good)
     copied = [f"input_{name}" if name in titles else name for name in reading.extras]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(inert, [*copied, *titles]))
     names, blank = [inert(label) for label in result.labels], [""] * len(titles)
-    rows = zip(good, result.probabilities, result.uncertainty, *reading.extras.values(), strict=True)
-    for usable, chances, uncertainty, *texts in rows:
+    answers = (result.choices, result.probabilities, result.uncertainty, pushes)
+    for usable, choice, chances, uncertainty, why, *texts in zip(
+        good, *answers, *reading.extras.values(), strict=True
+    ):
         numbers = (f"{number:.8f}" for number in (*chances.tolist(), uncertainty))
-        writer.writerow([*map(inert, texts), *([names[chances.argmax()], *numbers] if usable else blank)])
+        answer = [names[choice], *numbers, *map(inert, why)]
+        writer.writerow([*map(inert, texts), *(answer if usable else blank)])
     return text.getvalue().encode(errors="replace")

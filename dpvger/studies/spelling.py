@@ -163,6 +163,10 @@ class Lookup:
             return self._signed.get(_signs_key(text))
         return groups.pop() if len(groups) == 1 else None
 
+    def is_clear(self, text: str) -> bool:
+        """Whether a listed text's other spellings, as `value_key` has them, can belong to no other group."""
+        return self._loose[value_key(text)] is not None
+
     def only_by_zeros(self, text: str) -> bool:
         """Whether `text` is found, yet may be another code, as ICD-9's 389 is not 0389. 389.0 is 389."""
         text = tidy(text)

@@ -2,13 +2,31 @@
 
 import hashlib
 import json
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from dpvger.base.settings import Name, Settings, problem_at
+from dpvger.errors import suggest
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.schema import Schema
+
+
+def _as_threshold(given: Any) -> Any:
+    for chance in given.values() if isinstance(given, dict) and len(given) == 1 else [given]:
+        try:
+            if given is None or 0 < float(chance) < 1:
+                return given
+        except (TypeError, ValueError):
+            break
+    raise ValueError("should be a probability between 0 and 1, as in 0.2, or one label's, as in {dead: 0.2}.")
+
+
+Threshold = Annotated[
+    float | dict[str, float] | None,
+    BeforeValidator(_as_threshold),
+    Field(exclude_if=lambda given: given is None),
+]
 
 
 class Study(Settings):
@@ -18,11 +36,27 @@ class Study(Settings):
         name: Its name, which must be safe as that of a folder.
         data: The keys under a scenario's `data` that describe a record: `labels`, `columns` or `image`, ...
         encoder: A kind's name, or its keys with `kind`.
+        threshold: The probability from which a label is predicted, as in `{"dead": 0.2}`. A bare number is
+            for the second of two labels. Without it, the most probable label is predicted.
     """
 
     name: Name
     data: Schema
     encoder: EncoderSettings
+    threshold: Threshold = None
+
+    @model_validator(mode="after")
+    def _threshold_has_a_label(self) -> Self:
+        if isinstance(self.threshold, float) and len(self.labels) > 2:
+            example = f"{{{self.labels[-1]}: {self.threshold:g}}}"
+            raise problem_at(
+                "threshold", f"needs a label, as there are more than two. Write, say, {example}."
+            )
+        for label in set(self.cutoff or ()) - set(self.labels):
+            raise problem_at(
+                "threshold", f"{label!r} is not one of the labels. {suggest(label, self.labels)}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _encoder_suits_data(self) -> Self:
@@ -43,6 +77,11 @@ class Study(Settings):
     @property
     def labels(self) -> tuple[str, ...]:
         return tuple(self.data.labels)
+
+    @property
+    def cutoff(self) -> dict[str, float] | None:
+        """`threshold`, under its label."""
+        return {self.labels[1]: self.threshold} if isinstance(self.threshold, float) else self.threshold
 
     def meaning(self) -> dict[str, Any]:
         """What fixes the meaning of a vector. Labels are left out, as they may be appended mid-study."""

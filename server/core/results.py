@@ -24,14 +24,17 @@ _PACKAGES = ("torch", "numpy", "opacus", "flwr", "ray")  # Those that are instal
 
 def results_of(library: Library, rounds: list[Json]) -> Json:
     """`rounds` holds each round's number and scores. A site's epsilon is the largest on its receipts."""
-    history = [{label: own["accuracy"] for label, own in each["labels"].items()} for each in rounds]
+    stopped = _stopped(library)
+    history = [
+        {it: each["labels"][it]["accuracy"] for it in stopped if it in each["labels"]} for each in rounds
+    ]
     headers = [header for site in library.sites for header in library.receipts(site).values()]
     packages = {name: each.version for name in _PACKAGES for each in islice(distributions(name=name), 1)}
     return {
         "format": FORMAT,
         "name": library.study.name,
         "private": library.replay.private,
-        "final": {**(rounds[-1] if rounds else {}), "forgetting": forgetting(history)},
+        "final": {**(rounds[-1] if rounds else {}), "forgetting": forgetting(history), "stopped": stopped},
         "rounds": rounds,
         "sites": {site: _site(library, site) for site in library.sites},
         **aggregation_of(library.aggregation, library.totals, library.sums.pending),
@@ -40,6 +43,16 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
         "study": library.study.model_dump(mode="json"),
         "versions": {"dpvger": dpvger.__version__, "python": platform.python_version(), **packages},
     }
+
+
+def _stopped(library: Library) -> list[str]:
+    """The labels that some site released, and left out of its latest release. Only they can be forgotten."""
+    gone: set[str] = set()
+    for receipts in map(library.receipts, library.sites):
+        gone |= {label for each in receipts.values() for label in each.labels} - set(
+            receipts[max(receipts)].labels
+        )
+    return [label for label in library.study.labels if label in gone]
 
 
 def _site(library: Library, site: str) -> Json:

@@ -8,6 +8,7 @@ import numpy as np
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
+from dpvger.learning.appraisal import appraisal
 from dpvger.learning.metrics import scores
 from dpvger.learning.model import Model, Prediction
 from dpvger.studies.records import Records
@@ -18,7 +19,7 @@ class Scorer:
     """Encodes the records once. `prediction` is that of the model that was scored last."""
 
     def __init__(self, study: Study, test: Records) -> None:
-        self._labels = study.labels
+        self.study, self.values, self._labels = study, test.values, study.labels
         self.vectors = encoder_of(study).encode(test.values, CPU)
         self.truth = test.labels
         self._model: Model | None = None
@@ -27,10 +28,14 @@ class Scorer:
     def score(self, model: Model | None, labels: Sequence[str], among: Array | None = None) -> dict[str, Any]:
         """On the records of `labels`, and of those only the ones that the mask `among` keeps."""
         if model is None:
-            return scores(Prediction(self._labels, np.zeros((0, len(self._labels)))), self.truth[:0])
+            return _scores(Prediction(self._labels, np.zeros((0, len(self._labels)))), self.truth[:0])
         if model is not self._model:
             self._model, self.prediction = model, model.predict_vectors(self.vectors)
         rows = np.isin(self.truth, [self._labels.index(label) for label in labels])
         if among is not None:
             rows &= among
-        return scores(Prediction(self._labels, self.prediction.probabilities[rows]), self.truth[rows])
+        return _scores(self.prediction.take(rows), self.truth[rows])
+
+
+def _scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
+    return appraisal(prediction, truth, scores(prediction, truth))

@@ -37,7 +37,8 @@ def as_keys(study: Study) -> dict[str, Any]:
     data = study.data.model_dump(mode="json", exclude_defaults=True)
     if all(values == [name] for name, values in data["labels"].items()):
         data["labels"] = list(data["labels"])
-    return {"name": study.name, "data": data, "encoder": study.encoder.model_dump(mode="json")}
+    keys = {"name": study.name, "data": data, "encoder": study.encoder.model_dump(mode="json")}
+    return keys | ({"threshold": study.cutoff} if study.cutoff else {})
 
 
 def columns_of(options: Sequence[str]) -> dict[str, dict[str, Any]]:

@@ -15,6 +15,7 @@ class Axis:
     low: float
     high: float
     ticks: Sequence[tuple[float, str]]
+    log: bool = False
 
     @classmethod
     def over(cls, title: str, low: float, high: float, form: str = "g", least_step: float = 0) -> Self:
@@ -32,8 +33,23 @@ class Axis:
         step = _round_step(1 - low)
         return cls.over(title, math.floor(low / step) * step, 1, ".0%")
 
+    @classmethod
+    def ratios(cls, title: str, low: float, high: float) -> Self:
+        """On a log scale."""
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        factors = (1, 2, 5) if high <= 200 * low else (1,)
+        marks = [
+            mark for power in powers for factor in factors if low <= (mark := factor * 10.0**power) <= high
+        ]
+        if len(marks) < 2:
+            return cls.over(title, low, high)
+        return cls(title, low, high, [(mark, f"{mark:g}") for mark in marks], log=True)
+
     def place(self, value: float, start: int, end: int) -> float:
-        return round(start + (end - start) * (value - self.low) / (self.high - self.low), 1)
+        """A value beyond the axis is put at its end."""
+        scale = math.log if self.log else float
+        low, value, high = map(scale, (self.low, min(max(value, self.low), self.high), self.high))
+        return round(start + (end - start) * (value - low) / (high - low), 1)
 
 
 def _round_step(span: float) -> float:
@@ -50,17 +66,19 @@ class Line:
     ys: Sequence[float]
     dots: bool = False
     label: str | None = None
+    band: tuple[Sequence[float], Sequence[float]] | None = None  # The low and high ends of an interval.
 
 
 @dataclass(frozen=True)
 class Chart:
-    """`diagonal` draws the reference line from corner to corner."""
+    """`diagonal` draws the reference line from corner to corner, and `level` one across at that height."""
 
     title: str
     x: Axis
     y: Axis
     lines: Sequence[Line]
     diagonal: bool = False
+    level: float | None = None
 
     frame = (LEFT, RIGHT, TOP, BOTTOM)
 
@@ -69,6 +87,12 @@ class Chart:
 
     def up(self, value: float) -> float:
         return self.y.place(value, BOTTOM, TOP)
+
+    def outline(self, line: Line) -> list[tuple[float, float]]:
+        """Of the line's band."""
+        assert line.band is not None
+        low, high = (list(zip(line.xs, ys, strict=True)) for ys in line.band)
+        return [(self.across(x), self.up(y)) for x, y in (*low, *reversed(high))]
 
     def points(self, line: Line) -> list[tuple[float, float]]:
         """Without those that fall within half a unit of the one before, which keeps the page small."""

@@ -1,7 +1,18 @@
 """How numbers are written for people, on the terminal and in the report."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import groupby
+from typing import Any
+
+TITLES = {
+    "auc": "AUC",
+    "auprc": "Precision-recall area",
+    "ppv": "Positive predictive value",
+    "npv": "Negative predictive value",
+    "ece": "Calibration error",
+    "brier": "Brier score",
+}
 
 
 def percent(value: float | None) -> str:
@@ -15,6 +26,49 @@ def decimal(value: float | None) -> str:
 def _short_of_perfect(value: float, usual: str, finer: str) -> str:
     """A score under 1 is never rounded up to it."""
     return format(min(value, 0.9999), finer) if 0.9995 <= value < 1 else format(value, usual)
+
+
+def headline(final: Mapping[str, Any]) -> list[str]:
+    """The scores to lead with. Accuracy says little of a rare outcome, and forgetting of steady labels."""
+    names = ["accuracy", "balanced_accuracy", "auc", "ece"]
+    if final.get("outcome"):
+        names = ["auc", "auprc", "calibration_slope", "sensitivity", "specificity", "ppv"]
+    return names + ["forgetting"] * bool(final.get("stopped", True))
+
+
+def titled(name: str) -> str:
+    """What a score of `results.json` is called."""
+    return TITLES.get(name, name.replace("_", " ").capitalize())
+
+
+def _written(name: str, value: float | None) -> str:
+    if name.startswith("calibration") and value is not None:
+        return f"{value:z.2f}"
+    return decimal(value) if name in ("auc", "auprc", "ece", "brier") else percent(value)
+
+
+def score(scores: Mapping[str, Any], name: str) -> str:
+    return _written(name, scores.get(name))
+
+
+def interval(scores: Mapping[str, Any], name: str) -> str:
+    """Empty for a score that has none."""
+    ends = scores.get("intervals", {}).get(name)
+    return f"({_written(name, ends[0])} to {_written(name, ends[1])})" if ends else ""
+
+
+def estimate(given: Mapping[str, float] | Sequence[float], form: str | None = None) -> str:
+    """A value with its low and high ends. Without a `form`, to as many places as show the interval."""
+    value, low, high = (
+        (given[key] for key in ("value", "low", "high")) if isinstance(given, Mapping) else given
+    )
+    size = min(high - low, abs(value)) or high - low or 1
+    form = form or f",.{min(max(1 - math.floor(math.log10(size)), 0), 6)}f"
+    return f"{value:{form}} ({format(low, form).rstrip('%')} to {format(high, form).rstrip('%')})"
+
+
+def plainly(value: str | float) -> str:
+    return value if isinstance(value, str) else f"{value:,.10g}"
 
 
 def exact(value: float) -> str:

@@ -105,7 +105,7 @@ class Confusion:
 
 def confusion(prediction: Prediction, truth: Array) -> Confusion:
     names, size = prediction.labels, len(prediction.labels)
-    counts = np.bincount(truth * size + prediction.probabilities.argmax(1), minlength=size**2)
+    counts = np.bincount(truth * size + prediction.choices, minlength=size**2)
     counts = counts.reshape(size, size)
     wrong = counts - np.diag(counts.diagonal())
     present = np.flatnonzero(counts.sum(0) + counts.sum(1))

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from dpvger.base.console import plain
 from dpvger.base.disk import write_atomically
+from dpvger.encoders.choice import BY_COLUMN
 from server.core.library import Library
 from server.core.results import Json
 from server.core.scoring import Scorer
@@ -50,9 +51,21 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         summed=guarantee.summed(results),
         several_sites=guarantee.SEVERAL_SITES,
         settings=_settings(results),
+        outcome=final.get("outcome"),
+        stopped=final.get("stopped", library.study.labels),
+        headline=figures.headline(final),
+        **{"explained": None, "likeness": None, **_of_a_table(library, scorer)},
     )
     write_atomically(folder / FILE, text.encode())
     return folder / FILE
+
+
+def _of_a_table(library: Library, scorer: Scorer | None) -> Json:
+    if library.study.encoder.kind not in BY_COLUMN or not library.replay.labels:
+        return {}
+    from server.report.tabular import parts_of
+
+    return parts_of(library, scorer)
 
 
 def _settings(results: Json) -> str:
@@ -78,6 +91,11 @@ def _templates(coloured: list[str]) -> jinja2.Environment:
         at_most=guarantee.at_most,
         against=guarantee.against,
         exact=figures.exact,
+        titled=figures.titled,
+        score=figures.score,
+        interval=figures.interval,
+        estimate=figures.estimate,
+        plainly=figures.plainly,
         colour=lambda label, place=0: f"n{place}" if label is None else f"c{coloured.index(label)}",
         grouped="{:,}".format,
     )

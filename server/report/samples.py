@@ -44,14 +44,10 @@ def replayed(replay: Replay) -> Replayed | None:
         return None
     counts = replay.counts
     commonest = sorted(counts, key=lambda label: -counts[label])[: MOST_LINES if columns else MOST_PICTURED]
-    vectors, targets = replay.sampler(CPU)(ROWS if columns else PICTURES, torch.Generator().manual_seed(0))
-    chosen = {label: vectors[targets == i] for i, label in enumerate(replay.labels) if label in commonest}
-    labels, omitted = list(chosen), len(counts) - len(chosen)
+    rows = _drawn(replay, encoder, commonest, ROWS if columns else PICTURES)
+    labels, omitted = list(rows), len(counts) - len(rows)
     if not columns:
-        return Replayed(
-            labels, omitted, {name: _strip(_decoded(encoder, own)) for name, own in chosen.items()}
-        )
-    rows = {label: _decoded(encoder, own) for label, own in chosen.items()}
+        return Replayed(labels, omitted, {name: _strip(own) for name, own in rows.items()})
     result = Replayed(labels, omitted)
     for index, (name, column) in enumerate(columns.items()):
         cells = {label: own[:, index] for label, own in rows.items()}
@@ -63,6 +59,18 @@ def replayed(replay: Replay) -> Replayed | None:
         else:
             result.numbers.append(_histogram(name, column, cells))
     return result
+
+
+def _drawn(replay: Replay, encoder: Encoder, labels: list[str], size: int) -> dict[str, Array]:
+    if pool := replay.cohort_pool:
+        pairs = zip(pool.labels, pool.cohort().populations, strict=True)
+        return {
+            label: each.values(size, np.random.default_rng(0)) for label, each in pairs if label in labels
+        }
+    vectors, targets = replay.sampler(CPU)(size, torch.Generator().manual_seed(0))
+    return {
+        it: _decoded(encoder, vectors[targets == i]) for i, it in enumerate(replay.labels) if it in labels
+    }
 
 
 def _decoded(encoder: Encoder, vectors: torch.Tensor) -> Array:
@@ -82,10 +90,11 @@ def _strip(images: Array) -> str:
 def _histogram(name: str, column: Column, cells: dict[str, Array]) -> Chart:
     assert column.min is not None
     assert column.max is not None
-    edges = np.linspace(column.min, column.max, (column.bins or HISTOGRAM_BINS) + 1)
+    spaced, axis = (np.geomspace, Axis.ratios) if column.scale else (np.linspace, Axis.over)
+    edges = spaced(column.min, column.max, (column.bins or HISTOGRAM_BINS) + 1)
     lines = []
     for label, own in cells.items():
         shares = np.histogram(own.astype(float).clip(column.min, column.max), edges)[0] / len(own)
         lines.append(Line(label, edges.repeat(2)[1:-1].tolist(), shares.repeat(2).tolist(), label=label))
     highest = max(0.05, *(max(line.ys) for line in lines))
-    return Chart(name, Axis.over("", column.min, column.max), Axis.over("Rows", 0, highest, ".0%"), lines)
+    return Chart(name, axis("", column.min, column.max), Axis.over("Rows", 0, highest, ".0%"), lines)

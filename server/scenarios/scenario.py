@@ -15,9 +15,11 @@ from dpvger.generators.settings import GaussianSettings, GeneratorSettings
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.privacy.budget import Budget
 from dpvger.studies.aggregation import Aggregation
+from dpvger.studies.card import Card
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Texts
+from dpvger.studies.study import Threshold
 from dpvger.studies.timetable import Timetable
 from server.scenarios.rounds import MAX_ROUNDS, Round, RoundSeries, check_apart, check_rounds
 from sites.core.policy import Keeping, Policy
@@ -94,6 +96,8 @@ class Scenario(OwnFile):
     ]
     classifier: ClassifierSettings = ClassifierSettings()
     resources: Resources = Resources()
+    threshold: Threshold = None
+    card: Card | None = None
 
     @model_validator(mode="after")
     def _known_labels(self) -> Self:

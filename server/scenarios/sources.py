@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from dpvger.base.files import Array
+from dpvger.base.yaml_file import validated
 from dpvger.data.notes import notes_on, rows_in_words
 from dpvger.data.reading import Reading, read_records
 from dpvger.data.source import Source, find_source, has_test_part, labels_hint, study_of
@@ -37,6 +38,7 @@ def load_stream(scenario: Scenario, path: Path) -> Stream:
     data = scenario.data
     sources = _sources(scenario, path)
     study = study_of(scenario.name, data, scenario.encoder, path, next(iter(sources.values())).path)
+    study = validated(Study, {**dict(study), "threshold": scenario.threshold}, str(path))
     _check_generators(scenario, study, path)
     loader = _Loader(scenario, study.data)
     for site, source in sources.items():

@@ -122,6 +122,8 @@ class RealHost:
             own["epsilon"], own["delta"] = (1 + times) * own["epsilon"], min(1.0, (1 + times) * own["delta"])
         outcome["round"] = self._newest()
         outcome["settings"] = {**self._training, **self._config.study.calendar_terms()}
+        if card := self._config.study.card:
+            outcome["card"] = card.model_dump(exclude_none=True)
         outcome["withdrawn"] = {site: sorted(each) for site, each in library.withdrawn.releases.items()}
         results.write_json(self._config.folder / results.FILE, outcome)
         write_report(self._config.folder, outcome, library, self._scorer if model else None)

@@ -24,14 +24,14 @@ LOCK = "run.lock"
 
 def identity_of(scenario: Scenario, stream: Stream, reproducible: bool) -> Json:
     """What must not change while a run lasts: else a record could be dealt, and paid for, twice."""
-    speed: Json = {"resources": True, "sites": {"__all__": {"resources"}}}
+    free: Json = {"resources": True, "sites": {"__all__": {"resources"}}, "threshold": True, "card": True}
     arrivals, digest = stream.arrivals, hashlib.sha256()
     records = arrivals.records
     for array in (records.values, records.labels, arrivals.sites, arrivals.rounds, stream.test.values):
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     if records.ids is not None:
         digest.update("\n".join(records.ids.tolist()).encode())
-    settings = scenario.model_dump(mode="json", exclude_defaults=True, exclude=speed)
+    settings = scenario.model_dump(mode="json", exclude_defaults=True, exclude=free)
     return {**settings, "--reproducible": reproducible, "records": digest.hexdigest()}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from dpvger.base.console import show, show_table
 from server import report
 from server.core.results import Json
-from server.report.figures import counted, decimal, exact, percent, ranges
+from server.report.figures import counted, decimal, exact, interval, percent, ranges, score, titled
 from server.report.guarantee import Summed, against, summed
 
 MOST_SITES = 20
@@ -13,16 +13,11 @@ NEAR_CHANCE = 0.56
 
 
 def show_results(results: Json, out: Path) -> None:
+    names = ("auc", "auprc", "calibration_slope") if results["final"].get("outcome") else ("accuracy", "auc")
     show_table(
-        ["Round", "Labels so far", "Releases", "Accuracy", "AUC"],
+        ["Round", "Labels so far", "Releases", *map(titled, names)],
         (
-            [
-                each["round"],
-                len(each["seen"]),
-                each["releases"],
-                percent(each["accuracy"]),
-                decimal(each["auc"]),
-            ]
+            [each["round"], len(each["seen"]), each["releases"], *(score(each, name) for name in names)]
             for each in results["rounds"]
         ),
     )
@@ -37,9 +32,12 @@ def show_results(results: Json, out: Path) -> None:
     if sums := summed(results):
         _show_sums(sums, results)
     final = results["final"]
+    show("")
+    if final.get("outcome"):
+        _show_outcome(final)
+    forgotten = f", forgetting {percent(final['forgetting'])}" if final.get("stopped", True) else ""
     show(
-        f"\nFinal accuracy {percent(final['accuracy'])}, calibration error {decimal(final['ece'])}, "
-        f"forgetting {percent(final['forgetting'])}."
+        f"Final accuracy {percent(final['accuracy'])}, calibration error {decimal(final['ece'])}{forgotten}."
     )
     if final["auc"] is not None and final["auc"] < NEAR_CHANCE:
         table = results["study"]["encoder"]["kind"] == "table"
@@ -73,6 +71,17 @@ def _show_sums(sums: Summed, results: Json) -> None:
     for each in sums.unopened:
         cause = f"waits for {', '.join(each['missing'])}" if each["missing"] else "is spoiled"
         show(f"Warning: a sum of round {each['round']} {cause}, so the model lacks it.")
+
+
+def _show_outcome(final: Json) -> None:
+    def listed(*names: str) -> str:
+        return "".join(f"\n  {titled(it)} {score(final, it)} {interval(final, it)}".rstrip() for it in names)
+
+    show(
+        f"The outcome {final['outcome']} is in {percent(final['prevalence'])} of the test records. "
+        f"With 95% intervals:{listed('auc', 'auprc', 'calibration_slope', 'calibration_intercept')}"
+    )
+    show(f"At a `threshold` of {final['threshold'] or 0.5:g}:{listed('sensitivity', 'specificity', 'ppv')}")
 
 
 def _site_row(name: str, site: Json) -> list[str]:

@@ -40,7 +40,7 @@ def simulated(tmp_path_factory):
 
 def test_a_simulation_writes_every_part_with_the_summary_first(simulated):
     _, _, results, page = simulated
-    order = ["summary", "timeline", "rounds", "final", "replay", "privacy", "repeat"]
+    order = ["summary", "card", "timeline", "rounds", "final", "replay", "privacy", "repeat"]
     assert [each["id"] for each in page.all("section")] == order
     assert f"right {percent(results['final']['accuracy'])} of the time" in page.text["summary"]
     assert [row[0] for row in page.rows["rounds"][1:]] == toy.LABELS
@@ -58,7 +58,7 @@ def test_the_timeline_shows_arrivals_releases_deletions_and_outages(simulated):
 def test_exact_figures_are_marked_and_samples_are_not(simulated):
     *_, page = simulated
     marked = {name for name, text in page.text.items() if "Real records: not private" in text}
-    assert marked == {"summary", "timeline", "rounds", "final", "privacy"}
+    assert marked == {"summary", "card", "timeline", "rounds", "final", "privacy"}
 
 
 def test_the_page_asks_for_nothing_outside(simulated):

@@ -1,0 +1,16 @@
+"""The options that `dpvger predict` and `dpvger site predict` share."""
+
+from typing import Annotated
+
+import typer
+
+ThresholdOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[LABEL=]P", help="Predict this label, or the second of two, from this probability."
+    ),
+]
+ReasonsOption = Annotated[
+    int,
+    typer.Option(min=0, metavar="N", help="List up to N columns that pushed each row up, and N down."),
+]
