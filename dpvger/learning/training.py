@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adam import adam
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.learning.model import Model
@@ -18,6 +20,8 @@ from dpvger.studies.study import Study
 STEPS_PER_DRAW = 50
 LEAN = 0.5
 FEW_INPUTS = 32
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
+_ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
 
 
 def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
@@ -74,12 +78,14 @@ def train_network(
     network.centre = vectors.mean(0)
     network.scale = (vectors - network.centre).square().mean().sqrt().clamp(min=1e-6).view(1)
     rate = settings.learning_rate * _rate_factor(sizes)
-    optimiser = torch.optim.Adam(network.parameters(), rate, fused=True)
+    # Adam as a function: its class would import PyTorch's compiler, which takes longer than most trainings.
+    weights: list[Tensor] = list(network.parameters())
+    means, squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
+    counts = [each.new_zeros(()) for each in weights]
     for step, (vectors, targets) in enumerate(_batches(draw, sizes[-1], settings, random)):
-        optimiser.param_groups[0]["lr"] = rate * (1 - step / settings.steps)
-        optimiser.zero_grad()
-        free_energy(network, vectors, targets, examples, random).backward()
-        optimiser.step()
+        gradients = torch.autograd.grad(free_energy(network, vectors, targets, examples, random), weights)
+        lr = rate * (1 - step / settings.steps)
+        adam(weights, list(gradients), means, squares, [], counts, lr=lr, **_ADAM)
     return network
 
 
