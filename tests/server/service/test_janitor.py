@@ -12,7 +12,7 @@ from tests.support.commands import ROOT, alive, wait_until
 
 OWNER = """
 import os, subprocess, sys, time
-from server.janitor import janitor
+from server.service.janitor import janitor
 
 with janitor() as (scratch, mark):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], env=os.environ | mark)

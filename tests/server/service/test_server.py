@@ -205,7 +205,9 @@ def test_the_app_bundle_holds_source_code_and_no_data(tmp_path):
         (tmp_path / name).write_text("{}")
     np.savez(tmp_path / "dpvger" / "patients.npz", images=np.zeros(3))
     names = zipfile.ZipFile(io.BytesIO(build_fab_from_disk(tmp_path))).namelist()
-    assert {name for name in names if Path(name).suffix != ".py"} == {"pyproject.toml", ".info/CONTENT"}
+    others = {name for name in names if Path(name).suffix != ".py"}
+    templates = {str(path.relative_to(ROOT)) for path in (ROOT / "server/report/templates").iterdir()}
+    assert others == {"pyproject.toml", ".info/CONTENT", *templates}
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["components"]
     assert {reference.partition(":")[0].replace(".", "/") + ".py" for reference in declared.values()} < set(
         names

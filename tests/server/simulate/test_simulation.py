@@ -108,7 +108,7 @@ def test_the_seed_never_reaches_the_noise_unless_the_run_is_marked_not_private(t
 
 KILLED_AT_A_COMMIT = """
 import os, runpy, signal, sys
-from sites.ledger import Ledger
+from sites.core.ledger import Ledger
 moment, log, commit = sys.argv.pop(1), Ledger.log, Ledger.commit
 
 def die_inside(self, kind, round, *rest):
