@@ -3,9 +3,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.commands import ROOT, environment, line
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_a_shipped_scenario_on_its_own_mnist_from_any_folder(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

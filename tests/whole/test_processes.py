@@ -33,6 +33,7 @@ from tests.support.forgery import altered, release
 from tests.support.rig import Rig, rows
 from tests.support.ward import MARKER, holders
 
+pytestmark = pytest.mark.slow
 AGE = np.float32(73.31337)
 
 

@@ -63,6 +63,7 @@ def test_the_command_passes_the_real_code(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_each_case_passes_a_short_audit(name):
     """The contract's tests replay every case too."""
     case = replace(light(name), counts=CASES[name].counts[-1:])
@@ -153,6 +154,7 @@ class Shifted(Encoder):
         (["--encoder", "shifting"], 1, "gaussian, shifting"),
     ],
 )
+@pytest.mark.slow
 def test_an_outside_kind_is_audited_by_name(tmp_path, monkeypatch, capsys, arguments, status, evidence):
     (tmp_path / "outside.py").write_text(PLUGIN)
     (package := tmp_path / "outside-1.dist-info").mkdir()
@@ -274,6 +276,7 @@ CAUGHT = {
     [(*where, *bug) for where, bugs in CAUGHT.items() for bug in bugs],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(monkeypatch, entry, check, trials, bug, case, evidence):
     bug(monkeypatch)
     findings = audit_case(replace(CASES[case]), trials, [entry]) if case else audit_shared(trials, [entry])
@@ -318,6 +321,7 @@ def test_a_pretrained_model_that_masks_at_random_is_caught(tmp_path, family, pas
     assert accepted == passes
 
 
+@pytest.mark.slow
 def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, capsys):
     program = (
         "import itertools, os; from dpvger.audit.processes import write_noise; numbers = itertools.count(); "

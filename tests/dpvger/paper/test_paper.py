@@ -27,6 +27,7 @@ def read(tmp_path, name):
     return json.loads((tmp_path / "out" / name).read_text())
 
 
+@pytest.mark.slow
 def test_a_quick_trial_writes_the_figure_and_five_fractions_for_each_curve(paper, tmp_path):
     names = ["vger", "dp_public_1", "coreset", "vcl", "gaussian_dct_1"]
     assert paper("--quick", "--curves", ",".join(names)) == 0

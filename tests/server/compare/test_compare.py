@@ -183,6 +183,7 @@ def test_a_loss_is_spelt_out_and_names_stay_text(tmp_path, capsys):
     assert (tmp_path / "comparison.csv").read_text("utf-8").splitlines()[2].startswith("'=$")
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_table_a_plot_and_json(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tuning, "FEW_RECORDS", 0)

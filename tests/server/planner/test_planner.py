@@ -119,6 +119,7 @@ def test_a_sweep_of_the_secure_sum_states_its_terms(tmp_path, capsys):
 
 
 @pytest.mark.skipif(not loopback_only(), reason="needs `unshare` and `ip` for a network namespace")
+@pytest.mark.slow
 def test_a_sweep_on_ray(tmp_path):
     path = toy.scenario(tmp_path, rounds=1, sites=1)
     command = [*loopback_only(), *line("server.planner", path, "--epsilon", "0.001,4", "--seeds", 1)]

@@ -15,9 +15,10 @@ from tests.server.simulate.test_simulation import committed, releases, results, 
 from tests.support import toy
 from tests.support.commands import ROOT, alive, environment, line, loopback_only, wait_until
 
-pytestmark = pytest.mark.skipif(
-    not loopback_only(), reason="needs `unshare` and `ip` for a network namespace"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not loopback_only(), reason="needs `unshare` and `ip` for a network namespace"),
+]
 
 
 def run_script(name, *arguments):

@@ -127,6 +127,7 @@ runpy.run_module("server.simulate", run_name="__main__")
 
 
 @pytest.mark.parametrize("moment", ["inside", "after"])
+@pytest.mark.slow
 def test_a_run_killed_at_a_commit_resumes_and_spends_nothing_twice(tmp_path, moment):
     path, out = toy.scenario(tmp_path), tmp_path / "run"
     command = [sys.executable, "-c", KILLED_AT_A_COMMIT, moment, path, "--backend", "local", "--out", out]
