@@ -37,6 +37,7 @@ def audit(
     """
     from dpvger.audit.cases import all_cases, cases_of
     from dpvger.audit.encoding import check_pretrained
+    from dpvger.audit.folds import fold_cases
     from dpvger.audit.suite import audit_case, audit_encoders, audit_shared
     from dpvger.base.devices import pick_device
     from dpvger.generators.settings import GENERATORS
@@ -48,6 +49,7 @@ def audit(
         cases = [replace(case, device=where) for case in cases_of(fitter or {"kind": "gaussian"}, reader)]
     else:
         cases = [case for case in all_cases(where) if not fitter or fitter["kind"] == case.generator["kind"]]
+    cases += fold_cases(cases)
     findings: list[Finding] = []
     if pretrained is not None:  # First, so that a wrong name costs no wait.
         with console.working(f"Auditing the encoder {pretrained}"):
@@ -55,7 +57,7 @@ def audit(
     for number, case in enumerate(cases, 1):
         with console.working(f"Auditing {case.name} ({number} of {len(cases)})"):
             findings += audit_case(case, trials)
-    with console.working("Auditing the encoders, and the source of noise"):
+    with console.working("Auditing the encoders, the source of noise, and whole sites"):
         findings += [*audit_encoders(cases), *audit_shared(trials)]
     _report(findings)
 

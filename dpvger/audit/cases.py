@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dpvger.audit.curators import Fit, record
+from dpvger.audit.models import made_up_model
 from dpvger.base import files
 from dpvger.base.devices import CPU, full_precision
 from dpvger.base.files import Array
@@ -17,6 +18,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.fitting import batch as fitting
+from dpvger.fitting.held_model import HeldModel, held_model
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.generators.kinds import kind_of
 from dpvger.generators.settings import GENERATORS
@@ -60,13 +62,13 @@ class Case:
 
     The other checks need hundreds of fits. The noise is measured at the noisy count `noise_at`, if at all.
     A `thorough` case also meets the canary and more budgets; a `large` one, large batches. `ids` is the
-    study's key that names them, if any.
+    study's key that names them, if any. With an `evaluation`, the site holds what `model` makes.
     """
 
     name: str
     generator: Mapping[str, Any]
     encoder: str
-    counts: tuple[int, ...] = ()
+    counts: tuple[int | None, ...] = ()
     public: bool = False
     noise_at: int | None = LARGE_COUNT
     thorough: bool = False
@@ -76,6 +78,8 @@ class Case:
     seed: int = 0
     data: Mapping[str, Any] = field(default_factory=dict)
     encoder_settings: Mapping[str, Any] = field(default_factory=dict)
+    evaluation: Mapping[str, Any] | None = None
+    model: Callable[[Study], bytes] = made_up_model
     device: torch.device = CPU
 
     def study_with(self, data: Mapping[str, Any]) -> Study:
@@ -99,9 +103,12 @@ class Case:
         study = self.study_with(next(filter(self.suits, schemas), schemas[0]))
         budget = dict(zip(("epsilon", "delta"), self.budget, strict=True))
         given = {"study": study, "labels": LABELS, "budget": budget, "generator": dict(self.generator)}
-        return validated(
-            Plan, {**given, "site": "audit", "round": 1 + self.seed, "seed": self.seed}, "the audit's fit"
-        )
+        own = {"site": "audit", "round": 1 + self.seed, "seed": self.seed, "evaluation": self.evaluation}
+        return validated(Plan, given | own, "the audit's fit")
+
+    @cached_property
+    def held(self) -> HeldModel | None:
+        return held_model(self.model(self.plan.study), self.plan.study) if self.evaluation else None
 
     @property
     def unit(self) -> str:
@@ -114,17 +121,26 @@ class Case:
         return any(log.samples for log in record(fit, count=(*self.counts, BATCH_ROWS)[0], seed=0)[1])
 
     @cached_property
-    def held_counts(self) -> tuple[int, ...]:
-        """A fit may choose its mechanisms by the noisy count, so a sweep of counts looks for each choice."""
+    def held_counts(self) -> tuple[int | None, ...]:
+        """A fit may choose its mechanisms by the noisy count, so a sweep of counts looks for each choice.
+
+        The first bound on a length is part of a choice, unless it is another at every count.
+        """
         if self.counts:
             return self.counts
         if self.samples:
             return (-5, 300)
-        fit, forms = self.fit(self.batch(0), LABELS[:1]), dict[object, int]()
+        fit, forms, bounds = self.fit(self.batch(0), LABELS[:1]), dict[object, int](), set[object]()
         for count in (-5, *(round(1.5**power) for power in range(36))):
             ran = [each for log in record(fit, count=count, seed=0)[1] for each in log.mechanisms]
-            forms.setdefault(tuple((each.name, each.noise_multiplier) for each in ran), count)
-        return (*forms.values(), LARGE_COUNT)
+            shares = tuple((each.name, each.noise_multiplier) for each in ran)
+            bound = shares, next((each.sensitivity for each in ran if each.sensitivity != 1), 1)
+            if shares not in forms:
+                forms[shares] = forms[bound] = count
+            elif bound in bounds:
+                forms.setdefault(bound, count)
+            bounds.add(bound)
+        return (*dict.fromkeys(forms.values()), LARGE_COUNT)
 
     def ordinary(self, size: int, seed: int = 0) -> Array:
         """Values of records that are near the typical row, or dark."""
@@ -156,8 +172,10 @@ class Case:
 
     def fit(self, records: Records, labels: Sequence[str] = LABELS) -> Fit:
         """A whole release, as a site makes it."""
-        job = replace(self.job(records), plan=self.plan.model_copy(update={"labels": tuple(labels)}))
-        return partial(fitting.fit_batch, job, self.device)
+        return partial(self.run, self.job(records, labels))
+
+    def run(self, job: FitJob, curator_for: Callable[[Randomness], Curator]) -> bytes:
+        return fitting.fit_batch(job, self.device, curator_for)
 
     def encode(self, values: Array) -> Tensor:
         return encoder_of(self.plan.study).encode(values, self.device)
@@ -176,10 +194,10 @@ class Case:
 
         return fit
 
-    def job(self, records: Records) -> FitJob:
+    def job(self, records: Records, labels: Sequence[str] = LABELS) -> FitJob:
         """The second label has no public records of its own."""
         public = Records(self.ordinary(8, seed=1), np.arange(8) % 2 * 2) if self.public else None
-        return FitJob(self.plan, records, public)
+        return FitJob(self.plan.model_copy(update={"labels": tuple(labels)}), records, public, self.held)
 
 
 def with_patient(batch: Records, values: Array, labels: Sequence[int]) -> Records:
@@ -202,7 +220,7 @@ def all_cases(device: torch.device = CPU) -> list[Case]:
         other("gaussian, records without ids", ids=None),
         other("gaussian, records with ids", ids="id", large=False, noise_at=None),
     ]
-    return [replace(case, device=device) for case in cases]
+    return [replace(case, device=device) for case in (*cases, *_scored_cases())]
 
 
 def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -> list[Case]:
@@ -227,6 +245,19 @@ def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = N
     if not cases:
         raise refusals[0]
     return cases
+
+
+def _scored_cases() -> list[Case]:
+    """Two labels and more, which have other histograms; and each way to split a budget."""
+    case = partial(Case, generator={"kind": "gaussian"}, counts=(300,), noise_at=300, large=False)
+    groups = {"share": 0.3, "subgroups": ["ward", {"dose": [0.1, 0.2]}]}
+    two = {"labels": LABELS, "columns": _COLUMNS}
+    gan = {**_gan_cases()[0].generator, "steps": 2}
+    return [
+        case("gaussian, scores of two labels", encoder="table", data=two, evaluation=groups),
+        case("gaussian, scores, dct", encoder="dct", evaluation={"share": 0.5}),
+        case("dp-gan, scores, table", generator=gan, encoder="table", evaluation=groups, noise_at=None),
+    ]
 
 
 def _gan_cases() -> list[Case]:

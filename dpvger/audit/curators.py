@@ -19,7 +19,7 @@ from dpvger.privacy.randomness import Randomness
 Fit = Callable[[Callable[[Randomness], Curator]], bytes]
 """Fits fixed data, with one new Curator for each label, and returns all that would be released."""
 
-Count = int | tuple[int, ...] | None
+Count = int | tuple[int | None, ...] | None
 """What to hold a noisy count at; several values take turns."""
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 from unittest import mock
@@ -77,11 +78,19 @@ def check_key(case: Case) -> Finding:
     return Finding("key", SUBJECT, True, f"at least {heeded} secret bytes reach the noise")
 
 
-def _noise(case: Case, changed: int | None) -> Tensor:
+@contextmanager
+def known_key(changed: int | None = None) -> Iterator[None]:
+    """The operating system's random bytes are all alike, but for the `changed` one."""
+
     def urandom(size: int) -> bytes:
         return bytes(85 + 85 * (place == changed) for place in range(size))
 
     # The module `secrets` holds its own reference to the same source.
     with mock.patch.object(os, "urandom", urandom), mock.patch("random._urandom", urandom):
+        yield
+
+
+def _noise(case: Case, changed: int | None) -> Tensor:
+    with known_key(changed):
         logs = record(case.fit(case.batch()), count=case.noise_at)[1]
     return torch.cat([step.noise for step in logs[-1].steps])

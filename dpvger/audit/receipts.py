@@ -35,7 +35,7 @@ def check_receipt(case: Case) -> Finding:
 
 def _trials(case: Case) -> Iterator[tuple[Case, Count]]:
     """Every form of the fit; and, as a fit may count twice, counts that disagree on the form."""
-    others = (BUDGETS[:2] if case.samples else BUDGETS) if case.thorough else ()
+    others = (BUDGETS[:2] if case.samples else BUDGETS) if case.thorough or case.evaluation else ()
     for priced in (case, *(replace(case, budget=budget) for budget in others)):
         counts = priced.held_counts[-1:] if case.samples and priced is not case else priced.held_counts
         for count in (*counts, *(() if case.samples else permutations(counts, 2))):

@@ -83,7 +83,7 @@ class _Crowd:
         self._along = canary * 3
         self.vectors = self._along + scatter * self._along.norm() / math.sqrt(width)
         # With the count left to the noise, the centre and the clip are those of a real batch.
-        self._counts = case.held_counts[-1:] if case.samples else (*case.held_counts, None)
+        self._counts = case.held_counts[-1:] if case.samples else dict.fromkeys([*case.held_counts, None])
 
     def run(self, size: int) -> None:
         record(
@@ -140,7 +140,7 @@ class _Crowd:
 class _Line:
     """All of a fit's inputs, in sensitivities, by the size of the batch and given the same noisy outputs."""
 
-    def __init__(self, fit: Callable[[int], Fit], most: int, count: int) -> None:
+    def __init__(self, fit: Callable[[int], Fit], most: int, count: int | None) -> None:
         self._fit, self._known = fit, dict[int, Tensor]()
         self._released, self._logs = record(fit(most), count=count, with_all=True, seed=0)
         self.faulty: list[int] = []  # Sizes that gave other bytes.

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pkgutil import resolve_name
 
 from dpvger.audit.canary import check_canary
 from dpvger.audit.cases import Case
 from dpvger.audit.draws import check_key, check_large_draws, check_samples
 from dpvger.audit.encoding import check_encoder
 from dpvger.audit.finding import Finding
+from dpvger.audit.folds import FoldCase, check_layout
+from dpvger.audit.masks import check_mask_keys
 from dpvger.audit.noise import check_noise
 from dpvger.audit.patients import check_patients
 from dpvger.audit.processes import check_processes
 from dpvger.audit.receipts import check_receipt
 from dpvger.audit.replaying import check_replay
+from dpvger.audit.scoring import check_scores
 from dpvger.audit.sizes import check_sizes
 
 Check = Callable[[Case, int], Iterable[Finding]]
@@ -20,9 +24,12 @@ Check = Callable[[Case, int], Iterable[Finding]]
 
 OF_EACH_CASE: dict[str, Check] = {
     "replay": lambda case, trials: [check_replay(case)],
-    "patients": lambda case, trials: [] if case.samples else [check_patients(case)],
+    "patients": lambda case, trials: [] if case.samples or case.data else [check_patients(case)],
     "sizes": lambda case, trials: check_sizes(case) if case.large else [],
-    "receipt": lambda case, trials: [check_receipt(case)],
+    "receipt": lambda case, trials: [
+        check_layout(case) if isinstance(case, FoldCase) else check_receipt(case)
+    ],
+    "scores": lambda case, trials: check_scores(case) if case.evaluation and not case.samples else [],
     "noise": lambda case, trials: (
         [] if case.noise_at is None else check_noise(case, trials // (3 if case.thorough else 12))
     ),
@@ -36,8 +43,15 @@ OF_ALL: dict[str, Check] = {
     "samples": lambda case, trials: [check_samples(trials)],
     "key": lambda case, trials: [check_key(case)],
     "processes": lambda case, trials: [check_processes()],
+    "mask keys": lambda case, trials: [check_mask_keys()],
+    "sums": lambda case, trials: resolve_name("sites.audit.sums:check_sums")(case, trials),
+    "lies": lambda case, trials: resolve_name("sites.audit.sums:check_lies")(case),
+    "histories": lambda case, trials: resolve_name("sites.audit.patients:check_histories")(case, trials),
 }
-"""Checks of what all generators share. They run once, on a plain case."""
+"""Checks of what all generators share. They run once, on a plain case.
+
+Those that need whole sites lie in a higher layer, and are loaded by name, as the sub-commands are.
+"""
 
 
 def audit_case(case: Case, trials: int, only: Collection[str] | None = None) -> Iterator[Finding]:

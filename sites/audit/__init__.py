@@ -1,0 +1,1 @@
+"""The checks of `dpvger audit` that need whole sites, with their ledgers."""
