@@ -1,0 +1,170 @@
+"""The audit of the secure sum and of private scores passes the real code, and catches planted faults."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dpvger.audit import scoring
+from dpvger.audit.cases import all_cases
+from dpvger.audit.folds import fold_cases
+from dpvger.audit.suite import audit_case, audit_shared
+from dpvger.fitting import fold, held_model, histograms
+from dpvger.privacy import masks, splitting
+from dpvger.studies.evaluation import Evaluation
+from dpvger.summing import share
+from sites.audit import sums
+from sites.core import app, shares, site
+from tests.dpvger.audit.planted import repeating_keys, wrap, wrap_everywhere
+
+pytestmark = pytest.mark.slow
+PLAIN = all_cases()
+CASES = {case.name: case for case in (*PLAIN, *fold_cases(PLAIN))}
+SCORED, FOLD = "gaussian, scores of two labels", "gaussian, table, summed, far centre, tiny clip"
+TRIALS = 200
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_and_short(monkeypatch):
+    repeating_keys(monkeypatch)
+    monkeypatch.setattr(scoring, "SIZES", (256,))
+
+
+def only(patch, sum=0, model="an ordinary model"):
+    """Spares the audit the sums and models that do not show the fault."""
+    patch.setattr(sums, "SUMS", sums.SUMS[sum : sum + 1])
+    patch.setattr(scoring, "MODELS", {model: scoring.MODELS[model]})
+
+
+def findings(entry, case):
+    return audit_case(replace(CASES[case]), 0, [entry]) if case else audit_shared(TRIALS, [entry])
+
+
+def noise_divided_by_too_many(patch):
+    for module in (share, site):
+        patch.setattr(module, "noise_part", lambda members, colluders: 1 / members)
+
+
+def noise_of_the_cohort_on_a_smaller_roster(patch):
+    only(patch, sum=1)
+    patch.setattr(share, "noise_part", lambda members, colluders: 0)
+
+
+def one_mask_for_every_sum(patch):
+    only(patch)
+
+    def masked(words, own, index, members, colluders, context):
+        own, members = masks.KeyPair(own.site, own.site), [masks.KeyPair(it.site, it.site) for it in members]
+        return masks.masked(words, own, index, members, colluders, bytes(32))
+
+    patch.setattr(share, "masked", masked)
+
+
+def no_masks(patch):
+    only(patch)
+    patch.setattr(share, "masked", lambda words, *_: words)
+
+
+def ring_that_colluders_can_cut(patch):
+    wrap(patch, masks, "neighbours", lambda honest, index, members, colluders: honest(index, members, 1))
+
+
+def roster_left_out_of_the_mask(patch):
+    wrap(patch, masks, "masked", lambda honest, *args: honest(*args[:-1], bytes(32)))
+
+
+def second_answer_for_a_round(patch):
+    """The share is masked anew for each roster, and is never destroyed."""
+    answers = []
+
+    def accept(self, roster):
+        held = self.held().items()
+        answers.extend(each.mask(self._words(key), roster) for key, each in held if each.is_on(roster))
+        return True
+
+    def reply(honest, *args, **kwargs):
+        answers.clear()
+        return {**honest(*args, **kwargs), "releases": list(answers)}
+
+    patch.setattr(shares.Shares, "accept", accept)
+    wrap(patch, app, "_missing_releases", reply)
+
+
+def hinted_clip_not_applied(patch):
+    def statistics(honest, vectors, layout):
+        return {**honest(vectors, layout), "sum": vectors.double().sum(0)}
+
+    wrap(patch, fold, "exact_statistics", statistics)
+
+
+def scores_left_out_of_the_budget(patch):
+    wrap_everywhere(patch, splitting, "split_mu", lambda honest, *a: replace(honest(*a), generator=a[0]))
+
+
+def subgroups_not_charged(patch):
+    patch.setattr(Evaluation, "sensitivity", lambda self, labels: math.sqrt(1 if labels == 2 else 3))
+
+
+def bins_cut_at_the_batchs_quantiles(patch):
+    def ranks(honest, *args):
+        chances = honest(*args)
+        return chances.argsort(0).argsort(0) / len(chances)
+
+    wrap(patch, histograms, "_probabilities", ranks)
+
+
+def a_model_can_fail_the_fit(patch):
+    only(patch, model="a model that overflows")
+
+    def probabilities(honest, *args):
+        return np.asarray_chkfinite(honest(*args))
+
+    wrap(patch, histograms, "_probabilities", probabilities)
+
+
+def slow_models_accepted(patch):
+    only(patch)
+    patch.setattr(scoring, "SLOW", scoring.SLOW[:1])
+    patch.setattr(held_model, "_is_slow", lambda sizes: False)
+
+
+@pytest.mark.parametrize(
+    ("entry", "case"),
+    [
+        *((entry, None) for entry in ("mask keys", "sums", "lies", "histories")),
+        *((entry, FOLD) for entry in ("replay", "receipt")),
+        ("scores", SCORED),
+    ],
+)
+def test_the_real_code_passes(entry, case):
+    found = list(findings(entry, case))
+    assert found
+    assert [each for each in found if not each.passed] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "entry", "case", "check", "evidence"),
+    [
+        (noise_divided_by_too_many, "sums", None, "noise scale", "0."),
+        (noise_of_the_cohort_on_a_smaller_roster, "sums", None, "noise scale", "0."),
+        (one_mask_for_every_sum, "sums", None, "masks", "two shares together"),
+        (no_masks, "sums", None, "masks", "a masked share"),
+        (ring_that_colluders_can_cut, "mask keys", None, "mask keys", "can part the others"),
+        (roster_left_out_of_the_mask, "mask keys", None, "mask keys", "the roster"),
+        (second_answer_for_a_round, "lies", None, "lying server", "second answer"),
+        (hinted_clip_not_applied, "replay", FOLD, "replay", "times its sensitivity"),
+        (scores_left_out_of_the_budget, "receipt", SCORED, "receipt", "costs"),
+        (subgroups_not_charged, "scores", SCORED, "hostile models", "times its sensitivity"),
+        (bins_cut_at_the_batchs_quantiles, "scores", SCORED, "hostile models", "times its sensitivity"),
+        (a_model_can_fail_the_fit, "scores", SCORED, "", "ValueError"),
+        (slow_models_accepted, "scores", SCORED, "slow models", "times the work"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_is_caught(monkeypatch, fault, entry, case, check, evidence):
+    fault(monkeypatch)
+    found = next(each for each in findings(entry, case) if not each.passed)
+    assert check in found.check
+    assert evidence in found.evidence
+    assert "Error" not in found.evidence.replace(evidence, "")
