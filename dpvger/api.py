@@ -16,6 +16,7 @@ from dpvger.errors import InputError, suggest
 from dpvger.fitting.batch import fit_batch
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.model import Model
+from dpvger.learning.recency import recent_replay
 from dpvger.learning.replay import Replay
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.synthesis import as_frame, synthetic_records
@@ -143,6 +144,7 @@ def train(
     releases: Iterable[Release],
     *,
     classifier: Mapping[str, Any] | None = None,
+    half_life: float | None = None,
     seed: int = 0,
     device: str = "cpu",
 ) -> Model:
@@ -151,6 +153,7 @@ def train(
     Args:
         releases: Releases of one study. One that is given twice counts once.
         classifier: The keys that a scenario takes under `classifier`.
+        half_life: The rounds over which a release's weight halves. By default, all rounds count alike.
         seed: Sets the initial weights and the replayed samples.
         device: cpu, cuda, cuda:N or auto.
 
@@ -158,10 +161,12 @@ def train(
         The model, which is as private as the releases.
     """
     settings = validated(ClassifierSettings, dict(classifier or {}), "classifier")
-    return train_model(_pooled(releases), settings, seed, pick_device(device))
+    if half_life is not None and not half_life > 0:
+        raise InputError(f"half_life: is {half_life}. Give a number of rounds above 0, or leave it out.")
+    return train_model(_pooled(releases, half_life), settings, seed, pick_device(device))
 
 
-def _pooled(releases: Iterable[Release]) -> Replay:
+def _pooled(releases: Iterable[Release], half_life: float | None = None) -> Replay:
     given = list(releases) if isinstance(releases, Iterable) else None
     if given is None or not all(isinstance(each, Release) for each in given):
         raise InputError("releases: should be a list of releases. Open a file with load_release.")
@@ -169,7 +174,12 @@ def _pooled(releases: Iterable[Release]) -> Replay:
     if not any(release.generators for release in distinct):
         raise InputError("releases: holds no generator. Fit or load at least one release.")
     pooled = Replay(max((release.header.study for release in distinct), key=lambda study: len(study.labels)))
-    for release in sorted(distinct, key=lambda each: (each.header.round, each.header.site, each.sha256)):
+    ordered = sorted(distinct, key=lambda each: (each.header.round, each.header.site, each.sha256))
+    for release in ordered:
         pooled.check(release, repr(release))
         pooled.add(release)
-    return pooled
+    return (
+        recent_replay(pooled.study, [it.header for it in ordered], ordered, half_life)
+        if half_life
+        else pooled
+    )

@@ -1,7 +1,7 @@
 """Weights that favour recent rounds, and keep a label that has stopped arriving."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -15,9 +15,12 @@ LEAST_WEIGHT = 1e-6
 
 
 def recent_replay(
-    study: Study, headers: Sequence[Header], load: Callable[[Header], Release], half_life: float
+    study: Study, headers: Sequence[Header], releases: Iterable[Release], half_life: float
 ) -> Replay:
-    """A round's weight halves every `half_life` rounds, counted back from when each label last arrived."""
+    """A round's weight halves every `half_life` rounds, counted back from when each label last arrived.
+
+    `headers` are those of `releases`, which need not all be in memory at once.
+    """
     counts: defaultdict[str, defaultdict[int, Array]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
     for header in headers:
         for label, entry in header.labels.items():
@@ -28,8 +31,8 @@ def recent_replay(
     totals = {label: sum(own.values()) for label, own in weights.items()}
     scales = {label: min(totals.values()) / total for label, total in totals.items()}
     replay = Replay(study)
-    for header in sorted(headers, key=lambda each: (each.round, each.site)):
-        replay.add(load(header), {it: weights[it][header.round] * scales[it] for it in header.labels})
+    for release in releases:
+        replay.add(release, {it: weights[it][release.header.round] * scales[it] for it in release.generators})
     return replay
 
 

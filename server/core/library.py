@@ -124,9 +124,8 @@ class Library:
     def favouring_recent(self, half_life: float) -> Replay:
         """Each round changes every weight, so the releases are read again."""
         headers = [*self.totals.values(), *(each for own in self.headers.values() for each in own.values())]
-        return recent_replay(
-            self.study, headers, lambda it: load_release(self.path_of(it.site, it.round)), half_life
-        )
+        paths = sorted(self.path_of(each.site, each.round) for each in headers)
+        return recent_replay(self.study, headers, map(load_release, paths), half_life)
 
     def holds(self, site: str, round: int) -> bool:
         """Whether what the site released in that round is in the model."""

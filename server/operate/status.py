@@ -1,6 +1,7 @@
 """How a real server and its sites stand, whether it runs or not."""
 
 import hashlib
+import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from dpvger.federation.alerts import Alert, listed
 from dpvger.federation.credentials import expiries
 from dpvger.studies.calendar import written
 from server.core import standing
+from server.core.results import FILE as RESULTS
 from server.core.results import aggregation_of
 from server.core.sums import ROSTER_FILE, PendingSum
 from server.core.withdrawn import Withdrawn, is_sum, shelved
@@ -23,6 +25,7 @@ from server.service.state import State
 
 FORMAT = 1
 SILENCE_SECONDS = 900.0
+RECENT = 3  # A finding is an alert for so many rounds, or sums. The report keeps it.
 NOTICE_SECONDS = 60 * 86400.0
 
 
@@ -35,6 +38,8 @@ class ServerAlert(StrEnum):
     RELEASES_REFUSED = "releases-refused"
     SUM_WAITING = "sum-waiting"
     SUM_SPOILED = "sum-spoiled"
+    DRIFT = "drift"
+    RELEASE_IMPLAUSIBLE = "release-implausible"
 
 
 def status(config: ServerConfig) -> dict[str, Any]:
@@ -73,6 +78,7 @@ def status(config: ServerConfig) -> dict[str, Any]:
             awaited = running and now >= config.study.start.timestamp() and not done
             alerts += _alerts(site, sites[site], awaited and (stale or not own["connected"]))
     alerts += [alert for each in sums.pending.values() for alert in _sum_alerts(each, now)]
+    alerts += _findings(config)
     return {
         "format": FORMAT,
         "study": config.study.name,
@@ -83,6 +89,20 @@ def status(config: ServerConfig) -> dict[str, Any]:
         **aggregation_of(config.study.aggregation, sums.totals, sums.pending),
         **listed(alerts),
     }
+
+
+def _findings(config: ServerConfig) -> list[Alert]:
+    try:
+        results = json.loads((config.folder / RESULTS).read_bytes())
+    except (FileNotFoundError, ValueError):  # The server writes it afresh when it starts.
+        return []
+    every = config.study.aggregation.every if config.study.aggregation else 1
+    return [
+        Alert(code, each["text"], each.get("site"))
+        for key, code in (("drift", ServerAlert.DRIFT), ("implausible", ServerAlert.RELEASE_IMPLAUSIBLE))
+        for each in results.get(key, ())
+        if each["round"] > results["round"] - RECENT * every
+    ]
 
 
 def _sum_alerts(pending: PendingSum, now: float) -> Iterator[Alert]:

@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError
 from dpvger.fitting.batch import fit_batch
 from dpvger.fitting.job import FitJob, Plan
+from dpvger.generators.settings import split_for
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
 from dpvger.release import Release, parse_release
@@ -25,15 +27,33 @@ def releases_of(scenario: Scenario, stream: Stream, reproducible: bool = False) 
     sums, batches = TrialSums(scenario, stream.study, reproducible), defaultdict(list)
     for batch in batches_of(scenario, stream.arrivals):
         batches[batch.round].append(batch)
+    trained, holding = False, set[str]()
     for round in range(1, len(scenario.rounds) + 1):
+        online = {site.name for site in scenario.sites if round not in site.offline}
         for batch in batches[round]:
             stopping.check()
             job = job_of(batch, stream, scenario.seed, reproducible)
+            job = _paying_for_scores(job, scenario) if scenario.evaluation and batch.site in holding else job
             if batch.site in sums.hints:
                 sums.fold(job)
             else:
+                trained |= batch.site in online
                 yield parse_release(fit_batch(job, CPU), "the new release")
-        yield from sums.end_round(round)
+        for release in sums.end_round(round):
+            trained = True
+            yield release
+        holding |= online if trained else set()
+
+
+def _paying_for_scores(job: FitJob, scenario: Scenario) -> FitJob:
+    """A site that holds a model leaves the generator less of its budget. A trial scores no model."""
+    plan, site = job.plan, next(each for each in scenario.sites if each.name == job.plan.site)
+    if scenario.aggregation and scenario.policy(site).joins_sums:
+        plan = plan.model_copy(update={"evaluation": scenario.evaluation})
+    elif scenario.evaluation and site.evaluation:
+        split = split_for(plan.generator, plan.budget, scenario.evaluation, len(plan.study.labels))
+        plan = plan.model_copy(update={"budget": split.generator})
+    return replace(job, plan=plan)
 
 
 def job_of(batch: Batch, stream: Stream, seed: int, reproducible: bool = False) -> FitJob:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dpvger.base.disk import exclusive, sync_folder, write_atomically
-from dpvger.base.files import MODEL_FILE
+from dpvger.base.files import MODEL_FILE, kind_of
 from dpvger.base.scaffolding import check_owner
 from dpvger.errors import InputError
-from dpvger.release import MAX_ROUND
+from dpvger.release import MAX_ROUND, Header, parse_release
 from dpvger.studies.calendar import Calendar, written
 from dpvger.studies.records import Records, joined
 from dpvger.summing.cohort import KEY_FILE
@@ -66,6 +66,13 @@ def own_model(config: SiteConfig) -> "Model":
         raise InputError(f"{config.folder / MODEL_FILE}: is of another study. Check the key `study`.")
     schema = config.study.data.model_copy(update={"labels": model.study.data.labels})
     return replace(model, study=model.study.model_copy(update={"data": schema}))
+
+
+def plain_receipts(config: SiteConfig) -> list[Header]:
+    """Those of the site's plain releases, which hold noisy counts."""
+    with closing(Ledger(config.folder)) as ledger:
+        sent = (ledger.release(each.round) for each in ledger.outgoing())
+        return [parse_release(data, str(ledger.path)).header for data in sent if kind_of(data) == "release"]
 
 
 def held_records(config: SiteConfig) -> Records:

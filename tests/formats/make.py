@@ -4,6 +4,7 @@ Run it once for each new format version, into a new folder. Samples that exist a
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,7 @@ import numpy as np
 
 import dpvger
 from server.simulate.consortium import Consortium
-from tests.support import toy
+from tests.support import scored, toy
 from tests.support.commands import run_here
 
 TABLE = {"labels": toy.LABELS, "columns": {"x": {"min": 0, "max": 255}, "y": {"values": [0, 1]}}}
@@ -45,6 +46,17 @@ def releases_and_models(folder):
         )
 
 
+def private_scores(folder):
+    """A model that states its log odds, and a release that scores it by subgroup."""
+    folder.mkdir()
+    first = scored.release(scored.records(3000), evaluation=None)
+    replace(dpvger.train([first]), log_odds=(-0.8, 1.1)).save(folder / "model.safetensors")
+    model = (folder / "model.safetensors").read_bytes()
+    scored.release(scored.records(20_000, 1), model, scored.GROUPED, round=2).save(
+        folder / "release.safetensors"
+    )
+
+
 def interrupted_run(folder):
     """Stopped before round 2, while one site still holds records that it has not released."""
     folder.mkdir()
@@ -62,4 +74,5 @@ def interrupted_run(folder):
 
 if __name__ == "__main__":
     releases_and_models(Path(sys.argv[1], "generators"))
+    private_scores(Path(sys.argv[1], "scores"))
     interrupted_run(Path(sys.argv[1], "simulation"))

@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 import dpvger
+from dpvger.learning.metrics import auc
+from server.core.findings import findings_of
+from server.core.library import Library
 from tests.server.simulate.test_simulation import committed, releases, results, simulate
+from tests.support import scored
 from tests.support.commands import ROOT
 
 FORMATS = ROOT / "tests/formats"
@@ -22,6 +26,17 @@ def test_a_stored_model_predicts_and_a_stored_release_replays_as_it_did(name):
     vectors, labels = dpvger.replay([dpvger.load_release(folder / "release.safetensors")], 4000)
     gap = np.linalg.norm(vectors[labels == "0"].mean(0) - expected["mean"])
     assert gap < 0.25 * np.linalg.norm(expected["deviation"])
+
+
+def test_a_stored_release_gives_the_private_scores_of_its_stored_model(tmp_path):
+    model, batch = dpvger.load_model(FORMATS / "2/scores"), scored.records(20_000, 1)
+    library = Library(tmp_path, scored.STUDY, print)
+    library.add("north", (FORMATS / "2/scores/release.safetensors").read_bytes())
+    found = findings_of(library.replay, scored.GROUPED, library.summaries)["private_scores"]
+    exact = auc(model.predict_values(batch.values).probabilities[:, 1], batch.labels == 1)
+    assert model.log_odds == (-0.8, 1.1)
+    assert found["auc"]["value"] == pytest.approx(exact, abs=0.015)
+    assert [each["records"] for each in found["subgroups"][-2:]] == pytest.approx([10_000] * 2, abs=300)
 
 
 def test_a_stored_run_resumes_with_its_ledgers_records_and_releases(tmp_path):

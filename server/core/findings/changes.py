@@ -45,21 +45,17 @@ def moves(points: Sequence[Point], spans: dict[str, slice], slack: Array, level:
     if not points:
         return
     rounds, sources = sorted({each.round for each in points}), list(dict.fromkeys(it.source for it in points))
-    places = ({key: at for at, key in enumerate(keys)} for keys in (rounds, sources))
-    row, column = places
+    row, column = ({key: at for at, key in enumerate(keys)} for keys in (rounds, sources))
     totals = np.zeros((len(rounds) + 1, 2, len(sources), len(slack)))
     for each in points:
         totals[row[each.round] + 1, :, column[each.source]] += [each.value / each.variance, 1 / each.variance]
-    starts = dict.fromkeys(spans, 0)
+    totals, starts = totals.cumsum(0), dict.fromkeys(spans, 0)
     for end in range(2, len(rounds) + 1):
         for what, span in spans.items():
             found = []
             for first in (end - window for window in WINDOWS if end - window > starts[what]):
-                before, after = (
-                    totals[starts[what] + 1 : first + 1, ..., span],
-                    totals[first + 1 : end + 1, ..., span],
-                )
-                if test := _test(before.sum(0), after.sum(0), slack[span], level / len(spans) / len(WINDOWS)):
+                before, after = np.diff(totals[..., span][[starts[what], first, end]], axis=0)
+                if test := _test(before, after, slack[span], level / len(spans) / len(WINDOWS)):
                     chance, change, clear = test
                     at = tuple(sources[index] for index in clear)
                     found.append((first, Move(rounds[end - 1], rounds[first], what, change, at, chance)))

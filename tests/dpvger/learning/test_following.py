@@ -5,6 +5,7 @@ import pytest
 
 import dpvger
 from dpvger.encoders.choice import encoder_of
+from dpvger.learning.metrics import scores
 from dpvger.learning.model import parse_model
 from dpvger.learning.prevalence import own_prevalence, parse_prevalence, with_prevalence
 from dpvger.learning.recency import recent_replay
@@ -12,8 +13,7 @@ from tests.support.scored import STUDY, THREE, model_bytes, records, release
 
 
 def pooled(releases, half_life, study):
-    by_round = {each.header.round: each for each in releases}
-    return recent_replay(study, [it.header for it in releases], lambda it: by_round[it.round], half_life)
+    return recent_replay(study, [it.header for it in releases], releases, half_life)
 
 
 def lab_means(replay):
@@ -35,6 +35,16 @@ def test_recent_rounds_count_most_and_a_label_that_stopped_arriving_is_kept(enco
     assert lab_means(even)["ill"] > 3.2
     assert recent.counts["ill"] / recent.counts["well"] == pytest.approx(3 / 7, abs=0.05)
     assert recent.counts["worse"] > 0.2 * recent.counts["well"]
+
+
+def test_a_model_that_favours_recent_rounds_follows_a_change():
+    made = [release(records(3000, at, lab=1 if at < 7 else 0.5), round=at) for at in range(1, 11)]
+    now = records(2000, lab=0.5)
+    models = (dpvger.train(made, half_life=it, classifier={"steps": 60}) for it in (None, 0.5))
+    even, recent = (scores(each.predict_values(now.values), now.labels)["brier"] for each in models)
+    assert recent < even - 0.02
+    with pytest.raises(dpvger.InputError, match="half_life"):
+        dpvger.train(made, half_life=0)
 
 
 def test_a_label_too_rare_to_age_keeps_its_prevalence():

@@ -1,5 +1,6 @@
 """What the server makes of releases: private scores, the drift alarm and implausible releases."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from dpvger.studies.evaluation import Binning
 from dpvger.studies.records import joined
 from server.core.findings import estimates, findings_of
 from server.core.findings.estimates import Bootstrap, Tally
+from server.core.findings.private_scores import PrivateScores
 from server.core.findings.summaries import summary_of
 from tests.support.scored import EVALUATION, GROUPED, STUDY, THREE, model_bytes, records, release
 
@@ -102,6 +104,21 @@ def test_the_interval_of_the_auc_covers_the_population_s_and_is_not_much_too_wid
         )
     assert np.mean([covers(each, truth) for each in found]) >= 0.88
     assert np.mean([each["high"] - each["low"] for each in found]) < 5 * np.std([it["value"] for it in found])
+
+
+@pytest.mark.parametrize("study", [STUDY, THREE])
+def test_no_histogram_that_a_site_may_send_breaks_the_results(study):
+    random, made = np.random.default_rng(0), release(records(50), model_bytes(study), study=study)
+    for size, centre, spread, cut in ((1e10, 20, 10, 1e-300), (1e10, -20, 0.001, 1 - 1e-16), (0, 0, 10, 0.5)):
+        receipt = made.header.scores
+        binning = receipt.binning.model_copy(update={"centre": centre, "spread": spread, "cut": cut})
+        summary = replace(
+            summary_of(made, study),
+            receipt=receipt.model_copy(update={"binning": binning}),
+            cells={it: size * random.choice([-1, 0, 1], own.shape) for it, own in made.scores.items()},
+        )
+        found = PrivateScores(study, EVALUATION, [summary]).results()
+        assert json.loads(json.dumps(found, allow_nan=False))["auc"]["low"] >= 0
 
 
 @pytest.fixture(scope="module")
