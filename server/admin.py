@@ -46,6 +46,9 @@ def study(
         int | None, typer.Option(help="Use a secure sum, safe if so many sites help the server.")
     ] = None,
     every: Annotated[int | None, typer.Option(help="Rounds to a secure sum.  [default: 1]")] = None,
+    evaluation_share: Annotated[
+        float | None, typer.Option(help="Spend this share of each budget on private scores; 0.1 is common.")
+    ] = None,
 ) -> None:
     """Writes the study that all parties share. Everything in it is public."""
     from server.operate import new_server
@@ -64,6 +67,8 @@ def study(
     keys |= {"encoder": encoder or usual, "start": start, "period": period, "rounds": rounds}
     if given := {key: it for key, it in (("colluders", colluders), ("every", every)) if it is not None}:
         keys["aggregation"] = {"kind": "secure", **keys.get("aggregation", {}), **given}
+    if evaluation_share is not None:
+        keys["evaluation"] = {**keys.get("evaluation", {}), "share": evaluation_share}
     made = new_server.create_study(out, {**keys, **({"name": name} if name else {})})
     show(f"Wrote {out}. Round 1 begins at {made.start.isoformat()}, and lasts {made.period}.")
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dpvger.base import console
-from dpvger.learning.options import ReasonsOption, ThresholdOption
+from dpvger.learning.options import PrevalenceOption, ReasonsOption, ThresholdOption
 
 
 def predict(
@@ -21,12 +21,23 @@ def predict(
     ] = None,
     threshold: ThresholdOption = None,
     reasons: ReasonsOption = 0,
+    prevalence: PrevalenceOption = None,
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Follow the prevalence in this site's plain releases.")
+    ] = None,
 ) -> None:
     """Writes a row per input row, in order: prediction, p_<label> for each label, and uncertainty."""
     from dpvger.learning.model import load_model
     from dpvger.learning.predictions import with_threshold, write_predictions
+    from dpvger.learning.prevalence import following
+    from dpvger.release import load_release
+    from server.core.withdrawn import shelved
 
     model = with_threshold(load_model(run), threshold)
+    files = (
+        path for name, _, path in shelved(run / "releases") if name == site and path.suffix != ".refused"
+    )
+    model = following(model, prevalence, site, (load_release(each).header for each in files))
     if not model.private:
         console.say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
     with console.working("Predicting"):

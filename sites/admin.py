@@ -12,7 +12,7 @@ import typer
 from dpvger.base import console
 from dpvger.base.console import show
 from dpvger.errors import Failure, InputError
-from dpvger.learning.options import ReasonsOption, ThresholdOption
+from dpvger.learning.options import PrevalenceOption, ReasonsOption, ThresholdOption
 from sites.client import run
 from sites.operate.cohort_commands import SiteYaml, approve, cohort, config_of, revoke
 
@@ -169,12 +169,20 @@ def predict(
     keep: Annotated[list[str] | None, typer.Option("--id", metavar="COLUMN", help="Copy it too.")] = None,
     threshold: ThresholdOption = None,
     reasons: ReasonsOption = 0,
+    prevalence: PrevalenceOption = None,
+    own_prevalence: Annotated[
+        bool, typer.Option("--own-prevalence", help="Follow the prevalence in this site's plain releases.")
+    ] = False,
 ) -> None:
     """Predicts with the latest model: a row per input row. The file that it writes is yours to delete."""
     from dpvger.learning.predictions import with_threshold, write_predictions
+    from dpvger.learning.prevalence import following
     from sites.operate import officer
 
-    model = with_threshold(officer.own_model(config_of(site)), threshold)
+    config = config_of(site)
+    model = with_threshold(officer.own_model(config), threshold)
+    site_name = config.settings.name if own_prevalence else None
+    model = following(model, prevalence, site_name, officer.plain_receipts(config) if own_prevalence else ())
     rows, notes = write_predictions(model, source, out, keep or (), reasons)
     for note in notes:
         console.say(note)

@@ -10,9 +10,16 @@ from dpvger.release import Header
 
 SCALE = 10**9
 LEAST_SHARE = 1e-6
-USUAL_DEPARTURE = (
-    0.7  # A site's count of a label is expected within this share of what the consortium's implies.
-)
+USUAL_DEPARTURE = 0.7  # A site's count of a label is expected within this share of the usual one.
+
+
+def following(
+    model: Model, given: Sequence[str] | None, site: str | None, headers: Iterable[Header]
+) -> Model:
+    """With the prevalence in a site's `headers`, and then with the shares that are `given`."""
+    if site is not None:
+        model = with_prevalence(model, own_prevalence(model, headers, site))
+    return with_prevalence(model, parse_prevalence(given)) if given else model
 
 
 def with_prevalence(model: Model, shares: Mapping[str, float]) -> Model:

@@ -40,7 +40,7 @@ def serve(grid: Grid, host: Host, sites: defaultdict[str, Standing] | None = Non
         exchange.settle(host.patience)
         while exchange.advance_sums():
             exchange.settle(host.patience)
-        host.trainer.update(host.library.replay)
+        host.trainer.update(host.library)
         if host.trainer.model or host.library.withdrawn != Withdrawn():
             exchange.offer_model(host.trainer.data)
             exchange.settle(0)

@@ -13,6 +13,7 @@ from dpvger.base.disk import write_atomically
 from dpvger.learning.metrics import forgetting
 from dpvger.release import Header
 from dpvger.studies.aggregation import Aggregation
+from server.core.findings import findings_of
 from server.core.library import Library
 from server.core.sums import PendingSum
 
@@ -38,6 +39,7 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
         "rounds": rounds,
         "sites": {site: _site(library, site) for site in library.sites},
         **aggregation_of(library.aggregation, library.totals, library.sums.pending),
+        **findings_of(library.replay, library.evaluation, library.summaries),
         "outside_code": sorted({name for header in headers for name in header.outside_code}),
         "noisy_counts": library.replay.counts,
         "study": library.study.model_dump(mode="json"),

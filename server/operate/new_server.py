@@ -27,6 +27,8 @@ def study_of_run(run: Path) -> dict[str, Any]:
         results = json.loads(read_limited(path, MAX_HEADER_BYTES))
         given, summing = results["study"], results.get("aggregation")
         shared = summing and {"aggregation": {key: summing[key] for key in Aggregation.model_fields}}
+        if scoring := results.get("private_scores"):
+            shared = {**(shared or {}), "evaluation": scoring["evaluation"]}
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{path}: holds no results. Name the folder of a finished run.") from None
     return as_keys(validated(Study, given, str(path))) | (shared or {})
@@ -79,6 +81,8 @@ def create_study(path: Path, keys: dict[str, Any]) -> study_file.StudyFile:
     settings = {**as_keys(study), **{key: value for key, value in calendar.items() if value}}
     if study.aggregation:
         settings["aggregation"] = study.aggregation.model_dump()
+    if study.evaluation:
+        settings["evaluation"] = study.evaluation.model_dump(mode="json")
     write_yaml(path, settings, "Public, and the same for the server and every site.")
     return study
 

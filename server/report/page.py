@@ -14,7 +14,7 @@ from dpvger.encoders.choice import BY_COLUMN
 from server.core.library import Library
 from server.core.results import Json
 from server.core.scoring import Scorer
-from server.report import curves, figures, grids, guarantee, noise, samples
+from server.report import curves, figures, grids, guarantee, noise, private, samples
 
 FILE = "report.html"
 
@@ -44,6 +44,7 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         forgetting=grids.forgetting_map(results["rounds"], library.study.labels),
         by_round=curves.accuracy_by_round(results["rounds"]),
         tested=tested,
+        private_charts=private.charts(results.get("private_scores")),
         replayed=replayed,
         too_noisy=noise.too_noisy(library),
         statements=guarantee.statements(sites),

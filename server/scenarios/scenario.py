@@ -12,7 +12,7 @@ from dpvger.base.yaml_file import load_settings
 from dpvger.data.source import Data
 from dpvger.errors import InputError, suggest
 from dpvger.generators.settings import GaussianSettings, GeneratorSettings
-from dpvger.learning.settings import ClassifierSettings
+from dpvger.learning.settings import ClassifierSettings, HalfLife
 from dpvger.privacy.budget import Budget
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.card import Card
@@ -95,6 +95,7 @@ class Scenario(OwnFile):
         tuple[SiteSettings, ...], BeforeValidator(_sites), Field(min_length=1, max_length=MAX_SITES)
     ]
     classifier: ClassifierSettings = ClassifierSettings()
+    half_life: HalfLife = None
     resources: Resources = Resources()
     threshold: Threshold = None
     card: Card | None = None

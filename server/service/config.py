@@ -13,7 +13,7 @@ from dpvger.base.yaml_file import load_settings
 from dpvger.errors import InputError
 from dpvger.federation.credentials import load_public_key, on_the_wire
 from dpvger.federation.study_file import StudyFile, load_study
-from dpvger.learning.settings import ClassifierSettings
+from dpvger.learning.settings import ClassifierSettings, HalfLife
 from dpvger.studies.calendar import Seconds
 
 FILE = "server.yaml"
@@ -31,6 +31,7 @@ class ServerFile(OwnFile):
     validation: Path | None = None
     metrics: Annotated[str, AfterValidator(tidy_address)] | None = None
     classifier: ClassifierSettings = ClassifierSettings()
+    half_life: HalfLife = None
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"
     poll: Annotated[Seconds, Field(ge=0.05, le=3600)] | None = None

@@ -48,8 +48,11 @@ class RealHost:
         summing = (config.study.aggregation, config.study.timetable.last, config.grace)
         self.library = Library(config.releases, config.study, self.warn, *summing)
         device = pick_device(settings.device)
-        self.trainer = Trainer(config.folder, settings.classifier, settings.seed, device, self.warn)
+        self.trainer = Trainer(
+            config.folder, settings.classifier, settings.seed, device, self.warn, settings.half_life
+        )
         self._training = {"classifier": settings.classifier.model_dump(mode="json"), "seed": settings.seed}
+        self._training |= {"half_life": settings.half_life} if settings.half_life else {}
         if self._state.training != self._training:
             self.trainer.model = None
         self._published: tuple[Model | None, Any] | None = None
@@ -87,7 +90,7 @@ class RealHost:
 
     def catch_up(self) -> None:
         """Brings the model and the results in step with the library, without a word to the sites."""
-        self.trainer.update(self.library.replay)
+        self.trainer.update(self.library)
         self.after_turn(self._newest())
 
     def score_skipped_rounds(self) -> None:

@@ -119,11 +119,15 @@ class DemoFederation:
             "rounds": [{"labels": each and list(each)} for each in scenario.timetable.labels],
         }
         keys = {"name": study.name, "data": data, "encoder": study.encoder, **calendar}
-        create_study(scratch / "study.yaml", {**keys, "aggregation": scenario.aggregation})
+        create_study(
+            scratch / "study.yaml",
+            {**keys, "aggregation": scenario.aggregation, "evaluation": scenario.evaluation},
+        )
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         training = {"classifier": scenario.classifier.model_dump(mode="json"), "seed": scenario.seed}
         choices = {"listen": address, "validation": "validation.npz", **training}
+        choices |= {"half_life": scenario.half_life} if scenario.half_life else {}
         path = create_server(out, scratch / "study.yaml", ["127.0.0.1"], choices, [out / MARK])
         server, sites = server_config.load_config(path), []
         self._export(self._stream.test, out / "validation.npz")

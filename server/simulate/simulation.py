@@ -74,8 +74,12 @@ class _SimulatedHost:
     def __init__(self, scenario: Scenario, stream: Stream, run: RunFolder, consortium: Consortium) -> None:
         self._scenario, self._stream, self._run, self._consortium = scenario, stream, run, consortium
         summing = (scenario.aggregation, len(scenario.rounds))
-        self.library = Library(run.path / "releases", stream.study, self.warn, *summing)
-        self.trainer = Trainer(run.path, scenario.classifier, scenario.seed, pick_device(), self.warn)
+        self.library = Library(
+            run.path / "releases", stream.study, self.warn, *summing, evaluation=scenario.evaluation
+        )
+        self.trainer = Trainer(
+            run.path, scenario.classifier, scenario.seed, pick_device(), self.warn, scenario.half_life
+        )
         self.scorer = Scorer(stream.study, stream.test)
 
     def turns(self) -> Iterator[int]:

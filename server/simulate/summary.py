@@ -5,10 +5,11 @@ from pathlib import Path
 from dpvger.base.console import show, show_table
 from server import report
 from server.core.results import Json
-from server.report.figures import counted, decimal, exact, interval, percent, ranges, score, titled
+from server.report.figures import counted, decimal, estimate, exact, interval, percent, ranges, score, titled
 from server.report.guarantee import Summed, against, summed
 
 MOST_SITES = 20
+MOST_FINDINGS = 3
 NEAR_CHANCE = 0.56
 
 
@@ -45,6 +46,7 @@ def show_results(results: Json, out: Path) -> None:
         show(
             f"Warning: the model is hardly better than chance. `dpvger compare` shows what is possible.{hint}"
         )
+    _show_findings(results)
     if results["private"]:
         show("The releases and the model are private; the scores and counts above are not.")
         if sums and sums.sites:
@@ -82,6 +84,20 @@ def _show_outcome(final: Json) -> None:
         f"With 95% intervals:{listed('auc', 'auprc', 'calibration_slope', 'calibration_intercept')}"
     )
     show(f"At a `threshold` of {final['threshold'] or 0.5:g}:{listed('sensitivity', 'specificity', 'ppv')}")
+
+
+def _show_findings(results: Json) -> None:
+    if scores := results.get("private_scores"):
+        names = (("AUC", scores["auc"], ".3f"), ("accuracy", scores["accuracy"], ".1%"))
+        if parts := [f"{name} {estimate(own, form)}" for name, own, form in names if own["conclusive"]]:
+            show(f"Private scores at the sites, over all rounds: {', '.join(parts)}.")
+        if scores["note"]:
+            show(scores["note"])
+    found = [each["text"] for key in ("drift", "implausible") for each in results.get(key, ())]
+    for text in found[:MOST_FINDINGS]:
+        show(f"Note: {text}")
+    if rest := found[MOST_FINDINGS:]:
+        show(f"The report and results.json have {counted(len(rest), 'more such note')}.")
 
 
 def _site_row(name: str, site: Json) -> list[str]:

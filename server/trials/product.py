@@ -11,6 +11,7 @@ from dpvger.errors import InputError
 from dpvger.fitting.batch import fit_batch
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.generators.settings import split_for
+from dpvger.learning.recency import recent_replay
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
 from dpvger.release import Release, parse_release
@@ -73,13 +74,16 @@ def job_of(batch: Batch, stream: Stream, seed: int, reproducible: bool = False) 
 
 def replay_of(scenario: Scenario, stream: Stream, until: float = math.inf) -> Replay:
     """All that the sites release up to a round, with fresh secret noise."""
-    replay = Replay(stream.study)
+    replay, kept = Replay(stream.study), list[Release]()
     for release in releases_of(scenario, stream):
         if release.header.round > until:
             break
         replay.add(release)
+        kept += [release] if scenario.half_life else []
     if not replay.labels and until == math.inf:
         raise InputError("sites: no sum reaches the server. Take the last round out of a site's `offline`.")
+    if scenario.half_life and kept:
+        return recent_replay(stream.study, [each.header for each in kept], kept, scenario.half_life)
     return replay
 
 
