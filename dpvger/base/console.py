@@ -140,6 +140,14 @@ def progress(detail: str) -> None:
         update(detail)
 
 
+def progress_bar(what: str, total: int, step: int) -> Iterator[slice]:
+    """Slices of `total` things, with a bar as the `progress`. On a terminal it shows outside `working` too."""
+    with working("Working") if err.is_terminal and not _on_progress.get() else nullcontext():
+        for start in range(0, total, step):
+            progress(f"[{'#' * (20 * start // total):.<20}] {start:,} of {total:,} {what}")
+            yield slice(start, start + step)
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in header:

@@ -13,6 +13,7 @@ class File:
 
     With `columns`, it covers just those columns' cells, for a table whose copies differ in spelling.
     `aliases` are other names of such copies. A `url` that ends in .zip holds the file under its `name`.
+    `md5` is the publisher's checksum, where that is of other bytes than `sha256`. Either will do.
     `page` is the publisher's lasting address, for a person to start from if `url` has moved.
     With `prepare`, the file's lines are made from the publisher's `parts`, which lie under `url`.
     """
@@ -23,6 +24,7 @@ class File:
     aliases: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     page: str = ""
+    md5: str = ""
     parts: tuple[str, ...] = ()
     prepare: Callable[[list[Path]], Iterable[str]] | None = None
 
@@ -58,6 +60,14 @@ _PNEUMONIA = File(
     "https://zenodo.org/records/10519652/files/pneumoniamnist.npz?download=1",
     "e1792d3f03751cb101e99f19a63b3c1941436c988665f47853417b05be250cd8",
     page="https://doi.org/10.5281/zenodo.10519652",
+)
+_BLOOD = File(
+    "bloodmnist.npz",
+    "https://zenodo.org/records/10519652/files/bloodmnist.npz?download=1",
+    "9de63d75f5b7940292966b8e711abf30168df176cbb7130d90803ad3ebd0741e",
+    aliases=("blood.npz",),
+    page=_PNEUMONIA.page,
+    md5="7053d0359d879ad8a5505303e11de1dc",
 )
 _STROKE = File(
     "IST_corrected.csv",
@@ -110,6 +120,7 @@ DATA_SETS = {
     "mnist": DataSet((_MNIST,), _TEN, Path(__file__).parent / "embedded"),
     "fashion_mnist": DataSet(tuple(map(_fashion, _FASHION)), _TEN, Path("/usr/share/datasets/fashion-mnist")),
     "pneumoniamnist": DataSet((_PNEUMONIA,), ("0", "1")),
+    "bloodmnist": DataSet((_BLOOD,), _TEN[:8]),
     "stroke_trial": DataSet((_STROKE,), test_every=5),
     "diabetes": DataSet((_DIABETES,)),
     "sepsis": DataSet((_SEPSIS,)),

@@ -52,7 +52,7 @@ def fetch(data_set: DataSet) -> Path:
     paths = []
     for file in data_set.files:
         path = _copy_in(folder, file)
-        if path and checksum(path, file) != file.sha256:
+        if path and not _matches(path, file):
             raise InputError(
                 f"{path}: does not match the data set's checksum. Remove it to download a fresh copy; "
                 "or, to use it as it is, give its path as `data.source`."
@@ -61,9 +61,13 @@ def fetch(data_set: DataSet) -> Path:
     return paths[0] if len(paths) == 1 else folder
 
 
-def checksum(path: Path, file: File) -> str:
+def _matches(path: Path, file: File) -> bool:
+    return checksum(path, file) == file.sha256 or (bool(file.md5) and checksum(path, file, "md5") == file.md5)
+
+
+def checksum(path: Path, file: File, algorithm: str = "sha256") -> str:
     """Empty for a file that cannot be read."""
-    digest = hashlib.sha256()
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     try:
         if file.columns:
             request = Request(Schema.model_construct(), labelled=False, extra=file.columns)
@@ -104,7 +108,7 @@ def _download(file: File, target: Path) -> Path:
             else:
                 _get(file.url, fresh)
             fresh = _unzipped(fresh, target.name) if zipped else fresh
-            if checksum(fresh, file) != file.sha256:
+            if not _matches(fresh, file):
                 raise InputError("what came does not match the data set's checksum, and was discarded")
             return fresh.replace(target)
     except Exception as error:  # A server, or a proxy in its place, can answer anything.

@@ -1,6 +1,7 @@
 """What every encoder offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -32,12 +33,8 @@ class Encoder(ABC):
         """Float32 vectors for `Records.values`, made in chunks. A vector depends on its own row alone."""
         with full_precision(device):
             vectors = torch.empty(len(values), self.dimension, device=device)
-            step = max(1, CHUNK_VALUES // int(np.prod(values.shape[1:])))
-            for start in range(0, len(values), step):
-                chunk = torch.from_numpy(values[start : start + step].astype(np.float32)).to(device)
-                if values.ndim == 4:
-                    chunk = chunk.permute(0, 3, 1, 2) / np.iinfo(values.dtype).max
-                vectors[start : start + step] = self._encode(chunk)
+            for rows, chunk in chunks_of(values, device):
+                vectors[rows] = self._encode(chunk)
         return vectors
 
     @abstractmethod
@@ -47,6 +44,16 @@ class Encoder(ABC):
     def decode(self, vectors: Tensor) -> Array | None:
         """The nearest `Records.values`, or None if this encoder cannot be undone."""
         return None
+
+
+def chunks_of(values: Array, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows at a time, as `_encode` takes them."""
+    step = max(1, CHUNK_VALUES // int(np.prod(values.shape[1:])))
+    for start in range(0, len(values), step):
+        chunk = torch.from_numpy(values[start : start + step].astype(np.float32)).to(device)
+        if values.ndim == 4:
+            chunk = chunk.permute(0, 3, 1, 2) / np.iinfo(values.dtype).max
+        yield slice(start, start + step), chunk
 
 
 def image_of(study: Study) -> ImageShape:

@@ -5,7 +5,8 @@ Only JSON and safetensors files are fetched or loaded: a model can bring neither
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
@@ -28,7 +29,7 @@ from dpvger.studies.encoder_settings import PretrainedSettings
 from dpvger.studies.study import Study
 
 BATCH = 16
-_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"]
+FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"]
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
 
@@ -59,7 +60,7 @@ class Pretrained(Encoder):
 def model_folder(settings: PretrainedSettings) -> Path:
     """A folder as given, or under DPVGER_DATA_DIR; else the hub's copy, downloaded on first use."""
     if not find_spec("transformers"):
-        raise InputError("encoder: pretrained needs an extra. Run: pip install 'dpvger[pretrained]'")
+        raise InputError(f"encoder: {settings.kind} needs an extra. Run: pip install 'dpvger[pretrained]'")
     given, own = Path(settings.model).expanduser(), own_folder()
     for folder in (given, *([own / settings.model, own / given.name] if own else [])):
         if (folder / "config.json").is_file():
@@ -69,7 +70,7 @@ def model_folder(settings: PretrainedSettings) -> Path:
 
     for cached in (True, False):
         try:
-            options: Any = {"revision": settings.revision, "allow_patterns": _FILES}
+            options: Any = {"revision": settings.revision, "allow_patterns": FILES}
             folder = Path(str(snapshot_download(settings.model, local_files_only=cached, **options)))
         except Exception:  # The hub's client raises errors of three libraries, with no common base.
             continue
@@ -85,19 +86,28 @@ def model_folder(settings: PretrainedSettings) -> Path:
 @lru_cache(maxsize=2)
 def _load(settings: PretrainedSettings, device: torch.device) -> _Loaded:
     folder = model_folder(settings)
-    try:
-        features = _extractor(_network(folder).to(device), folder, settings.side, device)
-        width = _probed_width(features, device)
-    except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(
-            f"encoder.model: {folder} cannot encode images {settings.side} pixels a side ({cause:.200}). "
-            "Choose an image model with safetensors weights, such as facebook/dinov2-small."
-        ) from None
+    with blaming(folder, settings.side):
+        features = _extractor(runner(network_in(folder).to(device), folder, settings.side, device))
+        width = probed_width(features, device)
     return _Loaded(features, _projection(width, settings.dimension).to(device))
 
 
-def _probed_width(features: Callable[[Tensor], Tensor], device: torch.device) -> int:
+@contextmanager
+def blaming(folder: Path, side: int) -> Iterator[None]:
+    """A model from elsewhere can fail in any way."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"encoder.model: {folder} cannot encode images {side} pixels a side ({cause:.200}). "
+            "Choose an image model with safetensors weights, such as facebook/dinov2-small."
+        ) from None
+
+
+def probed_width(features: Callable[[Tensor], Tensor], device: torch.device) -> int:
     """Refuses a model in which one record could change the vectors of others, as random masking does."""
     probes = torch.arange(128.0, device=device).sin().abs().view(2, 1, 8, 8)
     together, alone = features(probes)[1], features(probes[1:])[0]
@@ -106,7 +116,7 @@ def _probed_width(features: Callable[[Tensor], Tensor], device: torch.device) ->
     return len(alone)
 
 
-def _network(folder: Path) -> Any:
+def network_in(folder: Path) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -119,7 +129,8 @@ def _network(folder: Path) -> Any:
     return getattr(network, "vision_model", network).float().eval()
 
 
-def _extractor(network: Any, folder: Path, side: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+def runner(network: Any, folder: Path, side: int, device: torch.device) -> Callable[[Tensor], Any]:
+    """Runs the network on images of any size, scaled as it expects."""
     file = folder / "preprocessor_config.json"
     stated = {**_IMAGENET, **(json.loads(file.read_bytes()) if file.is_file() else {})}
     mean, spread = (torch.tensor(stated[key], device=device).view(-1, 1, 1) for key in _IMAGENET)
@@ -128,12 +139,17 @@ def _extractor(network: Any, folder: Path, side: int, device: torch.device) -> C
     )
 
     @torch.no_grad()
-    def features(images: Tensor) -> Tensor:
+    def run(images: Tensor) -> Any:
         stopping.check()
         images = functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
-        hidden = network(
-            pixel_values=(images.expand(-1, 3, -1, -1) - mean) / spread, **options
-        ).last_hidden_state
+        return network(pixel_values=(images.expand(-1, 3, -1, -1) - mean) / spread, **options)
+
+    return run
+
+
+def _extractor(run: Callable[[Tensor], Any]) -> Callable[[Tensor], Tensor]:
+    def features(images: Tensor) -> Tensor:
+        hidden = run(images).last_hidden_state
         pooled = [hidden.mean((2, 3))] if hidden.ndim == 4 else [hidden[:, 0], hidden[:, 1:].mean(1)]
         return torch.cat([functional.normalize(part, dim=1) for part in pooled], 1)
 

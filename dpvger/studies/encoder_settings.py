@@ -1,15 +1,20 @@
 """The kinds of encoder, and what a study may say of each. That enters its digest, defaults included."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from dpvger.base.plugins import KindSettings, Registry
 from dpvger.studies.schema import Column, Schema
 from dpvger.studies.spelling import name_key
 
 MAX_VALUES = 4096
+_RESNET = {
+    "model": "microsoft/resnet-50",
+    "revision": "34c2154c194f829b11125337b98c8f5f9965ff19",
+    "sha256": "fca7567354d0cb0b7258a44810150f7c1abf8e955cff9320b043c0554ba81f8e",
+}
 CURVES_LIMITS = {"columns": 200, "terms": 1000, "labels": 50}
 
 
@@ -37,6 +42,12 @@ class GradientsSettings(EncoderKind):
     code = "dpvger.encoders.gradients:Gradients"
 
     kind: Literal["gradients"] = "gradients"
+
+
+class ColourSettings(EncoderKind):
+    code = "dpvger.encoders.colour:Colour"
+
+    kind: Literal["colour"] = "colour"
 
 
 class DctSettings(EncoderKind):
@@ -108,6 +119,26 @@ class PretrainedSettings(EncoderKind):
         return self.model_copy(update={"model": str((folder / self.model).resolve())}) if local else self
 
 
+class FrozenSettings(PretrainedSettings):
+    """The model's first `blocks` blocks, pooled on a `grid` x `grid` grid, with its files pinned."""
+
+    code = "dpvger.encoders.frozen:Frozen"
+
+    kind: Literal["frozen"] = "frozen"  # type: ignore[assignment]
+    model: str = Field(default=_RESNET["model"], min_length=1, max_length=500)
+    sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
+    side: int = Field(default=80, ge=14, le=1024)
+    blocks: int = Field(default=9, ge=1, le=1000)
+    grid: int = Field(default=2, ge=1, le=8)
+    dimension: int = Field(default=128, ge=2, le=256)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_pins(cls, given: Any) -> Any:
+        default = isinstance(given, dict) and given.get("model", _RESNET["model"]) == _RESNET["model"]
+        return {**_RESNET, **given} if default else given
+
+
 class VectorsSettings(EncoderKind):
     """Features that the user computed: `length` numbers, scaled down to a Euclidean norm of at most `bound`.
 
@@ -137,11 +168,13 @@ class VectorsSettings(EncoderKind):
 
 ENCODERS = Registry[EncoderKind](
     GradientsSettings,
+    ColourSettings,
     DctSettings,
     PixelsSettings,
     TableSettings,
     CurvesSettings,
     PretrainedSettings,
+    FrozenSettings,
     VectorsSettings,
 )
 

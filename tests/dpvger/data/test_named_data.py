@@ -117,3 +117,11 @@ def test_sepsis_is_made_from_archives_that_were_got_by_hand(folder, server):
             for name, hours in patients.items():
                 archive.writestr(f"set/{name}.psv", "\n".join(["HR|Temp|ICULOS|SepsisLabel", *hours, ""]))
     assert named.fetch(wanted).read_bytes() == content
+
+
+def test_the_publishers_md5_will_do_too(folder):
+    folder.mkdir()
+    (folder / "set.csv").write_bytes(CONTENT)
+    assert named.fetch(data_set("", sha256="0", md5=hashlib.md5(CONTENT).hexdigest())) == folder / "set.csv"
+    with pytest.raises(InputError, match="checksum"):
+        named.fetch(data_set("", sha256="0", md5=hashlib.md5(b"").hexdigest()))

@@ -28,7 +28,7 @@ def bar(slant=0.0, shift=0.0):
     return (-(((x - shift - slant * y) / 0.15) ** 2) - (y / 0.6) ** 4).exp()[None, None]
 
 
-@pytest.mark.parametrize("kind", ["gradients", "dct", "pixels"])
+@pytest.mark.parametrize("kind", ["gradients", "colour", "dct", "pixels"])
 @pytest.mark.parametrize("shape", [(4, 4, 1), (5, 40, 3), (36, 31, 3)])
 def test_any_image_gives_a_finite_vector_of_its_own(kind, shape):
     images = np.random.default_rng(0).integers(0, 256, (6, *shape), dtype=np.uint8)
@@ -61,6 +61,7 @@ def test_gradients_tells_colours_of_equal_brightness_apart():
     ("kind", "dimension", "expected"),
     [
         ("gradients", 275, [1.021, 0.864, 0.925, 0.421, -0.618, -1.385]),
+        ("colour", 81, [9]),
         ("dct", 168, [0.083, -0.135, -0.017, -0.043, 0.036, -0.006]),
     ],
 )
@@ -70,6 +71,30 @@ def test_a_vector_keeps_its_meaning(kind, dimension, expected):
     vector = encoder(kind).encode(picture, CPU)[0]
     assert len(vector) == dimension
     assert [part.sum().item() for part in vector.chunk(6)] == pytest.approx(expected, abs=0.005)
+
+
+def cell(side=28):
+    """A purple ring with a grainy core on a pink ground."""
+    grain = np.random.default_rng(0).integers(0, 60, (1, side, side, 3)) * (ring(side, side) < 9)
+    core = np.pad(
+        (ring(side, side) * [0.5, 0.7, 0.2] + grain)[:, ::2, ::2], [(0, 0), *[(side // 4,) * 2] * 2, (0, 0)]
+    )
+    return ([240, 210, 200] - core).clip(0).astype(np.uint8)
+
+
+def test_colour_sees_a_stain_and_not_where_it_lies():
+    pictures = [cell(), np.roll(cell(), (4, -3), (1, 2)), np.rot90(cell(), 1, (1, 2)), cell()[..., [1, 0, 2]]]
+    first, moved, turned, restained = encoder("colour", channels=3).encode(np.concatenate(pictures), CPU)
+    assert first.norm() == pytest.approx(1, abs=1e-5)
+    assert (first - turned).norm() < 1e-3 and (first - moved).norm() < 0.1 < 0.5 < (first - restained).norm()
+
+
+def test_colour_sees_grain_that_shrinking_would_lose():
+    grain = np.random.default_rng(0).integers(0, 30, (1, 96, 96, 1), np.uint8)
+    coder = encoder("colour", 96, 96, 3)
+    smooth, rough = coder.encode(np.concatenate([cell(96) // 2 + 15, cell(96) // 2 + grain]), CPU)
+    assert (smooth - rough)[136:].norm() > (smooth - rough)[:136].norm()
+    assert [part.sum().item() for part in smooth.chunk(6)] == pytest.approx([9], abs=0.005)
 
 
 def test_slant_and_position_are_removed():

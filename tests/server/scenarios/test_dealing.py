@@ -214,6 +214,7 @@ def test_a_scenario_that_cannot_work_is_refused(tmp_path, data, changes, message
         ("diabetes", "diabetes", 79758, 13796),
         ("heart_disease", "heart_disease/va", 714, 206),
         ("pneumonia", "pneumoniamnist", 4708, 624),
+        ("blood_cells", "bloodmnist", 11000, 3400),
         ("fashion_mnist", "fashion_mnist", 60000, 10000),
     ],
 )

@@ -1,0 +1,97 @@
+import hashlib
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import dpvger
+from dpvger.base import console
+from dpvger.base.devices import CPU
+from dpvger.encoders import frozen
+from dpvger.encoders.choice import encoder_of
+from tests.support import toy
+
+transformers = pytest.importorskip("transformers")
+
+
+def encoder(model, side=8, **keys):
+    files = (model / "config.json").read_bytes() + (model / "model.safetensors").read_bytes()
+    given = {"model": str(model), "sha256": hashlib.sha256(files).hexdigest(), "side": 16, "blocks": 2}
+    data = {"labels": [0, 1], "image": {"height": side, "width": side}}
+    return encoder_of(
+        dpvger.Study(name="x", data=data, encoder={"kind": "frozen", **given, "dimension": 12, **keys})
+    )
+
+
+def images(count, side=8):
+    return np.random.default_rng(0).integers(0, 256, (count, side, side, 1), np.uint8)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Tiny models of three blocks, whose weights are the same with any version of the library."""
+    folder = tmp_path_factory.mktemp("models")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 16}
+    vit = transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **sizes))
+    resnet = transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[8, 16], depths=[1, 2]))
+    for name, model in (("vit", vit), ("resnet", resnet)):
+        for weights in model.parameters():
+            weights.data = torch.tensor(
+                np.random.RandomState(weights.numel()).normal(0, 0.3, weights.shape)
+            ).float()
+        model.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "expected"), [("vit", [9]), ("resnet", [9])])
+def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, name, expected):
+    together = encoder(folder / name).encode(images(40), CPU)
+    frozen._load.cache_clear()
+    alone = encoder(folder / name).encode(images(40)[35:36], CPU)
+    torch.testing.assert_close(alone[0], together[35], atol=1e-4, rtol=0)
+    torch.testing.assert_close(together.norm(dim=1), torch.ones(40))
+    assert together[0, :3].tolist() == pytest.approx(expected, abs=0.005)
+    assert (encoder(folder / name, blocks=3).encode(images(1), CPU) - together[0]).norm() > 0.01
+
+
+def test_the_reduction_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
+    rows = torch.randn(60, 30, generator=torch.Generator().manual_seed(0)).double()
+    usual, eigh = frozen._reduction(rows, 10), torch.linalg.eigh
+    monkeypatch.setattr(
+        torch.linalg, "eigh", lambda it: (eigh(it)[0], eigh(it)[1] * (-1) ** torch.arange(60))
+    )
+    torch.testing.assert_close(frozen._reduction(rows, 10), usual)
+
+
+def test_large_scans_go_in_batches_with_a_bar(folder, monkeypatch):
+    coder, said, batches = encoder(folder / "resnet", side=600), [], []
+    coder.encode(images(0, 600), CPU)
+    monkeypatch.setattr(console, "progress", said.append)
+    monkeypatch.setattr(coder, "_encode", lambda chunk: batches.append(chunk.shape) or 0)
+    coder.encode(images(40, 600), CPU)
+    assert batches == [(32, 1, 16, 16), (8, 1, 16, 16)]
+    assert said[-1] == "[################....] 32 of 40 images encoded"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sha256": None}, "add `sha256: [0-9a-f]{64}`"),
+        ({"sha256": "0" * 64}, "the study pins 0000"),
+        ({"blocks": 4}, "blocks: is 4, but .* has 3"),
+        ({"grid": 1, "dimension": 17}, "more than the 16 features"),
+    ],
+)
+def test_a_model_that_does_not_fit_the_study_is_refused_even_for_an_empty_batch(folder, keys, message):
+    with pytest.raises(dpvger.InputError, match=message):
+        encoder(folder / "resnet", **keys).encode(images(0), CPU)
+
+
+def test_the_default_model_is_pinned_and_read_from_the_data_folder(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder / "resnet", tmp_path / "resnet-50")
+    monkeypatch.setenv("DPVGER_DATA_DIR", str(tmp_path))
+    study = dpvger.Study(name="x", data=toy.STUDY.data, encoder="frozen")
+    assert len(study.encoder.revision) == 40
+    with pytest.raises(dpvger.InputError, match="resnet-50 have the checksum .* the study pins fca75"):
+        dpvger.fit_release(study, *toy.images(5), toy.BUDGET)
