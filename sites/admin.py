@@ -217,7 +217,8 @@ def score(
     if as_json:
         show(json.dumps(found, indent=1))
         return
-    show(f"On {found['records']} records. These scores are not private: keep them at the site.")
+    which = "records" if source else "held records"
+    show(f"On {found['records']} {which}. These scores are not private: keep them at the site.")
     names = ("accuracy", "balanced_accuracy", "auc", "ece")
     console.show_table(names, [["-" if found[name] is None else f"{found[name]:.3f}" for name in names]])
 

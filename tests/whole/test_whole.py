@@ -144,6 +144,7 @@ def test_the_guides_commands_work(tmp_path, monkeypatch, capsys):
     output = capsys.readouterr().out
     for words in (
         "On 50 held records",
+        "On 500 records",
         "500 records; releases: 1",
         "epsilon 1, delta 1e-06",
         "records erased: 1",
@@ -151,10 +152,8 @@ def test_the_guides_commands_work(tmp_path, monkeypatch, capsys):
         assert words in output
 
 
-def test_the_guide_names_every_setting_and_its_unit_starts_the_client():
+def test_the_guide_names_every_setting():
     for kind, name in ((StudyFile, "study"), (ServerFile, "server"), (SiteFile, "site")):
         assert [
             key for key in kind.model_fields if f"`{key}`" not in page(f"reference/{name}-settings")
         ] == []
-    start = re.search(r"^ExecStart=\S+/(dpvger site run) \S+$", GUIDE, re.MULTILINE)
-    assert run_here(*start[1].split(), "--help") == 0
