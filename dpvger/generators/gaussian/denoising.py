@@ -57,6 +57,23 @@ def denoised(
     return gaussians
 
 
+def sharpened(total: Tensor, moment: Tensor, count: int, sigma: float) -> Tensor:
+    """A noisy sum about the origin, corrected by the second moment about the origin.
+
+    Where the mean is long, the moment is mostly its square, and so measures its direction a second time.
+    The sum turns that way by as much of their disagreement as its own noise, `sigma`, explains.
+    """
+    length, noise = float(total.norm()), len(total) * sigma**2
+    signal = length**2 - noise
+    if signal <= 0 or count <= 0:
+        return total
+    direction = total / length
+    pull = moment @ direction * count
+    pull = (pull - (pull @ direction) * direction) * (length / signal)
+    expected = noise * signal / length**2
+    return total + pull * (expected / max(float(pull @ pull), expected))
+
+
 def _average(estimates: list[Estimate]) -> Estimate:
     records = sum(each.records for each in estimates)
     value = torch.stack([each.value * (each.records / records) for each in estimates]).sum(0)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.gaussian.denoising import Estimate, Gaussian, denoised
-from dpvger.generators.gaussian.recipe import recipe_of
+from dpvger.generators.gaussian.denoising import Estimate, Gaussian, denoised, sharpened
+from dpvger.generators.gaussian.recipe import COUNT_SHARE, recipe_of
 from dpvger.generators.gaussian.statistics import unpacked
 from dpvger.generators.kinds import Sampler
 from dpvger.release import Generator
@@ -58,8 +58,11 @@ class GaussianPool:
 
     def __init__(self, study: Study) -> None:
         encoder = encoder_of(study)
-        self._recipe = recipe_of(study)
+        self._recipe, self._images = recipe_of(study), study.data.image is not None
         self._variance = TYPICAL_VARIANCE * encoder.bound**2 / encoder.dimension
+        # In units of a count's noise. A plain release of fewer records has no moment, as it does more harm.
+        least = min((size for size, shares in self._recipe.tiers.items() if shares.moment), default=0)
+        self._least_for_moment = least * math.sqrt(COUNT_SHARE * encoder.dimension)
         self._sums: dict[str, _Totals] = {}
         self._moments: dict[str, _Totals] = {}
 
@@ -72,6 +75,10 @@ class GaussianPool:
         arrays = {name: torch.tensor(array, dtype=torch.float64) for name, array in generator.arrays.items()}
         count, residuals = generator.count, arrays["sum"]
         centre = arrays.get("centre", torch.zeros_like(residuals))
+        if self._images and "moment" in arrays and "centre" not in arrays:  # A secure sum without hints.
+            residuals = sharpened(residuals, unpacked(arrays["moment"]), count, sigmas["sum"])
+            if count < self._least_for_moment * sigmas["count"]:
+                del arrays["moment"]
         total = residuals + count * centre
         # Counts that the pilot cannot tell from zero get much the same small weight.
         size = math.hypot(max(int(generator.form["pilot"]), 0), 2 * sigmas["pilot count"])

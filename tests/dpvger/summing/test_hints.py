@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+import torch
 
+from dpvger.generators.gaussian.denoising import sharpened
 from dpvger.generators.gaussian.recipe import clip_norm
 from dpvger.generators.gaussian.summing import Hinter, lay_out
 from dpvger.release import Generator
@@ -35,3 +37,18 @@ def test_a_rare_label_stops_paying_for_a_second_moment():
     layout = lay_out(toy.STUDY, toy.BUDGET, hint_after((2, 0.5)))
     assert "moment" not in [each.mechanism.name for each in layout.statistics]
     assert hint_after((2, 0.5), (5000, 0.5)).count == 5000
+
+
+@pytest.mark.parametrize(("length", "slant", "most"), [(0.8, 0, 0.6), (0.8, 3, 1.02), (0, 0, 1.02)])
+def test_without_hints_the_moment_sharpens_a_long_mean_and_spoils_none(length, slant, most):
+    """With a `slant`, the records spread along a line that is askew to their mean."""
+    random, errors = torch.Generator().manual_seed(0), torch.zeros(2)
+    for _ in range(20):
+        vectors = torch.randn(1000, 100, generator=random) / 30
+        vectors[:, :2] += slant * torch.randn(1000, 1, generator=random) / 10
+        vectors[:, 0] += length
+        exact = vectors.sum(0)
+        total = exact + 8 * torch.randn(100, generator=random)
+        moment = vectors.T @ vectors + 3.5 * torch.randn(100, 100, generator=random)
+        errors += torch.stack([(each - exact).norm() for each in (total, sharpened(total, moment, 1000, 8))])
+    assert errors[1] < most * errors[0]
