@@ -10,6 +10,7 @@ from dpvger.base.files import Array
 from dpvger.data import limits
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
+from dpvger.learning.regression import regression_of
 from dpvger.learning.replay import Replay
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column
@@ -23,7 +24,10 @@ DIGITS = 4  # Of a number, counted from the first digit of its column's range or
 
 
 def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
-    """In random order, with each label as common as its noisy count says."""
+    """In random order, with each label as common as its noisy count says.
+
+    A table's rows are drawn from its cohort, and then their labels from the cohort's regression.
+    """
     study, encoder = replay.study, encoder_of(replay.study)
     sample = encoder.decode(torch.zeros(1, encoder.dimension))
     if sample is None:
@@ -39,6 +43,12 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
     if pool := replay.cohort_pool:
         for label, population in enumerate(pool.cohort().populations):
             values[drawn == label] = population.values(int((drawn == label).sum()), random)
+        # Noise leaves each label with bumps of its own, which a flexible model would learn.
+        regression, log_prior = regression_of(pool.cohort(), seed), torch.tensor(counts).float().log()
+        for start in range(0, rows, CHUNK_ROWS):
+            part = slice(start, start + CHUNK_ROWS)
+            totals = regression.probabilities(encoder.encode(values[part], CPU), log_prior).numpy().cumsum(1)
+            drawn[part] = (totals[:, :-1] < random.random((len(totals), 1))).sum(1)
     else:
         draw, seeded, step = (
             replay.sampler(CPU),
@@ -48,8 +58,8 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
         places = [np.flatnonzero(drawn == label) for label in range(len(counts))]
         for start in range(0, max(map(len, places)), step):
             for own, vectors in zip(places, draw(step, seeded)[0].split(step), strict=True):
-                if len(part := own[start : start + step]):
-                    values[part] = encoder.decode(vectors[: len(part)])
+                if len(chosen := own[start : start + step]):
+                    values[chosen] = encoder.decode(vectors[: len(chosen)])
     return Records(values, np.array([study.labels.index(label) for label in replay.labels])[drawn])
 
 
