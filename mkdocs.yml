@@ -54,6 +54,7 @@ nav:
       - how-to/install.md
       - how-to/run-a-site.md
       - how-to/run-the-server.md
+      - how-to/containers.md
       - how-to/secure-sum.md
       - how-to/oversee-a-site.md
       - how-to/monitor.md

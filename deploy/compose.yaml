@@ -1,0 +1,50 @@
+# A server and three sites learn MNIST's digits, two more in each of five rounds:
+#     docker compose -f deploy/compose.yaml up --build
+# Before another run:  docker compose -f deploy/compose.yaml down --volumes
+name: dpvger-demo
+
+x-confined: &confined
+  init: true
+  read_only: true
+  tmpfs: [/tmp, "/cache:uid=10001"]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-party: &party
+  <<: *confined
+  restart: on-failure
+  networks: [study]
+  depends_on:
+    set-up: {condition: service_completed_successfully}
+
+x-site: &site
+  <<: *party
+  build: {context: .., dockerfile: deploy/Dockerfile, target: site}
+
+x-demo: &demo
+  <<: *confined
+  build: {context: .., dockerfile: deploy/Dockerfile, target: demo}
+  network_mode: none
+  volumes: ["hub:/data/hub", "north:/data/north", "harbour:/data/harbour", "valley:/data/valley"]
+
+services:
+  set-up:
+    <<: *demo
+    command: [set-up, server, "60"]
+  server:
+    <<: *party
+    build: {context: .., dockerfile: deploy/Dockerfile, target: server}
+    volumes: ["hub:/data"]
+  north: {<<: *site, volumes: ["north:/data"]}
+  harbour: {<<: *site, volumes: ["harbour:/data"]}
+  valley: {<<: *site, volumes: ["valley:/data"]}
+  feed:
+    <<: *demo
+    command: [feed]
+    depends_on:
+      set-up: {condition: service_completed_successfully}
+
+networks:
+  study: {internal: true}
+
+volumes: {hub: {}, north: {}, harbour: {}, valley: {}}
