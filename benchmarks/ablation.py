@@ -39,7 +39,7 @@ WITHOUT = {
     "the sum-only form": (_images(tiers={0: recipe.IMAGES.tiers[3.5]}), ["30-sites"]),
     "centre and radius": (_images(tiers={0: Shares(moment=0.66)}), ["fashion-0.2"]),
     "weights by precision": (patch.object(pooling, "_weight", lambda *_: 1), list(EXTRA)),
-    "cleaning the spectrum": (patch.object(denoising, "_cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
+    "cleaning the spectrum": (patch.object(denoising, "cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
     "a covariance per label": (_images(individuality=0), ["mnist", "fashion"]),
     "leaning": (patch.object(training, "LEAN", 0), ["mnist"]),
     "the ridge for tables": (patch.object(recipe, "TABLES", replace(recipe.TABLES, ridge=0.1)), ["stroke"]),

@@ -1,6 +1,6 @@
 """Discrimination and calibration on tables, as their records are split over more releases.
 
-Each run has fresh noise, and a seed that draws a quarter of the records to test on; Adult has its own test file.
+Each run has fresh noise, and draws its own quarter of the records to test on. Adult has its own test file.
 
 python -m benchmarks.tables [TABLE]... [--runs 5] [--validation]
 """
@@ -89,7 +89,7 @@ def table_of(name: str, seed: int, validation: bool = False) -> Table:
 
 
 def additive_risks(table: Table) -> Array:
-    """Without privacy: cubic splines, one-hots and marks of missing values, with a cross-validated penalty."""
+    """Without privacy: cubic splines, one-hots and marks for missing, with a cross-validated penalty."""
     values, parts = np.r_[table.train.values, table.stream.test.values], []
     for column, cells in zip(table.stream.study.data.columns.values(), values.T[..., None], strict=True):
         if column.categories:
@@ -100,7 +100,9 @@ def additive_risks(table: Table) -> Array:
             parts.append(splines.fit_transform(np.log(numbers) if column.scale else numbers))
         parts.append(np.isnan(cells))
     train, test = np.split(np.hstack(parts), [len(table.train)])
-    model = LogisticRegressionCV(Cs=[0.03, 0.3, 3, 30], cv=3, scoring="neg_log_loss", solver="newton-cholesky")
+    model = LogisticRegressionCV(
+        Cs=[0.03, 0.3, 3, 30], cv=3, scoring="neg_log_loss", solver="newton-cholesky"
+    )
     return model.fit(train, table.train.labels).predict_proba(test)[:, 1]
 
 
@@ -125,7 +127,9 @@ def main(
 ) -> None:
     for name in set(names or ()) - set(TABLES):
         raise InputError(f"{name}: is not one of the tables. {suggest(name, TABLES)}")
-    console.say("AUC (calibration slope); for stroke, the unconscious patients' mean risk, of their real one.")
+    console.say(
+        "AUC (calibration slope); for stroke, the unconscious patients' mean risk, of their real one."
+    )
     for name in names or TABLES:
         tables = [table_of(name, seed, validation) for seed in range(runs)]
         rows = [

@@ -43,7 +43,7 @@ LEAST_DITHER = 8  # In steps of the grid. With less, rounding a term could cost 
 
 
 def _hint(centre: Tensor, clip: float, count: int) -> Hint:
-    return Hint(centre=centre.tolist(), clip=clip, count=count)
+    return Hint(centre=tuple(centre.tolist()), clip=clip, count=count)
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ def progress(detail: str) -> None:
 
 
 def progress_bar(what: str, total: int, step: int) -> Iterator[slice]:
-    """Slices of `total` things, with a bar as the `progress`. On a terminal it shows outside `working` too."""
+    """Slices of `total` things, with a bar as the `progress`. A terminal shows it outside `working` too."""
     with working("Working") if err.is_terminal and not _on_progress.get() else nullcontext():
         for start in range(0, total, step):
             progress(f"[{'#' * (20 * start // total):.<20}] {start:,} of {total:,} {what}")

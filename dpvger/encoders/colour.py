@@ -1,4 +1,4 @@
-"""The encoder for stained slides, skin and the retina: colour and texture, pooled by tone and not by place."""
+"""For stained slides, skin and the retina: colour and texture, pooled by tone and not by place."""
 
 from functools import cache
 

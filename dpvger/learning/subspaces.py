@@ -71,7 +71,9 @@ class _Space:
     def spikes(self, departure: Tensor, noise: float) -> tuple[Tensor, Tensor]:
         """The largest variances, and their directions, of a label with this noisy departure from the rest."""
         signal = torch.outer(*[INDIVIDUALITY * self.variances / self.gains**2] * 2)
-        values, directions = torch.linalg.eigh(departure * (signal / (signal + noise)) + self.variances.diag())
+        values, directions = torch.linalg.eigh(
+            departure * (signal / (signal + noise)) + self.variances.diag()
+        )
         return values[-self.rank :], directions[:, -self.rank :].T
 
     def shrunk(self, means: Tensor, noise: Tensor) -> Tensor:
@@ -107,7 +109,9 @@ def subspaces_of(
     model.means = space.shrunk(
         torch.stack([each.value - centre for each in means.values()]).float() @ model.metric, noise
     )
-    again = space.shrunk(model.means + _normal(random, len(means), size) * noise.sqrt()[:, None] * gains, noise)
+    again = space.shrunk(
+        model.means + _normal(random, len(means), size) * noise.sqrt()[:, None] * gains, noise
+    )
     for index, label in enumerate(means):
         spread, axes = torch.zeros(model.rank, size), model.axes[index]
         if covariances:

@@ -67,7 +67,7 @@ class Watched:
         request = ConfigRecord({"version": protocol.VERSION, "study": terms, "have": [], **fields})
         metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, protocol.RELEASES)
         context = Context(1, 2, {"folder": str(self.folder), "closing": closing}, RecordDict(), {})
-        message = Message(content=RecordDict({protocol.RECORD: request}), metadata=metadata)
+        message = Message(content=RecordDict({protocol.RECORD: request}), metadata=metadata)  # type: ignore[call-overload]
         reply: dict[str, Any] = dict(app.app(message, context).content.config_records[protocol.RECORD])
         self.sent.update(reply.get("releases", ()))
         return reply

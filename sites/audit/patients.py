@@ -40,7 +40,9 @@ def check_histories(case: Case, trials: int) -> Iterator[Finding]:
 def _judged(subject: str, case: Case, setup: Setup, deliveries: Sequence[Records], patients: int) -> Finding:
     (rows, words), allowed, furthest = _history(setup, deliveries), allowed_mu(*case.budget), 0.0
     for patient in range(patients):
-        fewer, others = _history(setup, [each.take(each.ids != str(patient)) for each in deliveries])
+        fewer, others = _history(
+            setup, [each.take(np.asarray(each.ids) != str(patient)) for each in deliveries]
+        )
         if fewer - rows or (rows - fewer).total() > 1:
             fault = "changed which rows the others gave" if fewer - rows else "gave several rows"
             return Finding("whole history", subject, False, f"one patient {fault}")

@@ -129,7 +129,7 @@ def _faults(consortium: Consortium, copy: Path) -> Iterator[str]:
     if site.ask(closing=True, hints=hints) != before:
         yield "a hint was taken during a fit's window, where it would tell when the fit began"
     whole, smaller = consortium.roster(5), consortium.roster(1)
-    lies = {
+    lies: dict[str, dict[str, object]] = {
         "a stranger": {"members": {**whole.members, "stranger": public_of(new_key())}},
         "another nonce for the site": {"members": {**whole.members, site.name: public_of(new_key())}},
         "other terms": {"agreement": new_key()},

@@ -38,12 +38,12 @@ def denoised(
     means: dict[str, Estimate], covariances: dict[str, Estimate], variance: float, recipe: Recipe
 ) -> dict[str, Gaussian]:
     """A label with no covariance takes the shared one. If none has one, each entry has `variance`."""
-    overall = _average(list(means.values()))
+    overall = average(list(means.values()))
     size = len(overall.value)
     values, axes = torch.full((size,), variance).double(), torch.eye(size).double()
     if covariances:
-        shared = _average(list(covariances.values()))
-        values, axes = _cleaned_spectrum(shared)
+        shared = average(list(covariances.values()))
+        values, axes = cleaned_spectrum(shared)
         ridge = recipe.ridge * math.sqrt(shared.noise * size) + 1e-4 * variance
         # Heavy noise should make the covariance round, not vast.
         values = (values + ridge) / max(ridge / (LARGEST_RIDGE * variance), 1)
@@ -74,7 +74,7 @@ def sharpened(total: Tensor, moment: Tensor, count: int, sigma: float) -> Tensor
     return total + pull * (expected / max(float(pull @ pull), expected))
 
 
-def _average(estimates: list[Estimate]) -> Estimate:
+def average(estimates: list[Estimate]) -> Estimate:
     records = sum(each.records for each in estimates)
     value = torch.stack([each.value * (each.records / records) for each in estimates]).sum(0)
     return Estimate(value, sum(each.noise * (each.records / records) ** 2 for each in estimates), records)
@@ -86,7 +86,7 @@ def _shrunk(mean: Estimate, overall: Estimate, variance: float) -> Tensor:
     return torch.lerp(centre, mean.value, variance / (variance + mean.noise))
 
 
-def _cleaned_spectrum(covariance: Estimate) -> tuple[Tensor, Tensor]:
+def cleaned_spectrum(covariance: Estimate) -> tuple[Tensor, Tensor]:
     """The rotation-invariant estimator for additive noise.
 
     Noise pushes eigenvalues apart. Each is moved back by the push that it gets from all the others.

@@ -86,7 +86,8 @@ def test_colour_sees_a_stain_and_not_where_it_lies():
     pictures = [cell(), np.roll(cell(), (4, -3), (1, 2)), np.rot90(cell(), 1, (1, 2)), cell()[..., [1, 0, 2]]]
     first, moved, turned, restained = encoder("colour", channels=3).encode(np.concatenate(pictures), CPU)
     assert first.norm() == pytest.approx(1, abs=1e-5)
-    assert (first - turned).norm() < 1e-3 and (first - moved).norm() < 0.1 < 0.5 < (first - restained).norm()
+    assert (first - turned).norm() < 1e-3
+    assert (first - moved).norm() < 0.1 < 0.5 < (first - restained).norm()
 
 
 def test_colour_sees_grain_that_shrinking_would_lose():

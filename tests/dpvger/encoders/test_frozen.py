@@ -93,5 +93,5 @@ def test_the_default_model_is_pinned_and_read_from_the_data_folder(folder, tmp_p
     monkeypatch.setenv("DPVGER_DATA_DIR", str(tmp_path))
     study = dpvger.Study(name="x", data=toy.STUDY.data, encoder="frozen")
     assert len(study.encoder.revision) == 40
-    with pytest.raises(dpvger.InputError, match="resnet-50 have the checksum .* the study pins fca75"):
+    with pytest.raises(dpvger.InputError, match=r"resnet-50 have the checksum .* the study pins fca75"):
         dpvger.fit_release(study, *toy.images(5), toy.BUDGET)

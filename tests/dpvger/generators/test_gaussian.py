@@ -11,7 +11,7 @@ from scipy.optimize import isotonic_regression
 from dpvger import Budget, Study, fit_release
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators import gaussian
-from dpvger.generators.gaussian.denoising import Estimate, _cleaned_spectrum, _rising
+from dpvger.generators.gaussian.denoising import Estimate, _rising, cleaned_spectrum
 from dpvger.generators.gaussian.statistics import packed, unpacked
 from dpvger.generators.kinds import Task
 from dpvger.generators.settings import GaussianSettings
@@ -142,7 +142,7 @@ def test_cleaning_the_spectrum_removes_most_of_the_noise():
     truth = torch.diag(1 / torch.arange(1.0, 101).double() ** 2)
     noise = 0.002 * torch.randn(100, 100, generator=torch.Generator().manual_seed(0))
     noise = (noise + noise.T) / math.sqrt(2)
-    values, axes = _cleaned_spectrum(Estimate(truth + noise, 0.002**2, 1))
+    values, axes = cleaned_spectrum(Estimate(truth + noise, 0.002**2, 1))
     assert ((axes * values) @ axes.T - truth).norm() < 0.5 * noise.norm()
 
 
