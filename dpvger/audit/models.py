@@ -12,6 +12,7 @@ from dpvger.base import files
 from dpvger.encoders.choice import encoder_of
 from dpvger.learning.model import Model
 from dpvger.learning.network import Network
+from dpvger.learning.subspaces import Subspaces
 from dpvger.studies.study import Study
 
 
@@ -45,6 +46,15 @@ def _scaled(factor: float, hidden: Sequence[int] = (8,)) -> Callable[[Study], by
     return partial(made_up_model, hidden=hidden, change=lambda weights, depth: weights * factor)
 
 
+def _subspaces(factor: float, study: Study) -> bytes:
+    """With a large `factor`, each distance is the small difference of two large numbers."""
+    network = Subspaces((encoder_of(study).dimension, len(study.labels)), 1)
+    network.metric = torch.eye(len(network.centre)) * factor
+    network.means.normal_(generator=torch.Generator().manual_seed(0))
+    network.axes[:, 0, 0] = 1
+    return Model(study, network, dict.fromkeys(study.labels, 50), True, {}).to_bytes()
+
+
 def _lopsided(study: Study) -> bytes:
     counts = dict.fromkeys(study.labels, 1) | {study.labels[0]: 10**15}
     return made_up_model(study, counts=counts, log_odds=[20, 0.001])
@@ -53,6 +63,8 @@ def _lopsided(study: Study) -> bytes:
 MODELS: dict[str, Callable[[Study], bytes]] = {
     "an ordinary model": made_up_model,
     "a model that magnifies rounding": partial(made_up_model, hidden=(250,), change=_cancelling),
+    "a model of subspaces": partial(_subspaces, 1),
+    "a model of subspaces that magnifies rounding": partial(_subspaces, 1e7),
     "a model of NaN": _scaled(math.nan),
     "a huge model": _scaled(1e11),
     "a model that overflows": _scaled(1e11, (8,) * 6),

@@ -13,6 +13,7 @@ from dpvger.export.tables import raw_columns, table_vectors
 from dpvger.learning.model import Model
 from dpvger.learning.network import Network
 from dpvger.learning.regression import Regression
+from dpvger.learning.subspaces import LEAST_DISTANCE, SHARPNESS, Subspaces
 
 EXPORTED = ("curves", "table", "vectors", *IMAGE_ENCODERS)
 MAX_WEIGHTS = 25_000_000  # Of one draw. An ONNX file holds 2 GiB.
@@ -57,9 +58,12 @@ def _check(model: Model, source: str) -> None:
 
 
 @torch.no_grad()
-def _logits(network: Network | Regression, vectors: Value) -> Value:
+def _logits(network: Network | Regression | Subspaces, vectors: Value) -> Value:
     """By draw of the weights, row and label."""
     hidden = vectors - network.centre
+    if isinstance(network, Subspaces):
+        near = _nearness(network, hidden @ network.metric)
+        return _logits(network.head, near) + near * SHARPNESS
     if isinstance(network, Regression):
         if network.pairs:
             first, second = (hidden.op("Gather", list(it), axis=1) for it in zip(*network.pairs, strict=True))
@@ -70,3 +74,11 @@ def _logits(network: Network | Regression, vectors: Value) -> Value:
     for depth, weights in enumerate(layers):
         hidden = (hidden.op("Relu") if depth else hidden) @ weights[:, :-1] + weights[:, -1:]
     return hidden
+
+
+def _nearness(network: Subspaces, points: Value) -> Value:
+    apart = points.op("Unsqueeze", [0]) - network.means[:, None]
+    whole, along = (each.op("ReduceSumSquare", [2], keepdims=0) for each in (apart, apart @ network.axes.mT))
+    found = (whole - along).op("Transpose") / len(network.centre) + network.offsets
+    logs = found.op("Max", LEAST_DISTANCE).op("Log")
+    return logs.op("ReduceMean", [1]) - logs

@@ -13,10 +13,8 @@ from dpvger.studies.study import Study
 
 MAX_MODEL_BYTES = 16 << 20
 MAX_HEADER_BYTES = 4 << 20
-WIDEST, SPARE_WEIGHTS = (
-    512,
-    1 << 16,
-)  # A model may cost what one hidden layer of WIDEST does, and so many more.
+# A model may cost what one hidden layer of WIDEST does, and so many weights more.
+WIDEST, SPARE_WEIGHTS = 512, 1 << 16
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,11 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.learning.network import Network
 from dpvger.learning.regression import Regression
+from dpvger.learning.subspaces import MOST_DIMENSIONS, MOST_LABELS, Subspaces
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
-NETWORK_FORMAT = (
-    1  # The next format adds regressions and `log_odds`. A model with neither is saved in this one.
-)
+NETWORK_FORMAT = 1  # A network without `log_odds` is still saved in the first format.
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,7 @@ class _Header(Settings):
     pairs: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] | None = Field(
         default=None, max_length=1000, exclude_if=lambda given: given is None
     )
+    rank: int | None = Field(default=None, ge=1, le=32, exclude_if=lambda given: given is None)
     log_odds: tuple[float, float] | None = Field(default=None, exclude_if=lambda given: given is None)
 
 
@@ -93,7 +93,7 @@ class Model:
     """
 
     study: Study
-    network: Network | Regression = field(repr=False)
+    network: Network | Regression | Subspaces = field(repr=False)
     counts: dict[str, int]
     private: bool
     releases: dict[tuple[str, int], str] = field(repr=False)
@@ -146,10 +146,11 @@ class Model:
             private=self.private,
             releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
             pairs=self.network.pairs if isinstance(self.network, Regression) else None,
+            rank=self.network.rank if isinstance(self.network, Subspaces) else None,
             log_odds=self.log_odds,
         )
         arrays = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
-        version = NETWORK_FORMAT if header.pairs is None and not self.log_odds else MODEL_FORMAT
+        version = NETWORK_FORMAT if isinstance(self.network, Network) and not self.log_odds else MODEL_FORMAT
         return files.pack("model", version, self.study.digest, header.model_dump(mode="json"), arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -173,11 +174,7 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
             raise ValueError("it does not agree with the study that it names")
         if sum(a * b for a, b in pairwise(sizes)) > len(data):
             raise ValueError("it is too short for the network that it describes")
-        if header.pairs is not None and (len(sizes) > 2 or any(max(it) >= sizes[0] for it in header.pairs)):
-            raise ValueError("its regression has terms that the study does not")
-        network = (
-            Network(sizes, torch.Generator()) if header.pairs is None else Regression(sizes, header.pairs)
-        )
+        network = _blank(header)
         shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
         files.check_arrays(contents.arrays, shapes, 1e12)
     except ValueError as error:
@@ -185,3 +182,16 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
     network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
     releases = {(site, number): sha256 for site, number, sha256 in header.releases}
     return Model(study, network.to(device), dict(header.counts), header.private, releases, header.log_odds)
+
+
+def _blank(header: _Header) -> Network | Regression | Subspaces:
+    sizes = header.sizes
+    if header.pairs is not None:
+        if len(sizes) > 2 or any(max(pair) >= sizes[0] for pair in header.pairs):
+            raise ValueError("its regression has terms that the study does not")
+        return Regression(sizes, header.pairs)
+    if header.rank:
+        if len(sizes) > 2 or sizes[0] > MOST_DIMENSIONS or sizes[1] > MOST_LABELS:
+            raise ValueError("its subspaces are larger than any that is trained")
+        return Subspaces(sizes, header.rank)
+    return Network(sizes, torch.Generator())

@@ -1,26 +1,32 @@
 """A Bayesian network with a mean-field Gaussian posterior and a fixed Gaussian prior."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 # Variances of a weight, times the number of its layer's inputs. A prior on this scale keeps logits moderate.
 PRIOR_VARIANCE = 10.0
 INITIAL_VARIANCE = 0.1
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
+_ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
 
 
 class Layer(nn.Module):
     """The last row of `mean` and `log_variance` is the bias."""
 
-    def __init__(self, inputs: int, outputs: int, random: torch.Generator) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, random: torch.Generator, prior: float, start: float
+    ) -> None:
         super().__init__()
-        start = torch.randn(inputs + 1, outputs, generator=random, device=random.device) / math.sqrt(inputs)
-        self.mean = nn.Parameter(start)
-        self.log_variance = nn.Parameter(torch.full_like(start, math.log(INITIAL_VARIANCE / inputs)))
-        self.prior_variance = PRIOR_VARIANCE / inputs
+        mean = torch.randn(inputs + 1, outputs, generator=random, device=random.device) / math.sqrt(inputs)
+        self.mean = nn.Parameter(mean)
+        self.log_variance = nn.Parameter(torch.full_like(mean, math.log(start / inputs)))
+        self.prior_variance = prior / inputs
 
     def forward(self, inputs: Tensor, random: torch.Generator) -> Tensor:
         """Local reparameterisation: samples each row's activations, not the weights."""
@@ -45,10 +51,16 @@ class Network(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, sizes: Sequence[int], random: torch.Generator) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        random: torch.Generator,
+        prior: float = PRIOR_VARIANCE,
+        start: float = INITIAL_VARIANCE,
+    ) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
-        self.layers = [Layer(inputs, outputs, random) for inputs, outputs in pairwise(sizes)]
+        self.layers = [Layer(inputs, outputs, random, prior, start) for inputs, outputs in pairwise(sizes)]
         nn.init.zeros_(self.layers[-1].mean)  # A short training cannot undo a random start.
         self.stack = nn.ModuleList(self.layers)
         self.register_buffer("centre", torch.zeros(sizes[0], device=random.device))
@@ -82,3 +94,14 @@ class Network(nn.Module):
                 hidden = torch.addmm(weights[-1], hidden.relu() if depth else hidden, weights[:-1])
             total += (hidden + log_prior).softmax(1)
         return total / draws
+
+
+def minimise(network: Network, energies: Iterable[Tensor], steps: int, rate: float) -> None:
+    """A step of Adam for each energy, which is computed only when it is asked for. The rate falls to zero."""
+    # Adam as a function: its class would import PyTorch's compiler, which takes longer than most trainings.
+    weights: list[Tensor] = list(network.parameters())
+    means, squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
+    counts = [each.new_zeros(()) for each in weights]
+    for step, energy in enumerate(energies):
+        gradients = list(torch.autograd.grad(energy, weights))
+        adam(weights, gradients, means, squares, [], counts, lr=rate * (1 - step / steps), **_ADAM)

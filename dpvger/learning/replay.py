@@ -87,10 +87,15 @@ class Replay:
         return {label: found[label] for label in self.labels if label in found}
 
     @property
-    def cohort_pool(self) -> CohortPool | None:
-        """The pool of a table's releases, if all of them are `gaussian`."""
+    def gaussian_pool(self) -> GaussianPool | None:
+        """The pool of all releases, if all of them are `gaussian`."""
         pool = self._pools.get("gaussian")
-        return pool if isinstance(pool, CohortPool) and len(self._pools) == 1 else None
+        return pool if isinstance(pool, GaussianPool) and len(self._pools) == 1 else None
+
+    @property
+    def cohort_pool(self) -> CohortPool | None:
+        """The same, if they are of a table."""
+        return pool if isinstance(pool := self.gaussian_pool, CohortPool) else None
 
     def sampler(self, device: torch.device) -> Draw:
         """Kinds of generator share a label's samples by noisy count."""

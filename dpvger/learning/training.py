@@ -2,41 +2,44 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.optim.adam import adam
 
 from dpvger.encoders.choice import encoder_of
+from dpvger.learning.flats import flats_of
 from dpvger.learning.model import Model
-from dpvger.learning.network import Network
-from dpvger.learning.regression import regression_of
+from dpvger.learning.network import Network, minimise
+from dpvger.learning.regression import Regression, regression_of
 from dpvger.learning.replay import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
+from dpvger.learning.subspaces import MOST_DIMENSIONS, MOST_LABELS, Subspaces, subspaces_of
 from dpvger.studies.study import Study
 
 STEPS_PER_DRAW = 50
 LEAN = 0.5
 FEW_INPUTS = 32
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
-_ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
 
 
 def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
     """A fresh model from replay alone, so it is a function of the releases, the settings and the seed.
 
-    `curves` gets a regression, unless a setting or a kind of generator calls for a network's training.
+    `curves` gets a regression and images get subspaces, unless a setting or a generator needs a network.
     """
-    pool, untouched = replay.cohort_pool, (ClassifierSettings(), ClassifierSettings(hidden=()))
-    if pool and replay.study.encoder.kind == "curves" and settings in untouched:
-        regression = regression_of(pool.cohort(), seed).to(device)
-        return Model(replay.study, regression, replay.counts, replay.private, dict(replay.releases))
-    sizes = (encoder_of(replay.study).dimension, *hidden_of(replay.study, settings), len(replay.labels))
-    examples = sum(replay.counts.values())
-    network = train_network(training_draw(replay, device), sizes, examples, settings, seed, device)
-    return Model(replay.study, network, replay.counts, replay.private, dict(replay.releases))
+    study, pool, default = replay.study, replay.gaussian_pool, settings == ClassifierSettings()
+    sizes = (encoder_of(study).dimension, *hidden_of(study, settings), len(replay.labels))
+    network: Network | Regression | Subspaces
+    linear = default or settings == ClassifierSettings(hidden=())
+    if replay.cohort_pool and study.encoder.kind == "curves" and linear:
+        network = regression_of(replay.cohort_pool.cohort(), seed)
+    elif pool and study.data.image and default and sizes[0] <= MOST_DIMENSIONS and sizes[-1] <= MOST_LABELS:
+        random = torch.Generator().manual_seed(seed)
+        network = subspaces_of(flats_of(*pool.estimates(replay.labels), random), random)
+    else:
+        examples = sum(replay.counts.values())
+        network = train_network(training_draw(replay, device), sizes, examples, settings, seed, device)
+    return Model(study, network.to(device), replay.counts, replay.private, dict(replay.releases))
 
 
 def hidden_of(study: Study, settings: ClassifierSettings) -> tuple[int, ...]:
@@ -78,14 +81,10 @@ def train_network(
     network.centre = vectors.mean(0)
     network.scale = (vectors - network.centre).square().mean().sqrt().clamp(min=1e-6).view(1)
     rate = settings.learning_rate * _rate_factor(sizes)
-    # Adam as a function: its class would import PyTorch's compiler, which takes longer than most trainings.
-    weights: list[Tensor] = list(network.parameters())
-    means, squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
-    counts = [each.new_zeros(()) for each in weights]
-    for step, (vectors, targets) in enumerate(_batches(draw, sizes[-1], settings, random)):
-        gradients = torch.autograd.grad(free_energy(network, vectors, targets, examples, random), weights)
-        lr = rate * (1 - step / settings.steps)
-        adam(weights, list(gradients), means, squares, [], counts, lr=lr, **_ADAM)
+    batches = _batches(draw, sizes[-1], settings, random)
+    minimise(
+        network, (free_energy(network, *batch, examples, random) for batch in batches), settings.steps, rate
+    )
     return network
 
 

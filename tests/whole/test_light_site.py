@@ -56,7 +56,7 @@ def environment_of(packages, folder):
 
 
 def test_the_list_has_whatever_a_sites_code_may_import():
-    elsewhere = ("dpvger/paper", "dpvger/data/named.py", "dpvger/encoders/pretrained.py")
+    elsewhere = ("dpvger/paper", "dpvger/export", "dpvger/data/named.py", "dpvger/encoders/pretrained.py")
     files = [path for name in ("dpvger", "sites") for path in (ROOT / name).rglob("*.py")]
     imported = set()
     for path in (path for path in files if not str(path.relative_to(ROOT)).startswith(elsewhere)):

@@ -1,6 +1,7 @@
 """At the server: running sums of each label's releases, weighted by their precision."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -91,6 +92,12 @@ class GaussianPool:
             totals = self._moments.setdefault(label, _Totals())
             totals.add(weight, say, count, total, sigmas["count"], sigma)
             totals.moment = totals.moment + weight * moment
+
+    def estimates(self, labels: Sequence[str]) -> tuple[list[Estimate], list[Estimate | None], float]:
+        """These labels' noisy means and covariances, and the variance to assume if there is none."""
+        sums, moments = (self._sums[label] for label in labels), map(self._moments.get, labels)
+        covariances = [each.estimate(each.covariance()) if each else None for each in moments]
+        return [each.estimate(each.mean()) for each in sums], covariances, self._variance
 
     def gaussians(self) -> dict[str, Gaussian]:
         means = {label: each.estimate(each.mean()) for label, each in sorted(self._sums.items())}

@@ -470,7 +470,7 @@ def header_changed(patch, **changes):
         patch,
         fitting,
         "pack_release",
-        lambda pack, header, arrays: pack(header.model_copy(update=changes), arrays),
+        lambda pack, header, *arrays: pack(header.model_copy(update=changes), *arrays),
     )
 
 

@@ -106,7 +106,7 @@ def _unclipped(guess: list[Population], observed: Moments) -> Moments:
         observed,
         mean=np.array([each.mean for each in guess]) + (observed.mean - mean) / factor[:, None],
         mean_noise=observed.mean_noise / factor**2,
-        covariance=np.array([np.cov(each.T, bias=True) for each in rows])
+        covariance=np.array([np.atleast_2d(np.cov(each.T, bias=True)) for each in rows])
         + (observed.covariance - covariance) / square[:, None, None],
         covariance_noise=observed.covariance_noise / square**2,
     )
