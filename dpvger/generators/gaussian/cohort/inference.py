@@ -13,7 +13,7 @@ from dpvger.generators.gaussian.cohort.moments import Moments
 from dpvger.generators.gaussian.cohort.rows import Population, after_clipping
 
 UNCLIPPINGS = 2
-REVISIONS = 3
+REVISIONS = 7
 LIKENESS = 0.05  # Labels' covariances are expected to differ by this share of a term's variance.
 SEVERITY = 0.4  # The prior mean and deviation of how much more a score varies, as risk factors go together.
 
@@ -30,14 +30,11 @@ class Cohort:
 
 def cohort_of(supports: list[Support], observed: Moments) -> Cohort:
     """A plain function of its arguments, whose time does not depend on the number of records or releases."""
-    cohort = _estimate(supports, observed)
+    moments = observed
     for _ in range(UNCLIPPINGS):
-        cohort = _estimate(supports, _unclipped(cohort.populations, observed), cohort.effects)
-    return cohort
-
-
-def _estimate(supports: list[Support], moments: Moments, earlier: Effects | None = None) -> Cohort:
-    effects, errors = _effects(_Shared(supports, moments), earlier)
+        moments = _unclipped(supports, observed, moments)
+    terms = np.concatenate([each.kinds for each in supports])
+    effects, errors = _effects(_Shared(supports, moments), terms)
     # The posterior has tied each label's mean to that of the label that is measured best.
     tied = replace(
         moments, mean=effects.means, mean_noise=np.full_like(moments.count, moments.mean_noise.min())
@@ -97,14 +94,17 @@ class _Shared:
         return denoised_covariance(self.supports, self._pooled, self._observed, self._noise, expected)
 
 
-def _unclipped(guess: list[Population], observed: Moments) -> Moments:
+def _unclipped(supports: list[Support], observed: Moments, guess: Moments) -> Moments:
     """Clips rows drawn from a guess as the sites did, and moves the guess by what the result misses."""
-    rows = [each.vectors(0, np.random.default_rng(0)) for each in guess]
+    shared = _Shared(supports, guess)
+    covariances = rescaled(supports, shared.covariance()[0], shared.blocks)
+    populations = _populations(supports, shared.shares, shared.means, covariances)
+    rows = [each.vectors(0, np.random.default_rng(0)) for each in populations]
     found = map(after_clipping, rows, observed.clippings)
     mean, covariance, factor, square = map(np.array, zip(*found, strict=True))
     return replace(
         observed,
-        mean=np.array([each.mean for each in guess]) + (observed.mean - mean) / factor[:, None],
+        mean=shared.means + (observed.mean - mean) / factor[:, None],
         mean_noise=observed.mean_noise / factor**2,
         covariance=np.array([np.atleast_2d(np.cov(each.T, bias=True)) for each in rows])
         + (observed.covariance - covariance) / square[:, None, None],
@@ -112,14 +112,14 @@ def _unclipped(guess: list[Population], observed: Moments) -> Moments:
     )
 
 
-def _effects(shared: _Shared, earlier: Effects | None) -> tuple[Effects, Array]:
-    covariance, errors = shared.covariance(earlier)
-    kinds = np.concatenate([each.kinds for each in shared.supports])
-    first = first_prior(kinds, covariance)
-    prior, weights = (earlier.prior, earlier.weights) if earlier else (first, np.zeros_like(shared.means))
-    effects = effects_of(shared.moments, covariance, errors, prior, weights)
-    for _ in range(REVISIONS):
-        prior = revised_prior(effects, kinds, first)
+def _effects(shared: _Shared, terms: Array) -> tuple[Effects, Array]:
+    covariance, errors = shared.covariance()
+    first = first_prior(terms, covariance)
+    effects = effects_of(shared.moments, covariance, errors, first, np.zeros_like(shared.means))
+    for revision in range(REVISIONS):
+        if revision % 3 == 1:
+            covariance, errors = shared.covariance(effects)
+        prior = revised_prior(effects, terms, first)
         effects = effects_of(shared.moments, covariance, errors, prior, effects.weights)
     return effects, errors
 
