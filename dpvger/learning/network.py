@@ -20,7 +20,12 @@ class Layer(nn.Module):
     """The last row of `mean` and `log_variance` is the bias."""
 
     def __init__(
-        self, inputs: int, outputs: int, random: torch.Generator, prior: float, start: float
+        self,
+        inputs: int,
+        outputs: int,
+        random: torch.Generator,
+        prior: float = PRIOR_VARIANCE,
+        start: float = INITIAL_VARIANCE,
     ) -> None:
         super().__init__()
         mean = torch.randn(inputs + 1, outputs, generator=random, device=random.device) / math.sqrt(inputs)

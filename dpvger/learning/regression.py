@@ -82,7 +82,7 @@ def regression_of(cohort: Cohort, seed: int, draws: int = DRAWS) -> Regression:
 
 
 def _fitted(features: Array, prevalence: Array, start: Array, penalties: Array) -> tuple[Array, float]:
-    """The weights, and the multiple of `start` from which their distance is penalised.
+    """The weights, and the multiple of `start`, at most 1, from which their distance is penalised.
 
     `features` has a matrix for each label. L-BFGS works in coordinates where the loss is about round.
     """
@@ -110,7 +110,7 @@ def _fitted(features: Array, prevalence: Array, start: Array, penalties: Array) 
         steps = maps @ (slope + penalties * change)[..., None]
         return value, np.append(unit * (slope * start).sum(), steps)
 
-    bounds = [(-0.9 / unit, 1 / unit), *[(None, None)] * start.size]
+    bounds = [(-0.9 / unit, 0), *[(None, None)] * start.size]
     options = {"maxiter": 100, "ftol": 1e-8}
     found = minimize(loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     change, scale = parts(found.x)

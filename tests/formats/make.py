@@ -25,6 +25,7 @@ def releases_and_models(folder):
     rows = np.stack([images[:, 0, 0], labels // 2], axis=1)
     cases = {name: (name, toy.STUDY.data, images, "gaussian") for name in ("pixels", "dct")}
     cases["gradients"] = ("gradients", toy.STUDY.data, images[:150], "gaussian")
+    cases["colour"] = ("colour", toy.STUDY.data, images, "gaussian")
     cases["table"] = ("table", TABLE, rows, "gaussian")
     cases["curves"] = ("curves", CURVES, rows, "gaussian")
     cases["dp-gan"] = ("table", TABLE, rows, {"kind": "dp-gan", "steps": 20})
@@ -32,7 +33,7 @@ def releases_and_models(folder):
         study = dpvger.Study(name="sample", data=data, encoder=encoder)
         given = (study, records, labels[: len(records)], toy.BUDGET)
         release = dpvger.fit_release(*given, generator=generator, declared=["0", "3"])
-        model = dpvger.train([release], classifier=None if encoder == "curves" else TINY)
+        model = dpvger.train([release], classifier=None if encoder in ("curves", "colour") else TINY)
         (folder / name).mkdir(parents=True)
         release.save(folder / name / "release.safetensors")
         model.save(folder / name / "model.safetensors")

@@ -17,7 +17,7 @@ from tests.support.commands import ROOT
 FORMATS = ROOT / "tests/formats"
 
 
-@pytest.mark.parametrize("name", ["pixels", "dct", "gradients", "table", "dp-gan", "curves"])
+@pytest.mark.parametrize("name", ["pixels", "dct", "gradients", "table", "dp-gan", "curves", "colour"])
 def test_a_stored_model_predicts_and_a_stored_release_replays_as_it_did(name):
     folder = next(FORMATS.glob(f"*/generators/{name}"))
     expected = np.load(folder / "expected.npz")

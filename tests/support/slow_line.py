@@ -40,8 +40,12 @@ class Line(ExitStack):
         session = self.enter_context(superlink.session())
         session.register([self.fleet.public_key])
         gateway.admitted, gateway.nodes, gateway.upstream = session.nodes, session.nodes, session.url
-        sums = SimpleNamespace(rosters_for=lambda site: [], hints_for=lambda site: None)
-        library = SimpleNamespace(terms={}, sums=sums, withdrawn=Withdrawn(), known=lambda site: {}, add=self._add)
+        sums = SimpleNamespace(
+            rosters_for=lambda site: [], over=lambda sites: 0, name_rosters=lambda sites: None, offers={}
+        )
+        library = SimpleNamespace(
+            terms={}, sums=sums, withdrawn=Withdrawn(), known=lambda site: {}, add=self._add
+        )
         self._sites = defaultdict(Standing)
         self.exchange = Exchange(session.grid, library, lambda node: "far", print, self._sites)
         link = Link(self.fleet, self._answer, poll)

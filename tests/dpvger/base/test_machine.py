@@ -21,7 +21,8 @@ def python(code, **variables):
 
 def test_every_command_refuses_windows_before_it_needs_posix_or_starts_threads():
     ran = python(f"""
-import json, runpy, sys, zoneinfo
+import json, runpy, sys
+import filelock, zoneinfo  # These would believe the false platform.
 from dpvger.base import console
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "numpy", "torch"]))
 sys.platform, said = "win32", []

@@ -44,7 +44,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("name", "expected"), [("vit", [9]), ("resnet", [9])])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("vit", [0.005, -0.513, 0.082]), ("resnet", [0.619, -0.547, 0.2])]
+)
 def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, name, expected):
     together = encoder(folder / name).encode(images(40), CPU)
     frozen._load.cache_clear()

@@ -15,7 +15,8 @@ from dpvger.generators.gaussian.cohort.moments import Moments
 SEPARATION = 0.5  # The squared Mahalanobis distance between two labels that the prior expects.
 BEND_VARIANCE = 0.7  # That of a curve's later terms, over that of the others.
 # So many well-measured weights' worth of trust: in SEPARATION, in all terms for a kind, in a kind for a term.
-TRUST = (1.0, 4.0, 5.0)
+TRUST = (1.0, 4.0, 3.0)
+WARINESS = 1.2  # Noise counts for this much more, since the prior is fitted to the same noisy means.
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,10 @@ class Effects:
 
 def effects_of(moments: Moments, covariance: Array, errors: Array, prior: Array, weights: Array) -> Effects:
     """`errors` has the variance of each entry of `covariance`; `weights` is an earlier estimate."""
-    lever, eye = moments.lever, np.eye(len(prior))
-    doubt = moments.mean_noise[:, None] + (weights - moments.prevalence @ weights) ** 2 @ errors
+    eye, trust, rest = np.eye(len(prior)), 1 / moments.mean_noise, moments.mean - weights @ covariance
+    # Mostly from the fitted means: by the observed ones, any difference would pass for a count's error.
+    lever = moments.lever - 0.75 * (rest - trust @ rest / trust.sum())
+    doubt = WARINESS * moments.mean_noise[:, None] + (weights - moments.prevalence @ weights) ** 2 @ errors
     noise = doubt[:, None] * eye + covariance / moments.count[:, None, None]
     noise += moments.count_noise[:, None, None] * lever[:, None] * lever[..., None]
     precision = np.linalg.inv((covariance * prior) @ covariance + noise)

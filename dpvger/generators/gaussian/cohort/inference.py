@@ -15,7 +15,7 @@ from dpvger.generators.gaussian.cohort.rows import Population, after_clipping
 UNCLIPPINGS = 2
 REVISIONS = 7
 LIKENESS = 0.05  # Labels' covariances are expected to differ by this share of a term's variance.
-SEVERITY = 0.4  # The prior mean and deviation of how much more a score varies, as risk factors go together.
+SEVERITY = 0.8  # The prior mean and deviation of how much more a score varies, as risk factors go together.
 
 
 @dataclass(frozen=True)
