@@ -101,7 +101,12 @@ def additive_risks(table: Table) -> Array:
         parts.append(np.isnan(cells))
     train, test = np.split(np.hstack(parts), [len(table.train)])
     model = LogisticRegressionCV(
-        Cs=[0.03, 0.3, 3, 30], cv=3, scoring="neg_log_loss", solver="newton-cholesky"
+        Cs=[0.03, 0.3, 3, 30],
+        cv=3,
+        scoring="neg_log_loss",
+        solver="newton-cholesky",
+        l1_ratios=(0,),
+        use_legacy_attributes=False,
     )
     return model.fit(train, table.train.labels).predict_proba(test)[:, 1]
 

@@ -13,6 +13,7 @@ from dpvger.fitting.opening import open_sum
 from dpvger.generators.gaussian.summing import Hinter
 from dpvger.privacy.masks import noise_part
 from dpvger.release import Release
+from dpvger.studies.evaluation import Binning
 from dpvger.studies.study import Study
 from dpvger.summing.layout import Fold, Hints
 from dpvger.summing.roster import MaskedShare, Roster, parse_masked
@@ -49,7 +50,9 @@ class TrialSums:
         if share:
             share = share.extended(plan.round, plan.labels)
         else:
-            share = plan.new_share(self._folded[site] + 1, self._colluders, layout, None)
+            share = plan.new_share(
+                self._folded[site] + 1, self._colluders, layout, job.held.binning if job.held else None
+            )
         self._shares[site], self._folded[site] = (share, words + before), plan.round
 
     def end_round(self, round: int) -> Iterator[Release]:
@@ -60,13 +63,16 @@ class TrialSums:
         self.hints |= {site.name: self._hinter.hints for site in self._sites if round not in site.offline}
 
     def _rosters(self, gathering: Gathering) -> list[Roster]:
-        nonces: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        nonces: defaultdict[tuple[str, Binning | None], dict[str, str]] = defaultdict(dict)
         for site in gathering.shares:
             share, words = self._shares[site]
             share = share.with_keys(self._cohort, self._keys[site])
             self._shares[site], offer = (share, words), share.offer(gathering.due)
-            nonces[offer.agreement][site] = offer.nonce
-        return [Roster(round=gathering.due, agreement=key, members=own) for key, own in nonces.items()]
+            nonces[offer.agreement, offer.binning][site] = offer.nonce
+        return [
+            Roster(round=gathering.due, agreement=key, members=own, binning=binning)
+            for (key, binning), own in nonces.items()
+        ]
 
     def _masked(self, site: str, roster: Roster) -> MaskedShare:
         stopping.check()

@@ -1,0 +1,102 @@
+"""Private scores beside the exact scores of the same predictions, and the drift alarm, under the secure sum.
+
+python -m benchmarks.private_scores scores [--runs 20]
+python -m benchmarks.private_scores drift [--runs 30]
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks.tables import Table, table_of
+from dpvger.base import console
+from dpvger.base.devices import CPU
+from dpvger.fitting.held_model import held_model
+from dpvger.learning.log_odds import usual_log_odds
+from dpvger.learning.metrics import auc
+from dpvger.learning.replay import Replay
+from dpvger.learning.training import train_model
+from dpvger.studies.evaluation import Evaluation
+from server.core.findings import findings_of
+from server.core.findings.summaries import summary_of
+from server.scenarios.arrivals import deal
+from server.scenarios.batches import batches_of
+from server.scenarios.rounds import Round
+from server.trials.product import job_of
+from server.trials.sums import TrialSums
+
+EVALUATION, SITES = Evaluation(share=0.1), 6
+OTHER_UNITS = {
+    "stroke_countries": ("RSBP", lambda mmhg: mmhg / 7.5),
+    "sepsis": ("Temp", lambda celsius: 1.8 * celsius + 32),
+}
+
+
+def study_of(name: str, seed: int, rounds: int) -> Table:
+    table = table_of(name, seed).split(SITES, secure=True)
+    scenario = table.scenario.model_copy(update={"rounds": (Round(),) * rounds})
+    return Table(scenario, replace(table.stream, arrivals=deal(scenario, table.train)))
+
+
+def played(table: Table, last: int, changed: int | None = None, name: str = "") -> tuple[dict, float, float]:
+    """The findings, the exact AUC of what the sites scored, and the last model's AUC on the test records.
+
+    From the round `changed`, a third of the sites give one column in other units.
+    """
+    study, batches = table.stream.study, batches_of(table.scenario, table.stream.arrivals)
+    sums, replay = TrialSums(table.scenario, study, False), Replay(study)
+    model, held, summaries, scored = None, None, [], []
+    for round in range(1, last + 1):
+        for place, batch in enumerate(each for each in batches if each.round == round):
+            job = job_of(batch, table.stream, 0)
+            if changed and round >= changed and place < SITES // 3:
+                column, convert = OTHER_UNITS[name]
+                cells = job.records.values[:, list(study.data.columns).index(column)]
+                cells[:] = convert(cells)
+            sums.fold(replace(job, plan=job.plan.model_copy(update={"evaluation": EVALUATION}), held=held))
+            if model:
+                risks = model.predict_values(job.records.values).probabilities[:, 1]
+                scored.append(np.c_[risks, job.records.labels])
+        for release in sums.end_round(round):
+            replay.add(release)
+            summaries.append(summary_of(release, study))
+        model = train_model(replay, table.scenario.classifier, 0, CPU)
+        held = held_model(replace(model, log_odds=usual_log_odds(model, replay)).to_bytes(), study)
+    risks, labels = np.concatenate(scored).T
+    final = table.auc(model.predict_values(table.stream.test.values).probabilities[:, 1])
+    return findings_of(replay, EVALUATION, summaries), auc(risks, labels == 1), final
+
+
+def scores(runs: int = 20, rounds: int = 12) -> None:
+    """The model's loss is beside a study of the same records without private scores."""
+    for name in OTHER_UNITS:
+        rows = []
+        for seed in range(runs):
+            table = study_of(name, seed, rounds)
+            findings, exact, final = played(table, rounds)
+            found = findings["private_scores"]["auc"]
+            covered, loss = found["low"] <= exact <= found["high"], table.auc(table.risks()) - final
+            rows.append([found["value"] - exact, covered, found["high"] - found["low"], loss])
+        errors, covered, widths, losses = np.array(rows).T
+        console.show(
+            f"{name}: RMS error {np.sqrt(np.mean(errors**2)):.3f}; covered in {covered.mean():.0%}; "
+            f"width {widths.mean():.3f}; model loses {losses.mean():.4f} ± {losses.std() / runs**0.5:.4f}."
+        )
+
+
+def drift(runs: int = 30, rounds: int = 24) -> None:
+    """A third as many studies change a unit halfway through, and have two rounds to name the column."""
+    for name, (column, _) in OTHER_UNITS.items():
+        false = sum(bool(played(study_of(name, seed, rounds), rounds)[0]["drift"]) for seed in range(runs))
+        middle, caught = rounds // 2 + 1, []
+        for seed in range(runs // 3):
+            alarms = played(study_of(name, seed, rounds), middle + 1, middle, name)[0]["drift"]
+            caught.append(any(each["what"] == column and each["round"] >= middle for each in alarms))
+        console.show(
+            f"{name}: {false} of {runs} steady studies raised an alarm; "
+            f"{column} in other units was caught in {sum(caught)} of {len(caught)}."
+        )
+
+
+if __name__ == "__main__":
+    console.run(scores, drift)
