@@ -1,15 +1,22 @@
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import dpvger
 from dpvger.base import files
+from dpvger.encoders.choice import encoder_of
+from dpvger.generators.gaussian.cohort.pooling import CurvesPool
+from dpvger.generators.gaussian.recipe import clip_norm
+from dpvger.generators.gaussian.summing import exact_statistics, generator_of, lay_out
 from dpvger.learning.model import parse_model
 from dpvger.learning.network import Network
+from dpvger.learning.regression import regression_of
 from tests.support.patients import patients, releases, study
 
 TEST = patients(20000, seed=1)
@@ -71,3 +78,25 @@ def test_a_model_with_a_term_that_the_study_lacks_is_refused():
     header = {**contents.header, "pairs": [[0, 999]] * len(contents.header["pairs"])}
     with pytest.raises(dpvger.InputError, match="terms that the study does not"):
         parse_model(files.pack("model", 2, contents.digest, header, contents.arrays), "a model")
+
+
+def test_a_first_sum_that_clips_most_records_is_still_learned():
+    """Without a hint, a sum clips about the origin. A number at its bound puts records far from it."""
+    real, random = patients(20000), torch.Generator().manual_seed(0)
+    data = study().data.model_dump()
+    data["columns"] |= {"gain": {"min": 1000, "max": 100000, "scale": "log"}}
+    wide, budget = dpvger.Study(name="x", data=data, encoder="curves"), dpvger.Budget(epsilon=2, delta=1e-6)
+    vectors = encoder_of(wide).encode(np.pad(real.values, ((0, 0), (0, 1))), torch.device("cpu"))
+    assert vectors.norm(dim=1).median() > 1.2 * clip_norm(wide)
+    pool, layout = CurvesPool(wide), lay_out(wide, budget, None)
+    mechanisms = tuple(each.mechanism for each in layout.statistics)
+    for index, label in enumerate(wide.labels):
+        exact = exact_statistics(vectors[real.labels == index], layout)
+        noisy = {
+            it.name: exact[it.name] + it.sigma * torch.randn(exact[it.name].shape, generator=random)
+            for it in mechanisms
+        }
+        pool.add(label, replace(generator_of(noisy, layout), mechanisms=mechanisms))
+    found = regression_of(pool.cohort(), 0).probabilities(vectors, torch.tensor([0.82, 0.18]).log())[:, 1]
+    assert found.mean() == pytest.approx(real.labels.mean(), abs=0.02)
+    assert roc_auc_score(real.labels, found) > roc_auc_score(TEST.labels, risks(model())) - 0.03

@@ -12,7 +12,8 @@ from dpvger.generators.gaussian.cohort.marginals import Support, independent_mom
 from dpvger.generators.gaussian.cohort.moments import Moments
 from dpvger.generators.gaussian.cohort.rows import Population, after_clipping
 
-UNCLIPPINGS = 2
+MOST_UNCLIPPINGS = 20
+SETTLED = 0.1  # Undoing the clipping stops when its squared step is this share of the noise.
 REVISIONS = 7
 LIKENESS = 0.05  # Labels' covariances are expected to differ by this share of a term's variance.
 SEVERITY = 0.8  # The prior mean and deviation of how much more a score varies, as risk factors go together.
@@ -31,8 +32,16 @@ class Cohort:
 def cohort_of(supports: list[Support], observed: Moments) -> Cohort:
     """A plain function of its arguments, whose time does not depend on the number of records or releases."""
     moments = observed
-    for _ in range(UNCLIPPINGS):
-        moments = _unclipped(supports, observed, moments)
+    for turn in range(1, MOST_UNCLIPPINGS + 1):
+        before, moments = moments, _unclipped(supports, observed, moments)
+        step = ((moments.mean - before.mean) ** 2).mean(1)
+        if turn > 1 and (step < SETTLED * moments.mean_noise).all():
+            break
+    else:  # What has not settled counts as noise.
+        change = ((moments.covariance - before.covariance) ** 2).mean((1, 2))
+        moments = replace(
+            moments, mean_noise=moments.mean_noise + step, covariance_noise=moments.covariance_noise + change
+        )
     terms = np.concatenate([each.kinds for each in supports])
     effects, errors = _effects(_Shared(supports, moments), terms)
     # The posterior has tied each label's mean to that of the label that is measured best.
