@@ -3,6 +3,7 @@
 python -m benchmarks.ablation [--runs 3]
 """
 
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from statistics import mean
@@ -13,12 +14,13 @@ import torch
 from benchmarks.trials import SETTINGS, Setting, Trial
 from dpvger.base import console
 from dpvger.encoders import gradients, images
-from dpvger.generators.gaussian import denoising, pooling, recipe
+from dpvger.generators.gaussian import pooling, recipe
 from dpvger.generators.gaussian.recipe import Shares
-from dpvger.learning import training
+from dpvger.learning import flats, subspaces
 
 _UNEVEN = [{"name": "north", "share": 0.1}, *({"name": f"empty{index}", "share": 0} for index in range(48))]
 EXTRA = {"48-empty-sites": Setting("three_hospitals", 0, {"rounds": 1, "sites": _UNEVEN})}
+ALL = {**SETTINGS, **EXTRA, "blood": Setting("blood_cells", 0)}
 
 
 def _images(**changes):
@@ -30,6 +32,13 @@ def _raw_spectrum(covariance):
     return values.clamp(min=0), axes
 
 
+@contextmanager
+def _no_replay():
+    nothing = patch.object(flats.Flats, "inflation", lambda own: torch.zeros(len(own.means)))
+    with nothing, patch.object(subspaces, "STEPS", 0):
+        yield
+
+
 WITHOUT = {
     "standing images upright": (patch.object(gradients, "upright", torch.clone), ["mnist"]),
     "the same in dct": (patch.object(images, "upright", torch.clone), ["mnist-dct"]),
@@ -38,23 +47,23 @@ WITHOUT = {
     "synthetic scenes": (patch.object(gradients, "SCENES", 1), ["pneumonia"]),
     "the sum-only form": (_images(tiers={0: recipe.IMAGES.tiers[3.5]}), ["30-sites"]),
     "centre and radius": (_images(tiers={0: Shares(moment=0.66)}), ["fashion-0.2"]),
-    "weights by precision": (patch.object(pooling, "_weight", lambda *_: 1), list(EXTRA)),
-    "cleaning the spectrum": (patch.object(denoising, "cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
-    "a covariance per label": (_images(individuality=0), ["mnist", "fashion"]),
-    "leaning": (patch.object(training, "LEAN", 0), ["mnist"]),
+    "weights by precision": (patch.object(pooling, "weight_of", lambda *_: 1), list(EXTRA)),
+    "cleaning the spectrum": (patch.object(flats, "cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
+    "a covariance per label": (patch.object(flats, "INDIVIDUALITY", 1e-6), ["mnist", "fashion"]),
+    "replay": (_no_replay(), ["blood"]),
     "the ridge for tables": (patch.object(recipe, "TABLES", replace(recipe.TABLES, ridge=0.1)), ["stroke"]),
 }
 
 
 @cache
 def _trial(name: str) -> Trial:
-    return Trial({**SETTINGS, **EXTRA}[name], validation=True)
+    return Trial(ALL[name], validation=True)
 
 
 def _score(name: str, runs: int) -> float:
     gradients._constants.cache_clear()
     runs *= 6 if name in EXTRA else 1  # There a single run varies by 2 points.
-    return mean(_trial(name).run(seed)[{**SETTINGS, **EXTRA}[name].figure] for seed in range(runs))
+    return mean(_trial(name).run(seed)[ALL[name].figure] for seed in range(runs))
 
 
 def main(runs: int = 3) -> None:

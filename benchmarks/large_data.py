@@ -33,7 +33,7 @@ def write_rows(folder: Path, count: int) -> dict:
     columns = {name: {"min": 0, "max": 100} for name in numbers}
     columns |= {name: {"values": list("abcd")} for name in categories}
     data = {"source": "rows.csv", "label": "y", "labels": [0, 1], "patient": "patient", "columns": columns}
-    return {"data": data, "encoder": "table"}
+    return {"data": data, "encoder": "curves"}
 
 
 def write_images(folder: Path, count: int) -> dict:

@@ -26,7 +26,7 @@ data:
     RDEF6: *deficit
     RDEF7: *deficit
     RDEF8: *deficit
-encoder: table
+encoder: curves
 privacy: {epsilon: 1.0, delta: 1.0e-6}
 aggregation: {kind: secure, colluders: 1}
 rounds:
