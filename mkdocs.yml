@@ -56,6 +56,7 @@ nav:
       - how-to/run-the-server.md
       - how-to/containers.md
       - how-to/secure-sum.md
+      - how-to/private-scores.md
       - how-to/oversee-a-site.md
       - how-to/monitor.md
       - how-to/wrong-bound.md
@@ -95,6 +96,8 @@ nav:
   - Results:
       - results/tables.md
       - results/images.md
+      - results/secure-sum.md
+      - results/private-scores.md
       - results/paper.md
       - results/ablation.md
       - results/uncertainty.md
