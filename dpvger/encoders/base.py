@@ -50,10 +50,11 @@ def chunks_of(values: Array, device: torch.device) -> Iterator[tuple[slice, Tens
     """A few rows at a time, as `_encode` takes them."""
     step = max(1, CHUNK_VALUES // int(np.prod(values.shape[1:])))
     for start in range(0, len(values), step):
-        chunk = torch.from_numpy(values[start : start + step].astype(np.float32)).to(device)
+        rows = values[start : start + step].astype(np.float32)
         if values.ndim == 4:
-            chunk = chunk.permute(0, 3, 1, 2) / np.iinfo(values.dtype).max
-        yield slice(start, start + step), chunk
+            # Not on a GPU, which multiplies by the reciprocal: one 16-bit image would then move the others.
+            rows = (rows / np.float32(np.iinfo(values.dtype).max)).transpose(0, 3, 1, 2)
+        yield slice(start, start + step), torch.from_numpy(rows).to(device)
 
 
 def image_of(study: Study) -> ImageShape:

@@ -45,17 +45,27 @@ def held_model(data: bytes, study: Study) -> HeldModel | None:
             known=known,
             centre=centre,
             spread=spread,
+            cut=_cut(header["study"].get("threshold"), study),
         )
         own = {**header, "study": study.model_dump(mode="json"), "releases": []}
         return HeldModel(binning, files.pack("model", contents.format, study.digest, own, contents.arrays))
-    except (InputError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
+    except (InputError, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
+
+
+def _cut(threshold: Any, study: Study) -> float:
+    """From the model's threshold and not the site's, so that all sites that hold a model bin alike."""
+    if not threshold or len(study.labels) > 2:
+        return 0.5
+    [(label, at)] = (study.model_copy(update={"threshold": threshold}).cutoff or {}).items()
+    return float(at if label == study.labels[1] else 1 - at)
 
 
 def _is_slow(sizes: Any) -> bool:
     """Loading the model checks that the first and last size are the study's."""
     layers = [int(each) for each in sizes]
-    return sum(a * b for a, b in pairwise(layers)) > WIDEST * (layers[0] + layers[-1]) + SPARE_WEIGHTS
+    weights = sum(a * b for a, b in pairwise(layers))
+    return sum(layers[1:-1]) > 2 * WIDEST or weights > WIDEST * (layers[0] + layers[-1]) + SPARE_WEIGHTS
 
 
 def _usual_log_odds(counts: dict[str, int], study: Study) -> tuple[float, float]:

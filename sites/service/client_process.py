@@ -48,9 +48,8 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
     ):
 
         def answer(message: Message) -> Message:
-            now = keeper.now
-            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": now.ended}
-            own["closing"] = now.closed > now.ended
+            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": keeper.now.ended}
+            own["closing"] = keeper.closing
             return app(message, Context(0, 0, own, RecordDict(), {}))
 
         log.info(

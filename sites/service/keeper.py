@@ -40,7 +40,8 @@ class Keeper:
         self._held_since: float | None = None
         self._fitting = False
         self._saved: Moment | None = None
-        self.now = config.calendar.moment(self._watermarks.now())
+        self._ticked = self._watermarks.now()
+        self.now = config.calendar.moment(self._ticked)
         self._inbox.look(self._watermarks.now())
         # Another study's calendar must stop the keeper before it deletes anything.
         with guarded("Opening the ledger", (DamagedLedger, OSError, sqlite3.Error)):
@@ -59,13 +60,19 @@ class Keeper:
         with locking(self._config.folder) as alone:
             if (self._config.folder / CLOSED).exists():
                 return False
-            time_now = self._watermarks.now()
+            self._ticked = time_now = self._watermarks.now()
             self.now = self._config.calendar.moment(time_now)
             self._expiry.delete(time_now, alone)
             self._intake.drop_stale()
             if alone:
                 self._work(time_now)
         return True
+
+    @property
+    def closing(self) -> bool:
+        """Whether a fit may begin before a message has been handled, or has begun."""
+        calendar = self._config.calendar
+        return calendar.moment(self._ticked + min(30, calendar.window / 4)).closed > self.now.ended
 
     def _work(self, time_now: float) -> None:
         if self._watermarks.lead() > 5:

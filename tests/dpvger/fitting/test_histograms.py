@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from dpvger import Budget, InputError, Study
 from dpvger.base import files
 from dpvger.base.devices import CPU
+from dpvger.encoders.base import chunks_of
 from dpvger.fitting.held_model import held_model
 from dpvger.fitting.histograms import histograms
 from dpvger.learning.model import Model, Prediction, parse_model
@@ -30,6 +32,7 @@ REFUSED = {
     "empty": b"",
     "cut short": model_bytes()[:-3],
     "slow": model_bytes(hidden=[400, 400], weights=np.zeros),
+    "narrow, wide and narrow": model_bytes(hidden=[1, 20_000, 1], weights=np.zeros),
     "oversized": model_bytes(releases=[["a", 1, "0" * 64]] * 70_000),
     "other labels": model_bytes(counts={"cat": 1, "dog": 1}),
     "one label": model_bytes(counts={"ill": 1}),
@@ -159,3 +162,17 @@ def test_a_release_whose_scores_do_not_fit_its_receipt_is_refused(damage):
     contents = files.unpack(release(records(5), model_bytes()).data, "release", 2, "")
     with pytest.raises(InputError, match="scores do not agree"):
         parse_release(files.pack("release", 2, STUDY.digest, contents.header, contents.arrays | damage), "it")
+
+
+@pytest.mark.parametrize(("threshold", "cut"), [(None, 0.5), (0.2, 0.2), ({STUDY.labels[0]: 0.9}, 0.1)])
+def test_scores_are_cut_at_the_models_threshold(threshold, cut):
+    model = model_bytes(STUDY.model_copy(update={"threshold": threshold}))
+    assert held_model(model, STUDY).binning.cut == pytest.approx(cut)
+
+
+def test_a_16_bit_batch_reaches_the_device_with_the_same_8_bit_images(monkeypatch):
+    """A GPU divides by multiplying by the reciprocal."""
+    monkeypatch.setattr(torch.Tensor, "__truediv__", lambda tensor, by: tensor * float(np.float32(1 / by)))
+    images = np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1)
+    narrow, wide = (next(chunks_of(each, "cpu"))[1] for each in (images, images * np.uint16(257)))
+    assert torch.equal(narrow, wide)

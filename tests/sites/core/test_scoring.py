@@ -164,3 +164,12 @@ def test_sites_that_are_told_of_different_models_cancel_no_mask(ring):
     rosters = [ring.roster("ab", binning=binning(model)) for model in (OLD, NEW)]
     total = sum(ring.answer(name, roster).words for name, roster in zip("ab", rosters, strict=True))
     assert np.median(np.abs(total.astype(float))) > 2.0**58
+
+
+def test_a_site_counts_as_closing_from_a_little_before_a_fit_can_begin(ward_with):
+    ward, found = ward_with(), []
+    for seconds in (-60, -10, 10):
+        ward.time = ward.config.calendar.end(1) - ward.config.calendar.window + seconds
+        ward.tick()
+        found.append(ward.keeper.closing)
+    assert found == [False, True, True]
