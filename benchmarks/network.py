@@ -127,7 +127,8 @@ def check(federation):
         federation.run(site, "site", "status", site, "--check")
         assert f'dpvger_site_readable{{site="{site}"}} 1' in (folder / site / "site.prom").read_text()
         print(f"{site}: all five rounds arrived, of {used:,} records, and it has the last model.")
-    federation.run("hub", "server", "status", "hub", "--check")
+    alerts = status(server_config.load_config(folder / "hub"))["alert_details"]
+    assert {each["code"] for each in alerts} <= {"drift"}, alerts  # The digits change in every round.
     assert federation.metrics().count("dpvger_server_site_connected{") == len(SITES)
     for name, wire in federation.wires.items():
         print(f"The wire of {name} lost {wire.lost:,} of {wire.sent:,} packets.")
