@@ -72,6 +72,7 @@ class Exchange:
     def advance_sums(self) -> bool:
         """Names the rosters that are due, and tells each site what is new. Returns whether any was told."""
         idle = self._idle(protocol.RELEASES) if self._hints else []
+        self._library.open_sums()
         self._library.sums.name_rosters({site for site, own in self._sites.items() if own.connected})
         news = [(site, node) for site, node in idle if self._of_sums(site) not in ({}, self._told.get(site))]
         for site, node in news:

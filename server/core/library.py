@@ -75,8 +75,12 @@ class Library:
             except InputError as error:
                 path.replace(path.with_name(f"{path.name}.refused"))
                 self._warn(f"{error} It is set aside as .refused; a site that has it will send it again.")
+        self.open_sums()
+
+    def open_sums(self) -> None:
+        """Finishes what a kill or a full disk interrupted after a sum's last share had come."""
         for name, pending in list(self.sums.pending.items()):
-            if name in self.totals or withdrawn.bars(pending.roster):
+            if name in self.totals or self.withdrawn.bars(pending.roster):
                 self.sums.drop(name)
             else:
                 self._open(pending)
@@ -185,12 +189,13 @@ class Library:
 
     def _open(self, pending: PendingSum) -> None:
         """Once every share is in. A spoiled sum stays pending, so that its shares are not sent again."""
-        if not pending.missing:
+        if not (pending.missing or pending.spoiled):
             name = pending.roster.name
             try:
                 self._shelve(open_sum(self.study, map(pending.read, pending.shares)), name)
                 self.sums.drop(name)
             except InputError as error:
+                pending.spoiled = True
                 self._warn(f"A sum is spoiled, and the server cannot tell by which member. {error!s:.300}")
 
     def _shelve(self, release: Release, source: str) -> None:

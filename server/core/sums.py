@@ -31,6 +31,7 @@ class PendingSum:
     folder: Path
     roster: Roster
     shares: dict[str, tuple[int, str]] = field(default_factory=dict)
+    spoiled: bool = False
 
     @property
     def missing(self) -> list[str]:

@@ -108,7 +108,7 @@ class Trial:
         for name, site in sites.items():
             wait(lambda site=site: not site.ask(Ledger.unconfirmed), f"{name}'s shares")
         library = self.rig.server.config.releases
-        wait(lambda: not any((library / "pending").iterdir()), "every sum to be opened")
+        wait(lambda: not any(library.glob("pending/*/*")), "every sum to be opened")
         return check_sums(library, {name: _logged(site) for name, site in sites.items()}, NEW_PATIENTS / 4)
 
     def _check_releases(self):

@@ -44,7 +44,12 @@ class Line(ExitStack):
             rosters_for=lambda site: [], over=lambda sites: 0, name_rosters=lambda sites: None, offers={}
         )
         library = SimpleNamespace(
-            terms={}, sums=sums, withdrawn=Withdrawn(), known=lambda site: {}, add=self._add
+            terms={},
+            sums=sums,
+            open_sums=lambda: None,
+            withdrawn=Withdrawn(),
+            known=lambda site: {},
+            add=self._add,
         )
         self._sites = defaultdict(Standing)
         self.exchange = Exchange(session.grid, library, lambda node: "far", print, self._sites)

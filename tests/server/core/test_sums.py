@@ -285,3 +285,16 @@ def test_withdrawing_one_member_drops_the_whole_sum(ring):
     ring.library.refresh()
     ring.turn()
     assert ring.sums() == [everyone(2, 2)]
+
+
+def test_a_sum_whose_total_could_not_be_saved_is_opened_in_a_later_turn(ring, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    ring.fold(1, 50)
+    with monkeypatch.context() as patch:
+        patch.setattr(dpvger.Release, "save", full_disk)
+        with pytest.raises(OSError, match="No space"):
+            ring.turn()
+    ring.turn()
+    assert (ring.sums(), ring.library.sums.pending) == ([everyone(1, 1)], {})
