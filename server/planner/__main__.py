@@ -37,6 +37,7 @@ def main(
     changes: options.ChangesOption = None,
     every: Annotated[str | None, _values("Sweep the rounds to a secure sum.")] = None,
     colluders: Annotated[str | None, _values("Sweep the colluders that a secure sum withstands.")] = None,
+    encoders: Annotated[str | None, _values("Compare these encoders, as in gradients,colour.")] = None,
 ) -> None:
     """Plots what epsilon, slower releases, more sites or a secure sum buy, and warns of drowning labels.
 
@@ -48,7 +49,7 @@ def main(
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
     given = {"epsilon": epsilon, "release_every": release_every, "sites": sites, "joining": joining}
-    given |= {"every": every, "colluders": colluders}
+    given |= {"every": every, "colluders": colluders, "encoders": encoders}
     if expect and (out or any(text is not None for text in given.values())):
         raise InputError("--expect: runs and writes nothing, so it takes no sweep and no --out. Use --set.")
     if expect:

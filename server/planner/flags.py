@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError, suggest
 from dpvger.privacy.budget import Budget
 from server.scenarios.scenario import MAX_SITES, Scenario
+from server.scenarios.variants import with_encoder
 
 DEFAULT_EPSILONS = "0.1,0.3,1,3"
 
 
-def sweeps_from(given: dict[str, str | None], scenario: Scenario) -> dict[str, list[float]]:
+def sweeps_from(given: dict[str, str | None], scenario: Scenario) -> dict[str, list[Any]]:
     """With no sweep given, epsilon is swept."""
     texts = {key: text for key, text in given.items() if text is not None} or {"epsilon": DEFAULT_EPSILONS}
     return {key: _values(key, text, scenario) for key, text in texts.items()}
 
 
-def _values(key: str, text: str, scenario: Scenario) -> list[float]:
+def _values(key: str, text: str, scenario: Scenario) -> list[Any]:
     flag = f"--{key.replace('_', '-')} {text}"
+    if key == "encoders":
+        kinds = dict.fromkeys(text.replace(",", " ").split() or [text])
+        return [with_encoder(scenario, kind).encoder.kind for kind in kinds]
     try:
         values = sorted({float(part) for part in text.replace(",", " ").split()})
     except ValueError:

@@ -1,11 +1,15 @@
 """Runs the scenario at each value of each sweep, and shows what each step buys."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from dpvger.base.console import show, show_table
+from dpvger.base.yaml_file import validated
+from dpvger.studies.study import Study
 from server.core.results import Json
 from server.report.guarantee import SEVERAL_SITES, assumptions
 from server.scenarios.gatherings import summing_sites
@@ -21,12 +25,15 @@ from server.trials.workers import Workers
 
 def run_point(scenario: Scenario, stream: Stream, deals: bool) -> Json:
     stream = dealt_again(scenario, stream) if deals else stream
+    if scenario.encoder.kind != stream.study.encoder.kind:
+        keys = dict(stream.study) | {"encoder": scenario.encoder}
+        stream = replace(stream, study=validated(Study, keys, f"--encoders {scenario.encoder.kind}"))
     drowning = list(too_noisy(scenario, stream.study, totals_of(scenario, stream)))
     return {**final_scores(scenario, stream), "drowning": drowning}
 
 
 def plan(
-    runs: Sequence[tuple[Scenario, Stream]], sweeps: dict[str, list[float]], metric: str, workers: Workers
+    runs: Sequence[tuple[Scenario, Stream]], sweeps: dict[str, list[Any]], metric: str, workers: Workers
 ) -> Json:
     """Each sweep changes one thing in the scenario. `runs` holds the scenario under each seed."""
     shared = [(scenario, workers.share(stream)) for scenario, stream in runs]
@@ -49,7 +56,11 @@ def plan(
     }
 
 
-def _point(value: float, seeds: Sequence[Json]) -> Json:
+def _text(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+def _point(value: float | str, seeds: Sequence[Json]) -> Json:
     return {"value": value, **intervals(seeds), "drowning": seeds[0]["drowning"]}
 
 
@@ -60,7 +71,7 @@ def publish(results: Json, out: Path) -> None:
             [SWEEPS[key].title, *METRICS.values(), f"Gain in {METRICS[metric]}", "Labels that drown"],
             (
                 [
-                    f"{point['value']:g}",
+                    _text(point["value"]),
                     *(written(each, point[each]) for each in METRICS),
                     _gain(metric, before, point),
                     len(point["drowning"]),
@@ -68,12 +79,12 @@ def publish(results: Json, out: Path) -> None:
                 for before, point in zip([None, *points], points, strict=False)
             ),
         )
-        rows += [({"sweep": key, "value": f"{point['value']:g}"}, point) for point in points]
+        rows += [({"sweep": key, "value": _text(point["value"])}, point) for point in points]
     show(f"\n{caption(results)}. Gains are row on row.")
     save(out / "plan", results, rows, _plot(results))
 
 
-def show_assumptions(scenario: Scenario, sweeps: dict[str, list[float]]) -> None:
+def show_assumptions(scenario: Scenario, sweeps: dict[str, list[Any]]) -> None:
     """For the most sites and the fewest colluders that a secure sum was tried with."""
     tried = [
         SWEEPS[key].vary(scenario, value, max(values)) for key, values in sweeps.items() for value in values
@@ -101,12 +112,17 @@ def _plot(results: Json) -> Figure:
         scored = [point for point in points if point[metric]["mean"] is not None]
         values, means = [point["value"] for point in scored], [point[metric]["mean"] for point in scored]
         margins = [point[metric]["margin"] or 0 for point in scored]
-        axes.errorbar(values, means, margins, marker="o", color=BLUE, capsize=3)
+        axes.errorbar(
+            values, means, margins, marker="o", ls="" if key == "encoders" else "-", color=BLUE, capsize=3
+        )
         if marked := [(point["value"], point[metric]["mean"]) for point in scored if point["drowning"]]:
             axes.plot(*zip(*marked, strict=True), "X", color=ORANGE, ms=10, zorder=3, label="a label drowns")
             axes.legend(loc="lower center")
-        axes.set_xscale("log")
-        axes.set_xticks(values, [f"{value:g}" for value in values])
+        if key == "encoders":
+            axes.margins(x=0.3)
+        else:
+            axes.set_xscale("log")
+            axes.set_xticks(values, list(map(_text, values)))
         axes.minorticks_off()
         axes.set_xlabel(SWEEPS[key].title)
         label_scores(axes.yaxis, metric)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
+from dpvger.base.yaml_file import validated
 from dpvger.studies.aggregation import Aggregation
 from server.scenarios.arrivals import deal
 from server.scenarios.scenario import Scenario, SiteSettings
@@ -39,6 +41,12 @@ def without_sum(scenario: Scenario) -> Scenario:
     return scenario.model_copy(update={"aggregation": None})
 
 
+def with_encoder(scenario: Scenario, kind: str) -> Scenario:
+    """With that kind's defaults, unless it is the scenario's own."""
+    keys = {name: getattr(scenario, name) for name in scenario.model_fields_set} | {"encoder": kind}
+    return scenario if kind == scenario.encoder.kind else validated(Scenario, keys, f"--encoders {kind}")
+
+
 def with_sites(scenario: Scenario, count: int, out_of: int) -> Scenario:
     """`count` new sites with the scenario's budget and generator, each with one part in `out_of`."""
     sites = tuple(SiteSettings(name=f"site{number + 1}", share=1 / out_of) for number in range(count))
@@ -56,12 +64,13 @@ class Sweep:
     """`vary` takes the scenario, a value, and the sweep's largest value. `deals` if the sites are new."""
 
     title: str
-    vary: Callable[[Scenario, float, float], Scenario]
+    vary: Callable[[Scenario, Any, Any], Scenario]
     deals: bool = False
 
 
 SWEEPS = {
     "epsilon": Sweep("Epsilon", lambda scenario, value, _: with_epsilon(scenario, value)),
+    "encoders": Sweep("Encoder", lambda scenario, value, _: with_encoder(scenario, value)),
     "release_every": Sweep(
         "Rounds between releases", lambda scenario, value, _: with_release_every(scenario, int(value))
     ),

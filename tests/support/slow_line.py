@@ -45,6 +45,7 @@ class Line(ExitStack):
         )
         library = SimpleNamespace(
             terms={},
+            aggregation=None,
             sums=sums,
             open_sums=lambda: None,
             withdrawn=Withdrawn(),

@@ -157,3 +157,21 @@ def test_the_default_folder_keeps_earlier_results(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder_for(None, "x-plan") / "plan.json").write_text("{}")
     assert folder_for(None, "x-plan").name == "x-plan-2"
+
+
+def test_encoders_are_compared(tmp_path, capsys):
+    given = [
+        "dpvger",
+        "plan",
+        toy.scenario(tmp_path),
+        "--backend=local",
+        "--seeds=2",
+        "--out",
+        tmp_path / "out",
+    ]
+    assert run_here(*given, "--encoders", "pixels, dct") == 0
+    points = json.loads((tmp_path / "out/plan.json").read_text())["sweeps"]["encoders"]
+    assert [point["value"] for point in points] == ["pixels", "dct"]
+    assert min(point["accuracy"]["mean"] for point in points) > 0.5
+    assert run_here(*given, "--encoders", "pixel") == 2
+    assert "--encoders pixel" in capsys.readouterr().err
