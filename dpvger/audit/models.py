@@ -51,7 +51,7 @@ def _subspaces(factor: float, study: Study) -> bytes:
     network = Subspaces((encoder_of(study).dimension, len(study.labels)), 1)
     network.metric = torch.eye(len(network.centre)) * factor
     network.means.normal_(generator=torch.Generator().manual_seed(0))
-    network.axes[:, 0, 0] = 1
+    network.axes[:, 0, 0] = network.sharpness[0] = 1
     return Model(study, network, dict.fromkeys(study.labels, 50), True, {}).to_bytes()
 
 

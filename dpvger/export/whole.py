@@ -13,7 +13,7 @@ from dpvger.export.tables import raw_columns, table_vectors
 from dpvger.learning.model import Model
 from dpvger.learning.network import Network
 from dpvger.learning.regression import Regression
-from dpvger.learning.subspaces import LEAST_DISTANCE, SHARPNESS, Subspaces
+from dpvger.learning.subspaces import LEAST_DISTANCE, Subspaces
 
 EXPORTED = ("curves", "table", "vectors", *IMAGE_ENCODERS)
 MAX_WEIGHTS = 25_000_000  # Of one draw. An ONNX file holds 2 GiB.
@@ -63,7 +63,7 @@ def _logits(network: Network | Regression | Subspaces, vectors: Value) -> Value:
     hidden = vectors - network.centre
     if isinstance(network, Subspaces):
         near = _nearness(network, hidden @ network.metric)
-        return _logits(network.head, near) + near * SHARPNESS
+        return _logits(network.head, near) + near * network.sharpness
     if isinstance(network, Regression):
         if network.pairs:
             first, second = (hidden.op("Gather", list(it), axis=1) for it in zip(*network.pairs, strict=True))

@@ -12,9 +12,9 @@ from torch import Tensor
 from dpvger.generators.gaussian.denoising import Estimate, average, cleaned_spectrum
 
 WHITENING = 0.25  # Full whitening would be 0.5.
-RIDGE = 0.2  # In units of the noise in the shared covariance's spectrum.
+RIDGE, CLEAR = 0.2, 0.06  # In units of the noise in the shared covariance's spectrum.
 INDIVIDUALITY = 0.17  # How far a label's covariance is expected to stray from the shared one.
-SAMPLES = 128
+SAMPLES, FEWEST_SAMPLES = 1280, 128  # In all, and of each label.
 
 
 def rank_of(dimension: int) -> int:
@@ -87,10 +87,10 @@ class _Space:
             excess - excess.median()
         ).relu().sqrt()
 
-    def flat(self, departure: Tensor, noise: float) -> tuple[Tensor, Tensor, Tensor]:
+    def flat(self, departure: Tensor, noise: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """A label's axes, its samples, and the axes that those would give after noise."""
         size, (axes, root) = len(departure), self.axes(departure, noise)
-        samples = self.normal(SAMPLES, size) * self.variances.sqrt() + self.normal(SAMPLES, len(root)) @ root
+        samples = self.normal(count, size) * self.variances.sqrt() + self.normal(count, len(root)) @ root
         if math.isinf(noise):
             return axes, samples, axes
         error = self.normal(size, size) * math.sqrt(noise / 2) * torch.outer(self.gains, self.gains)
@@ -98,20 +98,25 @@ class _Space:
 
 
 def flats_of(
-    means: list[Estimate], covariances: list[Estimate | None], variance: float, random: torch.Generator
-) -> Flats:
-    """A label with no covariance takes the shared one. If none has one, each entry has `variance`."""
-    centre = average(means).value
-    size, known = len(centre), [each for each in covariances if each]
-    shared = average(known) if known else Estimate(variance * torch.eye(size).double(), 0, 0)
-    values, basis = cleaned_spectrum(shared) if known else (shared.value.diag(), torch.eye(size))
-    values = values.float() + RIDGE * math.sqrt(shared.noise * size) + 1e-4 * variance
+    means: list[Estimate], covariances: list[Estimate | None], random: torch.Generator
+) -> Flats | None:
+    """A label with no covariance takes the shared one. None if there is none, or it is all but noise."""
+    if not (known := [each for each in covariances if each]):
+        return None
+    centre, shared = average(means).value, average(known)
+    (values, basis), doubt = cleaned_spectrum(shared), math.sqrt(shared.noise * len(centre))
+    if values.mean() < CLEAR * doubt:
+        return None
+    values = (values + RIDGE * doubt + 1e-4 * values.mean()).float()
     gains = values**-WHITENING / (values ** (1 - 2 * WHITENING)).mean().sqrt()
     space, metric = _Space(values * gains**2, gains, random), basis.float() * gains
     noise = torch.tensor([each.noise for each in means])
     found = space.shrunk(torch.stack([each.value - centre for each in means]).float() @ metric, noise)
     again = space.shrunk(found + space.normal(*found.shape) * noise.sqrt()[:, None] * gains, noise)
+    count = max(SAMPLES // len(means), FEWEST_SAMPLES)
     owns = (each or Estimate(shared.value, math.inf, 0) for each in covariances)
-    flats = [space.flat(metric.T @ (own.value - shared.value).float() @ metric, own.noise) for own in owns]
+    flats = [
+        space.flat(metric.T @ (own.value - shared.value).float() @ metric, own.noise, count) for own in owns
+    ]
     axes, residuals, noisier = map(torch.stack, zip(*flats, strict=True))
     return Flats(centre.float(), metric, found, axes, residuals, (again, noisier))

@@ -30,12 +30,13 @@ def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device:
     study, pool, default = replay.study, replay.gaussian_pool, settings == ClassifierSettings()
     sizes = (encoder_of(study).dimension, *hidden_of(study, settings), len(replay.labels))
     network: Network | Regression | Subspaces
+    small = study.data.image and sizes[0] <= MOST_DIMENSIONS and sizes[-1] <= MOST_LABELS
+    random = torch.Generator().manual_seed(seed)
     linear = default or settings == ClassifierSettings(hidden=())
     if replay.cohort_pool and study.encoder.kind == "curves" and linear:
         network = regression_of(replay.cohort_pool.cohort(), seed)
-    elif pool and study.data.image and default and sizes[0] <= MOST_DIMENSIONS and sizes[-1] <= MOST_LABELS:
-        random = torch.Generator().manual_seed(seed)
-        network = subspaces_of(flats_of(*pool.estimates(replay.labels), random), random)
+    elif pool and small and default and (flats := flats_of(*pool.estimates(replay.labels), random)):
+        network = subspaces_of(flats, random)
     else:
         examples = sum(replay.counts.values())
         network = train_network(training_draw(replay, device), sizes, examples, settings, seed, device)

@@ -93,11 +93,11 @@ class GaussianPool:
             totals.add(weight, say, count, total, sigmas["count"], sigma)
             totals.moment = totals.moment + weight * moment
 
-    def estimates(self, labels: Sequence[str]) -> tuple[list[Estimate], list[Estimate | None], float]:
-        """These labels' noisy means and covariances, and the variance to assume if there is none."""
+    def estimates(self, labels: Sequence[str]) -> tuple[list[Estimate], list[Estimate | None]]:
+        """These labels' noisy means and covariances, where they have one."""
         sums, moments = (self._sums[label] for label in labels), map(self._moments.get, labels)
         covariances = [each.estimate(each.covariance()) if each else None for each in moments]
-        return [each.estimate(each.mean()) for each in sums], covariances, self._variance
+        return [each.estimate(each.mean()) for each in sums], covariances
 
     def gaussians(self) -> dict[str, Gaussian]:
         means = {label: each.estimate(each.mean()) for label, each in sorted(self._sums.items())}
