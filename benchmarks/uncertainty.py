@@ -1,4 +1,4 @@
-"""The variational classifier beside plain networks of its shape, trained alike on the same replay.
+"""The classifier for images, the variational network, and plain networks of its shape on the same replay.
 
 python -m benchmarks.uncertainty [--runs 3] [--validation]
 """
@@ -16,6 +16,7 @@ from dpvger.base import console
 from dpvger.base.devices import pick_device
 from dpvger.learning.metrics import auc, scores
 from dpvger.learning.network import Layer
+from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import train_model
 
 EARLY_ROUND = 3  # Labels 0 to 5 have arrived.
@@ -33,6 +34,7 @@ def _point_estimate(decay: float):
 
 
 NETWORKS = {
+    "subspaces": nullcontext(),
     "variational": nullcontext(),
     "plain": _point_estimate(0),
     "plain, with the prior as weight decay": _point_estimate(1),
@@ -42,10 +44,11 @@ NETWORKS = {
 def one_run(trial: Trial, seed: int) -> Iterator[list[float]]:
     """The figures of each network."""
     test, replays = trial.stream.test, (trial.replay(), trial.replay(until=EARLY_ROUND))
-    for network in NETWORKS.values():
+    for name, network in NETWORKS.items():
+        settings = ClassifierSettings(hidden=None if name == "subspaces" else (256,))
         with network:
             last, early = (
-                train_model(each, trial.scenario.classifier, seed, pick_device()).predict_values(test.values)
+                train_model(each, settings, seed, pick_device()).predict_values(test.values)
                 for each in replays
             )
         found = scores(last, test.labels)
