@@ -37,6 +37,7 @@ SUM = {"rounds": 12, "sites": 20, "aggregation": {"kind": "secure", "colluders":
 SETTINGS = {
     "blood": Setting("blood_cells", 0.88, ONE),
     "blood-gradients": Setting("blood_cells", 0, ONE | {"encoder": "gradients"}),
+    "blood-frozen": Setting("blood_cells", 0, ONE | {"encoder": "frozen"}),
     "blood-scenario": Setting("blood_cells", 0),
     "blood-sum": Setting("blood_cells", 0.87, SUM),
     "x-rays-frozen": Setting("pneumonia", 0.96, ONE | {"encoder": "frozen"}, "auc"),

@@ -128,8 +128,8 @@ class FrozenSettings(PretrainedSettings):
     model: str = Field(default=_RESNET["model"], min_length=1, max_length=500)
     sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
     side: int = Field(default=80, ge=14, le=1024)
-    blocks: int = Field(default=9, ge=1, le=1000)
-    grid: int = Field(default=2, ge=1, le=8)
+    blocks: int = Field(default=7, ge=1, le=1000)
+    grid: int = Field(default=3, ge=1, le=8)
     dimension: int = Field(default=128, ge=2, le=256)
 
     @model_validator(mode="before")

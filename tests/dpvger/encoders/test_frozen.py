@@ -17,7 +17,13 @@ transformers = pytest.importorskip("transformers")
 
 def encoder(model, side=8, **keys):
     files = (model / "config.json").read_bytes() + (model / "model.safetensors").read_bytes()
-    given = {"model": str(model), "sha256": hashlib.sha256(files).hexdigest(), "side": 16, "blocks": 2}
+    given = {
+        "model": str(model),
+        "sha256": hashlib.sha256(files).hexdigest(),
+        "side": 16,
+        "blocks": 2,
+        "grid": 2,
+    }
     data = {"labels": [0, 1], "image": {"height": side, "width": side}}
     return encoder_of(
         dpvger.Study(name="x", data=data, encoder={"kind": "frozen", **given, "dimension": 12, **keys})
