@@ -6,7 +6,7 @@ name: dpvger-demo
 x-confined: &confined
   init: true
   read_only: true
-  tmpfs: [/tmp, "/cache:uid=10001"]
+  tmpfs: [/tmp, "/cache:mode=1777"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 

@@ -28,6 +28,8 @@ def run(*arguments):
 
 
 def set_up(host, seconds, *options):
+    if Path("hub/server.yaml").exists():  # Podman starts it again for each service that depends on it.
+        return
     with tempfile.TemporaryDirectory() as scratch:
         study, start = f"{scratch}/study.yaml", written(time.time() + int(seconds))
         calendar = ["--start", start, "--period", f"{seconds} seconds", "--rounds", ROUNDS]
