@@ -20,6 +20,7 @@ x-party: &party
 x-site: &site
   <<: *party
   build: {context: .., dockerfile: deploy/Dockerfile, target: site}
+  extra_hosts: ["server:10.89.77.200"]  # Podman resolves no names on an internal network.
 
 x-demo: &demo
   <<: *confined
@@ -35,6 +36,7 @@ services:
     <<: *party
     build: {context: .., dockerfile: deploy/Dockerfile, target: server}
     volumes: ["hub:/data"]
+    networks: {study: {ipv4_address: 10.89.77.200}}
   north: {<<: *site, volumes: ["north:/data"]}
   harbour: {<<: *site, volumes: ["harbour:/data"]}
   valley: {<<: *site, volumes: ["valley:/data"]}
@@ -45,6 +47,6 @@ services:
       set-up: {condition: service_completed_successfully}
 
 networks:
-  study: {internal: true}
+  study: {internal: true, ipam: {config: [{subnet: 10.89.77.0/24}]}}
 
 volumes: {hub: {}, north: {}, harbour: {}, valley: {}}
