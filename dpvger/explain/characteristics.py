@@ -16,7 +16,7 @@ from dpvger.learning.appraisal import Z
 
 Json = dict[str, Any]
 MISFIT = 0.1  # The error allowed for what the terms do not measure, as a share of its deviation.
-UNCLIPPING = 0.015  # That allowed for undoing the clipping, as a share of the column's deviation.
+UNCLIPPING = 0.015, 0.035  # That for undoing the clipping, under `curves` and under `table`, in deviations.
 
 
 def by_label(names: list[str], pool: CohortPool, counts: Counts) -> dict[str, Json]:
@@ -89,7 +89,10 @@ def _column(support: Support, shares: Array, noise: Array) -> Json:
     def mean(values: Array, least: float = 0, most: float = 1) -> Json:
         """The noise reaches a mean through the combination of terms that is nearest to `values`."""
         slopes, value = inverse @ values, float(shares @ values)
-        misfit = MISFIT**2 * (values - terms @ slopes) ** 2 + UNCLIPPING**2 * (values - value) ** 2
+        misfit = (
+            MISFIT**2 * (values - terms @ slopes) ** 2
+            + UNCLIPPING[FLAG not in support.kinds] ** 2 * (values - value) ** 2
+        )
         return _interval(
             value, Z * math.sqrt(slopes[:-1] @ noise @ slopes[:-1] + shares @ misfit), least, most
         )

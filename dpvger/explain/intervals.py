@@ -16,7 +16,8 @@ LOOSER = 8.0  # The prior's variance over the model's. What suits prediction wou
 # Moments do not fix a logistic regression. These are the errors that are allowed for that, as shares of:
 SIZE = 0.12  # the log odds ratio,
 SHAPE = 0.5  # its distance from the linear discriminant's,
-OVERLAP = 0.06  # and how far other columns can stand in for this one.
+OVERLAP = 0.06  # and how far other columns can stand in for this one,
+LEAST_OVERLAP = 0.25  # which is taken to be at least this share of its own variance.
 RIDGE = 1e-3
 
 
@@ -35,7 +36,9 @@ class Intervals:
         self._draws = (additive.weights - additive.weights[..., [base]]).double().numpy()
         self._discriminant = (loose.weights - loose.weights[base]).T
         alone = covariance * ~between_columns(supports)
-        self._inflation = np.linalg.inv(covariance + ridge) - np.linalg.inv(alone + ridge)
+        self._inflation = np.linalg.inv(covariance + ridge) - (1 - LEAST_OVERLAP) * np.linalg.inv(
+            alone + ridge
+        )
         scores = tight.weights - tight.weights[base]
         self._separation = (scores @ covariance * scores).sum(1)
 

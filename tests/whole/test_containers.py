@@ -1,4 +1,4 @@
-"""What can be checked of the container files without an engine."""
+"""What is checked of the container files without an engine."""
 
 import json
 import re
