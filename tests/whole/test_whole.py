@@ -8,6 +8,7 @@ import subprocess
 from contextlib import ExitStack, closing, suppress
 
 import psutil
+import pytest
 
 from dpvger.federation.study_file import StudyFile
 from server.service.config import ServerFile
@@ -39,11 +40,13 @@ GUIDE = "".join(
 )
 
 
+@pytest.mark.slow
 def test_one_fault_of_each_kind_breaks_no_promise(tmp_path):
     injected, totals = faults.run(tmp_path, len(faults.FAULTS), seed=1)
     assert (injected.keys(), totals["releases"]) == (faults.FAULTS.keys(), 12)
 
 
+@pytest.mark.slow
 def test_a_federation_runs_on_the_real_clock_and_leaves_no_process_or_record(tmp_path):
     sites = [{"name": "north", "share": 0.6}, {"name": "harbour", "retention": 2, "release_every": 2}]
     scenario = toy.scenario(tmp_path, rounds=[{"labels": [0, 1]}, {"labels": [2, 3]}], sites=sites)
@@ -124,6 +127,7 @@ class Reader(ExitStack):
         wait_until((site.folder / "model.safetensors").exists)
 
 
+@pytest.mark.slow
 def test_the_guides_commands_work(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "admissions.csv").write_text(rows(range(100, 600)))

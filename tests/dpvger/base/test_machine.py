@@ -7,7 +7,9 @@ import pytest
 from dpvger.cli import COMMANDS
 from tests.support.commands import environment
 
-MODULES = sorted({home.partition(":")[0] for home, _ in COMMANDS.values()} | {"sites.client", "server.serve"})
+HOMES = {home.partition(":")[0] for home, _ in COMMANDS.values()} | {"sites.client", "server.serve"}
+# These run only as sub-commands of `dpvger`.
+MODULES = sorted(HOMES - {"server.synthesize", "server.explain", "server.export"})
 
 
 def python(code, **variables):
