@@ -29,7 +29,10 @@ def _point_estimate(decay: float):
         Layer,
         forward=lambda layer, inputs, _: torch.addmm(layer.mean[-1], inputs, layer.mean[:-1]),
         draw=lambda layer, _: layer.mean,
-        divergence=lambda layer: decay * layer.mean.square().sum() / (2 * layer.prior_variance),
+        # Every parameter must have a gradient, so the unused variances get one of zero.
+        divergence=lambda layer: (
+            decay * layer.mean.square().sum() / (2 * layer.prior_variance) + 0 * layer.log_variance.sum()
+        ),
     )
 
 

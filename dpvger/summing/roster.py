@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -49,7 +49,13 @@ class SumTerms(Settings):
 
     def agreement(self, cohort: str) -> str:
         """`cohort` is the digest of a cohort."""
-        return digest_of([self.model_dump(mode="json"), cohort])
+        return _agreement(self.model_dump_json(), cohort)
+
+
+@lru_cache(maxsize=8)
+def _agreement(terms: str, cohort: str) -> str:
+    """Python takes milliseconds to write a layout's centres, and each share asks several times."""
+    return digest_of([json.loads(terms), cohort])
 
 
 class Offer(Settings):

@@ -22,6 +22,7 @@ from dpvger.summing.roster import Roster, ShareHeader
 FORMAT = 2  # That of a study with a secure sum. Any other ledger stays at format 1.
 FILE = "ledger.sqlite"
 SHARES_FILE = "shares.sqlite"
+SHARE_PAGE = 65536  # Bytes. Megabytes are written twice as fast as with SQLite's own page size.
 
 
 def _append_only(table: str) -> list[str]:
@@ -96,7 +97,7 @@ class Ledger:
     latest round for which one was due), `hints` (the server's) and `lost shares` (their ids).
     """
 
-    def __init__(self, folder: Path, facts: dict[str, Any] | None = None) -> None:
+    def __init__(self, folder: Path, facts: dict[str, Any] | None = None, for_shares: bool = False) -> None:
         """Opens the folder's ledger. Only with `facts` may it be created, and then holds them."""
         self.path = folder / FILE
         if facts is None and not self.path.exists():
@@ -105,12 +106,12 @@ class Ledger:
             self.path.touch(0o600)
         self._db = sqlite3.connect(self.path, timeout=10, isolation_level=None)
         try:
-            self._prepare(facts)
+            self._prepare(facts, for_shares)
         except BaseException:
             self._db.close()
             raise
 
-    def _prepare(self, facts: dict[str, Any] | None) -> None:
+    def _prepare(self, facts: dict[str, Any] | None, for_shares: bool) -> None:
         try:
             self._db.execute("PRAGMA synchronous = EXTRA")
             self._db.execute("PRAGMA secure_delete = ON")
@@ -122,6 +123,8 @@ class Ledger:
                 f"{self.path}: is damaged, or no ledger. Restore the newest backup."
             ) from None
         if version == 0 and facts is not None:
+            if for_shares:
+                self._db.execute(f"PRAGMA page_size = {SHARE_PAGE}")
             with self.transaction():
                 for statement in _TABLES:
                     self._db.execute(statement)
@@ -159,6 +162,7 @@ class Ledger:
             path.touch(0o600)
         try:
             self._db.execute("ATTACH ? AS sum", (os.fsencode(path),))
+            self._db.execute(f"PRAGMA sum.page_size = {SHARE_PAGE}")
             self._db.execute("PRAGMA sum.synchronous = EXTRA")
             self._db.execute("PRAGMA sum.secure_delete = ON")
         except sqlite3.OperationalError:

@@ -95,12 +95,12 @@ class Site:
         traces = [name for name in (MODEL_FILE, SHARES_FILE) if (folder / name).exists()]
         if setup.used_before or self.store.record_files() or traces:
             facts["halted"] = "the folder was in use before, but its ledger is gone"
-        self.ledger = Ledger(folder, facts)
+        joins = bool(setup.aggregation and setup.policy.joins_sums)
+        self.ledger = Ledger(folder, facts, joins)
         try:
             check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
             if setup.terms() != self.ledger.fact("study"):
                 self.ledger.set_fact("study", setup.terms())
-            joins = setup.aggregation and setup.policy.joins_sums
             self.shares = Shares(self.ledger) if joins or self.ledger.summing else None
             if self.shares and not setup.policy.evaluation:
                 self.shares.withhold_scores()
