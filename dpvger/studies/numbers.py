@@ -17,12 +17,13 @@ PERCENT = "a percent sign or percent format: 55% is read as 55, or as 0.55 where
 _SIMPLE = re.compile(r"-?\d+(\.(\d\d?|\d{4,}))?", re.ASCII).fullmatch
 _NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-").fullmatch  # As accounts have them.
 # Digits after the number make a range, a ratio or a date of it, unless they are part of a unit.
+# Groups are atomic, not possessive: Debian 12's Python 3.11.2 mismatches a possessive repeat of a group.
 _RESULT = re.compile(
     r"(?P<limit>[<>]=?|=[<>]|&[lg]t;=?|(?:less|greater|more) than|below|above|under|over)? ?"
     r"(?P<flag>[hl]{1,2} |[*!~=$€£↑↓] ?)?"
-    r"(?P<number>[+-]?[.,]?\d(?:[.,']?\d| \d{3})*+(?:e[+-]?\d+)?+)(?P<plus>\+(?![^ ]))? ?+"
-    r"(?!k$|e$|\.\.)(?P<unit>(?:10[\^*e]\d+|[x\u00d7] ?10[\^*e]?\d+|/1[.,]73|/(?:24|100) ?(?=[hmgw])"
-    r"|(?<=m)\^?[23]|h2o|[^\W\d]|[ %‰°/*!()\[\]↑↓.])*+)"
+    r"(?P<number>[+-]?[.,]?\d(?>(?:[.,']?\d| \d{3})*)(?>(?:e[+-]?\d+)?))(?P<plus>\+(?![^ ]))? ?+"
+    r"(?!k$|e$|\.\.)(?P<unit>(?>(?:10[\^*e]\d+|[x\u00d7] ?10[\^*e]?\d+|/1[.,]73|/(?:24|100) ?(?=[hmgw])"
+    r"|(?<=m)\^?[23]|h2o|[^\W\d]|[ %‰°/*!()\[\]↑↓.])*))"
 ).fullmatch
 
 Meaning = tuple[float, tuple[str, ...]]
