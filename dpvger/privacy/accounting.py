@@ -1,4 +1,4 @@
-"""What a list of mechanisms costs, and the noise that DP-SGD needs to stay within a budget.
+"""What mechanisms cost, at one site and across sites, and the noise that DP-SGD needs to keep to a budget.
 
 DP-SGD takes its sampling rate and steps from a noisy count. Numerical accountants are proven only for
 mechanisms that are fixed beforehand, so the two are not composed in one: the count gets a fixed share of
@@ -8,6 +8,7 @@ epsilon and of delta, the training gets the rest whatever the count was, and the
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 from dpvger.privacy.budget import Budget, Mechanism
@@ -33,6 +34,59 @@ def spent_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
         return _sampled_epsilon(history, delta)
     counting = gaussian_epsilon(composed_mu(whole), delta * COUNT_SHARE)
     return counting + _sampled_epsilon(history, delta * (1 - COUNT_SHARE))
+
+
+def after_resumptions(epsilon: float, delta: float, resumed: int) -> tuple[float, float]:
+    """A site that resumes without its ledger forgets whom it has used, so each patient may pay once more."""
+    return (1 + resumed) * epsilon, min(1.0, (1 + resumed) * delta)
+
+
+@dataclass(frozen=True)
+class Spent:
+    """A site's stated budget, which already counts its resumptions: see `after_resumptions`.
+
+    `summed` and `plain` say whether its records may be in a secure sum, and in a release of its own.
+    """
+
+    epsilon: float
+    delta: float
+    resumed: int = 0
+    summed: bool = False
+    plain: bool = True
+
+    @property
+    def mu(self) -> float:
+        """Of its part in a sum, rounded up. Each use of a record moves a total once more."""
+        uses = 1 + self.resumed
+        return uses * gaussian_mu(self.epsilon / uses, self.delta / uses) * (1 + 1e-6)
+
+
+def share_epsilon(spent: Spent, part: float) -> float:
+    """What one look at an unmasked share with `part` of the variance tells, at the site's delta."""
+    return gaussian_epsilon(spent.mu / math.sqrt(part), spent.delta)
+
+
+def across_sites(sites: Sequence[Spent], count: int) -> tuple[float, float]:
+    """The epsilon and delta of a patient who is at `count` of these sites, whichever they are.
+
+    Deltas add, and so do the epsilons of plain releases. In one sum, records at several sites move the same
+    total under one dose of noise, so their mu adds, which can cost far more than their epsilons together.
+    """
+    delta = math.fsum(sorted((site.delta for site in sites), reverse=True)[:count])
+    if count == 1:
+        return max(site.epsilon for site in sites), delta
+    mus = sorted((site.mu for site in sites if site.summed), reverse=True)
+    epsilons = sorted((site.epsilon for site in sites if site.plain), reverse=True)
+    least_delta = min((site.delta for site in sites if site.summed), default=0)
+    return max(
+        rounded_up(gaussian_epsilon(math.fsum(mus[:some]), some * least_delta))
+        + math.fsum(epsilons[: count - some])
+        for some in range(max(0, count - len(epsilons)), min(count, len(mus)) + 1)
+    ), delta
+
+
+def rounded_up(epsilon: float) -> float:
+    return math.ceil(epsilon * 100) / 100 if math.isfinite(epsilon) else epsilon
 
 
 def count_mechanism(budget: Budget) -> Mechanism:

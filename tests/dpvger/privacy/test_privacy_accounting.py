@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from dpvger.privacy.accounting import spent_epsilon
+from dpvger.privacy.accounting import Spent, across_sites, after_resumptions, share_epsilon, spent_epsilon
 from dpvger.privacy.budget import Budget, Mechanism
 from dpvger.privacy.calibration import composed_mu, gaussian_epsilon, gaussian_mu, share_of
 
@@ -106,3 +106,28 @@ def test_the_account_is_right_at_its_ends():
 def test_a_missing_or_senseless_budget_is_refused(given):
     with pytest.raises(ValidationError):
         Budget(**given)
+
+
+def epsilon_at(multiplier, delta):
+    return independent_epsilon([Mechanism(name="all", sensitivity=1, noise_multiplier=multiplier)], delta)
+
+
+WHOLE = dp_accounting.get_sigma_gaussian(1, 1e-6)
+
+
+@pytest.mark.parametrize(("part", "resumed"), [(1, 0), (1 / 2, 0), (1 / 99, 0), (1 / 4, 2)])
+def test_a_share_costs_what_its_part_of_the_noise_hides(part, resumed):
+    spent = Spent(*after_resumptions(1, 1e-6, resumed), resumed)
+    assert (spent.epsilon, spent.delta) == (1 + resumed, (1 + resumed) * 1e-6)
+    expected = epsilon_at(WHOLE * math.sqrt(part) / (1 + resumed), spent.delta)
+    assert share_epsilon(spent, part) == pytest.approx(expected, rel=2e-3)
+
+
+def test_a_patient_at_several_sites_pays_for_the_dearest_way_to_be_there():
+    plain, summed = Spent(1, 1e-6), Spent(1, 1e-6, summed=True, plain=False)
+    assert across_sites([plain, Spent(3, 1e-5), Spent(0.5, 1e-7)], 2) == pytest.approx((4, 1.1e-5))
+    assert across_sites([summed, Spent(3, 1e-7)], 1) == (3, 1e-6)
+    three = epsilon_at(WHOLE / 3, 3e-6)
+    assert three > 3
+    assert across_sites([summed] * 3 + [plain] * 3, 3) == pytest.approx((three, 3e-6), abs=0.011)
+    assert across_sites([summed] * 3 + [plain], 4)[0] == pytest.approx(three + 1, abs=0.011)
