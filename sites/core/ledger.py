@@ -205,14 +205,14 @@ class Ledger:
             self.set_fact("halted", None)
             self.log("resumed", round, 0, "the ids that lost releases used are unknown")
 
-    def shut(self, time: str, round: int) -> None:
+    def shut(self, round: int) -> None:
         """Forgets every id and the key. Without them no repeat could be told, so this is final."""
         with self.transaction():
             self._db.execute("DELETE FROM used")
             self._db.execute("DELETE FROM facts WHERE name IN ('key', 'erased')")
             if not self.fact("closed"):
                 self.set_fact("halted", "the site is closed")
-                self.set_fact("closed", time)
+                self.set_fact("closed", datetime.now(UTC).isoformat(timespec="seconds"))
                 self.log("closed", round, 0, "the id hashes and their key are removed")
         self._db.execute("VACUUM")
 

@@ -9,20 +9,20 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dpvger.base.disk import read_limited, remove_partial_files
+from dpvger.base.disk import read_limited, remove_partial_files, sync_folder
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
 from dpvger.federation.study_file import check_unchanged
 from dpvger.fitting.held_model import MAX_MODEL_BYTES, HeldModel, held_model
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.privacy.masks import noise_part
-from dpvger.release import parse_release
+from dpvger.release import MAX_ROUND, parse_release
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records, joined
 from dpvger.studies.study import Study
 from dpvger.studies.timetable import Moment, Timetable
-from dpvger.summing.cohort import cohort_of, own_key
+from dpvger.summing.cohort import KEY_FILE, cohort_of, own_key
 from dpvger.summing.layout import Fold
 from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.policy import Policy
@@ -101,7 +101,8 @@ class Site:
             check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
             if setup.terms() != self.ledger.fact("study"):
                 self.ledger.set_fact("study", setup.terms())
-            self.shares = Shares(self.ledger) if joins or self.ledger.summing else None
+            summing = (joins or self.ledger.summing) and not self.ledger.fact("closed")
+            self.shares = Shares(self.ledger) if summing else None
             if self.shares and not setup.policy.evaluation:
                 self.shares.withhold_scores()
         except BaseException:
@@ -111,6 +112,12 @@ class Site:
     def close(self) -> None:
         self._abandon()
         self.ledger.close()
+
+    def destroy_secrets(self, round: int) -> None:
+        """Closes the site for good. It may be repeated, and only `close` may follow."""
+        self._abandon()
+        self.shares = None
+        destroy_secrets(self.folder, self.ledger, round)
 
     def deliver(self, name: str, records: Records, round: int, note: str = "") -> str:
         """Stores records that arrive in `round`, or in the first open one. Returns the delivery's id.
@@ -278,6 +285,17 @@ class Site:
         if self._attempt:
             attempt, self._attempt = self._attempt, None
             attempt.fit.cancel()
+
+
+def destroy_secrets(folder: Path, ledger: Ledger | None, round: int) -> None:
+    """Removes all that could tell who was a patient: records, id hashes, shares and their keys."""
+    Store(folder).expire(MAX_ROUND)
+    if ledger:
+        ledger.note_deletions((), round)
+        ledger.shut(round)
+    for path in (*folder.glob(f"{SHARES_FILE}*"), folder / KEY_FILE):
+        path.unlink(missing_ok=True)
+    sync_folder(folder)
 
 
 def check_identity(ledger: Ledger, name: str, study: Study, terms: dict[str, Any]) -> None:

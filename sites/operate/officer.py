@@ -7,17 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpvger.base.disk import exclusive, sync_folder, write_atomically
+from dpvger.base.disk import exclusive, write_atomically
 from dpvger.base.files import MODEL_FILE, kind_of
 from dpvger.base.scaffolding import check_owner
 from dpvger.errors import InputError
-from dpvger.release import MAX_ROUND, Header, parse_release
+from dpvger.release import Header, parse_release
 from dpvger.studies.calendar import Calendar, written
 from dpvger.studies.records import Records, joined
-from dpvger.summing.cohort import KEY_FILE
 from sites.core.ledger import FILE as LEDGER
-from sites.core.ledger import SHARES_FILE, Ledger
-from sites.core.site import check_identity
+from sites.core.ledger import Ledger
+from sites.core.site import check_identity, destroy_secrets
 from sites.core.store import Store
 from sites.service.config import CLOSED, RECORDS_LOCK, RESUMED, SiteConfig
 from sites.service.inbox import INBOX, REJECTED, rejected_in, remove
@@ -114,15 +113,12 @@ def close(config: SiteConfig, clock: Clock) -> None:
     round = config.calendar.moment(time).ended + 1
     with alone(config):
         (folder / CLOSED).touch()
-        Store(folder).expire(MAX_ROUND)
-        of_sums = [*folder.glob(f"{SHARES_FILE}*"), *folder.glob(KEY_FILE)]
-        for path in (folder / INBOX, *(path for _, path in rejected_in(folder / REJECTED)), *of_sums):
+        for path in (folder / INBOX, *(path for _, path in rejected_in(folder / REJECTED))):
             remove(path)
-        sync_folder(folder)
+        destroy_secrets(folder, None, round)
         if (folder / LEDGER).exists():
             with closing(Ledger(folder)) as ledger:
-                ledger.note_deletions((), round)
-                ledger.shut(written(time), round)
+                destroy_secrets(folder, ledger, round)
 
 
 def resume(config: SiteConfig, clock: Clock) -> int:
