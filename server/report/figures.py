@@ -25,7 +25,18 @@ def decimal(value: float | None) -> str:
 
 def _short_of_perfect(value: float, usual: str, finer: str) -> str:
     """A score under 1 is never rounded up to it."""
-    return format(min(value, 0.9999), finer) if 0.9995 <= value < 1 else format(value, usual)
+    return format(min(value, 0.9999), finer) if 0.9995 <= value < 1 else format(value, _seen(value, usual))
+
+
+def _seen(share: float, form: str) -> str:
+    """`form`, or two significant digits where three places would show 0. Under 1e-6 is rounding error."""
+    if form not in (".1%", ".3f") or not 1e-6 <= abs(share) < 0.0005:
+        return form
+    return f".{1 - _magnitude(share) - 2 * (form == '.1%')}{form[-1]}"
+
+
+def _magnitude(value: float) -> int:
+    return math.floor(math.log10(abs(value)))
 
 
 def headline(final: Mapping[str, Any]) -> list[str]:
@@ -58,13 +69,28 @@ def interval(scores: Mapping[str, Any], name: str) -> str:
 
 
 def estimate(given: Mapping[str, float] | Sequence[float], form: str | None = None) -> str:
-    """A value with its low and high ends. Without a `form`, to as many places as show the interval."""
+    """A value with its low and high ends. Without a `form`, to as many digits as show the interval."""
     value, low, high = (
         (given[key] for key in ("value", "low", "high")) if isinstance(given, Mapping) else given
     )
-    size = min(high - low, abs(value)) or high - low or 1
-    form = form or f",.{min(max(1 - math.floor(math.log10(size)), 0), 6)}f"
-    return f"{value:{form}} ({format(low, form).rstrip('%')} to {format(high, form).rstrip('%')})"
+    if form:
+        middle, *ends = (format(each, _seen(value, form)) for each in (value, low, high))
+    else:
+        size = min(high - low, abs(value)) or abs(value) or high - low or 1
+        places = 1 - _magnitude(max(size, abs(value) / 1e8))
+        digits = _magnitude(value or size) + places + 1
+        middle, *ends = (_significant(each, places, digits) for each in (value, low, high))
+    return f"{middle} ({' to '.join(end.rstrip('%') for end in ends)})"
+
+
+def _significant(value: float, places: int, digits: int) -> str:
+    """To `places`, but never as 0, and with at most two more than `digits`. Extremes get an exponent."""
+    if not value:
+        return format(0, f".{places if 0 < places < 6 else 0}f")
+    if not 1e-4 <= abs(value) < 1e9:
+        return f"{value:.{digits - 1}e}"
+    first = -_magnitude(value)
+    return f"{value:,.{max(min(places, first + digits + 1), first, 0)}f}"
 
 
 def plainly(value: str | float) -> str:

@@ -15,7 +15,7 @@ from server.core.library import Library
 from server.core.results import results_of
 from server.report import curves, grids, samples, write_report
 from server.report.charts import Axis
-from server.report.figures import decimal, percent
+from server.report.figures import decimal, estimate, percent
 from server.report.guarantee import Bound, at_most, overlaps
 from server.scenarios.scenario import load_scenario
 from server.simulate.simulation import simulate
@@ -223,3 +223,26 @@ def test_an_axis_has_a_few_distinct_ticks_within_it(low, high):
 def test_a_score_short_of_perfect_does_not_read_as_perfect():
     assert [percent(x) for x in (0.9856, 0.9996, 0.999999, 1)] == ["98.6%", "99.96%", "99.99%", "100.0%"]
     assert [decimal(x) for x in (0.8034, 0.9998, None)] == ["0.803", "0.9998", "-"]
+
+
+def test_a_small_share_does_not_read_as_none():
+    assert [percent(x) for x in (0.00032, 0.0012, 1e-17, 0)] == ["0.032%", "0.1%", "0.0%", "0.0%"]
+    assert decimal(0.00032) == "0.00032"
+    assert estimate((0.00032, 0.0001, 0.0012), ".1%") == "0.032% (0.010 to 0.120)"
+
+
+@pytest.mark.parametrize(
+    ("given", "text"),
+    [
+        ((1.052, 0.951, 1.149), "1.05 (0.95 to 1.15)"),
+        ((3.712e-8, 3.66e-8, 3.77e-8), "3.71e-08 (3.66e-08 to 3.77e-08)"),
+        ((2.0, 0.003, 1.07e13), "2.0 (0.003 to 1.1e+13)"),
+        ((4.512e12, 4.4e12, 4.6e12), "4.51e+12 (4.40e+12 to 4.60e+12)"),
+        ((1e-9, -3.2, 3.2), "1.0e-09 (-3.200 to 3.200)"),
+        ((251_340.2, 249_000, 253_000), "251,340 (249,000 to 253,000)"),
+        ((4e-8, 4e-8, 4e-8), "4.0e-08 (4.0e-08 to 4.0e-08)"),
+        ((0, 0, 0), "0.0 (0.0 to 0.0)"),
+    ],
+)
+def test_an_estimate_keeps_its_significant_digits_at_any_scale(given, text):
+    assert estimate(given) == text
