@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Self
 
 FILE = "health"
+PROCESS_HEADER = "dpvger-process"  # A random id in each request of a site, by which two copies show.
 SIZE = 16384
 TEXT_BYTES = 1000  # Of one trouble, as JSON.
 RESERVE_BYTES, RESERVE_SHARE, RESERVE_FILES = 256 << 20, 0.05, 16
