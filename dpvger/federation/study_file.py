@@ -58,7 +58,7 @@ class StudyFile(Study):
     @property
     def study(self) -> Study:
         """Without the calendar, as releases and models embed it."""
-        return Study(name=self.name, data=self.data, encoder=self.encoder, threshold=self.threshold)
+        return Study(**{key: getattr(self, key) for key in Study.model_fields})
 
     @property
     def timetable(self) -> Timetable:

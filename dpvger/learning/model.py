@@ -101,11 +101,8 @@ class Model:
 
     @property
     def outcome(self) -> str | None:
-        """The threshold's label, or the second of two, unless a table's first is under half as common."""
-        if self.study.cutoff or len(self.study.labels) > 2:
-            return next(iter(self.study.cutoff or ()), None)
-        first, second = (self.counts.get(label, 0) for label in self.study.labels)
-        return self.study.labels[0 if self.study.data.columns and 0 < 2 * first < second else 1]
+        """The label that scores such as sensitivity are about, if the study has one."""
+        return self.study.outcome
 
     def _prediction(self, probabilities: Array) -> Prediction:
         threshold = next(iter((self.study.cutoff or {}).values()), None)

@@ -7,7 +7,7 @@ import typer
 ThresholdOption = Annotated[
     str | None,
     typer.Option(
-        metavar="[LABEL=]P", help="Predict this label, or the second of two, from this probability."
+        metavar="[LABEL=]P", help="Predict this label, or the study's positive one, from this probability."
     ),
 ]
 PrevalenceOption = Annotated[

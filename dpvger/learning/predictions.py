@@ -33,12 +33,13 @@ def inert(text: str) -> str:
 
 
 def with_threshold(model: Model, option: str | None) -> Model:
-    """Reads P or LABEL=P. A bare P is for the label of the study's own threshold, if it has one."""
+    """Reads P or LABEL=P. A bare P is for the study's outcome; a LABEL becomes the outcome."""
     if option is None:
         return model
     label, _, chance = option.rpartition("=")
-    label = label or next(iter(model.study.cutoff or ()), "")
-    keys = {**dict(model.study), "threshold": {label: chance} if label else chance}
+    keys = {**dict(model.study), "positive": label or model.outcome, "threshold": chance}
+    if label:
+        keys |= {"positive": None, "threshold": {label: chance}}
     return replace(model, study=validated(Study, keys, f"--threshold {option}"))
 
 

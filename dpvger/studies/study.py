@@ -27,6 +27,7 @@ Threshold = Annotated[
     BeforeValidator(_as_threshold),
     Field(exclude_if=lambda given: given is None),
 ]
+Positive = Annotated[str | None, Field(exclude_if=lambda given: given is None)]
 
 
 class Study(Settings):
@@ -36,17 +37,25 @@ class Study(Settings):
         name: Its name, which must be safe as that of a folder.
         data: The keys under a scenario's `data` that describe a record: `labels`, `columns` or `image`, ...
         encoder: A kind's name, or its keys with `kind`.
+        positive: The label that sensitivity, calibration, odds ratios and reasons are about. By default it
+            is the threshold's label, or else the second of two.
         threshold: The probability from which a label is predicted, as in `{"dead": 0.2}`. A bare number is
-            for the second of two labels. Without it, the most probable label is predicted.
+            for the positive label. Without it, the most probable label is predicted.
     """
 
     name: Name
     data: Schema
     encoder: EncoderSettings
+    positive: Positive = None
     threshold: Threshold = None
 
     @model_validator(mode="after")
-    def _threshold_has_a_label(self) -> Self:
+    def _one_outcome(self) -> Self:
+        if self.positive is not None and self.positive not in self.labels:
+            remedy = suggest(self.positive, self.labels)
+            raise problem_at("positive", f"{self.positive!r} is not one of the labels. {remedy}")
+        if isinstance(self.threshold, float) and self.positive is not None:
+            self.__dict__["threshold"] = {self.positive: self.threshold}
         if isinstance(self.threshold, float) and len(self.labels) > 2:
             example = f"{{{self.labels[-1]}: {self.threshold:g}}}"
             raise problem_at(
@@ -55,6 +64,10 @@ class Study(Settings):
         for label in set(self.cutoff or ()) - set(self.labels):
             raise problem_at(
                 "threshold", f"{label!r} is not one of the labels. {suggest(label, self.labels)}"
+            )
+        if self.positive not in (None, self.outcome):
+            raise problem_at(
+                "threshold", f"is for {self.outcome!r}, but `positive` is {self.positive!r}. Name one label."
             )
         return self
 
@@ -82,6 +95,13 @@ class Study(Settings):
     def cutoff(self) -> dict[str, float] | None:
         """`threshold`, under its label."""
         return {self.labels[1]: self.threshold} if isinstance(self.threshold, float) else self.threshold
+
+    @property
+    def outcome(self) -> str | None:
+        """The threshold's label, or `positive`, or the second of two labels. No count has a say in it."""
+        if self.cutoff:
+            return next(iter(self.cutoff))
+        return self.labels[1] if self.positive is None and len(self.labels) == 2 else self.positive
 
     def meaning(self) -> dict[str, Any]:
         """What fixes the meaning of a vector. Labels are left out, as they may be appended mid-study."""

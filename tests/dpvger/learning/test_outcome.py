@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import dpvger
+from dpvger.base.yaml_file import validated
+from dpvger.federation.study_file import StudyFile
+from dpvger.learning.predictions import with_threshold
+from dpvger.learning.prevalence import with_prevalence
+from dpvger.studies.records import Records
+from tests.support.patients import releases
+
+DATA = {"labels": ["dead", "alive"], "id": "id", "columns": {"x": {"min": 0, "max": 1}}}
+
+
+def study(labels=DATA["labels"], kind=dpvger.Study, **keys):
+    return validated(kind, {"name": "s", "encoder": "curves", "data": DATA | {"labels": labels}, **keys}, "s")
+
+
+def model(own, dead):
+    labels = (np.arange(2000) >= dead).astype(np.int64)
+    return dpvger.train(releases(own, Records(np.full((2000, 1), 0.5, np.float32), labels)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "outcome", "cutoff"),
+    [
+        ({}, "alive", None),
+        ({"positive": "dead"}, "dead", None),
+        ({"threshold": 0.2}, "alive", {"alive": 0.2}),
+        ({"threshold": {"dead": 0.2}}, "dead", {"dead": 0.2}),
+        ({"positive": "dead", "threshold": 0.2}, "dead", {"dead": 0.2}),
+        ({"labels": [0, 1, 2]}, None, None),
+        ({"labels": [0, 1, 2], "positive": 0, "threshold": 0.2}, "0", {"0": 0.2}),
+    ],
+)
+def test_the_outcome_follows_from_the_study(keys, outcome, cutoff):
+    own = study(kind=StudyFile, start="2027-01-01", period="1 day", **keys).study
+    assert (own.outcome, own.cutoff) == (outcome, cutoff)
+
+
+@pytest.mark.parametrize("dead", [100, 1000, 1900])
+def test_no_count_changes_the_outcome(dead):
+    made = model(study(), dead)
+    assert made.outcome == made.predict([[0.5]]).outcome == "alive"
+    assert with_prevalence(made, {"dead": 0.01}).outcome == "alive"
+
+
+def test_naming_the_outcome_changes_no_term_of_a_running_study():
+    before, after = study(), study(positive="dead")
+    assert (before.terms(), before.digest) == (after.terms(), after.digest)
+    assert "positive" not in before.model_dump()
+
+
+def test_a_threshold_at_prediction_is_for_the_outcome_unless_it_names_a_label(tmp_path):
+    replace(model(study(), 400), study=study(positive="dead")).save(tmp_path / "model")
+    loaded = dpvger.load_model(tmp_path / "model")
+    assert with_threshold(loaded, "0.1").predict([[0.5]]).predictions == ["dead"]
+    assert with_threshold(loaded, "alive=0.1").predict([[0.5]]).predictions == ["alive"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"positive": "daed"}, "positive: 'daed' is not one of the labels. Did you mean 'dead'"),
+        ({"positive": "dead", "threshold": {"alive": 0.5}}, "threshold: is for 'alive', but `positive`"),
+    ],
+)
+def test_an_unclear_outcome_is_refused(keys, message):
+    with pytest.raises(dpvger.InputError, match=message):
+        study(**keys)
