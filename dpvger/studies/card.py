@@ -14,17 +14,26 @@ class Card(Settings):
 
     objective: Text = None
     use: Text = None
+    inequalities: Text = None
     data: Text = None
+    setting: Text = None
     participants: Text = None
+    preparation: Text = None
     outcome: Text = None
     predictors: Text = None
     sample_size: Text = None
     missing_values: Text = None
+    threshold: Text = None
+    differences: Text = None
     fairness: Text = None
+    updating: Text = None
+    interpretation: Text = None
     limits: Text = None
+    next_steps: Text = None
     ethics: Text = None
     funding: Text = None
     conflicts: Text = None
     protocol: Text = None
     sharing: Text = None
+    code: Text = None
     involvement: Text = None

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from matplotlib.ticker import Locator, LogLocator, MaxNLocator
+
 LEFT, RIGHT, TOP, BOTTOM = 48, 288, 10, 170
 MOST_LINES = 8  # Of one chart. The style sheet has colours for two charts' worth of labels.
 
@@ -18,32 +20,26 @@ class Axis:
     log: bool = False
 
     @classmethod
-    def over(cls, title: str, low: float, high: float, form: str = "g", least_step: float = 0) -> Self:
-        """With up to six ticks at round values between the two ends."""
+    def over(cls, title: str, low: float, high: float, unit: str = "", whole: bool = False) -> Self:
+        """With up to six ticks at round values, or at `whole` numbers. The `unit` % multiplies by 100."""
         if high <= low:
             low, high = low - 0.5, high + 0.5
-        step = max(_round_step(high - low), least_step)
-        marks = range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
-        return cls(title, low, high, [(mark * step, format(mark * step, form)) for mark in marks])
+        locator = MaxNLocator(5, steps=(1, 2, 5, 10), integer=whole, min_n_ticks=2 - whole)
+        return cls(title, low, high, _ticks(locator, low, high, unit))
 
     @classmethod
     def shares(cls, title: str, values: Iterable[float] = (0.0,)) -> Self:
         """Up to 100%, from a round value under the smallest of `values`."""
-        low = min(0.95, *values)
-        step = _round_step(1 - low)
-        return cls.over(title, math.floor(low / step) * step, 1, ".0%")
+        low = MaxNLocator(5, steps=(1, 2, 5, 10)).tick_values(min(0.96, *values), 1)[0]
+        return cls.over(title, float(low), 1, "%")
 
     @classmethod
     def ratios(cls, title: str, low: float, high: float) -> Self:
-        """On a log scale."""
-        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        factors = (1, 2, 5) if high <= 200 * low else (1,)
-        marks = [
-            mark for power in powers for factor in factors if low <= (mark := factor * 10.0**power) <= high
-        ]
-        if len(marks) < 2:
+        """On a log scale, unless the ends are too close for it to show."""
+        if high < 4 * low:
             return cls.over(title, low, high)
-        return cls(title, low, high, [(mark, f"{mark:g}") for mark in marks], log=True)
+        marks = (1, 2, 5) if high <= 200 * low else (1, 3) if high <= 3000 * low else (1,)
+        return cls(title, low, high, _ticks(LogLocator(subs=marks, numticks=7), low, high), log=True)
 
     def place(self, value: float, start: int, end: int) -> float:
         """A value beyond the axis is put at its end."""
@@ -52,9 +48,15 @@ class Axis:
         return round(start + (end - start) * (value - low) / (high - low), 1)
 
 
-def _round_step(span: float) -> float:
-    power = 10.0 ** math.floor(math.log10(span / 5))
-    return next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= span * (1 - 1e-9))
+def _ticks(locator: Locator, low: float, high: float, unit: str = "") -> list[tuple[float, str]]:
+    """Those between the two ends, each to six digits, or to as many more as tell it from the next."""
+    marks = (float(f"{mark:.12g}") for mark in locator.tick_values(low, high))
+    digits = max(6, 3 + math.ceil(math.log10(max(-low, high) / (high - low))))
+    return [
+        (mark, f"{mark * (100 if unit == '%' else 1):z,.{digits}g}{unit}")
+        for mark in marks
+        if low - abs(low) * 1e-11 <= mark <= high + abs(high) * 1e-11
+    ]
 
 
 @dataclass(frozen=True)

@@ -52,20 +52,20 @@ def titled(name: str) -> str:
     return TITLES.get(name, name.replace("_", " ").capitalize())
 
 
-def _written(name: str, value: float | None) -> str:
+def written(value: float | None, name: str) -> str:
     if name.startswith("calibration") and value is not None:
         return f"{value:z.2f}"
     return decimal(value) if name in ("auc", "auprc", "ece", "brier") else percent(value)
 
 
 def score(scores: Mapping[str, Any], name: str) -> str:
-    return _written(name, scores.get(name))
+    return written(scores.get(name), name)
 
 
 def interval(scores: Mapping[str, Any], name: str) -> str:
     """Empty for a score that has none."""
     ends = scores.get("intervals", {}).get(name)
-    return f"({_written(name, ends[0])} to {_written(name, ends[1])})" if ends else ""
+    return f"({written(ends[0], name)} to {written(ends[1], name)})" if ends else ""
 
 
 def estimate(given: Mapping[str, float] | Sequence[float], form: str | None = None) -> str:

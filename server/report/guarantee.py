@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dpvger.privacy.calibration import gaussian_epsilon, gaussian_mu
+from dpvger.privacy.accounting import Spent, across_sites, rounded_up, share_epsilon
 from dpvger.privacy.masks import noise_part
 from server.core.results import Json
 from server.report.figures import counted, exact
@@ -18,7 +18,7 @@ from server.report.figures import counted, exact
 FALSE_ALARMS = 0.01
 WEAK_ABOVE = 0.99  # A budget that lets the attacker guess better than this promises next to nothing.
 SEVERAL_SITES = (
-    "A patient's records at k sites of one sum move the same total k times as far, under one dose of noise. "
+    "A patient's records at k sites of one sum move the same total k times as far, under the same noise. "
     "That can cost far more than k times epsilon."
 )
 
@@ -58,44 +58,20 @@ def statements(sites: dict[str, Json]) -> dict[Bound, list[str]]:
 
 
 def overlaps(sites: dict[str, Json]) -> dict[int, Bound]:
-    """The bound for one who is at so many sites, whichever they are.
-
-    Deltas add, and so do the epsilons of plain releases. In one sum, records at several sites move the same
-    total under one dose of noise, so their mu adds, which can cost far more than their epsilons together.
-    """
-    summed = [site for site in sites.values() if in_sums(site)]
-    mus = sorted(map(_mu, summed), reverse=True)
-    least_delta = min((site["delta"] for site in summed), default=0)
-    # A site may have changed its generator, and only `gaussian` has a mu.
-    plain = (site for site in sites.values() if not in_sums(site) or site["generator"] != "gaussian")
-    epsilons = sorted((site["epsilon"] for site in plain), reverse=True)
-    deltas = sorted((site["delta"] for site in sites.values()), reverse=True)
-
-    def epsilon(count: int) -> float:
-        if count == 1:
-            return float(max(site["epsilon"] for site in sites.values()))
-        return max(
-            rounded_up(gaussian_epsilon(math.fsum(mus[:some]), some * least_delta))
-            + math.fsum(epsilons[: count - some])
-            for some in range(max(0, count - len(epsilons)), min(count, len(mus)) + 1)
-        )
-
+    """The bound for one who is at so many sites, whichever they are."""
+    spent = [_spent(site) for site in sites.values()]
     counts = sorted({count for count in (1, 2, 3, 5, len(sites)) if 1 <= count <= len(sites)})
-    return {count: Bound(epsilon(count), math.fsum(deltas[:count])) for count in counts}
+    return {count: Bound(*across_sites(spent, count)) for count in counts}
 
 
 def in_sums(site: Json) -> bool:
     return site.get("aggregation") == "secure"
 
 
-def _mu(site: Json) -> float:
-    """A site's stated budget counts each of its resumptions as one more use."""
-    uses: int = 1 + site.get("resumed", 0)
-    return uses * gaussian_mu(site["epsilon"] / uses, site["delta"] / uses) * (1 + 1e-6)
-
-
-def rounded_up(epsilon: float) -> float:
-    return math.ceil(epsilon * 100) / 100 if math.isfinite(epsilon) else epsilon
+def _spent(site: Json) -> Spent:
+    """A site in a sum may have changed its generator, and only `gaussian` is summed."""
+    plain = not in_sums(site) or site["generator"] != "gaussian"
+    return Spent(site["epsilon"], site["delta"], site.get("resumed", 0), summed=in_sums(site), plain=plain)
 
 
 @dataclass(frozen=True)
@@ -132,9 +108,8 @@ def summed(results: Json) -> Summed | None:
 
 def assumptions(colluders: int, sites: Sequence[Json]) -> list[str]:
     """What the guarantee of these sites, which are in the secure sum, rests on. Each is a paragraph."""
-    worst = max(sites, key=_mu)
-    mu, delta = _mu(worst), worst["delta"]
-    on_disk = rounded_up(gaussian_epsilon(mu / math.sqrt(noise_part(len(sites), colluders)), delta))
+    worst = max(map(_spent, sites), key=lambda spent: spent.mu)
+    on_disk = rounded_up(share_epsilon(worst, noise_part(len(sites), colluders)))
     return [
         f"No more than {counted(colluders, 'site')} may side with the server, over the whole study. One that "
         "has left still counts, and so does one whose key was stolen, which also loses its own protection.",
@@ -144,7 +119,7 @@ def assumptions(colluders: int, sites: Sequence[Json]) -> list[str]:
         "keys. Whoever keeps the messages and later breaks it sees each share with only its site's noise.",
         "Until it is masked, a site's share stays on its disk, after the records are deleted and beyond the "
         f"reach of erasure. Among {counted(len(sites), 'site')}, one look at it has epsilon up to "
-        f"{on_disk:,.2f} at delta {exact(delta)}, and more in a larger cohort. Two looks, or one at an "
+        f"{on_disk:,.2f} at delta {exact(worst.delta)}, and more in a larger cohort. Two looks, or one at an "
         "unencrypted disk, can give the exact sums of the records in between. A share that is restored from "
         "a copy is outside the guarantee.",
     ]

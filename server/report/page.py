@@ -1,6 +1,9 @@
 """Gathers the parts of the report and fills in the templates."""
 
+import math
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +13,15 @@ from markupsafe import Markup
 
 from dpvger.base.console import plain
 from dpvger.base.disk import write_atomically
-from dpvger.encoders.choice import BY_COLUMN
+from dpvger.encoders.choice import BY_COLUMN, encoder_of
+from dpvger.generators.gaussian import MAX_NOISE_RATIO, noise_ratio
+from dpvger.privacy.budget import Budget
+from dpvger.release import Header
 from server.core.library import Library
 from server.core.results import Json
 from server.core.scoring import Scorer
-from server.report import curves, figures, grids, guarantee, noise, private, samples
+from server.report import figures, guarantee, samples, scores
+from server.report.guarantee import in_sums
 
 FILE = "report.html"
 
@@ -25,7 +32,7 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
     `scorer` must have scored the final model last.
     """
     final, sites = results["final"], results["sites"]
-    tested = curves.tested(scorer, list(final.get("labels", ()))) if scorer else None
+    tested = scores.tested(scorer, list(final.get("labels", ()))) if scorer else None
     replayed = samples.replayed(library.replay)
     drawn = {line.label for line in tested.roc.lines} if tested else set()
     drawn |= set(replayed.labels if replayed and not replayed.pictures else ())
@@ -40,13 +47,13 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         unsent=sum(
             not library.holds(name, round) for name, site in sites.items() for round in site["releases"]
         ),
-        timeline=grids.timeline(results),
-        forgetting=grids.forgetting_map(results["rounds"], library.study.labels),
-        by_round=curves.accuracy_by_round(results["rounds"]),
+        timeline=timeline(results),
+        forgetting=scores.forgetting_map(results["rounds"], library.study.labels),
+        by_round=scores.accuracy_by_round(results["rounds"]),
         tested=tested,
-        private_charts=private.charts(results.get("private_scores")),
+        private_charts=scores.private_charts(results.get("private_scores")),
         replayed=replayed,
-        too_noisy=noise.too_noisy(library),
+        too_noisy=too_noisy(library),
         statements=guarantee.statements(sites),
         overlaps=guarantee.overlaps(sites),
         summed=guarantee.summed(results),
@@ -55,7 +62,7 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         outcome=final.get("outcome"),
         stopped=final.get("stopped", library.study.labels),
         headline=figures.headline(final),
-        **{"explained": None, "likeness": None, **_of_a_table(library, scorer)},
+        **{"explained": None, "fidelity": None, **_of_a_table(library, scorer)},
     )
     write_atomically(folder / FILE, text.encode())
     return folder / FILE
@@ -93,6 +100,7 @@ def _templates(coloured: list[str]) -> jinja2.Environment:
         against=guarantee.against,
         exact=figures.exact,
         titled=figures.titled,
+        written=figures.written,
         score=figures.score,
         interval=figures.interval,
         estimate=figures.estimate,
@@ -104,10 +112,91 @@ def _templates(coloured: list[str]) -> jinja2.Environment:
 
 
 def _source(name: str) -> str:
-    """Each template's file ends in .md, as a Flower bundle can hold no .html or .css file."""
+    """Each template's file ends in .md, as Flower refuses to pack .html and .css files in a bundle."""
     return (Path(__file__).with_name("templates") / f"{name}.md").read_text(encoding="utf-8")
 
 
 def _as_text(value: Any) -> Any:
     """Escaping stops markup; this also stops characters that reorder or hide the text around a name."""
     return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@dataclass
+class Events:
+    """What happened at one site in the rounds of one column. An `accumulated` batch waits in its share."""
+
+    arrived: int = 0
+    accumulated: int = 0
+    released: int = 0
+    deleted: int = 0
+    offline: int = 0
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """`width` is the number of rounds to a column, and `starts` holds each column's first."""
+
+    width: int
+    starts: range
+    sites: dict[str, list[Events]]
+
+
+def timeline(results: Json) -> Timeline | None:
+    """A site without a timeline of its own is drawn from its releases, which is all that a server knows."""
+    logs = {
+        name: site.get("timeline") or [{"round": round, "released": True} for round in site["releases"]]
+        for name, site in results["sites"].items()
+    }
+    rounds = [entry["round"] for log in logs.values() for entry in log]
+    if not rounds:
+        return None
+    last = max(results.get("round", 0), *rounds)
+    width = math.ceil(last / scores.MOST_COLUMNS)
+    starts = range(1, last + 1, width)
+    sites = {name: [Events() for _ in starts] for name in logs}
+    sums = results.get("aggregation", {}).get("sums", ())
+    sent = {(name, share[1]) for each in sums for name, share in each["members"].items()}
+    for name, log in logs.items():
+        summed = "timeline" in results["sites"][name] and in_sums(results["sites"][name])
+        for entry in log:
+            kept = summed and (name, entry["round"]) not in sent
+            events = sites[name][(entry["round"] - 1) // width]
+            events.arrived += entry.get("arrived", 0)
+            events.accumulated += entry["released"] and kept
+            events.released += entry["released"] and not kept
+            events.deleted += entry.get("deleted", 0)
+            events.offline += entry.get("offline", False)
+    return Timeline(width, starts, sites)
+
+
+def too_noisy(library: Library) -> dict[str, int]:
+    """The records that each such label needs, the label with the most noise first.
+
+    As in the forecast before a simulation, a label's total is spread by the sites' sizes, and evenly over
+    each site's releases of it: its count in a single release is mostly noise. A sum counts as a site.
+    """
+    sites = [list(own.values()) for own in library.headers.values()]
+    sites += [[total] for total in library.totals.values()]
+    sizes = [max(sum(entry.count for each in own for entry in each.labels.values()), 1) for own in sites]
+    encoder = encoder_of(library.study)
+
+    @cache
+    def plain_noise(epsilon: float, delta: float) -> float:
+        return noise_ratio(library.study, Budget(epsilon=epsilon, delta=delta), 1)
+
+    def noise(header: Header, label: str) -> float:
+        if not header.sum:
+            return plain_noise(header.epsilon, header.delta)
+        sigma = max(each.sigma for each in header.labels[label].mechanisms if each.name == "sum")
+        return sigma * math.sqrt(encoder.dimension) / encoder.bound
+
+    counts, needs = library.replay.counts, {}
+    for label in counts:
+        precision, total = 0.0, 0
+        for own, size in zip(sites, sizes, strict=True):
+            if releases := [each for each in own if label in each.labels]:
+                precision += sum((size / len(releases) / noise(each, label)) ** 2 for each in releases)
+                total += size
+        needs[label] = math.ceil(total / math.sqrt(precision) / MAX_NOISE_RATIO)
+    worst_first = sorted(counts, key=lambda label: counts[label] / needs[label])
+    return {label: needs[label] for label in worst_first if counts[label] < needs[label]}

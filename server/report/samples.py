@@ -97,4 +97,4 @@ def _histogram(name: str, column: Column, cells: dict[str, Array]) -> Chart:
         shares = np.histogram(own.astype(float).clip(column.min, column.max), edges)[0] / len(own)
         lines.append(Line(label, edges.repeat(2)[1:-1].tolist(), shares.repeat(2).tolist(), label=label))
     highest = max(0.05, *(max(line.ys) for line in lines))
-    return Chart(name, axis("", column.min, column.max), Axis.over("Rows", 0, highest, ".0%"), lines)
+    return Chart(name, axis("", column.min, column.max), Axis.over("Rows", 0, highest, "%"), lines)

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.stats import norm
-from sklearn.metrics import confusion_matrix, roc_curve
 
 from dpvger import Budget, Prediction, Study
 from dpvger.privacy.calibration import gaussian_mu
 from server.core.library import Library
 from server.core.results import results_of
-from server.report import curves, grids, samples, write_report
+from server.report import samples, scores, write_report
 from server.report.charts import Axis
 from server.report.figures import decimal, estimate, percent
 from server.report.guarantee import Bound, at_most, overlaps
+from server.report.page import timeline
 from server.scenarios.scenario import load_scenario
 from server.simulate.simulation import simulate
 from server.simulate.summary import show_results
@@ -38,9 +38,9 @@ def simulated(tmp_path_factory):
     return folder, *run(folder)
 
 
-def test_a_simulation_writes_every_part_with_the_summary_first(simulated):
+def test_a_simulation_writes_every_part_with_results_first_and_the_card_last(simulated):
     _, _, results, page = simulated
-    order = ["summary", "card", "timeline", "rounds", "final", "replay", "privacy", "repeat"]
+    order = ["summary", "rounds", "final", "replay", "timeline", "privacy", "repeat", "card"]
     assert [each["id"] for each in page.all("section")] == order
     assert f"right {percent(results['final']['accuracy'])} of the time" in page.text["summary"]
     assert [row[0] for row in page.rows["rounds"][1:]] == toy.LABELS
@@ -166,9 +166,9 @@ def test_a_hundred_sites_and_many_rounds_stay_complete(simulated, tmp_path, caps
     large = {**results, "sites": sites, "rounds": rounds}
     page = Page(write_report(tmp_path, large, Library(folder / "run" / "releases", toy.STUDY, print)))
     assert len(page.rows["timeline"]) == 101
-    assert max(len(row) for row in page.rows["timeline"] + page.rows["rounds"]) <= grids.MOST_COLUMNS + 2
+    assert max(len(row) for row in page.rows["timeline"] + page.rows["rounds"]) <= scores.MOST_COLUMNS + 2
     assert page.rows["rounds"][0][-2] == "50"
-    assert sum(events.arrived for events in grids.timeline(large).sites["s0"]) == 50 * log[0]["arrived"]
+    assert sum(events.arrived for events in timeline(large).sites["s0"]) == 50 * log[0]["arrived"]
 
     show_results(large, tmp_path)
     printed = capsys.readouterr().out
@@ -196,28 +196,59 @@ def test_bounds_are_rounded_up_and_overlaps_take_the_largest_budgets():
     assert [bound.delta for bound in found.values()] == pytest.approx([3e-6, 4e-6, 5e-6])
 
 
-def test_curves_and_matrix_agree_with_scikit_learn():
-    random = np.random.default_rng(0)
-    truth, probabilities = random.integers(0, 40, 2000), random.dirichlet(np.ones(40), 2000).round(2)
-    ours = curves.roc_points(probabilities[:, 0], truth == 0)
-    np.testing.assert_allclose(ours, roc_curve(truth == 0, probabilities[:, 0], drop_intermediate=False)[:2])
-    matrix = grids.confusion(Prediction(tuple(map(str, range(40))), probabilities), truth)
-    shown = [int(label) for label in matrix.labels]
-    assert matrix.counts == confusion_matrix(truth, probabilities.argmax(1), labels=shown).tolist()
-    assert matrix.omitted == 40 - grids.MOST_COLUMNS
+def test_the_matrix_keeps_the_labels_with_the_most_mistakes():
+    truth = np.r_[np.arange(40), 30, 30, 35]
+    chosen = np.r_[np.arange(40), 39, 39, 30]
+    matrix = scores.confusion(Prediction(tuple(map(str, range(40))), np.eye(40)[chosen]), truth)
+    assert matrix.labels[-3:] == ["30", "35", "39"]
+    assert [row[-3:] for row in matrix.counts[-3:]] == [[1, 0, 2], [1, 1, 0], [0, 0, 1]]
+    assert matrix.mistakes == [("30", "39", 2), ("35", "30", 1)]
+    assert matrix.omitted == 40 - scores.MOST_COLUMNS
+
+
+def test_the_curves_pass_through_the_points_counted_by_hand():
+    risk, truth = np.array([0.9, 0.7, 0.4, 0.2]), np.array([1, 0, 1, 0])
+    line = scores._roc(Prediction(("a", "b"), np.c_[1 - risk, risk]), truth).lines[1]
+    assert line.name == "b (0.750)"
+    assert set(zip(line.xs, line.ys, strict=True)) == {(0, 0), (0, 0.5), (0.5, 0.5), (0.5, 1), (1, 1)}
+    (line,) = scores._precision(risk, truth == 1).lines
+    assert set(zip(line.xs, line.ys, strict=True)) == {(0.5, 1), (1, 2 / 3)}
+    assert not scores._precision(risk, truth == 2).lines
 
 
 def test_referral_removes_the_most_uncertain_first():
     prediction = Prediction(("a", "b"), np.array([[0.6, 0.4], [0.99, 0.01], [0.3, 0.7], [0.1, 0.9]]))
-    kept = curves.accuracy_after_referral(prediction, np.array([1, 0, 0, 1]), np.array([0, 0.25, 0.5]))
+    kept = scores.accuracy_after_referral(prediction, np.array([1, 0, 0, 1]), np.array([0, 0.25, 0.5]))
     assert kept.tolist() == pytest.approx([0.5, 2 / 3, 1])
 
 
-@pytest.mark.parametrize(("low", "high"), [(1, 1), (0, 1), (-3e-4, 2e-4), (70, 300), (1, 10_000)])
-def test_an_axis_has_a_few_distinct_ticks_within_it(low, high):
-    axis = Axis.over("", low, high)
-    assert 2 <= len({text for _, text in axis.ticks}) == len(axis.ticks) <= 6
-    assert all(0 <= axis.place(value, 0, 100) <= 100 for value, _ in axis.ticks)
+@pytest.mark.parametrize(
+    ("low", "high"),
+    [
+        (1, 1),
+        (70, 300),
+        (110, 140),
+        (0.05, 23),
+        (1, 10_000),
+        (1e-8, 8e-8),
+        (1e-9, 1e9),
+        (20_200_101, 20_200_105),
+    ],
+)
+def test_an_axis_has_a_few_ticks_within_it_that_read_as_their_values(low, high):
+    for axis in (Axis.over("", low, high), Axis.over("", -high, low), Axis.ratios("", low, high)):
+        assert 2 <= len({text for _, text in axis.ticks}) == len(axis.ticks) <= 8
+        for value, text in axis.ticks:
+            assert axis.low <= value <= axis.high
+            assert float(text.replace(",", "")) == pytest.approx(value, rel=1e-9, abs=0)
+
+
+def test_axes_of_shares_ratios_and_rounds():
+    assert [text for _, text in Axis.shares("", [0.953]).ticks] == [f"{n}%" for n in range(95, 101)]
+    assert [text for _, text in Axis.ratios("", 0.5, 2).ticks] == ["0.5", "1", "2"]
+    assert [text for _, text in Axis.over("", -0.3, 0.3).ticks] == ["-0.2", "0", "0.2"]
+    assert [text for _, text in Axis.over("", 1, 2, whole=True).ticks] == ["1", "2"]
+    assert [text for _, text in Axis.over("", 3, 3, whole=True).ticks] == ["3"]
 
 
 def test_a_score_short_of_perfect_does_not_read_as_perfect():
