@@ -17,14 +17,26 @@ class Graph:
     inputs: list[onnx.ValueInfoProto] = field(default_factory=list)
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: list[onnx.TensorProto] = field(default_factory=list)
+    refusals: list["Value"] = field(default_factory=list)
 
     def input(self, name: str, dtype: type, *shape: int) -> "Value":
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         self.inputs.append(helper.make_tensor_value_info(name, kind, ["rows", *shape]))
         return Value(self, name)
 
+    def refuse(self, rows: "Value") -> None:
+        """The rows that are true in this column get NaN as their output."""
+        self.refusals.append(rows)
+
+    def constant(self, given: Any, dtype: type = np.float32) -> "Value":
+        name = f"dpvger/constant/{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(given).astype(dtype), name))
+        return Value(self, name, dtype)
+
     def model(self, output: "Value", width: int) -> onnx.ModelProto:
-        nodes = [*self.nodes, helper.make_node("Identity", [output.name], [OUTPUT])]
+        for rows in self.refusals:
+            output = rows.op("Where", np.nan, output)
+        nodes = [*self.nodes, helper.make_node("Identity", [output.name], [OUTPUT], "dpvger/output")]
         result = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["rows", width])
         graph = helper.make_graph(nodes, "dpvger", self.inputs, [result], self.constants)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
@@ -46,17 +58,14 @@ class Value:
         """The operator's output, with this value as its first input."""
         inputs = [self.name, *(self._operand(other).name for other in others)]
         name = f"dpvger/{kind}/{len(self.graph.nodes)}"
-        self.graph.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
+        self.graph.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return replace(self, name=name)
 
     def _operand(self, given: Any) -> "Value":
         return given if isinstance(given, Value) else self.constant(given)
 
-    def constant(self, given: Any) -> Self:
-        name = f"dpvger/constant/{len(self.graph.constants)}"
-        array: Any = np.asarray(given).astype(np.int64 if isinstance(given, list) else self.dtype)
-        self.graph.constants.append(numpy_helper.from_array(array, name))
-        return replace(self, name=name)
+    def constant(self, given: Any) -> "Value":
+        return self.graph.constant(given, np.int64 if isinstance(given, list) else self.dtype)
 
     def cast(self, dtype: type) -> Self:
         return replace(self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))), dtype=dtype)

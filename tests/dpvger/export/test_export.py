@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -21,7 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def session_of(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(as_onnx(model, "run"), options)
+    data = as_onnx(model, "run")
+    names = [node.name for node in onnx.load_from_string(data).graph.node]
+    assert len(set(names) - {""}) == len(names)  # ONNX Runtime 1.20 names the nodes that it adds after these.
+    return onnxruntime.InferenceSession(data, options)
 
 
 def untrained(study, records, hidden=(16,)):
@@ -53,8 +57,6 @@ def fed(table):
 )
 def test_images(kind, shape, span):
     image = dict(zip(("height", "width", "channels"), shape, strict=True))
-    if kind == "colour" and shape[2] == 1:
-        pytest.skip("colour needs three channels")
     study = Study(name="s", data={"labels": list("abc"), "image": image, "pixel_range": span}, encoder=kind)
     random = np.random.default_rng(0)
     pictures = random.integers(0, 256, (24, *shape)).astype(np.uint8)
@@ -96,6 +98,16 @@ def test_raw_cells_are_read_as_predict_reads_them(encoder):
     table["flag"][0] = table["code"][0] = ""
     study = Study(name="s", data=data, encoder=encoder)
     check(untrained(study, random.uniform(0, 2, (9, 4)) * [50, 200, 1, 1] // 1, ()), table, fed(table))
+
+
+def test_typographic_signs_give_what_predict_gives_and_an_unreadable_cell_gives_nothing():
+    columns = {"disease": {"values": ["colitis", "Crohn's"]}, "change": {"values": [-1, 0, 1000]}}
+    study = Study(name="s", data={"labels": [0, 1], "columns": columns}, encoder="curves")
+    model = untrained(study, np.float32([[0, 0], [1, 1], [0, 2]]))
+    table = {"disease": ["Crohn\u2019s", "colitis", "Crohn's"], "change": ["0", "\u22121", "1e3"]}
+    check(model, table, fed(table))
+    table = {"disease": ["colitis", "\U0001d41colitis", "colitis"], "change": ["10e2", "0", "1,000"]}
+    assert np.isnan(session_of(model).run(None, fed(table))[0]).tolist() == [[1, 1], [1, 1], [0, 0]]
 
 
 def test_vectors():
