@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import dpvger
+from dpvger.base.devices import CPU
+from dpvger.encoders.choice import encoder_of
 from dpvger.learning.metrics import auc
 from server.core.findings import findings_of
 from server.core.library import Library
@@ -26,6 +28,24 @@ def test_a_stored_model_predicts_and_a_stored_release_replays_as_it_did(name):
     vectors, labels = dpvger.replay([dpvger.load_release(folder / "release.safetensors")], 4000)
     gap = np.linalg.norm(vectors[labels == "0"].mean(0) - expected["mean"])
     assert gap < 0.25 * np.linalg.norm(expected["deviation"])
+
+
+@pytest.mark.parametrize(
+    ("name", "rounding"),
+    [
+        *(("table", 0), ("vectors", 0)),
+        ("curves", 3e-7),  # Processors differ in the last bit of a cosine.
+        *((f"{kind}-{model}", 1e-4) for kind in ("frozen", "pretrained") for model in ("vit", "resnet")),
+    ],
+)
+def test_a_stored_study_keeps_its_digest_and_its_vectors(name, rounding, monkeypatch):
+    monkeypatch.chdir(FORMATS / "2/vectors")
+    stored = np.load(f"{name}.npz")
+    study = dpvger.Study.model_validate_json(stored["study"].item())
+    encoder = encoder_of(study)
+    assert study.digest == stored["digest"]
+    assert encoder.bound == pytest.approx(stored["bound"], rel=1e-12)
+    np.testing.assert_allclose(encoder.encode(stored["values"], CPU), stored["vectors"], 0, rounding)
 
 
 def test_a_stored_release_gives_the_private_scores_of_its_stored_model(tmp_path):
