@@ -1,6 +1,7 @@
 """The method as plain functions, for programs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.synthesis import as_frame, synthetic_records
 from dpvger.learning.training import train_model
 from dpvger.privacy.budget import Budget
-from dpvger.release import Release, parse_release
+from dpvger.release import Release, parse_release, study_for
 from dpvger.studies.study import Study
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def fit_release(
         device: cpu, cuda, cuda:N or auto.
 
     Returns:
-        The release, which is safe to share.
+        The release, which is safe to share. Of the study, its bytes hold only the agreed terms.
 
     Raises:
         InputError: An argument does not suit the study.
@@ -98,9 +99,8 @@ def fit_release(
     batch = as_records(study.data, records, labels, patients)
     warn_of_changes(batch)
     published = None if public is None else as_records(study.data, *public).records
-    return parse_release(
-        fit_batch(FitJob(plan, batch.records, published), pick_device(device)), "the new release"
-    )
+    data = fit_batch(FitJob(plan, batch.records, published), pick_device(device))
+    return replace(parse_release(data, "the new release"), own_study=study)
 
 
 def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tuple[Array, Array]:
@@ -121,13 +121,16 @@ def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tup
     return vectors.numpy(), np.array(pooled.labels)[targets.numpy()]
 
 
-def synthesize(releases: Iterable[Release], rows: int, *, seed: int = 0) -> "DataFrame":
+def synthesize(
+    releases: Iterable[Release], rows: int, *, seed: int = 0, study: Study | None = None
+) -> "DataFrame":
     """Draws synthetic records from the pooled generators. That is post-processing, and costs no budget.
 
     Args:
         releases: Releases of one study. One that is given twice counts once.
         rows: How many records to draw. Each label is as common as its noisy count says.
         seed: Sets the draw.
+        study: As for `train`. It names the label's column, and says which columns are `integer`.
 
     Returns:
         The study's columns, and its label column or else `label`. For `dct` and `pixels`, the columns
@@ -136,13 +139,14 @@ def synthesize(releases: Iterable[Release], rows: int, *, seed: int = 0) -> "Dat
     Raises:
         InputError: The encoder cannot be undone.
     """
-    pooled = _pooled(releases)
+    pooled = _pooled(releases, study)
     return as_frame(pooled.study, synthetic_records(pooled, rows, seed))
 
 
 def train(
     releases: Iterable[Release],
     *,
+    study: Study | None = None,
     classifier: Mapping[str, Any] | None = None,
     half_life: float | None = None,
     seed: int = 0,
@@ -152,6 +156,8 @@ def train(
 
     Args:
         releases: Releases of one study. One that is given twice counts once.
+        study: Your own copy of it, for what a release's file leaves out: the `threshold`, and how your
+            records spell things, as in `missing` and `codes`. By default, the one given to `fit_release`.
         classifier: The keys that a scenario takes under `classifier`.
         half_life: The rounds over which a release's weight halves. By default, all rounds count alike.
         seed: Sets the initial weights and the replayed samples.
@@ -163,17 +169,21 @@ def train(
     settings = validated(ClassifierSettings, dict(classifier or {}), "classifier")
     if half_life is not None and not half_life > 0:
         raise InputError(f"half_life: is {half_life}. Give a number of rounds above 0, or leave it out.")
-    return train_model(_pooled(releases, half_life), settings, seed, pick_device(device))
+    return train_model(_pooled(releases, study, half_life), settings, seed, pick_device(device))
 
 
-def _pooled(releases: Iterable[Release], half_life: float | None = None) -> Replay:
+def _pooled(
+    releases: Iterable[Release], study: Study | None = None, half_life: float | None = None
+) -> Replay:
     given = list(releases) if isinstance(releases, Iterable) else None
     if given is None or not all(isinstance(each, Release) for each in given):
         raise InputError("releases: should be a list of releases. Open a file with load_release.")
     distinct = {release.sha256: release for release in given}.values()
     if not any(release.generators for release in distinct):
         raise InputError("releases: holds no generator. Fit or load at least one release.")
-    pooled = Replay(max((release.header.study for release in distinct), key=lambda study: len(study.labels)))
+    known = (release.own_study for release in given if release.own_study)
+    own = study or max(known, key=lambda each: len(each.labels), default=None)
+    pooled = Replay(study_for((release.header for release in distinct), own))
     ordered = sorted(distinct, key=lambda each: (each.header.round, each.header.site, each.sha256))
     for release in ordered:
         pooled.check(release, repr(release))

@@ -1,11 +1,14 @@
 """A release: one site's generators for one batch, with noisy counts and a privacy receipt."""
 
 import hashlib
+import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import count
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -17,6 +20,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.privacy.budget import Mechanism
 from dpvger.studies.evaluation import Binning, Evaluation
+from dpvger.studies.spelling import name_key
 from dpvger.studies.study import Study
 
 FORMAT = 2  # The total of a secure sum, or a release with scores. Any other is written as format 1.
@@ -73,6 +77,7 @@ class ScoreReceipt(Settings):
 class Header(Settings):
     """Configured or noisy values only. Labels partition a batch, so each label may spend the whole budget.
 
+    `study` holds the agreed terms alone: see `agreed`.
     `public_data` says that the fit also saw records that count as published, and did not protect them.
     `outside_code` names the plug-ins that saw the records: the guarantee holds only if they kept its rules.
     The total of a secure sum has a `sum`, a made-up `site`, and mechanisms with all its members' noise.
@@ -99,13 +104,15 @@ class Header(Settings):
 class Release:
     """Immutable. `header` says whose it is and what it cost; `data` is the file's bytes.
 
-    `scores` holds each label's noisy histograms of private scores, if it has any.
+    `scores` holds each label's noisy histograms of private scores, if it has any. `own_study` is the one that
+    `fit_release` was given. It is not in the bytes.
     """
 
     header: Header
     generators: dict[str, Generator]
     data: bytes
     scores: dict[str, Array] = field(default_factory=dict)
+    own_study: Study | None = None
 
     @cached_property
     def sha256(self) -> str:
@@ -119,6 +126,43 @@ class Release:
         return f"Release(site={self.header.site!r}, round={self.header.round})"
 
 
+def agreed(study: Study) -> Study:
+    """Rebuilt from its terms, so that nothing else leaves a site: no filter, code or spelling."""
+    return _study_of(json.dumps(study.terms()))
+
+
+@lru_cache(maxsize=8)
+def _study_of(text: str) -> Study:
+    terms = json.loads(text)
+    meaning, labels = terms.pop("data"), dict(terms.pop("labels"))
+    columns = {name: _column(*each) for name, each in meaning["columns"].items()}
+    data: dict[str, Any] = {"labels": labels, "columns": columns}
+    if meaning["image"]:
+        data["image"] = dict(zip(("height", "width", "channels"), meaning["image"], strict=True))
+    if meaning["unit"] == "patient":
+        taken = set(map(name_key, meaning["columns"]))
+        names = (f"patient{number or ''}" for number in count())
+        data["patient"] = next(name for name in names if name not in taken)
+    return Study.model_validate({**terms, "data": data})
+
+
+def _column(*terms: Any) -> dict[str, Any]:
+    if isinstance(terms[0], str):
+        other = len(terms) > 1 and terms[-1] == "other"
+        return {"values": terms[: len(terms) - other], "other": other}
+    rest = {"scale" if isinstance(each, str) else "bins": each for each in terms[3:]}
+    return {"min": terms[0], "max": terms[1], "typical": terms[2], **rest}
+
+
+def study_for(headers: Iterable[Header], own: Study | None) -> Study:
+    """What these releases are read by: the reader's `own` study, with any labels that they have appended."""
+    widest = max((each.study for each in headers), key=lambda study: len(study.labels))
+    if own is None or not (appended := list(widest.data.labels.items())[len(own.labels) :]):
+        return own or widest
+    data = own.data.model_copy(update={"labels": {**own.data.labels, **dict(appended)}})
+    return own.model_copy(update={"data": data, "threshold": own.cutoff})
+
+
 def pack_release(
     header: Header, arrays: dict[str, dict[str, Array]], scores: dict[str, Array] | None = None
 ) -> bytes:
@@ -128,6 +172,7 @@ def pack_release(
     }
     if scores:
         flat |= {f"scores/{i}": scores[label].astype("<f4") for i, label in enumerate(header.labels)}
+    header = header.model_copy(update={"study": agreed(header.study)})
     version = FORMAT if header.sum or header.scores else 1
     return files.pack("release", version, header.study.digest, header.model_dump(mode="json"), flat)
 

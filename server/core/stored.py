@@ -2,26 +2,30 @@
 
 from pathlib import Path
 
+from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
+from dpvger.learning.model import load_model
 from dpvger.learning.replay import Replay
-from dpvger.release import Header, load_release
+from dpvger.release import Header, load_release, study_for
 from server.core.withdrawn import Withdrawn
 
 
 def replay_of(run: Path) -> Replay:
-    """The releases in a simulation's or a server's folder, but for those that are withdrawn."""
+    """The releases in a simulation's or a server's folder, but for those that are withdrawn.
+
+    They hold the agreed terms alone. How the server's study spells things is in its model.
+    """
     folder = run / "releases"
-    withdrawn, paths, studies = Withdrawn.load(folder) if folder.is_dir() else Withdrawn(), [], []
+    withdrawn, paths, headers = Withdrawn.load(folder) if folder.is_dir() else Withdrawn(), [], []
     for path in sorted(folder.glob("*.safetensors")):
         if (header := load_release(path).header).labels and not _is_withdrawn(header, withdrawn):
             paths.append(path)
-            studies.append(header.study)
+            headers.append(header)
     if not paths:
         raise InputError(
             f"{run}: holds no release. Give the folder of a simulation or a server that has run."
         )
-    # Labels may be appended during a study.
-    replay = Replay(max(studies, key=lambda study: len(study.labels)))
+    replay = Replay(study_for(headers, load_model(run).study if (run / MODEL_FILE).exists() else None))
     for path in paths:
         replay.check(release := load_release(path), str(path))
         replay.add(release)

@@ -24,7 +24,9 @@ def synthesize(run, out, *more):
 @pytest.mark.parametrize("encoder", ["curves", "table"])
 def test_rows_are_valid_and_like_the_real_ones(tmp_path, encoder):
     real, out = patients(20000), tmp_path / "rows.csv"
-    assert synthesize(folder_of(tmp_path, releases(study(encoder), real)), out, "--rows", 5000) == 0
+    made = releases(study(encoder), real)
+    dpvger.train(made, study=study(encoder)).save(folder_of(tmp_path, made) / "model.safetensors")
+    assert synthesize(tmp_path, out, "--rows", 5000) == 0
     reading, frame = read_records(out, study().data), pd.read_csv(out, dtype={"stays": str})
     assert list(frame) == [*study().data.columns, "outcome"]
     assert (len(reading.records), frame.stays.dropna().str.isdigit().all()) == (5000, True)
