@@ -46,22 +46,14 @@ def _meanings(cells: Cells, read: Callable[[str], Meaning]) -> tuple[Array, dict
     return np.array(values, np.float64)[positions], rows
 
 
-def _numbers(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
-    reader = NumberReader(column, schema.missing, schema.decimal or decimal, schema.decimal is not None)
-    if not isinstance(cells, np.ndarray):
-        return _meanings(cells, reader.read)
-    values = cells.astype(np.float64)
-    for code, meaning in reader.numeric_codes.items():
-        values[cells == code] = meaning
-    return values, {MISSING: np.isnan(values)}
+def _number_reader(column: Column, schema: Schema, decimal: str) -> NumberReader:
+    return NumberReader(column, schema.missing, schema.decimal or decimal, schema.decimal is not None)
 
 
-def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
-    """The column of `Records.values`, and the cells of each remark. `decimal` is the file's usual mark."""
+def cell_reader(column: Column, schema: Schema, decimal: str) -> Callable[[str], Meaning]:
+    """`decimal` is the file's usual mark."""
     if column.values is None:
-        values, remarks = _numbers(cells, column, schema, decimal)
-        clamped = np.clip(values, column.min, column.max)
-        return clamped, {**remarks, CLAMPED: (clamped != values) & ~np.isnan(values)}
+        return _number_reader(column, schema, decimal).read
     listed, missing = Lookup(column.values.values()), Lookup([("", *schema.missing, *column.missing)])
     unlisted = (len(column.values), (OTHER,)) if column.other else (math.nan, (UNKNOWN,))
 
@@ -70,7 +62,25 @@ def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> t
             return found, (ZEROS,) * listed.only_by_zeros(text)
         return (math.nan, (MISSING,)) if text in missing else unlisted
 
-    return _meanings(cells, read)
+    return read
+
+
+def _unclamped(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
+    if column.values is not None or not isinstance(cells, np.ndarray):
+        return _meanings(cells, cell_reader(column, schema, decimal))
+    values = cells.astype(np.float64)
+    for code, meaning in _number_reader(column, schema, decimal).numeric_codes.items():
+        values[cells == code] = meaning
+    return values, {MISSING: np.isnan(values)}
+
+
+def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
+    """The column of `Records.values`, and the cells of each remark."""
+    values, remarks = _unclamped(cells, column, schema, decimal)
+    if column.values is not None:
+        return values, remarks
+    clamped = np.clip(values, column.min, column.max)
+    return clamped, {**remarks, CLAMPED: (clamped != values) & ~np.isnan(values)}
 
 
 def meets(cells: Cells, condition: Condition, column: Column | None, schema: Schema, decimal: str) -> Array:
@@ -79,7 +89,7 @@ def meets(cells: Cells, condition: Condition, column: Column | None, schema: Sch
         return each(cells, Lookup([condition.values]).__contains__, bool)
     if column is None or column.values is not None:
         column = Column(min=-1e300, max=1e300)
-    values = _numbers(cells, column, schema, decimal)[0]
+    values = _unclamped(cells, column, schema, decimal)[0]
     low = -math.inf if condition.min is None else condition.min
     high = math.inf if condition.max is None else condition.max
     return (values >= low) & (values <= high)

@@ -12,10 +12,9 @@ from dpvger.base.devices import CPU
 from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
 from dpvger.data import cells
-from dpvger.data.notes import notes_on, rows_in_words
-from dpvger.data.reading import SKIPPED, Reading, column_cause, read_records
+from dpvger.data.notes import notes_on, rows_in_words, suspect_causes
+from dpvger.data.reading import Reading, column_cause, read_records
 from dpvger.data.source import Data, Source, find_source, has_test_part, labels_hint, study_of
-from dpvger.data.tables.header import SWALLOWED
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.studies.encoder_settings import EncoderSettings
@@ -24,6 +23,7 @@ from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 
 MOST_IMAGES_ENCODED = 500
+_REMEDY = "Correct the export or the study; to leave rows out on purpose, use data.keep or data.drop."
 _COUNTED = {
     "Missing": (MISSING,),
     "Clamped": (cells.CLAMPED,),
@@ -46,8 +46,10 @@ class _Described(BaseModel):
         return [str(source) for source in (self.data.source, *own) if source]
 
 
-def check_files(settings: Path, files: Sequence[Path], overrides: Sequence[str] = ()) -> Data:
-    """Raises InputError if a file cannot be read, gives no record at all, or may lose rows to a quote."""
+def check_files(
+    settings: Path, files: Sequence[Path], overrides: Sequence[str] = (), refuse_suspect: bool = False
+) -> Data:
+    """Raises InputError if a file cannot be read, or gives no record at all."""
     described = load_settings(settings, _Described, overrides)
     data, sources = described.data, [Source(str(file), file) for file in files]
     sources = sources or [find_source(name, settings) for name in described.sources()]
@@ -66,11 +68,15 @@ def check_files(settings: Path, files: Sequence[Path], overrides: Sequence[str] 
         with working(f"Reading {name}"):
             reading = read_records(source.path, study.data, part, () if files else extra)
         _show(name, reading, study)
-        if places := reading.places.get(SKIPPED + SWALLOWED):
-            problems.append(f"{name}: {places[0]}: {SWALLOWED}.")
-        elif not len(reading.records):
+        if not len(reading.records):
             problem = f"{name}: gives no usable record. Check the causes above."
             problems.append(" ".join([problem, *labels_hint(reading.tally)]))
+        elif causes := suspect_causes(reading):
+            verdict = f"{name}: a site would call this export suspect: {'; '.join(causes)}."
+            if refuse_suspect:
+                problems.append(f"{verdict} {_REMEDY}")
+            else:
+                show(verdict)
     show("These counts are exact, and so not private. Keep them at the site, and set no bound from them.")
     if problems:
         raise InputError(problems[0])

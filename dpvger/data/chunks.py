@@ -45,7 +45,8 @@ class Chunk:
     """Consecutive rows as they were found.
 
     `place` says where a row is, for a person at the site. `faults` marks, by cause, the rows that cannot be
-    used, and `remarks` those that were changed. `skipped` lists, by cause, the places of what gave no row.
+    used, and `remarks` those that were changed. `skipped` lists, by cause, the places of what gave no row,
+    and `noted` those of what may touch any number of rows.
     """
 
     size: int
@@ -57,6 +58,7 @@ class Chunk:
     faults: dict[str, Array] = field(default_factory=dict)
     remarks: dict[str, Array] = field(default_factory=dict)
     skipped: dict[str, list[str]] = field(default_factory=dict)
+    noted: dict[str, list[str]] = field(default_factory=dict)
     usual_decimal: str = "."
     labels_by_name: bool = False
 

@@ -3,8 +3,13 @@
 import warnings
 
 from dpvger.data.chunks import OTHER_PART
-from dpvger.data.reading import DROPPED, SKIPPED, Reading
+from dpvger.data.reading import DROPPED, FILTERED, SKIPPED, Reading
+from dpvger.data.tables.header import OPEN_QUOTE
 from dpvger.studies.numbers import MISSING
+
+SUSPECT_SHARE = 0.05  # Of an export's rows, dropped or changed for one cause.
+EMPTY_ROWS = 20  # In a smaller export, a column may well be empty by chance.
+_OTHER_PARTS = tuple(SKIPPED + OTHER_PART.format(part) for part in ("val", "test"))
 
 
 def rows_in_words(count: int) -> str:
@@ -26,7 +31,7 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
     """For the screen, a line per cause. Missing cells and a source's other parts are no news there."""
     notes = []
     for cause, count in sorted(reading.tally.items(), key=lambda item: not item[0].startswith(DROPPED)):
-        if cause in (SKIPPED + OTHER_PART.format(part) for part in ("val", "test")):
+        if cause in _OTHER_PARTS:
             continue
         if cause.startswith(SKIPPED):
             notes.append(
@@ -37,3 +42,21 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
             text = cause.removeprefix(DROPPED)
             notes.append(f"{source}: {verb}{rows_in_words(count)}: {text} ({where(reading, cause)})")
     return notes
+
+
+def suspect_causes(reading: Reading) -> list[str]:
+    """What tells a faulty export from one with a few bad rows: each such cause, with its count and no value.
+
+    A site raises an alert for these, and `data check` fails. No release ever waits on them.
+    """
+    intended = (DROPPED + FILTERED, *_OTHER_PARTS)
+    faults = {cause: count for cause, count in reading.tally.items() if not cause.startswith(intended)}
+    usable = len(reading.records)
+    rows = usable + sum(count for cause, count in faults.items() if cause.startswith((DROPPED, SKIPPED)))
+
+    def least(cause: str) -> float:
+        if cause.endswith(f": {MISSING}"):
+            return max(usable, EMPTY_ROWS)
+        return 1 if cause == OPEN_QUOTE else SUSPECT_SHARE * rows
+
+    return [f"{count} x {cause}" for cause, count in sorted(faults.items()) if count >= least(cause)]

@@ -26,6 +26,8 @@ from dpvger.studies.spelling import Lookup
 DROPPED = "dropped: "
 SKIPPED = "skipped: "
 SHARED_ID = "the id of an earlier row that differs, so only that one is used; give each record its own id"
+UNLISTED_LABEL = "a label that is not in data.labels"
+FILTERED = "filtered out by data."
 MAX_PLACES = 3
 
 
@@ -87,7 +89,7 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
     extras: dict[str, list[Array]] = {name: [np.zeros(0, object)] for name in request.extra}
     for chunk in chunks:
         stopping.check()
-        _count_skipped(chunk, tally, places)
+        _count_places(chunk, tally, places)
         if not chunk.size:
             continue
         rows = _Rows(chunk, request.schema, tally, places)
@@ -127,11 +129,12 @@ def _sharing_an_id(records: Records) -> list[int]:
     ]
 
 
-def _count_skipped(chunk: Chunk, tally: Counter[str], places: dict[str, list[str]]) -> None:
-    for cause, found in chunk.skipped.items():
+def _count_places(chunk: Chunk, tally: Counter[str], places: dict[str, list[str]]) -> None:
+    skipped = {SKIPPED + cause: found for cause, found in chunk.skipped.items()}
+    for cause, found in (skipped | chunk.noted).items():
         if found:
-            tally[SKIPPED + cause] += len(found)
-            places[SKIPPED + cause] = [*places.get(SKIPPED + cause, []), *found][:MAX_PLACES]
+            tally[cause] += len(found)
+            places[cause] = [*places.get(cause, []), *found][:MAX_PLACES]
 
 
 class _Rows:
@@ -162,10 +165,10 @@ class _Rows:
             for name, condition in conditions.items():
                 column = schema.columns.get(name)
                 met = cells.meets(chunk.cells[name], condition, column, schema, chunk.usual_decimal)
-                self._drop(f"filtered out by data.{key}.{name}", met if key == "drop" else ~met)
+                self._drop(f"{FILTERED}{key}.{name}", met if key == "drop" else ~met)
         labels = cells.read_labels(chunk.labels, schema, chunk.labels_by_name)
         self._drop("no label", labels == -2)
-        self._drop("a label that is not in data.labels", labels == -1)
+        self._drop(UNLISTED_LABEL, labels == -1)
         zeros = cells.each(chunk.labels, Lookup(schema.labels.values()).only_by_zeros, bool)
         self._count(f"a label that {cells.ZEROS}", zeros)
         return labels

@@ -18,15 +18,7 @@ import numpy as np
 from dpvger.base import stopping
 from dpvger.data import limits
 from dpvger.data.chunks import Chunk, Request
-from dpvger.data.tables.header import (
-    HEAD_ROWS,
-    Row,
-    RowNamed,
-    Spanning,
-    TableHeader,
-    best_header,
-    chunks_below,
-)
+from dpvger.data.tables.header import HEAD_ROWS, Layout, Row, RowNamed, TableHeader, Unclosed, best_header
 from dpvger.errors import InputError
 from dpvger.studies.spelling import OR_WINDOWS
 
@@ -46,15 +38,15 @@ Line = tuple[int, str | None]
 def read_delimited(path: Path, request: Request) -> Iterator[Chunk]:
     with closing(lines_of(path, request.schema.encoding)) as lines:
         head = list(islice(lines, HEAD_ROWS))
-        delimiter, header = _layout(head, request)
-        shape = len(header.names), header.line, request.schema.multiline
-        rows = split_rows(chain(head, lines), delimiter, *shape)
-        for chunk in chunks_below(header, rows, str(path), request):
-            chunk.usual_decimal = "," if delimiter == ";" else "."
-            yield chunk
+        delimiter, layout = _layout(head, str(path), request)
+        below_title = chain(head[max(layout.header.line - 1, 0) :], lines)
+        yield from layout.chunks(split_rows(below_title, delimiter, layout, request.schema.multiline))
 
 
-def _layout(head: list[Line], request: Request) -> tuple[str, TableHeader]:
+def _layout(head: list[Line], source: str, request: Request) -> tuple[str, Layout]:
+    def laid_out(mark: str, header: TableHeader) -> tuple[str, Layout]:
+        return mark, Layout(header, source, request, "," if mark == ";" else ".", "line")
+
     names, pinned = request.schema.header, request.schema.delimiter
     options = [
         (mark, best_header(split_rows(head, mark), request))
@@ -63,18 +55,24 @@ def _layout(head: list[Line], request: Request) -> tuple[str, TableHeader]:
     # The earlier line wins, as a record's note may list the columns with another delimiter.
     delimiter, header = max(options, key=lambda option: (option[1].score(request), -option[1].line))
     if names is None:
-        return delimiter, header
+        return laid_out(delimiter, header)
 
-    def fitting(mark: str) -> list[int]:
-        return [line for line, cells in split_rows(head, mark) if len(cells or ()) >= max(2, len(names) - 1)]
+    def fitting(mark: str) -> list[tuple[int, list[str]]]:
+        rows = split_rows(head, mark)
+        return [(line, cells) for line, cells in rows if cells and len(cells) >= max(2, len(names) - 1)]
 
     # Decimal commas can make a comma fit by chance, so it loses ties.
     marks: list[str] = [pinned] if pinned else list(reversed(DELIMITERS))
     mark = max(marks, key=lambda mark: len(fitting(mark)))
-    in_a_record = mark != delimiter and any(line <= header.line for line in fitting(mark))
+    # The file has a header after all, unless those names are in a record or below one.
+    in_a_record = any(
+        mark != delimiter or (line < header.line and laid_out(mark, TableHeader(0, names))[1].is_row(cells))
+        for line, cells in fitting(mark)
+        if line <= header.line
+    )
     if header.score(request) == len(request.columns) and not in_a_record:
-        return delimiter, header
-    return mark, TableHeader(0, names)
+        return laid_out(delimiter, header)
+    return laid_out(mark, TableHeader(0, names))
 
 
 def lines_of(path: Path, encoding: str | None) -> Generator[Line, None, None]:
@@ -124,45 +122,64 @@ def _encoding(start: bytes, pinned: str | None) -> str:
 
 
 def split_rows(
-    lines: Iterable[Line], delimiter: str, width: int = 0, below: int = 0, multiline: bool | None = None
+    lines: Iterable[Line], delimiter: str, layout: Layout | None = None, multiline: bool | None = True
 ) -> Iterator[Row]:
-    """Rows as RFC 4180 has them, except that a stray quote spoils its own line only.
+    """Rows as RFC 4180 has them, except that a quote that does not close within its row spoils no other.
 
-    Past line `below`, a quoted cell spans lines only if that gives a row of about `width` cells. It then
-    does so whatever those lines look like: read apart, one patient's note could become many records.
-    With `multiline` false, it never does.
+    With a `layout`, a quoted cell spans lines only if that gives a row of the header's length, and, unless
+    `multiline` is true, takes in no line that is a row by itself. With `multiline` false, it never does.
     """
     source, returned = iter(lines), deque[Line]()
-    header_is_quoted = False
+    guard, header_is_quoted = None if multiline else layout, False
+    width, header_line = (len(layout.header.names), layout.header.line) if layout else (0, 0)
 
     def pull() -> Line | None:
         return returned.popleft() if returned else next(source, None)
 
-    def continued(first: str, taken: list[Line], most: int) -> Iterator[str]:
+    def alone(text: str | None) -> list[str]:
+        return _line_alone(text or "", delimiter, width) or [""]
+
+    def continued(first: str, taken: list[Line]) -> Iterator[str]:
         yield first
-        while len(taken) < most and (line := pull()):
+        while len(taken) < MAX_LINES_IN_A_CELL and (line := pull()):
             taken.append(line)
             yield line[1] or "\n"
+            if guard and guard.is_row(alone(line[1])):  # Only reached if the quote is still open.
+                return
+
+    def spanning(first: str, cells: list[str]) -> list[str]:
+        taken: list[Line] = []
+        joined = _parsed(continued(first, taken), delimiter, strict=True)
+        if joined and (not layout or _about(unnamed(first, joined), width)):
+            apart = (alone(text) for _, text in taken)
+            paired = (taken[-1][1] or "").count('"') % 2 == 0
+            if not guard or guard.is_one_row(joined, [cells, *apart], paired):
+                return joined
+        returned.extendleft(reversed(taken))
+        return cells
+
+    def unnamed(text: str, cells: list[str]) -> list[str]:
+        named = header_is_quoted and len(cells) == width + 1 and _named_by_r(text, delimiter)
+        return RowNamed(cells[1:]) if named and not isinstance(cells, Unclosed) else cells
 
     for number, text in iter(pull, None):
         if text is None or '"' not in text:
             yield number, None if text is None else text.rstrip("\n").split(delimiter)
             continue
-        taken: list[Line] = []
-        alone = multiline is False and bool(width) and number > below
-        cells = _parsed(continued(text, taken, 0 if alone else MAX_LINES_IN_A_CELL), delimiter, strict=True)
-        if number <= below:
-            header_is_quoted = text.startswith('"')
-        elif header_is_quoted and cells and len(cells) == width + 1 and _named_by_r(text, delimiter):
-            cells = RowNamed(cells[1:])
-        suspect = bool(taken and width and number > below)
-        if (cells is None and (taken or alone)) or (cells and suspect and not _about(cells, width)):
-            returned.extendleft(reversed(taken))
-            cells = [cell.strip('" ') for cell in text.rstrip("\n").split(delimiter)]
-        elif cells and suspect and not multiline and text.count(delimiter) + 1 >= width:
-            swallowed = [at for at, line in taken if line and line.count(delimiter) + 1 >= width]
-            cells = Spanning(cells, swallowed) if swallowed else cells
-        yield number, cells or _parsed([text.rstrip("\n")], delimiter, strict=False)
+        cells = _line_alone(text, delimiter, width)
+        if isinstance(cells, Unclosed):
+            cells = list(cells) if multiline is False and number > header_line else spanning(text, cells)
+        yield number, cells and unnamed(text, cells)
+        header_is_quoted |= number == header_line and text.startswith('"')
+
+
+def _line_alone(text: str, delimiter: str, width: int) -> list[str] | None:
+    """A quote that is left open protects no delimiter, unless it opens in the last column."""
+    cells = _parsed([text.rstrip("\n") + "\n"], delimiter, strict=False)
+    if not cells or not cells[-1].endswith("\n"):
+        return cells
+    rest = cells[-1:] if len(cells) == width else cells[-1].split(delimiter)
+    return Unclosed([*cells[:-1], *(cell.strip('" \n') for cell in rest)])
 
 
 def _named_by_r(line: str, delimiter: str) -> bool:

@@ -114,7 +114,7 @@ def _read_folder(folder: Path, request: Request) -> Iterator[Chunk]:
                 continue
             # A file inside may be named after a patient.
             where = f"{folder}, table {number} of {len(files)} in order of name"
-            raise InputError(str(error).replace(str(folder / file), where)) from None
+            raise type(error)(str(error).replace(str(folder / file), where)) from None
 
 
 def _read_part(folder: Path, file: Path, request: Request) -> Iterator[Chunk]:

@@ -1,5 +1,6 @@
-"""Finds a table's header, and the wanted columns in it."""
+"""Finds a table's header and the wanted columns in it, and judges each row below it by itself."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ from operator import itemgetter
 
 import numpy as np
 
-from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request, nothing_but
+from dpvger.data.cells import UNKNOWN, cell_reader
+from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request
 from dpvger.errors import InputError
+from dpvger.studies.numbers import NOT_A_NUMBER
 from dpvger.studies.spelling import Lookup, name_key, tidy
 
 HEAD_ROWS = 100
@@ -21,24 +24,20 @@ ROW_NAME_CUT = "a first cell that has no header, as R's row names have, was left
 TOO_FEW_CELLS = "fewer cells than the header; the last ones were read as missing"
 EXTRA_CELL = "an empty cell more than the header has; the columns may have shifted"
 SHIFTED_ID = "not as many cells as the header, so the id's cell is uncertain; make the two agree"
-SWALLOWED = (
-    "a line inside a quoted cell that looks like a row; if the quote is a stray one, remove it or set "
-    "data.multiline to false, and else to true"
+OPEN_QUOTE = (
+    "a quote that does not close within its row, so the lines after it were read as rows of their own; if "
+    "it is a stray one, remove it or set data.multiline to false, and if they are one note, to true"
 )
-MIXED = "a quoted cell ends on what looks like another row, so later cells may be another patient's"
 EMPTY = "a row of empty cells"
 TOO_LONG = "the line is too long"
+_DROPPING = (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID, ROW_NAMES)
 
 Row = tuple[int, list[str] | None]
 """A line's number from 1, and its cells; None if it is too long to read."""
 
 
-class Spanning(list[str]):
-    """A row of several lines that could be rows of their own. `swallowed` numbers those after the first."""
-
-    def __init__(self, cells: list[str], swallowed: list[int]) -> None:
-        super().__init__(cells)
-        self.swallowed = swallowed
+class Unclosed(list[str]):
+    """A line that was read by itself, though it leaves a quote open."""
 
 
 class RowNamed(list[str]):
@@ -50,7 +49,7 @@ class NoColumn(InputError):
 
 
 class NoHeader(NoColumn):
-    """A file that has none of the wanted columns."""
+    """A file that has none of the wanted columns, such as the rest of one that was written in parts."""
 
 
 @dataclass(frozen=True)
@@ -133,73 +132,117 @@ def _stacked(above: list[str], below: list[str], request: Request) -> list[str]:
     return names
 
 
-def chunks_below(
-    header: TableHeader, rows: Iterable[Row], source: str, request: Request, ragged: bool = False
-) -> Iterator[Chunk]:
-    """`ragged` formats keep cells in their columns, so a row's length says nothing about it."""
-    positions = header.positions(source, request)
-    width = max(index + 1 for index, name in enumerate(header.names) if name.strip())
-    pick, blank = itemgetter(*positions.values(), 0), [""] * width
-    absent_label = _absent_label(header, request)
-    id_may_shift = request.labelled and positions.get(request.schema.identifier or "", 0) > 0
-    word = "row" if ragged else "line"
-    found: list[tuple[int, str, tuple[str, ...]]] = []
-    empty, swallowed, characters = list[str](), list[str](), 0
-    label_at = positions.get(request.schema.label or "", -1) if request.labelled else -1
-    labels = Lookup(request.schema.labels.values() if label_at >= 0 else ())
-    for line, cells in rows:
-        text = "".join(cells or ())
-        if line <= header.line:
-            continue
-        if cells is not None and not text.strip(" \t\xa0\0\x1a"):
-            # Only predictions must line up with their input.
-            empty += [f"{word} {line}"] if len(cells) > 1 and not request.labelled else []
-            continue
-        if cells is not None and len(cells) == width - 1 and absent_label is not None:
-            cells.insert(absent_label, "")
-        fault = "" if ragged else _fault(cells, width, len(header.names), id_may_shift)
-        if fault and cells and len(cells) == len(header.names) + 1 and cells[0].strip('" ').isdigit():
-            fault = ROW_NAMES if cells[label_at + 1] in labels else fault
-        if isinstance(cells, RowNamed):
-            fault = ROW_NAMES if request.labelled and request.schema.identifier else ROW_NAME_CUT
-        if isinstance(cells, Spanning):
-            swallowed += [f"line {each}, in the quote that opens on line {line}" for each in cells.swallowed]
-            fault = MIXED if "\n" in "".join(cells[: max(positions.values())]) else fault
-        found.append(
-            (line, fault, pick(cells if cells and len(cells) >= width else [*(cells or ()), *blank]))
+class Layout:
+    """Where the wanted cells are in the rows below a header, and what a row's own cells say about it.
+
+    `word` is "row" for a workbook, which keeps cells in their columns, so that a row's length says nothing.
+    """
+
+    def __init__(self, header: TableHeader, source: str, request: Request, decimal: str, word: str) -> None:
+        schema, labelled = request.schema, request.labelled
+        self.header, self.decimal, self._word, self._labelled = header, decimal, word, labelled
+        self.positions = at = header.positions(source, request)
+        self.width = max(index + 1 for index, name in enumerate(header.names) if name.strip())
+        self._has_ids = labelled and bool(schema.identifier)
+        self._id_may_shift = labelled and at.get(schema.identifier or "", 0) > 0
+        self._label_at = at.get(schema.label or "", -1) if labelled else -1
+        self._labels = Lookup(schema.labels.values() if self._label_at >= 0 else ())
+        # Rows to predict that have no header may leave their label's cell out.
+        spare = not (header.line or labelled) and schema.label
+        self._absent_label = header.matches(spare)[:1] if spare else []
+        self._used = [at[name] for name in (request.columns if labelled else schema.columns) if name in at]
+        self._readers = {
+            at[name]: cell_reader(it, schema, decimal) for name, it in schema.columns.items() if name in at
+        }
+
+    def chunks(self, rows: Iterable[Row]) -> Iterator[Chunk]:
+        pick, names = itemgetter(*self.positions.values(), 0), list(self.positions)
+        found: list[tuple[int, str, tuple[str, ...]]] = []
+        empty, unclosed, characters = list[str](), list[str](), 0
+        for line, cells in rows:
+            if isinstance(cells, Unclosed):
+                unclosed.append(f"line {line}")
+            if line <= self.header.line:
+                continue
+            text = "".join(cells or ())
+            if cells is not None and not text.strip(" \t\xa0\0\x1a"):
+                # Only predictions must line up with their input.
+                empty += [f"{self._word} {line}"] if len(cells) > 1 and not self._labelled else []
+                continue
+            found.append((line, self._fault(cells), pick(self._filled(cells or []))))
+            characters += len(text)
+            if len(found) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
+                yield self._chunk(found, names)
+                found, characters = [], 0
+        yield self._chunk(found, names)
+        yield Chunk(0, str, skipped={EMPTY: empty}, noted={OPEN_QUOTE: unclosed})
+
+    def is_row(self, cells: list[str]) -> bool:
+        """Whether one line's cells could be a record. It takes a known label, or values that can be read."""
+        if self._fault(cells) in _DROPPING:
+            return False
+        whole = len(cells) + len(self._absent_label) >= self.width
+        if self._label_at < 0:
+            return whole and self._is_legible(cells)
+        return self._filled(cells)[self._label_at] in self._labels and (whole or self._is_legible(cells))
+
+    def is_one_row(self, joined: list[str], lines: list[list[str]], paired: bool) -> bool:
+        """Whether a quote may make `joined` of these lines, of which none is a row but perhaps an end.
+
+        A note's first or last line can pass for a row by chance. It stands apart only if the other lines
+        have the delimiters of a second row, and the joined row would not give the same record. If the last
+        line's quotes are `paired`, it is no note's end.
+        """
+        first, last = lines[0], lines[-1]
+
+        def stands_apart(cells: list[str], others: list[list[str]]) -> bool:
+            own, both = self._filled(cells), self._filled(joined)
+            room = sum(len(each) - 1 for each in others) >= self.width - 1
+            return room and (
+                self._fault(joined) in _DROPPING or any(own[at] != both[at] for at in self._used)
+            )
+
+        if self.is_row(last):
+            return not (paired or self.is_row(first) or stands_apart(last, lines[:-1]))
+        whole = len(first) >= self.width
+        return not (
+            whole and stands_apart(first, lines[1:]) and self.is_row(first) and self._is_legible(first)
         )
-        characters += len(text)
-        if len(found) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
-            yield _chunk(found, list(positions), word)
-            found, characters = [], 0
-    yield _chunk(found, list(positions), word)
-    yield nothing_but({EMPTY: empty, SWALLOWED: swallowed})
 
+    def _is_legible(self, cells: list[str]) -> bool:
+        meanings = [read(self._filled(cells)[at]) for at, read in self._readers.items()]
+        remarks = {remark for _, made in meanings for remark in made}
+        return not remarks & {UNKNOWN, NOT_A_NUMBER} and not all(math.isnan(value) for value, _ in meanings)
 
-def _fault(cells: list[str] | None, least: int, most: int, id_may_shift: bool) -> str:
-    """Another cell taken for the id would let one patient count twice, so such a row is not mended."""
-    if cells is None:
-        return TOO_LONG
-    if least <= len(cells) <= most:
-        return ""
-    if "".join(cells[most:]).strip():
-        return TOO_MANY_CELLS
-    return SHIFTED_ID if id_may_shift else TOO_FEW_CELLS if len(cells) < least else EXTRA_CELL
+    def _filled(self, cells: list[str]) -> list[str]:
+        if len(cells) >= self.width:
+            return cells
+        at = self._absent_label[0] if self._absent_label and len(cells) == self.width - 1 else len(cells)
+        return [*cells[:at], *[""] * (self.width - len(cells)), *cells[at:]]
 
+    def _fault(self, cells: list[str] | None) -> str:
+        """Another cell taken for the id would let one patient count twice, so such a row is not mended."""
+        most = len(self.header.names)
+        if cells is None:
+            return TOO_LONG
+        if isinstance(cells, RowNamed):
+            return ROW_NAMES if self._has_ids else ROW_NAME_CUT
+        if self._word == "row" or self.width - len(self._absent_label) <= len(cells) <= most:
+            return ""
+        numbered = len(cells) == most + 1 and cells[0].strip('" ').isdigit()
+        if numbered and cells[self._label_at + 1] in self._labels:
+            return ROW_NAMES
+        if "".join(cells[most:]).strip():
+            return TOO_MANY_CELLS
+        return SHIFTED_ID if self._id_may_shift else TOO_FEW_CELLS if len(cells) < most else EXTRA_CELL
 
-def _absent_label(header: TableHeader, request: Request) -> int | None:
-    """Rows to predict that have no header may leave their label's cell out."""
-    if header.line or request.labelled or not request.schema.label:
-        return None
-    return next(iter(header.matches(request.schema.label)), None)
-
-
-def _chunk(found: list[tuple[int, str, tuple[str, ...]]], names: list[str], word: str) -> Chunk:
-    lines, faults = [row[0] for row in found], np.array([row[1] for row in found], object)
-    return Chunk(
-        len(found),
-        lambda row: f"{word} {lines[row]}",
-        {name: [row[2][index] for row in found] for index, name in enumerate(names)},
-        faults={cause: faults == cause for cause in (TOO_LONG, TOO_MANY_CELLS, SHIFTED_ID, MIXED, ROW_NAMES)},
-        remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL, ROW_NAME_CUT)},
-    )
+    def _chunk(self, found: list[tuple[int, str, tuple[str, ...]]], names: list[str]) -> Chunk:
+        lines, faults = [row[0] for row in found], np.array([row[1] for row in found], object)
+        return Chunk(
+            len(found),
+            lambda row: f"{self._word} {lines[row]}",
+            {name: [row[2][index] for row in found] for index, name in enumerate(names)},
+            faults={cause: faults == cause for cause in _DROPPING},
+            remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL, ROW_NAME_CUT)},
+            usual_decimal=self.decimal,
+        )

@@ -14,7 +14,7 @@ from xml.etree.ElementTree import iterparse
 from dpvger.data import limits
 from dpvger.data.cells import UNSAVED_CELL
 from dpvger.data.chunks import Chunk, Request
-from dpvger.data.tables.header import Row, TableHeader, best_header, chunks_below
+from dpvger.data.tables.header import Layout, Row, TableHeader, best_header
 from dpvger.errors import InputError
 from dpvger.studies.spelling import as_measure, as_text, name_key
 
@@ -48,19 +48,17 @@ def read_workbook(path: Path, request: Request) -> Iterator[Chunk]:
         sheet, header = max(found, key=lambda pair: pair[1].score(request))
         if schema.header and not whole:
             sheet, header = found[0][0], TableHeader(0, schema.header)
-        rows = _records(path, sheet, header, request)
-        for chunk in chunks_below(header, rows, str(path), request, ragged=True):
-            chunk.usual_decimal = ""
-            yield chunk
+        layout = Layout(header, str(path), request, "", "row")
+        yield from layout.chunks(_records(path, sheet, layout, request))
 
 
 def sheet_rows(path: Path, sheet: Sheet) -> Iterator[Row]:
     return ((number, [as_text(value) for value, _ in cells]) for number, cells in _numbered(path, sheet))
 
 
-def _records(path: Path, sheet: Sheet, header: TableHeader, request: Request) -> Iterator[Row]:
+def _records(path: Path, sheet: Sheet, layout: Layout, request: Request) -> Iterator[Row]:
     """A merged cell counts for each of its rows that has a wanted value of its own: one record stays one."""
-    positions, decimal = header.positions(str(path), request), request.schema.decimal
+    header, positions, decimal = layout.header, layout.positions, request.schema.decimal
     measures = {at for name, at in positions.items() if request.is_measure(name)}
     with limits.decoding(path, KIND):
         merged, unsaved = sheet.marks()

@@ -7,8 +7,9 @@ import yaml
 
 from dpvger import InputError
 from server.scenarios.scenario import load_scenario
+from sites.service import jobs
 from tests.support import toy
-from tests.support.clinic import CLEAN, KEYS
+from tests.support.clinic import CLEAN, KEYS, read, schema
 from tests.support.commands import run_here
 
 
@@ -17,7 +18,7 @@ def test_check_counts_per_column_and_writes_nothing(tmp_path, capsys):
     (tmp_path / "a.csv").write_text(CLEAN + "\n".join(rows), "utf-8")
     study = {"name": "s", "data": KEYS, "encoder": "table", "start": "2027-01-01"}
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
-    assert run_here("dpvger.data", "check", tmp_path / "study.yaml", tmp_path / "a.csv") == 0
+    assert run_here("dpvger.data", "check", tmp_path / "study.yaml", tmp_path / "a.csv") == 2
     shown = re.sub(" +", " ", capsys.readouterr().out)
     for expected in (
         "7 rows read, 1 dropped",
@@ -32,6 +33,30 @@ def test_check_counts_per_column_and_writes_nothing(tmp_path, capsys):
     assert 20 <= float(re.search(r"Rows clipped: ([\d.]+)%", shown)[1]) < 100
     assert "SECRET" not in shown
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("bad", "count", "keys", "cause"),
+    [
+        ("50,1,None,1,lost,x", 96, {}, "96 x dropped: a label that is not in data.labels"),
+        ("50,1,None,1,lost,x", 4, {}, None),
+        ("50,1,None,1,lost,x", 96, {"drop": {"outcome": ["lost"]}}, None),
+        ("500,1,None,1,home,x", 5, {}, "5 x column age: clamped"),
+        ('50,1,None,1,home,"x', 1, {}, "1 x a quote that does not close"),
+        ('50,1,None,1,home,"x', 1, {"multiline": False}, None),
+    ],
+)
+def test_check_fails_just_when_a_site_would_call_the_export_suspect(
+    tmp_path, capsys, bad, count, keys, cause
+):
+    rows = [f"{n},{bad if n < count else '50,1,None,1,home,x'}\n" for n in range(100)]
+    reading = read(tmp_path, CLEAN.splitlines(True)[0] + "".join(rows), **keys)
+    study = tmp_path / "s.yaml"
+    study.write_text(yaml.safe_dump({"data": KEYS | keys, "encoder": "table"}))
+    at_a_site = jobs.read_result(jobs.perform(jobs.read_request(tmp_path / "export.csv", schema(**keys))))
+    assert (len(at_a_site[0]), len(at_a_site[2])) == (len(reading.records), bool(cause))
+    assert run_here("dpvger.data", "check", study, tmp_path / "export.csv") == (2 if cause else 0)
+    assert not cause or cause in " ".join(capsys.readouterr().err.split())
 
 
 def test_check_takes_a_scenario_of_images_and_fails_if_nothing_is_usable(tmp_path, capsys):

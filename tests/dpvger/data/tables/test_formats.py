@@ -16,7 +16,6 @@ import pandas as pd
 import pyarrow
 import pytest
 import xlwt
-import yaml
 from pyarrow import ipc, parquet
 
 from dpvger import InputError
@@ -25,7 +24,7 @@ from dpvger.data import cells
 from dpvger.data.reading import DROPPED, SKIPPED, read_records
 from dpvger.data.tables import formats, header
 from dpvger.studies.numbers import AMBIGUOUS, PERCENT
-from tests.support.clinic import CLEAN, KEYS, VALUES, assert_clean, read, schema
+from tests.support.clinic import CLEAN, VALUES, assert_clean, read, schema
 from tests.support.commands import run_here
 
 FRAME = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False)
@@ -232,18 +231,6 @@ def test_row_names_from_r_never_shift_the_columns(tmp_path):
     assert read(tmp_path, text, **{**keys, "patient": "note"}).tally == {DROPPED + header.ROW_NAMES: 2}
     unquoted = "age,smoker,outcome,note\n1,64,1,0,\n2,71,0,1,x\n"
     assert read(tmp_path, unquoted, **keys).tally == {DROPPED + header.ROW_NAMES: 2}
-
-
-@pytest.mark.slow
-def test_a_check_fails_on_a_quote_that_takes_in_rows_until_a_key_settles_it(tmp_path, capsys):
-    text = CLEAN.replace(",a\n", ',"seen\n').replace(",d\n", ',cut of 2"\n')
-    assert_clean(read(tmp_path, text, multiline=False))
-    reading = read(tmp_path, text, multiline=True)
-    assert (len(reading.records), reading.tally) == (1, {})
-    (tmp_path / "s.yaml").write_text(yaml.safe_dump({"data": KEYS, "encoder": "table"}))
-    assert run_here("dpvger.data", "check", tmp_path / "s.yaml", tmp_path / "export.csv") == 2
-    assert "the quote that opens on line 2" in capsys.readouterr().err
-    assert "multiline" not in schema().model_dump()
 
 
 def test_reading_shows_its_progress_only_inside_a_command(tmp_path, capsys, monkeypatch):

@@ -14,7 +14,8 @@ from tests.support.clinic import schema
 NAMES = ["note", "patient", "age", "birth_weight", "town", "ward", "outcome"]
 NUMBERS = [64, 1.234, 2**60, None, "1,234", "2.450", "3080,5", "<0.1", "5 mg", "12%", "NA", "1e999", "=1+1"]
 NOTES = [
-    *["", '"', '5 ft 11"', "ü\xa0", "mustar " * 60, "a\nb", "x\n" + "a,9,50,1,None,1,home\n" * 3],
+    *["", '"', '5 ft 11"', "ü\xa0", "mustar " * 60, "a\nb", "x\n" + "a,9,50,1,None,1,ward 3\n" * 3],
+    "x\n" + ",".join(NAMES) + "\n",
     *[mark.join(["", *NAMES, ""]) for mark in (",", ";", "\t", "|", "\n")],
 ]
 CHOICES = {

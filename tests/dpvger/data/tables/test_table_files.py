@@ -1,4 +1,3 @@
-import csv
 import gzip
 import io
 import re
@@ -11,13 +10,11 @@ import openpyxl
 import pandas as pd
 import pyarrow
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from pyarrow import parquet
 
 from dpvger import InputError
 from dpvger.data import limits
-from dpvger.data.reading import SHARED_ID, SKIPPED, as_records, read_records, read_unlabelled
+from dpvger.data.reading import SHARED_ID, as_records, read_records, read_unlabelled
 from dpvger.data.tables import header
 from dpvger.studies.spelling import id_key
 from tests.support.clinic import CLEAN, VALUES, assert_clean, read, schema
@@ -50,7 +47,6 @@ SAVED = {
     "all quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "line breaks in a note": CLEAN.replace(",a\n", ',"a\n11,30,""x""\n"\n'),
-    "a stray quote in a note": CLEAN.replace(",a\n", ',"a\n').replace(",c\n", ',"c"\n'),
 }
 
 
@@ -157,28 +153,6 @@ def test_a_row_of_another_length_never_gives_a_wrong_id(tmp_path):
     assert (len(reading.records), reading.tally[header.EXTRA_CELL]) == (3, 1)
 
 
-def test_a_table_pasted_into_a_note_stays_part_of_one_record(tmp_path):
-    pasted = "".join(f"\n{patient},30,1,None,1,home,x" for patient in range(8, 108))
-    reading = read(tmp_path, CLEAN.replace(",a\n", f',"a{pasted}"\n'))
-    np.testing.assert_array_equal(reading.records.values, VALUES)
-    assert reading.tally == {SKIPPED + header.SWALLOWED: 100}
-
-
-def test_rows_between_two_stray_quotes_are_counted(tmp_path):
-    reading = read(tmp_path, CLEAN.replace(",a\n", ',"see Smith, John\n').replace(",c\n", ",5'11\"\n"))
-    assert reading.records.ids.tolist() == ["7", "10"]
-    places = [f"line {line}, in the quote that opens on line 2" for line in (3, 4)]
-    assert reading.places == {SKIPPED + header.SWALLOWED: places}
-
-
-def test_stray_quotes_never_put_one_patients_cells_under_anothers_id(tmp_path):
-    keys = {"columns": {"age": {"min": 0, "max": 100}}}
-    text = 'patient,note,age,outcome\n1,"fell,20,home\n2,5ft 10",90,readmitted\n3,"a\nb, c",30,home\n'
-    reading = read(tmp_path, text, **keys)
-    assert (reading.records.ids.tolist(), reading.dropped) == (["3"], 1)
-    assert reading.places[SKIPPED + header.SWALLOWED] == ["line 3, in the quote that opens on line 2"]
-
-
 def test_an_empty_file_does_not_spoil_its_folder(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN, "utf-8")
     (tmp_path / "b.csv").touch()
@@ -271,22 +245,6 @@ def test_ids_keep_the_spelling_that_ledgers_have_hashed():
     ]
     assert [id_key(text) for text in ("#####", "1.23457E+09", "1e+05")] == [None, None, "100000"]
     assert id_key("x" * 1000) == "44f8354494a5ba03ba1792a8d3e9c534"
-
-
-CELLS = st.text('0123456789.,;"e+- \n\t\0?üZ', max_size=8) | st.sampled_from(
-    ["home", "inf", "1e999", "1,234"]
-)
-
-
-@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(CELLS, max_size=9), st.booleans())
-def test_no_record_changes_how_the_others_read(tmp_path, cells, quoted):
-    line = io.StringIO()
-    csv.writer(line).writerow(cells)
-    added = line.getvalue() if quoted else ",".join(cells) + "\n"
-    records = read(tmp_path, f"{HEADER}\n{added}{SAVED['all quoted'].split(chr(10), 1)[1]}").records
-    np.testing.assert_array_equal(records.values[-4:], VALUES)
-    assert records.ids[-4:].tolist() == ["7", "8", "9", "10"]
 
 
 @pytest.mark.parametrize(
