@@ -19,8 +19,7 @@ def synthesize(
     force: Annotated[bool, typer.Option("--force", help="Replace a file that exists.")] = False,
 ) -> None:
     """Writes synthetic records, from the releases alone and at no further cost in privacy."""
-    from dpvger.learning.synthesis import synthetic_records
-    from dpvger.learning.synthetic_files import check_target, write_records
+    from dpvger.learning.synthesis import check_target, synthetic_records, write_records
     from server.core.stored import replay_of
 
     replay = replay_of(run)

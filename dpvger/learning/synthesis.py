@@ -1,26 +1,33 @@
-"""Synthetic records from the releases alone. That is post-processing, and costs no budget."""
+"""Synthetic records, from the releases alone and so at no cost in budget, as files that their study reads."""
 
+import io
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from dpvger.base.devices import CPU
+from dpvger.base.disk import write_atomically
 from dpvger.base.files import Array
 from dpvger.data import limits
+from dpvger.data.images import folders
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
+from dpvger.learning.predictions import inert
 from dpvger.learning.regression import regression_of
 from dpvger.learning.replay import Replay
 from dpvger.studies.records import Records
-from dpvger.studies.schema import Column
+from dpvger.studies.schema import Column, Schema
+from dpvger.studies.spelling import name_key
 from dpvger.studies.study import Study
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 CHUNK_ROWS = 4096
-DIGITS = 4  # Of a number, counted from the first digit of its column's range or, on a log scale, least value.
+DIGITS = 4  # Of a number, counted from the first digit of its column's spread or, on a log scale, its `min`.
 
 
 def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
@@ -88,8 +95,63 @@ def _cells(column: Column, values: Array) -> Any:
         return pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), pd.Index(names))
     assert column.min is not None
     assert column.max is not None
-    first = int(np.floor(np.log10(column.min if column.scale else column.max - column.min)))
+    # Bounds may be far wider than the values, as those of `vectors` are.
+    present = values[~np.isnan(values)].astype(float)
+    spread = (np.ptp(present) or abs(present[0])) if len(present) else 0
+    size = column.min if column.scale else min(spread or np.inf, column.max - column.min)
+    first = int(np.floor(np.log10(size)))
     numbers = (
         values.astype(float).round(0 if column.integer else DIGITS - 1 - first).clip(column.min, column.max)
     )
     return pd.array(numbers, "Int64") if column.integer else numbers + 0.0
+
+
+def check_target(study: Study, out: Path, force: bool) -> None:
+    """Synthetic records look like real ones, so no file is taken to be an earlier output."""
+    suffix, image = out.suffix.lower(), study.data.image
+    if suffix not in (("", ".npz") if image else (".csv", ".txt")):
+        wanted = "images. Name an .npz file or a new folder" if image else "a table. Name a .csv file"
+        raise InputError(f"{out}: cannot hold {wanted} with --out.")
+    if suffix and out.is_file():
+        if out.stat().st_size and not force:
+            raise InputError(f"{out}: exists. Choose another --out, or replace it with --force.")
+    elif out.exists() and (suffix or not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out}: is in the way. Choose another --out.")
+
+
+def write_records(study: Study, records: Records, out: Path) -> None:
+    """A folder gets PNG files, and a table of their labels."""
+    frame = as_frame(study, records)
+    try:
+        (out.parent if out.suffix else out).mkdir(parents=True, exist_ok=True)
+        if not study.data.image:
+            write_atomically(out.resolve(), _as_csv(_past_filters(frame, study.data), study.data))
+        elif out.suffix:
+            file, labels = io.BytesIO(), np.array(frame["label"], str)
+            np.savez_compressed(file, images=np.stack(list(frame["image"])), labels=labels)
+            write_atomically(out.resolve(), file.getvalue())
+        else:
+            frame.insert(0, folders.FILE, [f"{index:07d}.png" for index in range(len(frame))])
+            for name, image in zip(frame[folders.FILE], frame.pop("image"), strict=True):
+                Image.fromarray(image).save(out / name)
+            write_atomically(out / folders.LABELS, _as_csv(frame, study.data))
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from None
+
+
+def _past_filters(frame: "DataFrame", schema: Schema) -> "DataFrame":
+    """With a cell that passes, in each column that only `keep` or `drop` reads."""
+    passing: dict[str, Any] = dict.fromkeys(schema.drop, "synthetic")
+    for name, kept in schema.keep.items():
+        passing[name] = inert(kept.values[0]) if kept.values else kept.max if kept.min is None else kept.min
+    written = set(map(name_key, frame.columns))
+    return frame.assign(**{name: cell for name, cell in passing.items() if name_key(name) not in written})
+
+
+def _as_csv(frame: "DataFrame", schema: Schema) -> bytes:
+    """With the study's decimal mark. A byte-order mark overrules any `encoding` that it names."""
+    for name in frame.select_dtypes("category"):
+        frame[name] = frame[name].map(inert, na_action="ignore")
+    mark, header = schema.decimal or ".", list(map(inert, frame.columns))
+    text = frame.to_csv(index=False, header=header, sep=";" if mark == "," else ",", decimal=mark)
+    return text.encode("utf-8-sig" if schema.encoding else "utf-8", "replace")

@@ -4,6 +4,7 @@ import pytest
 
 import dpvger
 from dpvger.data.reading import read_records
+from dpvger.studies.records import Records
 from server.core.withdrawn import Withdrawn
 from tests.support import toy
 from tests.support.commands import run_here
@@ -61,6 +62,47 @@ def test_a_frame_is_spelt_as_the_study_reads_it(generator):
     assert frame.label.dropna().between(0.12345678, 0.12345999).all()
     assert frame.equals(dpvger.synthesize(made, 500))
     assert not frame.equals(dpvger.synthesize(made, 500, seed=1))
+
+
+@pytest.mark.parametrize("size", [1, 1e-2])
+def test_numbers_keep_their_digits_within_far_wider_bounds(tmp_path, size):
+    random, encoder = np.random.default_rng(0), {"kind": "vectors", "length": 4, "bound": 5 * size}
+    own = dpvger.Study(name="x", encoder=encoder, data={"labels": ["a", "b"], "label": "y"})
+    real = Records(random.normal(0, size, (4000, 4)).astype(np.float32), random.integers(2, size=4000))
+    assert synthesize(folder_of(tmp_path, releases(own, real, epsilon=20)), tmp_path / "rows.csv") == 0
+    made = pd.read_csv(tmp_path / "rows.csv").drop(columns="y")
+    assert made.std().to_numpy() == pytest.approx(size, rel=0.25)
+    assert made.nunique().min() > 800
+
+
+def written_and_read(tmp_path, labels=("a", "b"), values=("u", "v"), name="x", **keys):
+    columns = {name: {"values": list(values)}, "dose": {"min": -9, "max": 9}}
+    own = dpvger.Study(
+        name="x", encoder="curves", data={"labels": labels, "label": "y", "columns": columns, **keys}
+    )
+    random, out = np.random.default_rng(0), tmp_path / "rows.csv"
+    rows = np.c_[random.integers(len(values), size=4000), random.normal(size=4000)].astype(np.float32)
+    made = releases(own, Records(rows, random.integers(2, size=4000)), epsilon=20)
+    dpvger.train(made).save(folder_of(tmp_path, made) / "model.safetensors")
+    assert synthesize(tmp_path, out) == 0
+    back = read_records(out, own.data).records
+    assert np.bincount(back.labels) == pytest.approx([500, 500], abs=60)
+    assert np.isnan(back.values).mean() < 0.02
+    assert np.nanstd(back.values, 0) == pytest.approx(rows.std(0), rel=0.3)
+    return out
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"decimal": "comma"},
+        {"encoding": "cp1250", "values": ["Łódź", "Plzeň"]},
+        {"header": ["dose", "y", "x"], "delimiter": "tab"},
+        {"keep": {"land": "UK", "age": {"min": 18}}, "drop": {"consent": ["no", ""], "stays": {"max": 0}}},
+    ],
+)
+def test_the_study_reads_its_own_file_however_it_spells_exports(tmp_path, keys):
+    written_and_read(tmp_path, **keys)
 
 
 @pytest.mark.parametrize("name", ["images.npz", "images"])
