@@ -15,7 +15,8 @@ class File:
     `aliases` are other names of such copies. A `url` that ends in .zip holds the file under its `name`.
     `md5` is the publisher's checksum, where that is of other bytes than `sha256`. Either will do.
     `page` is the publisher's lasting address, for a person to start from if `url` has moved.
-    With `prepare`, the file's lines are made from the publisher's `parts`, which lie under `url`.
+    With `prepare`, the file's lines are made from the publisher's `parts`, which lie under `url`. A part
+    that ends in a slash is a folder of .psv files.
     """
 
     name: str
@@ -88,10 +89,10 @@ _DIABETES = File(
 )
 _SEPSIS = File(
     "sepsis.csv",
-    "https://archive.physionet.org/users/shared/challenge-2019/",
+    "https://physionet.org/files/challenge-2019/1.0.0/training/",
     "f7b9c7cdeb5cd4193345dd5e31855878c19dd4850aaf41a4204e6275d7783bf1",
     page="https://physionet.org/content/challenge-2019/1.0.0/",
-    parts=("training_setA.zip", "training_setB.zip"),
+    parts=("training_setA/", "training_setB/"),
     prepare=preparing.sepsis,
 )
 _ADULT = {

@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from dpvger.base.console import say
+from dpvger.base.console import progress, say
 from dpvger.base.data_folder import VARIABLE, own_folder
 from dpvger.data import limits
 from dpvger.data.catalogue import DataSet, File
@@ -18,6 +21,8 @@ from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
 
 TIMEOUT_SECONDS = 20
+CONNECTIONS = 8
+RETRIES = 2
 
 
 def _cache() -> Path:
@@ -100,11 +105,10 @@ def _download(file: File, target: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as scratch:
             fresh = Path(scratch) / "download"
             if file.prepare:
-                kept = (target.parent / part for part in file.parts)
-                parts = [
-                    it if it.is_file() else _get(file.url + it.name, Path(scratch, it.name)) for it in kept
-                ]
+                parts = [_part(file.url, name, target.parent, Path(scratch)) for name in file.parts]
                 fresh.write_bytes("".join(f"{line}\n" for line in file.prepare(parts)).encode())
+                for part in (it for it in parts if it.suffix == ".part"):
+                    shutil.rmtree(part)
             else:
                 _get(file.url, fresh)
             fresh = _unzipped(fresh, target.name) if zipped else fresh
@@ -117,6 +121,28 @@ def _download(file: File, target: Path) -> Path:
         raise InputError(
             f"{target.name}: is not here and could not be downloaded ({cause}). {by_hand}"
         ) from None
+
+
+def _part(url: str, name: str, folder: Path, scratch: Path) -> Path:
+    """The copy that was put into `folder` by hand, or else a download in `scratch`."""
+    import pooch
+
+    if (folder / name).exists():
+        return folder / name
+    if not name.endswith("/"):
+        return _get(url + name, scratch / name)
+    listing = _get(url + name, scratch / "listing").read_text("ascii", "replace")
+    files = dict.fromkeys(re.findall(r'href="(\w+\.psv)"', listing))
+    # Thousands of small files: those that have come are kept until all have, so that a second try resumes.
+    kept = folder / f"{name.rstrip('/')}.part"
+    kept.mkdir(exist_ok=True)
+    store = pooch.create(kept, url + name, registry=files, retry_if_failed=RETRIES)
+    pooch.get_logger().setLevel("WARNING")
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        fetching = partial(store.fetch, downloader=pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS))
+        for done, _ in enumerate(pool.map(fetching, files), start=1):
+            progress(f"{done:,} of {len(files):,} files")
+    return kept
 
 
 def _get(url: str, path: Path) -> Path:

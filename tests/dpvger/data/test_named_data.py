@@ -4,7 +4,8 @@ import io
 import threading
 import zipfile
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
@@ -12,6 +13,8 @@ from dpvger import InputError
 from dpvger.data import named
 from dpvger.data.catalogue import DATA_SETS, DataSet, File
 from dpvger.data.preparing import ADULT_HEADER
+from dpvger.data.reading import read_records
+from dpvger.studies.schema import Schema
 
 CONTENT = b"a,b\n1,2\n"
 
@@ -105,18 +108,44 @@ def test_the_census_file_is_downloaded_and_tidied(folder, server):
     assert list(folder.iterdir()) == [folder / "adult_test.csv"]
 
 
-def test_sepsis_is_made_from_archives_that_were_got_by_hand(folder, server):
-    content = b"patient,hospital,HR,Temp,sepsis\np1,A,5,,1\np3,B,80,36.5,0\n"
-    wanted = prepared("sepsis", server[0] + "/", content)
-    with pytest.raises(InputError, match=rf"training_setA.zip and training_setB.zip from .* into {folder}"):
-        named.fetch(wanted)
+SEPSIS = b"patient,hospital,HR,Temp,sepsis\np1,A,5,,1\np3,B,80,36.5,0\n"
+
+
+def write_stays(root):
     later = [f"{hour}|{'NaN' if hour < 6 else 39}|{hour}|{int(hour > 6)}" for hour in range(8)]
-    stays = {"A": {"p2": ["70|37|1|1"], "p1": later}, "B": {"p3": ["80|37|1|0", "NaN|36.50|2|0"]}}
-    for hospital, patients in stays.items():
-        with zipfile.ZipFile(folder / f"training_set{hospital}.zip", "w") as archive:
-            for name, hours in patients.items():
-                archive.writestr(f"set/{name}.psv", "\n".join(["HR|Temp|ICULOS|SepsisLabel", *hours, ""]))
-    assert named.fetch(wanted).read_bytes() == content
+    stays = {"A/p2": ["70|37|1|1"], "A/p1": later, "B/p3": ["80|37|1|0", "NaN|36.50|2|0"]}
+    for name, hours in stays.items():
+        (file := root / f"training_set{name}.psv").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("\n".join(["HR|Temp|ICULOS|SepsisLabel", *hours, ""]))
+
+
+def test_sepsis_is_downloaded_from_folders_and_a_second_try_resumes(folder, tmp_path, monkeypatch):
+    write_stays(tmp_path / "served")
+    monkeypatch.setattr(named, "RETRIES", 0)
+    requests, failing = [], ["/training_setB/p3.psv"]
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(503) if self.path in failing else super().do_GET()
+
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "served")) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        wanted = prepared("sepsis", f"http://127.0.0.1:{http.server_port}/", SEPSIS)
+        with pytest.raises(InputError, match=rf"training_setA/ and training_setB/ from .* into {folder}"):
+            named.fetch(wanted)
+        failing.clear()
+        assert named.fetch(wanted).read_bytes() == SEPSIS
+        http.shutdown()
+    assert (requests.count("/training_setA/p1.psv"), list(folder.iterdir())) == (1, [folder / "sepsis.csv"])
+
+
+def test_folders_that_were_got_by_hand_are_used_and_kept_and_read_as_tables_too(folder):
+    write_stays(folder)
+    assert named.fetch(prepared("sepsis", "", SEPSIS)).read_bytes() == SEPSIS
+    keys = {"label": "SepsisLabel", "labels": [0, 1], "columns": {"HR": {"min": 0, "max": 300}}}
+    records = read_records(folder / "training_setA", Schema(**keys)).records
+    assert records.values[:, 0].tolist() == [*range(8), 70]
 
 
 def test_the_publishers_md5_will_do_too(folder):
