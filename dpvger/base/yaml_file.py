@@ -4,7 +4,7 @@ Every scalar stays text until its setting gives it a type. So `1e-6` is a number
 and `no` or `007` is a name where a name belongs.
 """
 
-import codecs
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from dpvger.base.disk import read_limited
+from dpvger.base.text import decoded
 from dpvger.errors import InputError, suggest
 
 MAX_BYTES = 1 << 20
@@ -28,7 +29,8 @@ T = TypeVar("T", bound=BaseModel)
 def load_settings(path: Path, kind: type[T], overrides: Sequence[str] = ()) -> T:
     """Reads `path` as `kind`, after applying each `KEY=VALUE` of `overrides`."""
     reader = _Reader(str(path))
-    tree = reader.read(_decode(read_limited(path, MAX_BYTES)))
+    data = read_limited(path, MAX_BYTES)
+    tree = reader.read(decoded(io.BytesIO(data), data).read())
     if not isinstance(tree, dict):
         raise InputError(f"{path}: holds no settings. Write one `key: value` on each line.")
     origins = {place: f"{path}, line {line}" for place, line in reader.lines.items()}
@@ -51,15 +53,6 @@ def validated(kind: type[T], tree: Any, source: str, origins: dict[Place, str] |
         enclosing = (place[:size] for size in range(len(place), 0, -1))
         where = next((origins[key] for key in enclosing if origins and key in origins), source)
         raise InputError(f"{where}: {'.'.join(place)}{': ' if place else ''}{_explain(first)}") from None
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _spaced(text: str) -> str:

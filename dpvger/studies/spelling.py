@@ -1,6 +1,5 @@
 """The many ways in which people and programs write one value. Each function sees a single cell."""
 
-import codecs
 import hashlib
 import math
 import re
@@ -11,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-OR_WINDOWS = "dpvger-or-cp1252"
-"""An error handler: bytes that are not UTF-8 read as Windows-1252, so no row sets the encoding of another."""
+from dpvger.base.text import OR_WINDOWS
 
 MAX_ID_LENGTH = 64
 SIGNS = str.maketrans(
@@ -31,14 +29,6 @@ _NO_ID = re.compile(
     r"|\\n|\.[a-z]|na_(character|integer|real)_|#(ref!|value!|div/0!|name\?|num!|spill!|calc!|nv)"
 )
 _TRUTH = {"true": "1", "false": "0"}
-
-
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(OR_WINDOWS, _as_windows)
 
 
 def as_text(value: Any, decimal: str | None = None) -> str:

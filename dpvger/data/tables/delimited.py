@@ -5,7 +5,6 @@ The header alone settles the delimiter, and each byte its own encoding, so no ro
 
 import codecs
 import csv
-import io
 import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -16,21 +15,14 @@ from pathlib import Path
 import numpy as np
 
 from dpvger.base import stopping
+from dpvger.base.text import decoded
 from dpvger.data import limits
 from dpvger.data.chunks import Chunk, Request
 from dpvger.data.tables.header import HEAD_ROWS, Layout, Row, RowNamed, TableHeader, Unclosed, best_header
 from dpvger.errors import InputError
-from dpvger.studies.spelling import OR_WINDOWS
 
 DELIMITERS = (",", ";", "\t", "|")
 MAX_LINES_IN_A_CELL = 1000
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 Line = tuple[int, str | None]
 
@@ -78,10 +70,7 @@ def _layout(head: list[Line], source: str, request: Request) -> tuple[str, Layou
 def lines_of(path: Path, encoding: str | None) -> Generator[Line, None, None]:
     """Each line with its number; None in place of one that is too long."""
     start = _measured(path)
-    with (
-        limits.open_unpacked(path) as raw,
-        io.TextIOWrapper(raw, _encoding(start, encoding), OR_WINDOWS) as file,
-    ):
+    with limits.open_unpacked(path) as raw, decoded(raw, start, encoding) as file:
         for number in count(1):
             line = file.readline(limits.MAX_LINE)
             if not line:
@@ -111,14 +100,6 @@ def _measured(path: Path) -> bytes:
     if not start.strip(b" \t\r\n" + codecs.BOM_UTF8):
         raise InputError(f"{path}: is empty. Export it again.")
     return bytes(start[:4])
-
-
-def _encoding(start: bytes, pinned: str | None) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    if pinned and codecs.lookup(pinned).name not in ("utf-16", "utf-32"):
-        return pinned
-    return "utf-16-le" if start[1::2] == b"\0\0" else "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
 
 
 def split_rows(
