@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import closing
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from dpvger.base.console import say, show
@@ -16,6 +16,7 @@ from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
 from dpvger.errors import InputError, suggest
 from dpvger.studies.spelling import name_key, number_readings, tidy
 
+_NO_HEADER = "no line looks like a header. Name one of its columns with --label"
 _TEMPLATE = """\
 # Fill in the blanks from public knowledge: a data dictionary, a protocol, what is physically possible.
 # Never take a bound or a category from the records: this file is shared, and that would leak them.
@@ -86,9 +87,10 @@ def _header(file: Path, label: str | None) -> list[str]:
         found = [_candidate(delimited.split_rows(head, mark), label) for mark in delimited.DELIMITERS]
     *_, line, cells = max(found)
     if len(cells) < 2:
+        problem = f"no header line names {label!r}. Correct --label" if label else _NO_HEADER
         raise InputError(
-            f"{file}: no line looks like a header. Name one of its columns with --label; or, if it has no "
-            "header, write the scenario by hand and list the columns under `data.header`."
+            f"{file}: {problem}; or, if it has no header, write the scenario by hand and list the columns "
+            "under `data.header`."
         )
     say(f"Took line {line} as the header. Make sure that it is no record.")
     return cells
@@ -97,21 +99,36 @@ def _header(file: Path, label: str | None) -> list[str]:
 def _candidate(rows: Iterable[Row], label: str | None) -> tuple[bool, int, int, list[str]]:
     """Whether the label settled it, how wide it is, its line and its cells; no cells if it may be a record.
 
-    Of the rows that are nearly as wide as the widest, it is the first that names the label, or else the
-    first. A record names the label too where a value is spelt like its column.
+    It names the label and is no record, as a value may be spelt like its column; of several, the last before
+    the records start, as a title may mention it. If no row names the label, it is the first wide row.
     """
     head = [(line, [tidy(cell) for cell in cells or ()]) for line, cells in islice(rows, HEAD_ROWS)]
-    widths = [sum(map(bool, cells)) for _, cells in head]
-    widest = max(widths, default=0)
+    widths = [_width(cells) for _, cells in head]
+    widest, key = max(widths, default=0), name_key(label or "")
     wide = [at for at, width in enumerate(widths) if width > 0.6 * widest]
-    named = [at for at in wide if label and name_key(label) in map(name_key, head[at][1])]
-    if not wide:
+    named = [
+        at for at, (_, cells) in enumerate(head) if key and widths[at] > 1 and key in map(name_key, cells)
+    ]
+
+    def may_be_a_record(at: int) -> bool:
+        cells = head[at][1]
+        place = [name_key(cell) == key for cell in cells]
+        under_label = any([name_key(it) == key for it in head[up][1]] == place for up in named if up < at)
+        others = [cell if name_key(cell) != key else "" for cell in cells]
+        return under_label or _may_be_a_record(others, [below for _, below in head[at + 1 :]])
+
+    headers = [at for at in named or wide[:1] if not may_be_a_record(at)]
+    if named and named[0] <= wide[0] and (named[0] in wide or not headers):
+        headers = named[:1]  # Columns may be named by numbers or dates.
+    if not headers:
         return False, widest, 0, []
-    at = (named or wide)[0]
-    others = [cell if name_key(cell) != name_key(label or "") else "" for cell in head[at][1]]
-    if not (named and at == wide[0]) and _may_be_a_record(others, [cells for _, cells in head[at + 1 :]]):
-        return False, widest, 0, []
-    return bool(named), widest, *head[at]
+    return bool(named), widest, *head[max((at for at in headers if at <= wide[0]), default=headers[0])]
+
+
+def _width(cells: list[str]) -> int:
+    """Filled cells. A row that lacks only its first ones is full, as a data frame's index has no names."""
+    names = list(dropwhile(lambda cell: not cell, cells))
+    return len(cells) if len(names) > 1 and all(names) else sum(map(bool, cells))
 
 
 def _may_be_a_record(cells: list[str], below: list[list[str]]) -> bool:

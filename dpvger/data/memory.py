@@ -1,7 +1,8 @@
 """Records that a program hands over: arrays, tensors, data frames and lists."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from dpvger.data.tables.header import TableHeader
 from dpvger.data.tables.typed import typed_cells
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
+from dpvger.studies.spelling import name_key
 
 SOURCE = "records"
 
@@ -110,7 +112,7 @@ def _named_columns(values: Any, request: Request) -> tuple[list[str], list[Any]]
     if not len(values):
         return list(request.columns), [[] for _ in request.columns]
     if isinstance(values, list | tuple) and all(isinstance(row, Mapping) for row in values):
-        keys = list(dict.fromkeys(key for row in values for key in row))
+        keys = _keys_of(values, request)
         return [str(key) for key in keys], [[row.get(key) for row in values] for key in keys]
     rows, names = _column(values), list(request.schema.columns)
     if rows.ndim != 2 or rows.shape[1] != len(names):
@@ -119,3 +121,22 @@ def _named_columns(values: Any, request: Request) -> tuple[list[str], list[Any]]
             "Or give a DataFrame or a list of dicts, whose columns are found by name."
         )
     return names, list(rows.T)
+
+
+def _keys_of(rows: Sequence[Mapping[Any, Any]], request: Request) -> list[Any]:
+    """A row may leave a key out, but not spell it otherwise than the rest do."""
+    first_with = {tuple(row): number for number, row in reversed(list(enumerate(rows, start=1)))}
+    kinds = sorted(first_with, key=first_with.__getitem__)
+    keys = list(dict.fromkeys(key for kind in kinds for key in kind))
+    found = TableHeader(0, [str(key) for key in keys]).positions(SOURCE, request)
+    wanted = [keys[at] for at in found.values()]
+    for key in wanted:
+        beside = {other for kind in kinds if key in kind for other in kind}.union(wanted)
+        strangers = {name_key(str(other)): other for other in keys if other not in beside}
+        for close in get_close_matches(name_key(str(key)), strangers, n=1):
+            number = next(first_with[kind] for kind in kinds if strangers[close] in kind)
+            raise InputError(
+                f"{SOURCE}, row {number}: has the key {strangers[close]!r}. Did you mean {key!r}? "
+                f"Correct it; or, if that value is missing, add {key!r}: None."
+            )
+    return keys

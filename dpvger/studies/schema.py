@@ -9,6 +9,13 @@ from dpvger.base.settings import Settings, problem_at
 from dpvger.studies.spelling import name_key
 
 
+def _is_bounds(given: Any) -> bool:
+    """Classes that are named min and max are written as a list, or with their values in lists."""
+    if not isinstance(given, dict) or not given.keys() <= Column.model_fields.keys():
+        return False
+    return any(isinstance(given.get(key), str | int | float) for key in ("min", "max"))
+
+
 def _as_groups(given: Any) -> Any:
     if isinstance(given, list | tuple | range):
         names = [str(name) for name in given]
@@ -16,6 +23,11 @@ def _as_groups(given: Any) -> Any:
             raise ValueError("lists a value twice. Keep one of the two.")
         return {name: [name] for name in names}
     if isinstance(given, dict):
+        if any(map(_is_bounds, (given, *given.values()))):
+            raise ValueError(
+                "holds bounds, but takes classes: a number cannot be predicted or cut into ranges here. "
+                "Add a column of classes to the export and list them, as in [short, long]."
+            )
         return {name: raw if isinstance(raw, list | tuple) else [raw] for name, raw in given.items()}
     raise ValueError("should be a list such as [a, b], or groups such as {dead: [1], alive: [2, 3]}.")
 

@@ -96,6 +96,23 @@ def test_a_record_that_spells_the_label_like_its_column_is_not_taken_for_the_hea
     assert "SECRET" not in screen
 
 
+@pytest.mark.parametrize(
+    ("text", "label"),
+    [
+        (",,age,sex,ill\nSECRET,0,71,F,no\nSECRET,1,58,M,yes", "ill"),
+        (",,,,age,sex,ill\nSECRET,a,b,0,71,F,no", None),
+        ("age,,,sex,,ill,,\n71,SECRET,a,F,b,ill,c,d\n58,e,f,M,g,no,h,i", "ill"),
+        ("age,,,sex,ill\nold,SECRET,a,F,ill", "ill"),
+        ("ill,all wards\n\nage,sex,,,,ill\n71,F,SECRET,a,b,no", "ill"),
+        ("ill,all wards\n,age,sex,ill\n0,71,SECRET,no", "ill"),
+    ],
+)
+def test_columns_without_names_do_not_hide_the_header(tmp_path, capsys, text, label):
+    (tmp_path / "a.csv").write_text(text)
+    assert run_here("dpvger.data", "draft", tmp_path / "a.csv", *["--label", label] * bool(label)) == 0
+    assert list(yaml.safe_load(capsys.readouterr().out)["data"]["columns"])[:2] == ["age", "sex"]
+
+
 def test_a_simulation_can_stop_after_its_check(tmp_path, capsys):
     path = toy.scenario(tmp_path)
     assert (

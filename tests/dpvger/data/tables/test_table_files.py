@@ -294,6 +294,22 @@ def test_tables_in_memory(form):
     assert_clean(as_records(schema(), form(frame()), frame().outcome, [7.0, "8", 9, " 10"]))
 
 
+@pytest.mark.parametrize("key", ["aeg", "Age"])
+def test_a_misspelt_key_in_one_dict_is_named(key):
+    rows = frame().assign(age_group="old").to_dict("records")
+    del rows[0]["age"]
+    assert np.isnan(as_records(schema(), rows).records.values[:, 0]).tolist() == [True, False, False, False]
+    rows[2][key] = rows[2].pop("age")
+    with pytest.raises(InputError, match=f"row 3: has the key '{key}'. Did you mean 'age'"):
+        as_records(schema(), rows)
+
+
+def test_classes_may_be_named_min_and_max():
+    for labels in (["min", "max"], {"min": 1, "moderate": 2, "max": 3}):
+        stored = schema(labels=labels).model_dump(mode="json")
+        assert list(schema(**stored).labels) == list(labels)
+
+
 def test_rows_in_memory_keep_their_places():
     rows = [{"age": None, "birth_weight": 1, "town": pd.NA, "ward": 2.0}] * 3
     records = as_records(schema(), rows, ["home", "lost", "home"], [1, 2, None]).records
@@ -321,6 +337,9 @@ def test_bad_values_in_memory(values, labels, message):
     ("changes", "message"),
     [
         ({"drop": {"Patient": [7]}}, "would publish ids"),
+        ({"labels": {"min": 3, "max": 365}}, "holds bounds, but takes classes"),
+        ({"labels": {"short": {"max": "3"}, "long": {"min": "4"}}}, "holds bounds"),
+        ({"columns": {"grade": {"values": {"min": 1, "max": 5}}}}, "holds bounds"),
         ({"label": "Ward"}, "is the label or an id"),
         ({"encoding": "klingon"}, "not an encoding"),
         ({"id_pattern": "("}, "not a regular expression"),
