@@ -15,6 +15,7 @@ import typer
 import typer.core
 from rich import box
 from rich.console import Console
+from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
@@ -141,11 +142,9 @@ def progress(detail: str) -> None:
 
 
 def progress_bar(what: str, total: int, step: int) -> Iterator[slice]:
-    """Slices of `total` things, with a bar as the `progress`. A terminal shows it outside `working` too."""
-    with working("Working") if err.is_terminal and not _on_progress.get() else nullcontext():
-        for start in range(0, total, step):
-            progress(f"[{'#' * (20 * start // total):.<20}] {start:,} of {total:,} {what}")
-            yield slice(start, start + step)
+    """Slices of `total` things, with a bar on a terminal."""
+    for start in track(range(0, total, step), what, console=err, transient=True, disable=not err.is_terminal):
+        yield slice(start, start + step)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -23,6 +23,7 @@ from dpvger.errors import Failure, InputError
 from sites.service import jobs
 
 _DONE, _REFUSED, _FAILED = b"d", b"r", b"f"
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 
 
 class Crashed(Failure):
@@ -63,20 +64,22 @@ class Job:
 
 
 class Worker:
-    """`kind` is the generator whose code is worth loading beforehand."""
+    """`kind` is the generator whose code is worth loading beforehand. Weights download through `proxy`."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, proxy: str | None = None) -> None:
         self._kind = kind
+        self._variables = dict.fromkeys(_PROXY_VARIABLES, proxy) if proxy else {}
         self._process, self._control = self._spawn()
 
     def _spawn(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair()
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "sites.service.worker", self._kind, *allowed_plugins()],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={**os.environ, **self._variables, "PYTHONPATH": paths},
                 start_new_session=True,
             )
         ours.setblocking(False)
