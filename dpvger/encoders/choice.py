@@ -3,6 +3,7 @@
 from pkgutil import resolve_name
 
 from dpvger.encoders.base import Encoder
+from dpvger.encoders.curves import Block, ColumnEncoder
 from dpvger.studies.study import Study
 
 BY_COLUMN = ("curves", "table")
@@ -13,6 +14,12 @@ def encoder_of(study: Study) -> Encoder:
     """The study's encoder. Cheap to call: an encoder loads anything heavy on its first use."""
     encoder: Encoder = resolve_name(study.encoder.code)(study)
     return encoder
+
+
+def blocks_of(study: Study) -> dict[str, Block]:
+    """Each column's part of a vector, by name. Empty unless the encoder takes each column by itself."""
+    encoder = encoder_of(study)
+    return encoder.blocks if isinstance(encoder, ColumnEncoder) else {}
 
 
 def column_encoder(study: Study, name: str) -> Encoder:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpvger.encoders.base import Encoder, image_of
-from dpvger.encoders.images import cosines
-from dpvger.encoders.posture import in_grey, resized, upright
+from dpvger.encoders.images import cosines, in_grey, resized, upright
+from dpvger.encoders.synthetic import whitening_of
 from dpvger.studies.study import Study
 
 SIDE = 28
@@ -22,7 +22,7 @@ GAMMA = 0.6
 TEXTURE = 0.2
 BRIGHTNESS = 0.2
 SHAPES, SCENES = 1024, 2048
-WHITENING = 0.35
+WHITENING, FLOOR = 0.35, 0.1
 
 
 class Gradients(Encoder):
@@ -104,14 +104,7 @@ def _windows(cells: int) -> Tensor:
 
 @cache
 def _constants() -> tuple[Tensor, Tensor]:
-    """The mean of the features of synthetic images, and a negative power of their covariance.
-
-    Unlike eigenvectors, a power of a matrix is unique, so all machines agree on it up to rounding.
-    """
-    features = torch.cat([_features(part) for part in _synthetic_images().split(256)]).double()
-    values, axes = torch.linalg.eigh(features.T.cov())
-    whitening = (axes * (values / values.mean() + 0.1) ** -WHITENING) @ axes.T
-    return features.mean(0).float(), whitening.float()
+    return whitening_of(torch.cat([_features(it) for it in _synthetic_images().split(256)]), WHITENING, FLOOR)
 
 
 def _synthetic_images() -> Tensor:

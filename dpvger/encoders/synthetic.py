@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpvger.encoders.images import cosines
-from dpvger.encoders.posture import in_grey
+from dpvger.encoders.images import cosines, in_grey
 
 LAYERS = 4
 

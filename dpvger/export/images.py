@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from dpvger.encoders import gradients, images, posture
+from dpvger.encoders import gradients, images
 from dpvger.encoders.base import image_of
 from dpvger.export.graph import Graph, Value, side_by_side
 from dpvger.studies.schema import ImageShape
@@ -31,7 +31,7 @@ def _resized(pictures: Value, shape: ImageShape, height: int, width: int) -> Val
     if (shape.height, shape.width) == (height, width):
         return pictures
     down, across = (
-        posture.resized(torch.eye(old)[None, None], new, old)[0, 0]
+        images.resized(torch.eye(old)[None, None], new, old)[0, 0]
         for old, new in ((shape.height, height), (shape.width, width))
     )
     return pictures.constant(down) @ pictures @ across.T
@@ -42,15 +42,15 @@ def _grey(pictures: Value) -> Value:
 
 
 def _upright(pictures: Value, height: int, width: int) -> Value:
-    powers, places = posture._frame(height, width)
+    powers, places = images._frame(height, width)
     total, *sums = (_grey(pictures).op("Flatten").cast(np.float64) @ powers.T + 1e-6 * powers.sum(1)).split(6)
     x, y, xx, yy, xy = (each / total for each in sums)
     xx, yy, xy = xx - x * x, yy - y * y + 1e-3, xy - x * y
     slant = (xy / (yy + (xx - yy).op("Max", 0) * 2)).op("Clip", -1, 1)
     xx = (xx - slant * xy * 2 + slant * slant * yy).op("Max", 1e-3)
     wide, tall = (
-        (variance.op("Sqrt") / usual).op("Clip", 0.3, 1) ** posture.ENLARGEMENT
-        for variance, usual in ((xx, posture.WIDTH), (yy, posture.HEIGHT))
+        (variance.op("Sqrt") / usual).op("Clip", 0.3, 1) ** images.ENLARGEMENT
+        for variance, usual in ((xx, images.WIDTH), (yy, images.HEIGHT))
     )
     grid = side_by_side(wide, slant * tall, x, tall, y).cast(np.float32) @ places
     return pictures.op("GridSample", grid.op("Reshape", [0, height, width, 2]), padding_mode="border")

@@ -1,9 +1,10 @@
 """From a table's raw columns to vectors."""
 
 import numpy as np
+import torch
 
-from dpvger.base.devices import CPU
-from dpvger.encoders.choice import column_encoder, encoder_of
+from dpvger.encoders.choice import encoder_of
+from dpvger.encoders.curves import Block, ColumnEncoder
 from dpvger.export.categories import category
 from dpvger.export.graph import Graph, Value, side_by_side
 from dpvger.studies.numbers import NumberReader
@@ -31,15 +32,16 @@ def _number(given: Value, column: Column, schema: Schema) -> Value:
 
 
 def table_vectors(columns: list[Value], study: Study) -> Value:
-    if study.encoder.kind == "vectors":
-        rows, bound = side_by_side(*columns), encoder_of(study).bound
-        return rows.op("IsNaN").op("Where", 0, rows).unit(bound) * bound
-    return side_by_side(*(_terms(study, *pair) for pair in zip(study.data.columns, columns, strict=True)))
+    encoder = encoder_of(study)
+    if isinstance(encoder, ColumnEncoder):
+        return side_by_side(*(_terms(*pair) for pair in zip(encoder.blocks.values(), columns, strict=True)))
+    rows = side_by_side(*columns)
+    return rows.op("IsNaN").op("Where", 0, rows).unit(encoder.bound) * encoder.bound
 
 
-def _terms(study: Study, name: str, cells: Value) -> Value:
-    """Looked up in a table of the encoder's own outputs, whose last rows are those of a missing value."""
-    column, missing = study.data.columns[name], cells.op("IsNaN")
+def _terms(block: Block, cells: Value) -> Value:
+    """Looked up in a table of the block's own entries, whose last rows are those of a missing value."""
+    column, missing = block.column, cells.op("IsNaN")
     if column.categories:
         knots, place = np.arange(len(column.categories), dtype=float), cells
     else:
@@ -50,7 +52,7 @@ def _terms(study: Study, name: str, cells: Value) -> Value:
         low, high = np.log(knots[[0, -1]]) if column.scale else knots[[0, -1]]
         place = ((place.op("Log") if column.scale else place) - low) * (steps / (high - low))
         place = place.op("Clip", 0, steps).cast(np.float32)
-    table = cells.constant(column_encoder(study, name).encode(np.r_[knots, np.nan, np.nan][:, None], CPU))
+    table = cells.constant(block.encode(torch.from_numpy(np.r_[knots, np.nan, np.nan]).float()))
     place = missing.op("Where", len(knots), place)
     whole = place.op("Floor")
     row = whole.op("Squeeze", [1]).cast(np.int64)

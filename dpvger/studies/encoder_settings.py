@@ -68,7 +68,7 @@ class PixelsSettings(EncoderKind):
 
 
 class TableSettings(EncoderKind):
-    code = "dpvger.encoders.table:Table"
+    code = "dpvger.encoders.curves:Table"
     reads = "table"
 
     kind: Literal["table"] = "table"
@@ -103,30 +103,39 @@ class CurvesSettings(EncoderKind):
         return schema
 
 
-class PretrainedSettings(EncoderKind):
+class BackboneSettings(EncoderKind):
     """`model` is a hub name or a folder. It sees images at `side` pixels; `dimension` values are kept."""
 
-    code = "dpvger.encoders.pretrained:Pretrained"
-
-    kind: Literal["pretrained"] = "pretrained"
     model: str = Field(default="facebook/dinov2-small", min_length=1, max_length=500)
     revision: str | None = None
     side: int = Field(default=224, ge=14, le=1024)
     dimension: int = Field(default=256, ge=2, le=1024)
+    sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$", exclude_if=lambda given: given is None)
+
+    def copy_in(self, folder: Path) -> Path:
+        """Where a model's folder has this study's files. Without a checksum, only a name shows a revision."""
+        return folder / self.revision if self.revision and not self.sha256 else folder
 
     def located(self, folder: Path) -> Self:
-        local = (folder / self.model / "config.json").is_file()
+        local = (self.copy_in(folder / self.model) / "config.json").is_file()
         return self.model_copy(update={"model": str((folder / self.model).resolve())}) if local else self
 
 
-class FrozenSettings(PretrainedSettings):
+class PretrainedSettings(BackboneSettings):
+    """The whole model's output, projected on fixed random axes."""
+
+    code = "dpvger.encoders.pretrained:Backbone"
+
+    kind: Literal["pretrained"] = "pretrained"
+
+
+class FrozenSettings(BackboneSettings):
     """The model's first `blocks` blocks, pooled on a `grid` x `grid` grid, with its files pinned."""
 
-    code = "dpvger.encoders.frozen:Frozen"
+    code = "dpvger.encoders.pretrained:Frozen"
 
-    kind: Literal["frozen"] = "frozen"  # type: ignore[assignment]
+    kind: Literal["frozen"] = "frozen"
     model: str = Field(default=_RESNET["model"], min_length=1, max_length=500)
-    sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
     side: int = Field(default=80, ge=14, le=1024)
     blocks: int = Field(default=7, ge=1, le=1000)
     grid: int = Field(default=3, ge=1, le=8)
@@ -145,7 +154,7 @@ class VectorsSettings(EncoderKind):
     They are the columns x0, x1 and so on, unless `data.columns` names others.
     """
 
-    code = "dpvger.encoders.vectors:Vectors"
+    code = "dpvger.encoders.curves:Vectors"
     reads = "table"
 
     kind: Literal["vectors"] = "vectors"

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from dpvger import Study
 from dpvger.base.devices import CPU
-from dpvger.encoders.choice import encoder_of
+from dpvger.encoders.choice import blocks_of, encoder_of
 
 COLUMNS = {
     "age": {"min": 20, "max": 80, "typical": 60},
@@ -31,6 +31,30 @@ def test_any_cell_is_clamped_and_touches_its_own_row_alone():
     tame = coder.encode(np.float32([ROWS[1], [80, 0.5, 0, 0], [80, 0.5, 0, 0], ROWS[0]]), CPU)
     torch.testing.assert_close(wild, tame)
     torch.testing.assert_close(wild[3:], coder.encode(ROWS[:1], CPU))
+
+
+@pytest.mark.parametrize(
+    ("encoder", "meanings"),
+    [
+        ("table", ["TREND", "TREND BEND BEND BEND BEND", "LEVEL LEVEL LEVEL", "LEVEL LEVEL"]),
+        (
+            "curves",
+            ["TREND BEND BEND FLAG", "TREND BEND BEND BEND FLAG", "LEVEL LEVEL LEVEL FLAG", "LEVEL FLAG"],
+        ),
+    ],
+)
+def test_a_block_says_which_entries_its_column_moves_and_what_they_mean(encoder, meanings):
+    given = study({**COLUMNS, "lactate": {"min": 0.5, "max": 32, "bins": 5}}, encoder)
+    coder, blocks = encoder_of(given), blocks_of(given).values()
+    assert [" ".join(term.name for term in block.terms) for block in blocks] == meanings
+    for place, block in enumerate(blocks):
+        rows = np.tile(ROWS[0], (3, 1))
+        rows[:, place] = ROWS[:, place]
+        vectors = coder.encode(rows, CPU)
+        assert torch.equal(vectors[:, block.span], block.encode(torch.tensor(ROWS[:, place])))
+        vectors[:, block.span] = 0
+        assert (vectors == vectors[0]).all()
+    assert not blocks_of(study({}, {"kind": "vectors", "length": 2, "bound": 1}))
 
 
 def test_on_a_log_scale_equal_ratios_are_equal_steps():

@@ -5,7 +5,7 @@ import torch
 from dpvger import Study
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.encoders.posture import upright
+from dpvger.encoders.images import upright
 
 COLUMNS = {"age": {"min": 20, "max": 80, "typical": 60}, "ward": {"values": ["east", "west", "day"]}}
 

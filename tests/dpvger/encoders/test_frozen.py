@@ -1,14 +1,16 @@
 import hashlib
+import io
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from rich.console import Console
 
 import dpvger
 from dpvger.base import console
 from dpvger.base.devices import CPU
-from dpvger.encoders import frozen
+from dpvger.encoders import pretrained
 from dpvger.encoders.choice import encoder_of
 from tests.support import toy
 
@@ -55,7 +57,7 @@ def folder(tmp_path_factory):
 )
 def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, name, expected):
     together = encoder(folder / name).encode(images(40), CPU)
-    frozen._load.cache_clear()
+    pretrained._load.cache_clear()
     alone = encoder(folder / name).encode(images(40)[35:36], CPU)
     torch.testing.assert_close(alone[0], together[35], atol=1e-4, rtol=0)
     torch.testing.assert_close(together.norm(dim=1), torch.ones(40))
@@ -65,21 +67,26 @@ def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, n
 
 def test_the_reduction_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
     rows = torch.randn(60, 30, generator=torch.Generator().manual_seed(0)).double()
-    usual, eigh = frozen._reduction(rows, 10), torch.linalg.eigh
+    usual, eigh = pretrained._reduction(rows, 10), torch.linalg.eigh
     monkeypatch.setattr(
         torch.linalg, "eigh", lambda it: (eigh(it)[0], eigh(it)[1] * (-1) ** torch.arange(60))
     )
-    torch.testing.assert_close(frozen._reduction(rows, 10), usual)
+    torch.testing.assert_close(pretrained._reduction(rows, 10), usual)
 
 
-def test_large_scans_go_in_batches_with_a_bar(folder, monkeypatch):
-    coder, said, batches = encoder(folder / "resnet", side=600), [], []
-    coder.encode(images(0, 600), CPU)
-    monkeypatch.setattr(console, "progress", said.append)
+def test_large_scans_go_in_batches_with_a_bar_on_a_terminal(folder, monkeypatch, capsys):
+    coder, said, batches = encoder(folder / "resnet", side=600), io.StringIO(), []
+    capsys.readouterr()
+    coder.encode(images(1, 600), CPU)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(
+        console, "err", Console(file=said, force_terminal=True, force_interactive=True, _environ={})
+    )
     monkeypatch.setattr(coder, "_encode", lambda chunk: batches.append(chunk.shape) or 0)
-    coder.encode(images(40, 600), CPU)
+    with console.working("Predicting"):
+        coder.encode(images(40, 600), CPU)
     assert batches == [(32, 1, 16, 16), (8, 1, 16, 16)]
-    assert said[-1] == "[################....] 32 of 40 images encoded"
+    assert "Encoding images" in said.getvalue()
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import hashlib
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +13,8 @@ from dpvger.encoders.choice import encoder_of
 from tests.support import toy
 
 
-def study(model):
-    encoder = {"kind": "pretrained", "model": str(model), "side": 16, "dimension": 12}
+def study(model, **keys):
+    encoder = {"kind": "pretrained", "model": str(model), "side": 16, "dimension": 12, **keys}
     return dpvger.Study(name="toy", data=toy.STUDY.data, encoder=encoder)
 
 
@@ -41,8 +44,9 @@ def test_a_vector_depends_on_its_own_image_alone(folder, name):
     assert (together[0] - together).norm(dim=1).max() > 0.01
 
 
-def test_release_train_and_predict_with_a_model_in_the_data_folder(folder, monkeypatch):
-    monkeypatch.setenv("DPVGER_DATA_DIR", str(folder))
+def test_release_train_and_predict_with_a_model_in_the_data_folder(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder / "resnet", tmp_path / "somebody/resnet")
+    monkeypatch.setenv("DPVGER_DATA_DIR", str(tmp_path))
     release = dpvger.fit_release(study("somebody/resnet"), *toy.images(200), toy.BUDGET)
     probabilities = dpvger.train([release], classifier=toy.QUICK).predict(toy.images(5)[0]).probabilities
     np.testing.assert_allclose(probabilities.sum(1), np.ones(5))
@@ -65,10 +69,50 @@ def test_a_model_that_masks_at_random_is_refused(tmp_path):
             encoder_of(study(tmp_path)).encode(toy.records(1).values, CPU)
 
 
-def test_without_the_hub_the_error_says_where_to_put_the_model(monkeypatch):
-    def unreachable(*_, **__):
-        raise OSError
+@pytest.fixture
+def hub(monkeypatch):
+    """The folders that the hub has, by name and revision."""
+    held = {}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: held[name, revision])
+    return held
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
-    with pytest.raises(dpvger.InputError, match=r"model.safetensors in \$DPVGER_DATA_DIR/absent"):
-        encoder_of(study("somebody/absent")).encode(toy.records(1).values, CPU)
+
+def vectors(model, **keys):
+    pretrained._load.cache_clear()
+    return encoder_of(study(model, **keys)).encode(toy.records(3).values, CPU).tolist()
+
+
+@pytest.mark.parametrize(
+    ("revision", "stranger", "place"),
+    [
+        (None, "data/net", "ours/net"),
+        *(
+            ("abc", it, "ours/net/abc")
+            for it in ("data/net", "data/ours/net", "data/ours/net/def", "ours/net")
+        ),
+    ],
+)
+def test_a_folder_of_another_publisher_or_revision_is_not_taken(
+    folder, hub, tmp_path, monkeypatch, revision, stranger, place
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DPVGER_DATA_DIR", "data")
+    shutil.copytree(folder / "vit", stranger)
+    assert study("ours/net", revision=revision).encoder.located(tmp_path).model == "ours/net"
+    with pytest.raises(dpvger.InputError, match=rf"model.safetensors in \$DPVGER_DATA_DIR/{place}\.$"):
+        vectors("ours/net", revision=revision)
+    hub["ours/net", revision] = folder / "resnet"
+    assert vectors("ours/net", revision=revision) == vectors(folder / "resnet") != vectors(folder / "vit")
+    shutil.copytree(hub.pop(("ours/net", revision)), f"data/{place}")
+    assert vectors("ours/net", revision=revision) == vectors(folder / "resnet")
+
+
+def test_a_checksum_vouches_for_any_folder_and_refuses_any_other_files(folder, hub, monkeypatch):
+    monkeypatch.setenv("DPVGER_DATA_DIR", str(folder))
+    files = b"".join(path.read_bytes() for path in sorted((folder / "resnet").iterdir()))
+    pins = {"revision": "abc", "sha256": hashlib.sha256(files).hexdigest()}
+    assert vectors("ours/resnet", **pins) == vectors(folder / "resnet")
+    hub["ours/net", "abc"] = folder / "vit"
+    for name in ("ours/vit", "ours/net"):
+        with pytest.raises(dpvger.InputError, match=f"the study pins {pins['sha256']}"):
+            vectors(name, **pins)
