@@ -96,11 +96,5 @@ nav:
   - Results:
       - results/tables.md
       - results/images.md
-      - results/secure-sum.md
-      - results/private-scores.md
       - results/paper.md
-      - results/ablation.md
-      - results/uncertainty.md
-      - results/speed.md
-      - results/scale.md
-      - results/deployment.md
+      - results/cost.md

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.results import record
 from benchmarks.trials import SETTINGS, Setting, Trial
 from dpvger.base import console
 from dpvger.encoders import gradients, images
@@ -74,6 +75,7 @@ def main(runs: int = 3) -> None:
                 before = whole(name, runs)
                 with removal:
                     after = _score(name, runs)
+            record("ablation", f"{part}: {name}", before, after)
             rows.append([part, name, f"{before:.4f}", f"{after:.4f}", f"{after - before:+.4f}"])
     console.show_table(["Without", "Setting", "With", "Without", "Change"], rows)
 

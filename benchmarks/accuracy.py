@@ -5,6 +5,7 @@ python -m benchmarks.accuracy [--runs 5] [--only SETTING]... [--validation]
 
 from statistics import mean
 
+from benchmarks.results import record
 from benchmarks.trials import SETTINGS, Trial
 from dpvger.base import console
 from dpvger.errors import InputError, suggest
@@ -22,6 +23,7 @@ def main(runs: int = 5, only: list[str] | None = None, validation: bool = False)
             results = [trial.run(seed) for seed in range(runs)]
         values = [each[setting.figure] for each in results]
         figures = [mean(values), min(values), max(values), mean(each["ece"] for each in results)]
+        record("accuracy", name, *figures)
         verdict = "" if validation else "met" if mean(values) >= setting.target else "MISSED"
         rows.append([name, setting.figure, *(f"{each:.4f}" for each in figures), setting.target, verdict])
     console.show_table(["Setting", "Figure", "Mean", "Least", "Most", "ECE", "Target", ""], rows)

@@ -11,6 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+from benchmarks.results import record
+
 
 def seconds(backend, threads):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
@@ -29,6 +31,7 @@ def main(backend="local"):
             job = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(job.kill)
         default, one = pool.map(seconds, [backend] * 2, [{}, {"OMP_NUM_THREADS": "1"}])
+    record("ratios", backend, default / one)
     print(f"{backend}: {default:.0f} s by default, {one:.0f} s on one thread: a ratio of {default / one:.2f}")
 
 

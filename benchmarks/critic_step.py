@@ -14,6 +14,7 @@ from opacus import GradSampleModule
 from torch import Tensor
 from torch.nn import functional
 
+from benchmarks.results import record
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.generators.dp_gan import standard
@@ -143,9 +144,12 @@ def main() -> None:
         steps |= {(loss, name, "yes"): step_of(total, batch, noisy=True) for name, total in private.items()}
     rounds = [{key: milliseconds(step) for key, step in steps.items()} for _ in range(ROUNDS)]
     times = {key: median(each[key] for each in rounds) for key in steps}
+    sizes = {key: largest_tensor(step) for key, step in steps.items()}
+    for key in steps:
+        record("critic", ": ".join(key), times[key], sizes[key])
     console.show_table(
         ["loss", "gradient by", "private", "CPU ms", "largest tensor, MiB"],
-        [[*key, f"{times[key]:.1f}", f"{largest_tensor(step):.1f}"] for key, step in steps.items()],
+        [[*key, f"{times[key]:.1f}", f"{sizes[key]:.1f}"] for key in steps],
     )
     ours = times["penalty", "outer products", "yes"]
     against_autograd = ours / times["penalty", "autograd", "no"]

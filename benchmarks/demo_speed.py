@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from benchmarks import fedavg_speed
+from benchmarks.results import record
 from dpvger import load_release
 from dpvger.base import console
 from dpvger.base.machine import SPARE_THREADS
@@ -62,6 +63,7 @@ def main(checkout: Path, turns: int = 2) -> None:
     }
     found = [[demo(*run) for run in runs.values()] for _ in range(turns)]
     best = [min(own, key=lambda each: each[0]) for own in zip(*found, strict=True)]
+    record("demo", "seconds", *(seconds for seconds, _, _ in best[1:]))
     before, _, releases = best[0]
     rows = [
         [

@@ -7,6 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from benchmarks.results import record
 from tests.support.faults import run
 from tests.support.kills import kill_before_each_write
 
@@ -19,11 +20,13 @@ def main():
     parser.add_argument("--secure-sum", action="store_true", help="Also kills it before each of its writes.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if options.secure_sum:
-            print(f"{kill_before_each_write(Path(folder, 'kills')):4d}  kills, one before each write")
+        kills = kill_before_each_write(Path(folder, "kills")) if options.secure_sum else None
+        if kills:
+            print(f"{kills:4d}  kills, one before each write")
         faults, totals = run(
             Path(folder), options.faults, options.seed, options.small_disks, options.secure_sum
         )
+    record("faults", "sum" if options.secure_sum else "plain", faults.total(), kills, totals["records"])
     for kind, count in sorted(faults.items()):
         print(f"{count:4d}  {kind}")
     print(

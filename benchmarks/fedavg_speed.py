@@ -17,6 +17,7 @@ from statistics import mean
 
 import torch
 
+from benchmarks.results import record
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
@@ -95,6 +96,8 @@ def main(tune: bool = False, default_mode: bool = False, turns: int = 3) -> None
         start = time.process_time()
         accuracies[name].append(runs[name](scenario, stream))
         seconds[name].append(time.process_time() - start)
+    for name, own in seconds.items():
+        record("fedavg-speed", name, min(own))
     rows = [
         [name, f"{mean(accuracies[name]):.1%}", f"{min(own):.2f}", f"{min(own) / min(seconds[peer]):.2f}"]
         for name, own in seconds.items()

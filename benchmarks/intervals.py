@@ -10,6 +10,7 @@ from collections import defaultdict
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
+from benchmarks.results import record
 from dpvger.base.devices import CPU
 from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import column_encoder, encoder_of
@@ -96,14 +97,12 @@ def explained(scenario, stream, seed):
 
 
 def summary(rows):
-    """Coverage, that of the worst column, and the width over the least that would cover 90%."""
+    """Coverage; how many times narrower they could be and cover 90%; the worst column's coverage and name."""
     names, exact, low, high = map(np.array, zip(*rows, strict=True))
     needed = np.abs(2 * exact - low - high) / (high - low)
     held = needed <= 1 + 1e-6
     worst = min(set(names), key=lambda name: held[names == name].mean())
-    return (
-        f"{held.mean():.1%} | {held[names == worst].mean():.0%}, {worst} | {1 / np.quantile(needed, 0.9):.2f}"
-    )
+    return held.mean(), 1 / np.quantile(needed, 0.9), held[names == worst].mean(), worst
 
 
 def main(runs=20, *only):
@@ -117,7 +116,10 @@ def main(runs=20, *only):
             found = explained(scenario, stream, seed)
             rows["odds"] += exact.odds_ratios(found)
             rows["cohort"] += exact.characteristics(found)
-        print(*setting, *map(summary, rows.values()), sep=" | ", flush=True)
+        odds, cohort = map(summary, rows.values())
+        record("intervals", ": ".join(map(str, setting)), *odds[:3], *cohort[:2])
+        cells = ("{0:.1%} | {2:.0%}, {3} | {1:.2f}".format(*each) for each in (odds, cohort))
+        print(*setting, *cells, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import pandas as pd
 import yaml
 
 from benchmarks.measure import measure
+from benchmarks.results import record
 from dpvger.base import console
 from dpvger.data.catalogue import DATA_SETS
 from dpvger.data.named import fetch
@@ -62,6 +63,7 @@ def main(scale: float = 1) -> None:
     for kind, write, count in (("rows", write_rows, 1_000_000), ("images", write_images, 600_000)):
         count = round(count * scale)
         (quarter, _), (whole, gigabytes) = cost_of(write, count // 4), cost_of(write, count)
+        record("large", kind, whole, whole / quarter, gigabytes)
         met = gigabytes < MOST_GIGABYTES and whole / quarter < MOST_GROWTH
         figures = [f"{whole:.0f}", f"{whole / quarter:.1f}", f"{gigabytes:.1f}"]
         rows.append([f"{count:,} {kind}", *figures, "met" if met else "MISSED"])

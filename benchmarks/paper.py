@@ -4,6 +4,7 @@ from pathlib import Path
 
 import typer
 
+from benchmarks.results import record
 from dpvger.base import console
 from dpvger.paper.curves import CURVES
 from dpvger.paper.run import run_paper, show_runs
@@ -15,6 +16,9 @@ def main(out: Path = Path("runs/paper")) -> None:
     """Resumes like `python -m dpvger.paper --seeds 3`. Exits with 1 if any seed misses a target."""
     runs = run_paper(out, list(CURVES), 3)
     show_runs(runs)
+    for name, seeds in runs.curves.items():
+        finals = [each[-1] for each in seeds.values()]
+        record("paper", name, sum(finals) / len(finals), *finals)
     rows = []
     for name, (low, high) in TARGETS.items():
         finals = [each[-1] for each in runs.curves[name].values()]

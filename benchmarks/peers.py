@@ -17,6 +17,7 @@ import torch
 import typer
 from sklearn.ensemble import HistGradientBoostingClassifier
 
+from benchmarks.results import record
 from benchmarks.tables import TABLES, Table, table_of
 from dpvger.base import console
 from dpvger.base.devices import CPU
@@ -83,6 +84,7 @@ def models(names: Annotated[list[str] | None, typer.Argument()] = None, runs: in
         tables = [table_of(name, seed) for seed in range(runs)]
         knobs, _ = tune(split_of(tables[0].scenario, tables[0].stream), False, (), "auc")
         found = [[it.auc(risks) for risks in (it.risks(), _ebm(it), _fedavg(it, knobs))] for it in tables]
+        record("peers", name, *np.mean(found, 0)[1:])
         console.show("{}: dpvger {:.3f}, DP-EBM {:.3f}, DP-FedAvg {:.3f}".format(name, *np.mean(found, 0)))
 
 
@@ -125,8 +127,12 @@ def rows(python: Path, name: str = "adult", runs: int = 5) -> None:
         for values, cells, questions, seconds in trials:
             trees = HistGradientBoostingClassifier(categorical_features=kinds).fit(values, cells[:, -1])
             found.append([table.auc(trees.predict_proba(questions)[:, 1]), _pair_error(real, cells), seconds])
-    means = zip(("dpvger", "MST", "the real rows"), np.reshape(found, (runs, 3, 3)).mean(0), strict=True)
-    lines = ([method, *(f"{each:.3f}" for each in own)] for method, own in means)
+    means = dict(
+        zip(("dpvger", "MST", "the real rows"), np.reshape(found, (runs, 3, 3)).mean(0), strict=True)
+    )
+    for method, (area, error, seconds) in means.items():
+        record("synthetic", method, area, *((error, seconds) if seconds else (None, None)))
+    lines = ([method, *(f"{each:.3f}" for each in own)] for method, own in means.items())
     console.show_table(["Rows from", "AUC", "Error over pairs", "CPU seconds"], lines)
 
 

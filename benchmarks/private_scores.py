@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from benchmarks.results import record
 from benchmarks.tables import Table, table_of
 from dpvger.base import console
 from dpvger.base.devices import CPU
@@ -78,9 +79,11 @@ def scores(runs: int = 20, rounds: int = 12) -> None:
             covered, loss = found["low"] <= exact <= found["high"], table.auc(table.risks()) - final
             rows.append([found["value"] - exact, covered, found["high"] - found["low"], loss])
         errors, covered, widths, losses = np.array(rows).T
+        error, loss = np.sqrt(np.mean(errors**2)), (losses.mean(), losses.std() / runs**0.5)
+        record("private-scores", name, error, covered.sum(), runs, widths.mean(), *loss)
         console.show(
-            f"{name}: RMS error {np.sqrt(np.mean(errors**2)):.3f}; covered in {covered.mean():.0%}; "
-            f"width {widths.mean():.3f}; model loses {losses.mean():.4f} ± {losses.std() / runs**0.5:.4f}."
+            f"{name}: RMS error {error:.3f}; covered in {covered.mean():.0%}; "
+            f"width {widths.mean():.3f}; model loses {loss[0]:.4f} ± {loss[1]:.4f}."
         )
 
 
@@ -92,6 +95,7 @@ def drift(runs: int = 30, rounds: int = 24) -> None:
         for seed in range(runs // 3):
             alarms = played(study_of(name, seed, rounds), middle + 1, middle, name)[0]["drift"]
             caught.append(any(each["what"] == column and each["round"] >= middle for each in alarms))
+        record("drift", name, false, runs, sum(caught), len(caught))
         console.show(
             f"{name}: {false} of {runs} steady studies raised an alarm; "
             f"{column} in other units was caught in {sum(caught)} of {len(caught)}."

@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from benchmarks.results import record
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
@@ -56,6 +57,8 @@ def study_row(title: str, name: str, changes: list[str], target: float | None, r
             plain[split] = without_privacy(stream)
     score = "auc" if len(stream.study.labels) == 2 else "accuracy"
     values, error = [final[score] for final in finals], mean(final["ece"] for final in finals)
+    exact = mean(each[score] for each in plain.values())
+    record("scenarios", title, mean(values), min(values), max(values), error, exact)
     met = mean(values) >= (target or 0) and error < MOST_CALIBRATION_ERROR.get(title, 1)
     return [
         title,
@@ -63,7 +66,7 @@ def study_row(title: str, name: str, changes: list[str], target: float | None, r
         f"{mean(values):.3f}",
         f"{min(values):.3f}-{max(values):.3f}",
         f"{error:.3f}",
-        f"{mean(each[score] for each in plain.values()):.3f}",
+        f"{exact:.3f}",
         *([f"{target}", "met" if met else "MISSED"] if target else ["", ""]),
     ]
 

@@ -17,6 +17,7 @@ from unittest import mock
 import typer
 
 from benchmarks.measure import measure
+from benchmarks.results import record
 from dpvger.base import console
 from dpvger.studies.timetable import Moment
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
@@ -103,6 +104,7 @@ def cores(steps: int = 300) -> None:
             for round in (2, 3):
                 opened.pass_round(round)
             seconds[backend] = time.perf_counter() - start
+    record("ratios", "cores", seconds["local"] / seconds["ray"])
     rows = [
         [
             *(f"{each:.1f} s" for each in seconds.values()),
@@ -128,7 +130,10 @@ def idle() -> None:
                 site.advance(Moment(round, round - 1))
                 site.advance(Moment(round, round))
                 seconds[site.setup.policy.name].append(time.perf_counter() - start)
-    rows = [[name, f"{median(own) / median(seconds['busy']):.2%}"] for name, own in seconds.items()]
+    rows = []
+    for name, own in seconds.items():
+        record("ratios", name, ratio := median(own) / median(seconds["busy"]))
+        rows.append([name, f"{ratio:.2%}"])
     console.show_table(["Site", "Time for a round, against the busy site's"], rows)
 
 

@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 from benchmarks.measure import measure
+from benchmarks.results import record
 from benchmarks.trials import Setting, Trial
 from dpvger import Study
 from dpvger.base import console
@@ -64,14 +65,16 @@ def remembering():
 def accuracy(runs: int = 5, only: list[str] | None = None) -> None:
     """On the test set, and then on a fifth of the training images, which that run does not learn from."""
     for name in only or SETTINGS:
-        setting, parts = SETTINGS[name], []
+        setting, parts, figures = SETTINGS[name], [], []
         with remembering():
             for trial in (Trial(setting), Trial(setting, validation=True)):
                 found = [trial.run(seed) for seed in range(runs)]
                 values, error = [each[setting.figure] for each in found], np.mean([it["ece"] for it in found])
+                figures += [np.mean(values), error]
                 parts.append(
                     f"{np.mean(values):.4f} ({min(values):.4f} to {max(values):.4f}), ECE {error:.3f}"
                 )
+        record("scans", name, *figures)
         console.show(f"{name}: test {parts[0]}; validation {parts[1]}. Target {setting.target or 'none'}.")
 
 
@@ -87,6 +90,7 @@ def speed(count: int = 256) -> None:
         encoder.encode(images, CPU)
         times.append((time.process_time() - start) / count)
         console.show(f"{keys['kind']}: {1000 * times[-1]:.2f} ms, {times[0] / times[-1]:.1f} times as fast.")
+    record("encoders", "112", *(1000 * each for each in times))
 
 
 def site(folder: Path, count: int) -> None:
@@ -117,10 +121,14 @@ def site(folder: Path, count: int) -> None:
 
 def large(count: int = 20000) -> None:
     """Scans of 1,024 x 1,024, from a site's inbox to its release, and then a quarter as many."""
+    costs = []
     for size in (count, count // 4):
         with tempfile.TemporaryDirectory() as folder:
             cost = measure([sys.executable, "-m", "benchmarks.scans", "site", folder, size])
         console.show(f"{size:,} scans: {cost.seconds:.0f} seconds, {cost.gigabytes:.2f} GB in all processes.")
+        costs.append(cost)
+    whole, quarter = costs
+    record("large", "scans", whole.seconds, whole.seconds / quarter.seconds, whole.gigabytes)
 
 
 if __name__ == "__main__":

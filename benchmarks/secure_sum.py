@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.measure import measure
+from benchmarks.results import record
 from benchmarks.trials import Setting, Trial
 from dpvger.base import console
 from dpvger.base.devices import CPU
@@ -79,6 +80,7 @@ def accuracy(runs: int = 3, only: list[str] | None = None, validation: bool = Fa
 
     for name in only or pairs:
         start, (many, one) = time.process_time(), map(scores, pairs[name])
+        record("sum-accuracy", name, mean(many), mean(one))
         target, gap = pairs[name][0].target, mean(one) - mean(many)
         console.show(
             f"{name}: {_spread(many)}, one site {_spread(one)}. Target {target or 'none'}: "
@@ -98,7 +100,7 @@ def _verdict(met: bool) -> str:
 def scale(backend: str = "ray") -> None:
     """`hundred_hospitals` as a user runs it, with plain releases and with its sum."""
     figures = []
-    for changes in (["--set", "aggregation=null"], []):
+    for key, changes in (("plain", ["--set", "aggregation=null"]), ("sum", [])):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "dpvger", "simulate", "hundred_hospitals", "--out", folder]
             before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
@@ -106,6 +108,7 @@ def scale(backend: str = "ray") -> None:
             cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
             disk = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
             final = json.loads(Path(folder, "results.json").read_text())["final"]
+        record("hundred", key, cost.seconds, cost.gigabytes, disk / 1e9)
         figures.append([cost.seconds, cpu, cost.gigabytes, disk / 1e9, 100 * final["accuracy"]])
     names = {
         "seconds": "ratio at most 3",
@@ -130,6 +133,8 @@ def cost(repeats: int = 3) -> None:
     rows = [
         _cost(job, sites, colluders, repeats) for sites in (10, 100, 1000) for colluders in (1, sites - 1)
     ]
+    for ring, pairs in zip(rows[::2], rows[1::2], strict=True):
+        record("share", str(ring[0]), ring[6] / 1e6, ring[5] / seconds, pairs[5] / seconds)
     heads = [
         "Sites",
         "Colluders",
@@ -140,7 +145,9 @@ def cost(repeats: int = 3) -> None:
         "Bytes sent",
         "Roster's bytes",
     ]
-    console.show_table(heads, ([*row[:5], f"{row[5] / seconds:.1f}", *row[6:]] for row in rows))
+    console.show_table(
+        heads, ([*row[:5], f"{row[5] / seconds:.1f}", *map("{:,}".format, row[6:])] for row in rows)
+    )
 
 
 def _cost(job: FitJob, sites: int, colluders: int, repeats: int) -> list:
@@ -156,15 +163,7 @@ def _cost(job: FitJob, sites: int, colluders: int, repeats: int) -> list:
     roster = Roster(round=1, agreement=offer.agreement, members=nonces)
     sent, masking = _quickest(repeats, lambda: share.mask(words, roster))
     masks, sizes = len(neighbours(0, sites, colluders)), (len(sent), len(roster.model_dump_json()))
-    return [
-        sites,
-        colluders,
-        masks,
-        f"{folding:.3f}",
-        f"{masking:.3f}",
-        folding + masking,
-        *map("{:,}".format, sizes),
-    ]
+    return [sites, colluders, masks, f"{folding:.3f}", f"{masking:.3f}", folding + masking, *sizes]
 
 
 def _quickest(repeats: int, work):

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.results import record
 from tests.support.slow_line import Line
 
 
@@ -24,6 +25,7 @@ def main(megabytes=24.0, megabits=2.0):
             began, before = time.monotonic(), line.relay.carried
             carry()
             took, sent = time.monotonic() - began, (line.relay.carried - before) / len(large)
+            record("slow-line", what, took)
             print(f"{what}: {took:.0f} s, {took / least:.2f} x the line's least, {sent:.2f} x the bytes")
         assert (line.received, line.models) == ([large, b"later"], [large])
 

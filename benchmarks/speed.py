@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from skimage.feature import hog
 
+from benchmarks.results import record
 from benchmarks.trials import SETTINGS, Trial
 from dpvger.base import console
 from dpvger.base.devices import CPU
@@ -34,6 +35,7 @@ def best_times(*jobs: Callable[[], object], repeats: int) -> list[float]:
 
 
 def _row(name: str, ours: float, theirs: float, limit: float) -> list[str]:
+    record("speed", name, ours / theirs)
     figures = [f"{1000 * ours:.0f}", f"{1000 * theirs:.0f}", f"{ours / theirs:.2f}", f"at most {limit:.2f}"]
     return [name, *figures, "met" if ours <= limit * theirs else "MISSED"]
 

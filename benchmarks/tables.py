@@ -15,6 +15,7 @@ from scipy.special import logit
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.preprocessing import SplineTransformer
 
+from benchmarks.results import record
 from dpvger import Study
 from dpvger.base import console
 from dpvger.base.devices import CPU
@@ -118,13 +119,17 @@ def unconscious(table: Table, risks: Array) -> Array:
     return np.array([risks[rows].mean(), test.labels[rows].mean()])
 
 
-def _cell(tables: list[Table]) -> str:
-    found = [(table, table.risks()) for table in tables]
-    area, slope = np.mean([(table.auc(risks), table.slope(risks)) for table, risks in found], 0)
-    if "RCONSC" not in tables[0].stream.study.data.columns:
-        return f"{area:.3f} ({slope:.2f})"
-    risk, died = np.mean([unconscious(*each) for each in found], 0)
-    return f"{area:.3f} ({slope:.2f}) {risk:.0%} of {died:.0%}"
+def _figures(tables: list[Table]) -> list[float]:
+    """The mean AUC and slope, and for stroke the two figures of its unconscious patients."""
+    stroke, found = "RCONSC" in tables[0].stream.study.data.columns, [(it, it.risks()) for it in tables]
+    runs = [
+        [it.auc(risks), it.slope(risks), *(unconscious(it, risks) if stroke else ())] for it, risks in found
+    ]
+    return np.mean(runs, 0).tolist()
+
+
+def _cell(figures: list[float]) -> str:
+    return ("{:.3f} ({:.2f})" + " {:.0%} of {:.0%}" * (len(figures) > 2)).format(*figures)
 
 
 def main(
@@ -137,13 +142,22 @@ def main(
     )
     for name in names or TABLES:
         tables = [table_of(name, seed, validation) for seed in range(runs)]
-        rows = [
-            [encoder, *(_cell([each.under(encoder).split(count) for each in tables]) for count in RELEASES)]
+        curves, lines = (
+            [_figures([each.under(encoder).split(count) for each in tables]) for count in RELEASES]
             for encoder in ("curves", "table")
-        ]
-        sums = (_cell([each.split(count, secure=True) for each in tables]) for count in RELEASES[1:])
+        )
+        sums = [_figures([each.split(count, secure=True) for each in tables]) for count in RELEASES[1:]]
         additive = np.mean([each.auc(additive_risks(each)) for each in tables])
-        rows += [["curves, secure sum", "", *sums], ["additive, no privacy", f"{additive:.3f}", "", ""]]
+        record("tables", f"{name}: curves", *np.array([*curves, sums[-1]])[:, :2].flat, additive)
+        record("tables", f"{name}: table", *np.array(lines)[:, :2].flat, None, None, None)
+        if len(curves[0]) > 2:
+            record("unconscious", f"{name}: curves", curves[0][3], *(each[2] for each in curves))
+        rows = [
+            ["curves", *map(_cell, curves)],
+            ["table", *map(_cell, lines)],
+            ["curves, secure sum", "", *map(_cell, sums)],
+            ["additive, no privacy", f"{additive:.3f}", "", ""],
+        ]
         console.show_table([name, *(f"Sites: {count}" for count in RELEASES)], rows)
 
 

@@ -11,6 +11,7 @@ from statistics import mean
 
 import dpvger
 from benchmarks.measure import measure
+from benchmarks.results import record
 from dpvger.base import console
 from server.core.scoring import Scorer
 from server.scenarios.scenario import find_scenario, load_scenario
@@ -43,6 +44,8 @@ def main(runs: int = 3) -> None:
     scorer = Scorer(stream.study, stream.test)
     with tempfile.TemporaryDirectory() as folder:
         results = [one_run(Path(folder, str(seed)), seed, scorer) for seed in range(runs)]
+    shown = ("forgetting", "accuracy without replay of old rounds", "gigabytes, all processes")
+    record("forgetting", "mean", *(mean(each[name] for each in results) for name in shown))
     rows = []
     for name in results[0]:
         values = [each[name] for each in results]

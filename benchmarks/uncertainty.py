@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from benchmarks.results import record
 from benchmarks.trials import Setting, Trial
 from dpvger.base import console
 from dpvger.base.devices import pick_device
@@ -68,7 +69,9 @@ def main(runs: int = 3, validation: bool = False) -> None:
             trial = Trial(Setting("three_hospitals", 0, {"data": {"source": source}}), validation)
             results = [list(one_run(trial, seed)) for seed in range(runs)]
         for name, *figures in zip(NETWORKS, *results, strict=True):
-            rows.append([source, name, *(f"{mean(each):.4f}" for each in zip(*figures, strict=True))])
+            accuracy, ece, _, *others = means = [mean(each) for each in zip(*figures, strict=True)]
+            record("uncertainty", f"{source}: {name}", accuracy, ece, *others)
+            rows.append([source, name, *(f"{each:.4f}" for each in means)])
     console.show_table(["Data", "Network", *FIGURES], rows)
 
 
