@@ -1,10 +1,40 @@
 """The data sets that a scenario can name. docs/reference/data-sets.md has their credits and licences."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpvger.data import preparing
+ADULT_HEADER = (
+    "age,workclass,fnlwgt,education,education_num,marital_status,occupation,relationship,race,sex,"
+    "capital_gain,capital_loss,hours_per_week,native_country,income"
+)
+HOURS = 6
+
+
+def _adult_lines(files: list[Path]) -> Iterator[str]:
+    """Adds a header, and drops spaces, the test file's title and the full stops after its labels."""
+    yield ADULT_HEADER
+    lines = files[0].read_text("ascii").splitlines()
+    yield from (line.replace(" ", "").rstrip(".") for line in lines if "," in line)
+
+
+def _sepsis_lines(folders: list[Path]) -> Iterator[str]:
+    """A row for each patient who is not septic in the first hours, with each variable's last value in them.
+
+    A hospital's folder has a file for each patient, a line for each hour, and the hour and the label last.
+    """
+    files = [
+        (name, file) for name, it in zip("AB", folders, strict=True) for file in sorted(it.glob("p*.psv"))
+    ]
+    for number, (hospital, file) in enumerate(files):
+        header, *hours = (line.split("|") for line in file.read_text("ascii").splitlines())
+        if not number:
+            yield ",".join(["patient", "hospital", *header[:-2], "sepsis"])
+        *variables, _, labels = zip(*hours, strict=True)
+        if "1" not in labels[:HOURS]:
+            known = ([cell for cell in each[:HOURS] if cell != "NaN"] for each in variables)
+            cells = (f"{float(each[-1]):g}" if each else "" for each in known)
+            yield ",".join([file.stem, hospital, *cells, str(int("1" in labels))])
 
 
 @dataclass(frozen=True)
@@ -93,7 +123,7 @@ _SEPSIS = File(
     "f7b9c7cdeb5cd4193345dd5e31855878c19dd4850aaf41a4204e6275d7783bf1",
     page="https://physionet.org/content/challenge-2019/1.0.0/",
     parts=("training_setA/", "training_setB/"),
-    prepare=preparing.sepsis,
+    prepare=_sepsis_lines,
 )
 _ADULT = {
     "adult_train.csv": "3b8a6abd697a6623ef2ccbffc3e2802e167e7fdaa853003d3bd557b0ce7f5d2a",
@@ -103,7 +133,7 @@ _ADULT = {
 
 def _adult(name: str, part: str) -> File:
     url, page = f"{_UCI}/ml/machine-learning-databases/adult/", "https://doi.org/10.24432/C5XW20"
-    return File(name, url, _ADULT[name], page=page, parts=(part,), prepare=preparing.adult)
+    return File(name, url, _ADULT[name], page=page, parts=(part,), prepare=_adult_lines)
 
 
 def _fashion(name: str) -> File:

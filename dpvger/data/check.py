@@ -14,7 +14,7 @@ from dpvger.base.yaml_file import load_settings
 from dpvger.data import cells
 from dpvger.data.notes import notes_on, rows_in_words, suspect_causes
 from dpvger.data.reading import Reading, column_cause, read_records
-from dpvger.data.source import Data, Source, find_source, has_test_part, labels_hint, study_of
+from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.studies.encoder_settings import EncoderSettings
@@ -69,8 +69,7 @@ def check_files(
             reading = read_records(source.path, study.data, part, () if files else extra)
         _show(name, reading, study)
         if not len(reading.records):
-            problem = f"{name}: gives no usable record. Check the causes above."
-            problems.append(" ".join([problem, *labels_hint(reading.tally)]))
+            problems.append(f"{name}: gives no usable record. Check the causes above.")
         elif causes := suspect_causes(reading):
             verdict = f"{name}: a site would call this export suspect: {'; '.join(causes)}."
             if refuse_suspect:

@@ -9,9 +9,8 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from dpvger.base.console import say, show
-from dpvger.data.tables import delimited, typed, workbook
+from dpvger.data.tables import delimited, formats, workbook
 from dpvger.data.tables.dates import date_readings
-from dpvger.data.tables.formats import format_of
 from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
 from dpvger.errors import InputError, suggest
 from dpvger.studies.spelling import name_key, number_readings, tidy
@@ -75,9 +74,9 @@ def _column(file: Path, names: list[str], given: str) -> str:
 
 
 def _header(file: Path, label: str | None) -> list[str]:
-    kind = format_of(file)
-    if kind in typed.READERS:
-        return [name for name in typed.column_names(file, kind) if not name.startswith("__index_level_")]
+    kind = formats.format_of(file)
+    if kind in formats.READERS:
+        return [name for name in formats.column_names(file, kind) if not name.startswith("__index_level_")]
     if kind == workbook.KIND:
         with workbook.sheets_of(file) as sheets:
             found = [_candidate(workbook.sheet_rows(file, sheet), label) for sheet in sheets]

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request, row_from
-from dpvger.data.images import pixels
-from dpvger.data.images.arrays import as_cells, image_chunk, rows_per_chunk
+from dpvger.data.cells import CHUNK_ROWS, Chunk, Request, row_from
+from dpvger.data.images import arrays
+from dpvger.data.tables.formats import typed_cells
 from dpvger.data.tables.header import TableHeader
-from dpvger.data.tables.typed import typed_cells
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
 from dpvger.studies.spelling import name_key
@@ -29,8 +28,8 @@ def read_memory(schema: Schema, values: Any, labels: Any, ids: Any) -> Iterator[
     start = 0
     for chunk in chunks:
         rows = slice(start, start := start + chunk.size)
-        chunk.labels = None if labels is None else as_cells(labels[rows])
-        chunk.ids = None if ids is None else as_cells(ids[rows])
+        chunk.labels = None if labels is None else arrays.as_cells(labels[rows])
+        chunk.ids = None if ids is None else arrays.as_cells(ids[rows])
         chunk.labels_by_name = True
         yield chunk
 
@@ -66,12 +65,12 @@ def _images(schema: Schema, values: Any) -> tuple[int, Iterator[Chunk]]:
         if stack.dtype.kind not in "biuf":
             raise InputError(f"{SOURCE}: the images are not arrays of numbers. Convert them with np.asarray.")
         if len(stack):
-            pixels.layout(stack.shape, schema.image, SOURCE)
+            arrays.layout(stack.shape, schema.image, SOURCE)
 
     def chunks() -> Iterator[Chunk]:
         for index, stack in enumerate(stacks):
-            for start in range(0, len(stack), step := rows_per_chunk(stack.shape)):
-                yield image_chunk(stack[start : start + step], schema, SOURCE, index + start)
+            for start in range(0, len(stack), step := arrays.rows_per_chunk(stack.shape)):
+                yield arrays.image_chunk(stack[start : start + step], schema, SOURCE, index + start)
 
     return sum(map(len, stacks)), chunks()
 

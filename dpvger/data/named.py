@@ -15,7 +15,7 @@ from dpvger.base.console import progress, say
 from dpvger.base.data_folder import VARIABLE, own_folder
 from dpvger.data import limits
 from dpvger.data.catalogue import DataSet, File
-from dpvger.data.chunks import Request
+from dpvger.data.cells import Request
 from dpvger.data.tables.delimited import read_delimited
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema

@@ -2,8 +2,8 @@
 
 import warnings
 
-from dpvger.data.chunks import OTHER_PART
-from dpvger.data.reading import DROPPED, FILTERED, SKIPPED, Reading
+from dpvger.data.cells import OTHER_PART
+from dpvger.data.reading import DROPPED, FILTERED, SKIPPED, UNLISTED_LABEL, Reading
 from dpvger.data.tables.header import OPEN_QUOTE
 from dpvger.studies.numbers import MISSING
 
@@ -41,6 +41,8 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
             verb = f"{dropped} " if cause.startswith(DROPPED) else ""
             text = cause.removeprefix(DROPPED)
             notes.append(f"{source}: {verb}{rows_in_words(count)}: {text} ({where(reading, cause)})")
+    if reading.tally[DROPPED + UNLISTED_LABEL] and not len(reading.rows):
+        notes.append("To name labels that a file holds as numbers, write labels: {normal: [0], ill: [1]}.")
     return notes
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from dpvger.base import console, stopping
 from dpvger.base.files import Array
 from dpvger.data import cells, limits
-from dpvger.data.chunks import Chunk, Request
+from dpvger.data.cells import Chunk, Request
 from dpvger.data.images import arrays, folders
 from dpvger.data.memory import read_memory
 from dpvger.data.tables.formats import read_table

@@ -12,7 +12,7 @@ from dpvger.base.settings import problem_at
 from dpvger.base.yaml_file import validated
 from dpvger.data import named
 from dpvger.data.catalogue import DATA_SETS
-from dpvger.data.images import arrays, folders, pixels
+from dpvger.data.images import arrays, folders
 from dpvger.data.images.pictures import Unusable, is_picture, open_picture
 from dpvger.data.tables.dates import Order
 from dpvger.errors import InputError, suggest
@@ -94,7 +94,7 @@ def _common_shape(path: Path, data: Data, settings: Path) -> dict[str, int]:
     if arrays.holds_arrays(path):
         part = "train" if "train" in (parts := arrays.parts_of(path)) else min(parts, default="train")
         with arrays.streams_of(path, part, ()) as streams:
-            shapes.add(pixels.layout(streams["images"].shape, None, str(path))[:3])
+            shapes.add(arrays.layout(streams["images"].shape, None, str(path))[:3])
     else:
         found = folders.parts_of(path, data)
         files = [*found.get("train", ()), *found.get("", ())] or found.get("test", [])

@@ -11,10 +11,8 @@ import numpy as np
 from dpvger.base import stopping
 from dpvger.base.disk import UNFINISHED
 from dpvger.data import limits
-from dpvger.data.cells import read_labels
-from dpvger.data.chunks import Chunk, Request, nothing_but, other_parts
-from dpvger.data.images import pixels
-from dpvger.data.images.arrays import part_named
+from dpvger.data.cells import Chunk, Request, nothing_but, other_parts, read_labels
+from dpvger.data.images import arrays
 from dpvger.data.images.pictures import SUFFIXES, Unusable, guarded, is_picture, open_picture
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
@@ -56,13 +54,13 @@ def parts_of(folder: Path, schema: Schema) -> dict[str, list[tuple[Path, Path]]]
     labels = {name for name, at in zip(names, read_labels(names, schema, True), strict=True) if at >= 0}
     for file in files:
         first, second, *_ = *file.parts[:-1], "", ""
-        part = part_named(first) if first not in labels or second in labels else ""
+        part = arrays.part_named(first) if first not in labels or second in labels else ""
         found.setdefault(part, []).append((folder / file, Path(*file.parts[bool(part) :] or [folder.name])))
     return found
 
 
 def read_folder(path: Path, request: Request) -> Iterator[Chunk]:
-    shape = pixels.shape_of(request.schema)
+    shape = arrays.shape_of(request.schema)
     if not path.is_dir() and (request.labelled or not is_picture(path)):
         raise InputError(
             f"{path}: the study is of images. Give an .npz, IDX files, or a folder that has a sub-folder of "
@@ -83,7 +81,7 @@ def read_folder(path: Path, request: Request) -> Iterator[Chunk]:
     yield nothing_but({NOT_AN_IMAGE: sorted(map(str, others - {path / LABELS}))})
     files, size = [it for it in files if it[0] not in others], shape.height * shape.width * shape.channels
     limits.check_rows(path, len(files), size)
-    listed, step = _listed_labels(path / LABELS), pixels.CHUNK_VALUES // size
+    listed, step = _listed_labels(path / LABELS), arrays.CHUNK_VALUES // size
     yield from (_chunk(files[at : at + step], listed, request) for at in range(0, len(files), step))
 
 
@@ -97,7 +95,7 @@ def _listed_labels(path: Path) -> dict[str, str]:
 
 
 def _chunk(files: list[tuple[Path, Path]], listed: dict[str, str], request: Request) -> Chunk:
-    schema, shape = request.schema, pixels.shape_of(request.schema)
+    schema, shape = request.schema, arrays.shape_of(request.schema)
     images = np.zeros((len(files), shape.height, shape.width, shape.channels), np.uint16)
     faults, clamped, ids = np.full(len(files), "", object), np.zeros(len(files), bool), [""] * len(files)
     labels = [it.parts[0] if it.parent.name else listed.get(it.name, file.parent.name) for file, it in files]
@@ -109,7 +107,7 @@ def _chunk(files: list[tuple[Path, Path]], listed: dict[str, str], request: Requ
                 picture = open_picture(file, schema.pixel_range)
                 if unknown[row] and not within.parent.name and within.name not in listed:
                     raise Unusable(LOOSE)
-                values, outside = pixels.conformed(picture.pixels[None], schema, picture.span)
+                values, outside = arrays.conformed(picture.pixels[None], schema, picture.span)
                 images[row] = values[0] * np.uint16(257 if values.dtype == np.uint8 else 1)
                 clamped[row], ids[row] = outside[0], _id(within, picture.tags, schema)
         except Unusable as cause:
@@ -123,7 +121,7 @@ def _chunk(files: list[tuple[Path, Path]], listed: dict[str, str], request: Requ
         labels=labels if request.labelled else None,
         ids=ids if request.labelled and schema.identifier else None,
         faults={cause: faults == cause for cause in set(faults) - {""}},
-        remarks={pixels.CLAMPED: clamped, DEEP: deep},
+        remarks={arrays.CLAMPED: clamped, DEEP: deep},
         labels_by_name=True,
     )
 

@@ -17,7 +17,7 @@ import numpy as np
 from dpvger.base import stopping
 from dpvger.base.text import decoded
 from dpvger.data import limits
-from dpvger.data.chunks import Chunk, Request
+from dpvger.data.cells import Chunk, Request
 from dpvger.data.tables.header import HEAD_ROWS, Layout, Row, RowNamed, TableHeader, Unclosed, best_header
 from dpvger.errors import InputError
 

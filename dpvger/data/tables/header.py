@@ -10,8 +10,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from dpvger.data.cells import UNKNOWN, cell_reader
-from dpvger.data.chunks import CHUNK_ROWS, Chunk, Request
+from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Request, cell_reader
 from dpvger.errors import InputError
 from dpvger.studies.numbers import NOT_A_NUMBER
 from dpvger.studies.spelling import Lookup, name_key, tidy

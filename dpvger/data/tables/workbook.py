@@ -12,8 +12,7 @@ from typing import Any
 from xml.etree.ElementTree import iterparse
 
 from dpvger.data import limits
-from dpvger.data.cells import UNSAVED_CELL
-from dpvger.data.chunks import Chunk, Request
+from dpvger.data.cells import UNSAVED_CELL, Chunk, Request
 from dpvger.data.tables.header import Layout, Row, TableHeader, best_header
 from dpvger.errors import InputError
 from dpvger.studies.spelling import as_measure, as_text, name_key

@@ -11,7 +11,6 @@ from PIL import Image
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from dpvger.data.images import dicom as dicom_files
 from dpvger.data.images import pictures
 from dpvger.data.reading import read_unlabelled
 from dpvger.studies.schema import Schema
@@ -186,8 +185,7 @@ def test_a_tiff_whose_zero_is_white(tmp_path, picture):
 
 
 def test_what_is_not_read_is_dropped_with_its_true_cause(tmp_path, monkeypatch):
-    for module in (pictures, dicom_files):
-        monkeypatch.setattr(module, "MAX_IMAGE_BYTES", 5000)
+    monkeypatch.setattr(pictures, "MAX_IMAGE_BYTES", 5000)
     page = Image.fromarray(rows(RAMP, np.uint8))
     page.save(tmp_path / "pages.tif", save_all=True, append_images=[page])
     (tmp_path / "head.nii.gz").write_bytes(b"")

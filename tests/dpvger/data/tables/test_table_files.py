@@ -108,7 +108,7 @@ def test_a_folder_of_tables_reads_as_one(tmp_path):
     frame()[2:].to_parquet(tmp_path / "2.parquet")
     assert_clean(read_records(tmp_path, schema()))
     (tmp_path / "SECRET.csv").write_text("a,b\n")
-    with pytest.raises(InputError, match="table 3 of 3") as error:
+    with pytest.raises(header.NoHeader, match="table 3 of 3") as error:
         read_records(tmp_path, schema())
     assert "SECRET" not in str(error.value)
 
