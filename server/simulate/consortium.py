@@ -35,13 +35,16 @@ class Consortium:
                     opened.enter_context(closing(Site(folder / each.name, setup, backend.start)))
                 )
             self.close = opened.pop_all().close
-        _exchange_keys([site for site in self.sites if site.shares], scenario.seed if reproducible else None)
+        self._seed, self._introduced = scenario.seed if reproducible else None, False
         self.nodes = {SERVER_NODE + 1 + index: each for index, each in enumerate(scenario.sites)}
         self.grid = LocalGrid({node: folder / each.name for node, each in self.nodes.items()})
 
     def pass_round(self, round: int) -> None:
         """Records arrive, sites release what is due, and the round ends. Doing it twice changes nothing."""
-        self.check_ledgers()
+        self._check_ledgers(self.sites)
+        if not self._introduced:
+            _exchange_keys([site for site in self.sites if site.shares], self._seed)
+            self._introduced = True
         closing_time = Moment(closed=round, ended=round - 1)
         waiting, busy = deque(enumerate(self.sites)), list[Site]()
         while waiting or busy:
@@ -61,18 +64,18 @@ class Consortium:
             site.advance(Moment(closed=round, ended=round))
         self.grid.offline = {node for node, each in self.nodes.items() if round in each.offline}
 
-    def check_ledgers(self) -> None:
-        for site in self.sites:
+    def _check_ledgers(self, sites: list[Site]) -> None:
+        for site in sites:
             if reason := site.ledger.fact("halted"):
                 raise Failure(
                     f"{site.folder}: has stopped releasing: {reason}. Start anew with another --out."
                 )
 
     def finish(self) -> None:
-        """The study is over, so no record is kept for the rest of its retention."""
+        """The study is over, so nothing is kept that could tell who was a patient. It may be repeated."""
+        self._check_ledgers([site for site in self.sites if not site.ledger.fact("closed")])
         for site in self.sites:
-            end = len(self._scenario.rounds) + site.setup.policy.retention - 1
-            site.advance(Moment(closed=end, ended=end))
+            site.destroy_secrets(len(self._scenario.rounds) + site.setup.policy.retention - 1)
 
     def accounts(self) -> dict[str, Json]:
         """What each site did, from its own ledger. The counts are exact, and so not private."""
@@ -111,7 +114,7 @@ class Consortium:
             "used": totals["released"],
             "deleted": totals["deleted"],
             "timeline": timeline,
-            **({"aggregation": "secure"} if site.shares else {}),
+            **({"aggregation": "secure"} if self._scenario.aggregation and policy.joins_sums else {}),
         }
 
 

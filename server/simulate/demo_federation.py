@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -88,8 +89,11 @@ class DemoFederation:
         with exclusive(out / MARK, f"{out}: another federation is using it. Wait, or choose another --out."):
             for old in set(out.iterdir()) - {out / MARK}:
                 shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
-            with janitor() as (scratch, mark), ExitStack() as running:
+            with ExitStack() as running:
+                closing_sites = running.enter_context(ExitStack())
+                scratch, mark = running.enter_context(janitor())
                 server, sites = self._set_up(scratch, period)
+                closing_sites.callback(_close, sites)
                 running.callback(self._stop)
                 self._start("server", "server.serve", server.path, mark)
                 for site in sites:
@@ -97,8 +101,6 @@ class DemoFederation:
                 say(f"Started a server and {len(sites)} sites. A round lasts {period} seconds.")
                 self._pass_rounds(sites)
                 scored = self._await_model(server, sites)
-            for site in sites:
-                officer.close(site, Clock())
             if not scored:
                 RealHost(server).score_skipped_rounds()
         outcome: results.Json = json.loads((out / results.FILE).read_bytes())
@@ -130,7 +132,7 @@ class DemoFederation:
         choices |= {"half_life": scenario.half_life} if scenario.half_life else {}
         path = create_server(out, scratch / "study.yaml", ["127.0.0.1"], choices, [out / MARK])
         server, sites = server_config.load_config(path), []
-        self._export(self._stream.test, out / "validation.npz")
+        self._export(replace(self._stream.test, ids=None), out / "validation.npz")
         for each in scenario.sites:
             policy, folder = scenario.policy(each), out / "sites" / each.name
             choices = {
@@ -139,7 +141,7 @@ class DemoFederation:
                 "fitting_window": f"{period * 0.75} s",
             }
             if self._stream.public is not None and policy.generator.uses_public_data:
-                self._export(self._stream.public, out / "public.npz")
+                self._export(replace(self._stream.public, ids=None), out / "public.npz")
                 choices["public"] = "../../public.npz"
             sites.append(
                 site_config.load_config(create_site(folder, out / "study.yaml", out / "server.crt", choices))
@@ -219,7 +221,7 @@ class DemoFederation:
         for event in events:
             arrived[event.round] += event.records if event.kind == "arrived" else 0
         due = site.study.timetable.next_release(round - 1, site.settings.release_every) == round
-        lost = any(event.note.endswith("unreleased") for event in events)
+        lost = any(event.kind == "lost" for event in events)
         if arrived[round] != exported or lost or (due and released < round):
             raise TooSlow(f"{site.settings.name} missed round {round}")
 
@@ -238,6 +240,13 @@ class DemoFederation:
         self._wait(done, PATIENCE)
         rounds = {round for _, round, _ in shelved(server.releases)}
         return rounds == {each["round"] for each in State.load(server.folder).rounds}
+
+
+def _close(sites: list[site_config.SiteConfig]) -> None:
+    """However the federation ends, it never resumes, so its records and id hashes go."""
+    with stopping.shielded():
+        for site in sites:
+            officer.close(site, Clock())
 
 
 @contextmanager

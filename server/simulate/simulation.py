@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dpvger.base.console import say, working
 from dpvger.base.devices import pick_device, usable_gpus
+from dpvger.errors import InputError
 from server.core import results
 from server.core.app import server_app
 from server.core.library import Library
@@ -53,13 +54,17 @@ def simulate(
         elif run.rounds:
             say(f"Resuming {out} after round {len(run.rounds)}.")
         with (
-            backend_for(scenario) if backend is None else backend as fits,
+            nullcontext(LocalBackend({})) if finished else backend or backend_for(scenario) as fits,
             closing(Consortium(out / "sites", scenario, stream, fits, reproducible)) as consortium,
         ):
+            if finished:  # Before anything that may fail: a kill may have cut it short.
+                consortium.finish()
             host = _SimulatedHost(scenario, stream, run, consortium)
-            server_app(host)(consortium.grid, consortium.grid.context())
-            consortium.check_ledgers()
-            consortium.finish()
+            if finished:
+                host.score_again()
+            else:
+                server_app(host)(consortium.grid, consortium.grid.context())
+                consortium.finish()
             outcome = host.results()
         results.write_json(out / results.FILE, outcome)
         write_report(out, outcome, host.library, host.scorer)
@@ -84,11 +89,8 @@ class _SimulatedHost:
 
     def turns(self) -> Iterator[int]:
         last = len(self._scenario.rounds)
-        for round in range(min(len(self._run.rounds) + 1, last), last + 1):
-            doing = (
-                "sites take in records and fit generators" if round > len(self._run.rounds) else "checking"
-            )
-            with working(f"Round {round} of {last}: {doing}"):
+        for round in range(len(self._run.rounds) + 1, last + 1):
+            with working(f"Round {round} of {last}: sites take in records and fit generators"):
                 self._consortium.pass_round(round)
             yield round
 
@@ -110,6 +112,16 @@ class _SimulatedHost:
         }
         self._run.rounds[round - 1 :] = [{**facts, **scores}]
         self._run.save()
+
+    def score_again(self) -> None:
+        """A finished run's sites are closed, so all follows from the library."""
+        if len(self.library.replay.releases) != (count := self._run.rounds[-1]["releases"]):
+            raise InputError(
+                f"{self.library.folder}: no longer holds the {count} releases with which the run ended. "
+                "Restore them, or choose a new folder with --out."
+            )
+        self.trainer.update(self.library)
+        self.after_turn(len(self._run.rounds))
 
     def results(self) -> Json:
         outcome = results.results_of(self.library, self._run.rounds)

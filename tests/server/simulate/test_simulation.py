@@ -14,8 +14,10 @@ from dpvger.base.disk import exclusive
 from server.scenarios.arrivals import deal
 from server.scenarios.scenario import load_scenario
 from sites.core.ledger import Ledger
+from sites.core.site import Site
 from tests.support import toy
 from tests.support.commands import ROOT, line, run_here
+from tests.support.ward import holders
 
 
 def simulate(path, out, *more):
@@ -87,6 +89,8 @@ def test_every_record_is_used_once_and_deleted_and_every_site_has_the_model(fini
     for name, site in sites.items():
         assert site["arrived"] == site["used"] == site["deleted"]
         assert not list((finished / "sites" / name / "records").iterdir())
+        with closing(Ledger(finished / "sites" / name)) as ledger:
+            assert ledger.fact("key") is None
         assert (finished / "sites" / name / "model.safetensors").read_bytes() == (
             finished / "model.safetensors"
         ).read_bytes()
@@ -137,6 +141,41 @@ def test_a_run_killed_at_a_commit_resumes_and_spends_nothing_twice(tmp_path, mom
     assert simulate(path, out) == 0
     assert before.items() <= releases(out).items() == committed(out).items()
     assert sum(site["used"] for site in results(out)["sites"].values()) == 4000
+
+
+@pytest.mark.parametrize("sites_closed", [0, 1])
+def test_a_run_that_has_ended_keeps_no_id_hash_or_key_though_it_was_cut_short(
+    tmp_path, monkeypatch, capsys, sites_closed
+):
+    """With no site closed, the folder is as earlier releases left a finished run."""
+    ids = [f"mrn-{n}" for n in range(400)]
+    rows = [f"{each},{n % 90},{n % 2}" for n, each in enumerate(ids)]
+    (tmp_path / "ward.csv").write_text("\n".join(["mrn,age,y", *rows]))
+    columns = {"age": {"min": 0, "max": 100}}
+    data = {"source": "ward.csv", "label": "y", "labels": [0, 1], "patient": "mrn", "columns": columns}
+    summing = {"kind": "secure", "colluders": 1}
+    path = toy.scenario(tmp_path, data=data, encoder="table", rounds=2, aggregation=summing)
+    out, destroy, left = tmp_path / "run", Site.destroy_secrets, iter(range(sites_closed))
+    with monkeypatch.context() as patch:
+        patch.setattr(Site, "destroy_secrets", lambda *given: (next(left), destroy(*given)))
+        with pytest.raises(StopIteration):
+            simulate(path, out)
+    with closing(Ledger(out / "sites/valley")) as ledger:
+        hashes, key = list(ledger.used_among(ledger.hashed(ids))), ledger.fact("key")
+    secrets = [*hashes, key, json.loads((out / "sites/valley/sum.key").read_text())["key"]]
+    assert len(hashes) > 10
+    assert all(holders(out, each) for each in secrets)
+
+    assert simulate(path, out) == 0
+    first = results(out)
+    assert simulate(path, out) == 0
+    assert (results(out), first["sites"]["north"]["aggregation"]) == (first, "secure")
+    assert holders(out, *secrets, "mrn-") == []
+    kept = {each.name for each in out.glob("sites/**/*") if each.is_file()}
+    assert kept == {"ledger.sqlite", "model.safetensors", "cohort.json"}
+    next(out.glob("releases/*.safetensors")).unlink()
+    assert simulate(path, out) == 2
+    assert "no longer holds" in capsys.readouterr().err
 
 
 def test_a_folder_refuses_a_changed_scenario_changed_data_and_a_second_run(tmp_path, capsys):
