@@ -5,90 +5,216 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import StrEnum
+from dataclasses import dataclass
 from typing import Any
 
+from dpvger.base.console import show, show_table
 from dpvger.base.disk import is_held
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
+from dpvger.federation import health
 from dpvger.federation.alerts import Alert, listed
 from dpvger.federation.credentials import expiries
+from dpvger.learning.model import parse_model
 from dpvger.studies.calendar import written
 from server.core import standing
 from server.core.results import FILE as RESULTS
-from server.core.results import aggregation_of
+from server.core.results import Json, aggregation_of
 from server.core.sums import ROSTER_FILE, PendingSum
+from server.core.trainer import History, round_of
 from server.core.withdrawn import Withdrawn, is_sum, shelved
 from server.operate.holdings import SumsHeld
-from server.service.config import LOCK, ServerConfig
+from server.service.config import LOCK, ServerAlert, ServerConfig
 from server.service.state import State
 
 FORMAT = 1
 SILENCE_SECONDS = 900.0
+STALL_SECONDS = 30.0
 RECENT = 3  # A finding is an alert for so many rounds, or sums. The report keeps it.
 NOTICE_SECONDS = 60 * 86400.0
+# While one of these lasts, the server does not know who is connected.
+_BLINDING = {ServerAlert.STARTING, ServerAlert.STALLED, ServerAlert.TURN_FAILING, ServerAlert.SUPERLINK_DOWN}
 
 
-class ServerAlert(StrEnum):
-    NOT_RUNNING = "not-running"
-    CERTIFICATE_ENDING = "certificate-ending"
-    SITE_SILENT = "site-silent"
-    SITE_HALTED = "site-halted"
-    SITE_TROUBLE = "site-trouble"
-    RELEASES_REFUSED = "releases-refused"
-    SUM_WAITING = "sum-waiting"
-    SUM_SPOILED = "sum-spoiled"
-    DRIFT = "drift"
-    RELEASE_IMPLAUSIBLE = "release-implausible"
+@dataclass(frozen=True)
+class SiteStatus:
+    """`connected` is None while a fault of the server hides it. The lists hold rounds."""
+
+    admitted: bool
+    connected: bool | None
+    last_heard: float | None
+    has_model: bool
+    refused: int
+    trouble: str | None
+    resumed: int
+    releases: list[int]
+    withdrawn: list[int]
+
+    def json(self) -> Json:
+        return {**vars(self), "connected": bool(self.connected), "last_heard": _written(self.last_heard)}
+
+    def row(self) -> list[Any]:
+        words = {True: "yes", False: "no", None: "unknown"}
+        return [
+            *(words[each] for each in (self.admitted, self.connected, self.has_model)),
+            _written(self.last_heard) or "never",
+            *(len(self.releases), max(self.releases, default="-"), len(self.withdrawn)),
+            *(self.refused, self.resumed),
+        ]
 
 
-def status(config: ServerConfig) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Status:
+    """`models` and `chosen_model` are rounds. `aggregation` is as in results.json."""
+
+    study: str
+    running: bool
+    certificate_expires: float | None
+    round: int
+    phase: str
+    sites: dict[str, SiteStatus]
+    models: list[int]
+    chosen_model: int | None
+    aggregation: Json | None
+    alerts: list[Alert]
+
+    def json(self) -> Json:
+        found = {
+            "format": FORMAT,
+            **vars(self),
+            "certificate_expires": _written(self.certificate_expires),
+            "sites": {name: site.json() for name, site in self.sites.items()},
+            **listed(self.alerts),
+        }
+        return {key: value for key, value in found.items() if value or key != "aggregation"}
+
+    def show(self) -> None:
+        show(f"{self.study}: {self.phase}. The server {'runs' if self.running else 'is off'}.")
+        for alert in self.alerts:
+            show(f"ALERT {alert.text}")
+        header = [
+            "site",
+            "admitted",
+            "connected",
+            "has model",
+            "last heard",
+            "releases",
+            "newest",
+            "withdrawn",
+        ]
+        show_table([*header, "refused", "resumed"], [[name, *it.row()] for name, it in self.sites.items()])
+        if self.models:
+            which = f"that of round {self.chosen_model}, as chosen" if self.chosen_model else "the newest"
+            show(f"\nModels are kept for rounds {', '.join(map(str, self.models))}. The sites get {which}.")
+        if self.aggregation:
+            _show_sums(self.aggregation)
+
+
+def _written(time: float | None) -> str | None:
+    return written(time) if time else None
+
+
+def _show_sums(found: Json) -> None:
+    rows = [
+        (each["name"], each["round"], len(each["members"]), f"opened, with {each['noise']:.3g} x one's noise")
+        for each in found["sums"][-10:]
+    ]
+    for each in found["unopened"]:
+        state = f"waits for {', '.join(each['missing'])}" if each["missing"] else "has all its shares"
+        rows.append((each["name"], each["round"], len(each["members"]), state))
+    show_table(["secure sum", "round", "sites", "state"], rows)
+    show(
+        f"\nA site's budget holds against this server and up to {found['colluders']} of the other sites "
+        "together, if the rest add their noise."
+    )
+    if len({round for _, round, *_ in rows}) < len(rows):
+        show("Two sums of one round pay for noise twice. Sites came late, or differ in cohort or budget.")
+
+
+def status(config: ServerConfig) -> Json:
+    return read_status(config).json()
+
+
+def read_status(config: ServerConfig) -> Status:
+    """No site is blamed for a silence that the server's own fault explains."""
     now, running = time.time(), config.folder.is_dir() and is_held(config.folder / LOCK)
     state, withdrawn = State.load(config.folder), Withdrawn.load(config.releases)
     admitted = set(config.admitted(lambda warning: None).values()) - set(withdrawn.sites)
     held = [(site, round) for site, round, path in shelved(config.releases) if path.suffix != ".refused"]
     sums = SumsHeld(config.releases, withdrawn)
     held = sorted([each for each in held if not is_sum(each[0])] + [(e.site, e.last) for e in sums.opened()])
-    path = config.folder / MODEL_FILE
-    model = hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
-    sites: dict[str, dict[str, Any]] = {}
-    alerts = [] if running else [Alert(ServerAlert.NOT_RUNNING, "the server is not running")]
-    expires = None
-    with suppress(InputError):  # A start names that fault, and a withdrawal must not wait for it.
-        expires = written(ends := expiries(config.file(config.settings.certificate))[0])
-        if ends < now + NOTICE_SECONDS:
-            text = f"the certificate ends at {expires}. Replace it with `dpvger server certificate`."
-            alerts.append(Alert(ServerAlert.CERTIFICATE_ENDING, text))
-    for site in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases}):
-        own = standing.Standing().saved() | state.sites.get(site, {})
-        sites[site] = {
-            "admitted": site in admitted,
-            "connected": running and own["connected"],
-            "last_heard": own["heard"] and written(own["heard"]),
-            "has_model": bool(model) and own["model"] == model,
-            "refused": own["refused"],
-            "trouble": own["trouble"],
-            "resumed": len(own["resumed"]),
-            "releases": [r for name, r in held if name == site and not withdrawn.covers(site, r)],
-            "withdrawn": sorted(withdrawn.releases.get(site, ())),
-        }
-        if site in admitted:
-            stale = now > (own["heard"] or 0) + max(SILENCE_SECONDS, 3 * config.poll)
-            done = config.study.timetable.last in sites[site]["releases"] + sites[site]["withdrawn"]
-            awaited = running and now >= config.study.start.timestamp() and not done
-            alerts += _alerts(site, sites[site], awaited and (stale or not own["connected"]))
-    alerts += [alert for each in sums.pending.values() for alert in _sum_alerts(each, now)]
-    alerts += _findings(config)
-    return {
-        "format": FORMAT,
-        "study": config.study.name,
-        "running": running,
-        "certificate_expires": expires,
+    history = History(config.folder, config.settings.keep_models)
+    served, chosen, expires = history.served(), None, None
+    with suppress(InputError):  # The server names these two faults, and a withdrawal must not wait for them.
+        chosen = round_of(parse_model(served, str(history.chosen))) if served else None
+    with suppress(InputError):
+        expires = expiries(config.file(config.settings.certificate))[0]
+    with suppress(FileNotFoundError):
+        served = served or (config.folder / MODEL_FILE).read_bytes()
+    model = served and hashlib.sha256(served).hexdigest()
+    alerts = list(_own_alerts(config, running, expires, now))
+    blind = any(alert.code in _BLINDING for alert in alerts)
+    at_fault = blind or any(alert.code == ServerAlert.CERTIFICATE_ENDED for alert in alerts)
+    sites = {}
+    for name in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases}):
+        own = standing.Standing().saved() | state.sites.get(name, {})
+        site = sites[name] = SiteStatus(
+            admitted=name in admitted,
+            connected=None if blind else running and own["connected"],
+            last_heard=own["heard"],
+            has_model=bool(model) and own["model"] == model,
+            refused=own["refused"],
+            trouble=own["trouble"],
+            resumed=len(own["resumed"]),
+            releases=[r for site, r in held if site == name and not withdrawn.covers(name, r)],
+            withdrawn=sorted(withdrawn.releases.get(name, ())),
+        )
+        if site.admitted:
+            stale = now > (site.last_heard or 0) + max(SILENCE_SECONDS, 3 * config.poll)
+            done = config.study.timetable.last in site.releases + site.withdrawn
+            awaited = running and not at_fault and now >= config.study.start.timestamp() and not done
+            alerts += _site_alerts(name, site, awaited and (stale or not site.connected))
+    if not at_fault:
+        alerts += [alert for each in sums.pending.values() for alert in _sum_alerts(each, now)]
+    return Status(
+        study=config.study.name,
+        running=running,
+        certificate_expires=expires,
         **config.study.progress(now),
-        "sites": sites,
-        **aggregation_of(config.study.aggregation, sums.totals, sums.pending),
-        **listed(alerts),
-    }
+        sites=sites,
+        models=list(history.paths()),
+        chosen_model=chosen,
+        aggregation=aggregation_of(config.study.aggregation, sums.totals, sums.pending).get("aggregation"),
+        alerts=alerts + _findings(config),
+    )
+
+
+def _own_alerts(config: ServerConfig, running: bool, expires: float | None, now: float) -> Iterator[Alert]:
+    """What the status sees for itself, then what the running server says of itself."""
+    if not running:
+        yield Alert(ServerAlert.NOT_RUNNING, "the server is not running")
+    if text := health.shortage(config.folder):
+        yield Alert(ServerAlert.DISK_FULL, text)
+    remedy = "Replace it with `dpvger server certificate`, and restart the server."
+    if expires and expires < now:
+        text = f"the certificate ended at {written(expires)}, so no site can connect anew. {remedy}"
+        yield Alert(ServerAlert.CERTIFICATE_ENDED, text)
+    elif expires and expires < now + NOTICE_SECONDS:
+        yield Alert(ServerAlert.CERTIFICATE_ENDING, f"the certificate ends at {written(expires)}. {remedy}")
+    record = health.Health.read(config.folder / health.FILE) if running else health.Health()
+    # While it waits for replies, the server sleeps for up to a quarter of `poll`.
+    if record.alive and now > record.alive + STALL_SECONDS + config.poll / 4:
+        text = (
+            f"the server has given no sign of life since {written(record.alive)}. Its process is stopped or "
+            "stuck, or cannot write to its folder. Look at its log, and restart it."
+        )
+        yield Alert(ServerAlert.STALLED, text)
+        return
+    causes = record.troubles.keys() & _BLINDING - {ServerAlert.STARTING}
+    for key, text in record.troubles.items():
+        code, _, site = key.partition(":")
+        if not (causes and code == ServerAlert.STARTING):
+            yield Alert(code, text, site or None)
 
 
 def _findings(config: ServerConfig) -> list[Alert]:
@@ -117,12 +243,14 @@ def _sum_alerts(pending: PendingSum, now: float) -> Iterator[Alert]:
                 yield Alert(ServerAlert.SUM_SPOILED, text)
 
 
-def _alerts(name: str, site: dict[str, Any], silent: bool) -> Iterator[Alert]:
+def _site_alerts(name: str, site: SiteStatus, silent: bool) -> Iterator[Alert]:
     if silent:
-        since = f"has not answered since {site['last_heard']}" if site["last_heard"] else "has never answered"
+        since = (
+            f"has not answered since {written(site.last_heard)}" if site.last_heard else "has never answered"
+        )
         yield Alert(ServerAlert.SITE_SILENT, f"{name} {since}. Its own output says why.", name)
-    if (trouble := site["trouble"]) and trouble != standing.REFUSED:
-        code = ServerAlert.SITE_HALTED if trouble == standing.HALTED else ServerAlert.SITE_TROUBLE
-        yield Alert(code, f"{name} {trouble}", name)
-    if site["refused"]:
+    if site.trouble and site.trouble != standing.REFUSED:
+        code = ServerAlert.SITE_HALTED if site.trouble == standing.HALTED else ServerAlert.SITE_TROUBLE
+        yield Alert(code, f"{name} {site.trouble}", name)
+    if site.refused:
         yield Alert(ServerAlert.RELEASES_REFUSED, f"{name} {standing.REFUSED}", name)

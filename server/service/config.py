@@ -1,7 +1,8 @@
-"""server.yaml, and the sites that the server admits."""
+"""A real server's folder: server.yaml, the sites that it admits, and how it stands."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,29 @@ from dpvger.studies.calendar import Seconds
 
 FILE = "server.yaml"
 LOCK = "server.lock"
+ADMIN_LOCK = "admin.lock"
+
+
+class ServerAlert(StrEnum):
+    """In the health record, a trouble that concerns one site is under CODE:SITE."""
+
+    NOT_RUNNING = "not-running"
+    STARTING = "starting"
+    STALLED = "stalled"
+    DISK_FULL = "disk-full"
+    TURN_FAILING = "turn-failing"
+    SUPERLINK_DOWN = "superlink-down"
+    CERTIFICATE_ENDING = "certificate-ending"
+    CERTIFICATE_ENDED = "certificate-ended"
+    SITE_SILENT = "site-silent"
+    SITE_DUPLICATED = "site-duplicated"
+    SITE_HALTED = "site-halted"
+    SITE_TROUBLE = "site-trouble"
+    RELEASES_REFUSED = "releases-refused"
+    SUM_WAITING = "sum-waiting"
+    SUM_SPOILED = "sum-spoiled"
+    DRIFT = "drift"
+    RELEASE_IMPLAUSIBLE = "release-implausible"
 
 
 class ServerFile(OwnFile):
@@ -32,6 +56,7 @@ class ServerFile(OwnFile):
     metrics: Annotated[str, AfterValidator(tidy_address)] | None = None
     classifier: ClassifierSettings = ClassifierSettings()
     half_life: HalfLife = None
+    keep_models: int = Field(default=12, ge=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"
     poll: Annotated[Seconds, Field(ge=0.05, le=3600)] | None = None

@@ -18,13 +18,14 @@ from dpvger.federation.study_file import check_unchanged
 from dpvger.learning.model import Model
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
+from dpvger.privacy.accounting import after_resumptions
 from dpvger.release import load_release
 from server.core import results
 from server.core.app import server_app
 from server.core.library import Library
 from server.core.scoring import Scorer
 from server.core.standing import Standing
-from server.core.trainer import Trainer
+from server.core.trainer import History, Trainer
 from server.report import write_report
 from server.service.config import ServerConfig
 from server.service.state import State
@@ -34,12 +35,11 @@ log = logging.getLogger(__name__)
 
 
 class RealHost:
-    """The caller holds the folder. `turns_taken` counts those that ended well."""
+    """The caller holds the folder."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._config, settings = config, config.settings
         self.patience = 2 * config.poll
-        self.turns_taken = 0
         self._state = State.load(config.folder)
         terms = {**config.study.terms(), **config.study.calendar_terms()}
         check_unchanged(self._state.terms or terms, terms, config.folder)
@@ -48,8 +48,9 @@ class RealHost:
         summing = (config.study.aggregation, config.study.timetable.last, config.grace)
         self.library = Library(config.releases, config.study, self.warn, *summing)
         device = pick_device(settings.device)
+        history = History(config.folder, settings.keep_models)
         self.trainer = Trainer(
-            config.folder, settings.classifier, settings.seed, device, self.warn, settings.half_life
+            config.folder, settings.classifier, settings.seed, device, self.warn, settings.half_life, history
         )
         self._training = {"classifier": settings.classifier.model_dump(mode="json"), "seed": settings.seed}
         self._training |= {"half_life": settings.half_life} if settings.half_life else {}
@@ -62,9 +63,12 @@ class RealHost:
         self.standings = defaultdict(Standing, kept)
         self._remember(terms=terms, sites=self._saved_standings())
 
-    def run(self, grid: Grid, admit: Admit) -> None:
-        """Runs the ServerApp until something fails. `admit` is told the listed keys before each turn."""
-        self._grid, self._admit = grid, admit
+    def run(self, grid: Grid, admit: Admit, rest: Callable[[float], None] = time.sleep) -> None:
+        """Runs the ServerApp until something fails.
+
+        `admit` is told the listed keys before each turn. After one that ended well, `rest` waits.
+        """
+        self._grid, self._admit, self._rest = grid, admit, rest
         server_app(self, self.standings)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
 
     def turns(self) -> Iterator[int]:
@@ -78,8 +82,7 @@ class RealHost:
             nodes = [node for node in self._grid.get_nodes() if node.public_key in self._admitted]
             self._sites = {node.node_id: self._admitted[node.public_key] for node in nodes}
             yield self._newest()
-            self.turns_taken += 1
-            time.sleep(max(0.0, began + self._config.poll - time.monotonic()))
+            self._rest(max(0.0, began + self._config.poll - time.monotonic()))
             stopping.check()
 
     def site_of(self, node: int) -> str | None:
@@ -120,9 +123,8 @@ class RealHost:
         rounds = self._rounds()
         outcome = results.results_of(library, rounds)
         for site, own in outcome["sites"].items():
-            # After each resumption, a patient of a lost release may pay again.
             own["resumed"] = times = resumed.get(site, 0)
-            own["epsilon"], own["delta"] = (1 + times) * own["epsilon"], min(1.0, (1 + times) * own["delta"])
+            own["epsilon"], own["delta"] = after_resumptions(own["epsilon"], own["delta"], times)
         outcome["round"] = self._newest()
         outcome["settings"] = {**self._training, **self._config.study.calendar_terms()}
         if card := self._config.study.card:

@@ -218,13 +218,13 @@ class Relay:
 class Rig(ExitStack):
     """With `small_disks`, each party gets a tmpfs of its own, which takes the right to mount."""
 
-    def __init__(self, folder, small_disks=False, aggregation=None, rounds=None):
+    def __init__(self, folder, small_disks=False, aggregation=None, rounds=None, **study):
         super().__init__()
         self.folder, self._small_disks = folder, small_disks
         self.mark = self.enter_context(janitor())[1]
         self.relay = self.enter_context(closing(Relay()))
         self.address, self.sites, self.behind = self.relay.address, {}, 0.0
-        create_study(folder / "study.yaml", {**STUDY, "aggregation": aggregation, "rounds": rounds})
+        create_study(folder / "study.yaml", {**STUDY, "aggregation": aggregation, "rounds": rounds, **study})
         choices = {"listen": self.address, "poll": "0.4 s", "grace": "1 s", "classifier": {"steps": 40}}
         path = create_server(self._place("server"), folder / "study.yaml", ["127.0.0.1"], choices)
         self.server = Party(server_config.load_config(path), ["server.serve", path], self.mark)

@@ -12,9 +12,10 @@ import ssl
 import threading
 import time
 from base64 import b64decode
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from dpvger.federation import protocol
+from dpvger.federation.health import PROCESS_HEADER
 from server.service.link.pieces import Pieces
 
 SMALL = 64 << 10
@@ -51,9 +53,35 @@ LIMITS = {
     "push-object": protocol.OBJECT_BYTES,
     "push-piece": protocol.PIECE_BYTES + SMALL,
 }
+RETURNS, RETURN_SECONDS = 3, 60.0
 _SIGNED = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_HEADER)
 Forward = Callable[[str, bytes], Awaitable[bytes]]
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Callers:
+    """The processes that use one key, by the ids in their requests.
+
+    After a restart the earlier id stays away, and a broken line changes no id. Two copies take turns. One
+    late request of a killed process makes two returns, so it takes three.
+    """
+
+    ids: deque[str] = field(default_factory=lambda: deque(maxlen=16))
+    returns: deque[float] = field(default_factory=lambda: deque(maxlen=RETURNS))
+
+    def note(self, process: str, leaving: bool) -> None:
+        if leaving:
+            self.returns.clear()
+        elif not self.ids or process != self.ids[-1]:
+            if process in self.ids:
+                self.returns.append(time.monotonic())
+            self.ids.append(process)
+
+    @property
+    def several(self) -> bool:
+        times = list(self.returns)
+        return len(times) == RETURNS and times[0] > time.monotonic() - RETURN_SECONDS
 
 
 class Gateway:
@@ -65,7 +93,12 @@ class Gateway:
         self.admitted: Mapping[bytes, object] = {}
         self.nodes: dict[bytes, int] = {}
         self._pieces: defaultdict[bytes, Pieces] = defaultdict(Pieces)
+        self._callers: defaultdict[bytes, _Callers] = defaultdict(_Callers)
         self._client = httpx.AsyncClient(verify=trust, timeout=120, trust_env=False)
+
+    def duplicated(self) -> list[bytes]:
+        """The keys that several processes are using at once."""
+        return [key for key, callers in self._callers.copy().items() if callers.several]
 
     @contextmanager
     def serving(self, listener: socket.socket, certificate: Path, key: Path) -> Iterator[None]:
@@ -99,6 +132,8 @@ class Gateway:
         if (key := self._signer(request)) is None:
             log.warning("Refused a request whose key is not admitted.")
             return Response(status_code=403)
+        if call != "greet" and (process := request.headers.get(PROCESS_HEADER)):
+            self._callers[key].note(process[:64], leaving=call == "deactivate-node")
         size = request.headers.get("content-length", "")
         if not size.isdecimal() or int(size) > LIMITS[call] or "transfer-encoding" in request.headers:
             log.warning("Refused an oversized request from a site.")

@@ -13,12 +13,13 @@ import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
+import psutil
 from flwr.cli.build import build_fab_from_files
 from flwr.common.serde import run_from_proto
 from flwr.proto import control_pb2 as control
@@ -41,7 +42,10 @@ from dpvger.federation import credentials
 from server.service.link.grid import LinkGrid
 
 LOOPBACK = "127.0.0.1"
-START_SECONDS = 300
+PROBE_SECONDS = 5.0  # For which a probe waits.
+STALL_SECONDS = 15.0  # Without an answer and without work.
+BUSY_SECONDS = 300.0  # Without an answer, whatever the work.
+WORK_SECONDS = 0.25  # Of CPU time. An idle SuperLink uses far less within STALL_SECONDS.
 _BUNDLE = f"""
 [project]
 name = "dpvger"
@@ -57,9 +61,11 @@ clientapp = "sites.core.app:app"
 class _Direct(ProtobufClient):
     """Raises on the first failure, where Flower's clients would retry for ever, and never uses a proxy."""
 
-    def __init__(self, url: str, trust: ssl.SSLContext, *interceptors: ProtobufClientInterceptor) -> None:
+    def __init__(
+        self, url: str, trust: ssl.SSLContext, *interceptors: ProtobufClientInterceptor, timeout: float = 120
+    ) -> None:
         self._base_url, self._interceptors, self._retry_invoker = url, interceptors, None
-        self._client = httpx.Client(verify=trust, timeout=120, trust_env=False)
+        self._client = httpx.Client(verify=trust, timeout=timeout, trust_env=False)
 
 
 class _Control(_Direct, ControlHttpClient):
@@ -72,9 +78,12 @@ class _Runtime(_Direct, RuntimeHttpClient):
 
 @dataclass
 class Session:
+    """`ended` is set once the SuperLink's process is gone."""
+
     url: str
     grid: LinkGrid
     control: ControlHttpClient
+    ended: threading.Event
     nodes: dict[bytes, int] = field(default_factory=dict)
 
     def register(self, keys: Iterable[bytes]) -> None:
@@ -84,10 +93,16 @@ class Session:
 
 
 class SuperLink:
-    """`scratch` and `mark` come from the janitor. Only this process trusts its certificate."""
+    """`scratch` and `mark` come from the reaper. Only this process trusts its certificate.
 
-    def __init__(self, scratch: Path, mark: dict[str, str]) -> None:
-        self._scratch, self._mark, self._secret = scratch, mark, secrets.token_bytes(32)
+    `report` is told what is wrong with the SuperLink, and None whenever it answers.
+    """
+
+    def __init__(
+        self, scratch: Path, mark: dict[str, str], report: Callable[[str | None], None] = lambda text: None
+    ) -> None:
+        self._scratch, self._mark, self._report = scratch, mark, report
+        self._secret = secrets.token_bytes(32)
         credentials.write_certificate(scratch / "link.crt", scratch / "link.key", [LOOPBACK])
         write_atomically(scratch / "secret", self._secret, 0o600)
         self.trust = credentials.trusting(scratch / "link.crt")
@@ -97,13 +112,29 @@ class SuperLink:
         with socket.create_server((LOOPBACK, 0)) as probe:
             port = probe.getsockname()[1]
         url = f"https://{LOOPBACK}:{port}"
+        answered, ended, unwanted = threading.Event(), threading.Event(), threading.Event()
         with self._launch(port) as process, _Control(url, self.trust) as client:
+
+            def watch() -> None:
+                try:
+                    fate = self._watch(process, url, answered)
+                    if not unwanted.is_set():
+                        self._report(f"the SuperLink {fate}. The server is starting another.")
+                finally:
+                    process.kill()
+                    ended.set()
+
+            threading.Thread(target=watch, daemon=True).start()
             try:
-                self._await(process, client)
+                while not answered.wait(0.1):
+                    stopping.check()
+                    if ended.is_set():
+                        raise Failure("flower-superlink did not start")
                 token = self._claim_run(url, client)
                 with _Runtime(url, self.trust, RuntimeTokenHttpInterceptor(token)) as task, _beating(task):
-                    yield Session(url, _grid(task, token), client)
+                    yield Session(url, _grid(task, token), client, ended)
             finally:
+                unwanted.set()
                 process.kill()
 
     def _launch(self, port: int) -> subprocess.Popen[bytes]:
@@ -123,15 +154,36 @@ class SuperLink:
             command, stdin=quiet, stdout=quiet, env=inherited | own, start_new_session=True
         )
 
-    def _await(self, process: subprocess.Popen[bytes], client: ControlHttpClient) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while process.poll() is None and time.monotonic() < deadline:
-            stopping.check()
-            with suppress(httpx.TransportError):
-                client.ListNodes(control.ListNodesRequest())
-                return
-            time.sleep(0.1)
-        raise Failure("flower-superlink did not start")
+    def _watch(self, process: subprocess.Popen[bytes], url: str, answered: threading.Event) -> str:
+        """Probes the SuperLink until it has ended or must be killed, which fails every call that waits on it.
+
+        One that computes, or waits for a CPU or the disk, is busy and not stalled.
+        """
+        silent = idle = used = 0.0
+        with suppress(psutil.Error), _Control(url, self.trust, timeout=PROBE_SECONDS) as client:
+            child = psutil.Process(process.pid)
+            while process.poll() is None:
+                began = time.monotonic()
+                time.sleep(1 if answered.is_set() else 0.1)
+                with suppress(httpx.HTTPError):
+                    client.ListNodes(control.ListNodesRequest())
+                    silent = idle = 0.0
+                    self._report(None)
+                    answered.set()
+                    continue
+                waited = min(
+                    time.monotonic() - began, PROBE_SECONDS
+                )  # This process may have stood still too.
+                silent += waited
+                if (cpu := sum(child.cpu_times()[:2])) > used + WORK_SECONDS:
+                    idle, used = 0.0, cpu
+                elif child.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                    idle += waited
+                if idle >= STALL_SECONDS or silent >= BUSY_SECONDS:
+                    return "has stalled"
+                if idle >= PROBE_SECONDS or (answered.is_set() and silent >= STALL_SECONDS):
+                    self._report("the SuperLink does not answer. The server replaces it if that lasts.")
+        return "has ended"
 
     def _claim_run(self, url: str, client: ControlHttpClient) -> str:
         """Flower wants a bundle for each run. This one only names the apps, and nobody fetches it."""

@@ -1,23 +1,29 @@
 """What a real server remembers of its sites, and what it tells its operator."""
 
 import json
+import threading
 import time
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
+from dpvger import InputError, load_model
 from dpvger.base.disk import exclusive
 from dpvger.federation import credentials
+from dpvger.federation.health import HealthWriter
+from server import serve as commands
 from server.core.app import serve
 from server.operate import upkeep
 from server.operate.new_server import create_server
 from server.operate.status import status
+from server.service import server_process
 from server.service.config import LOCK, load_config
 from server.service.host import RealHost
+from server.service.link.gateway import _Callers
 from server.simulate.grid import LocalGrid
 from sites.operate import officer
-from tests.support.commands import run_here
+from tests.support.commands import run_here, wait_until
 from tests.support.rig import rows
 from tests.support.ward import shared_files
 
@@ -83,6 +89,74 @@ def test_a_certificate_near_its_end_raises_an_alert(server):
     for days, raised in ((61, False), (59, True)):
         with running(server, left - days * 86400):
             assert (("certificate-ending", None) in codes(server)) == raised
+
+
+def test_a_thread_that_computes_gives_signs_of_life_and_one_that_blocks_gives_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(server_process, "PULSE_SECONDS", 0.01)
+    signs, enough = [], threading.Event()
+
+    def check(record):
+        signs.append(record.health.alive)
+        if len(signs) > 20 and len(set(signs[-20:])) == 1:
+            enough.set()
+
+    with server_process.pulsing(HealthWriter(tmp_path / "health"), [check]):
+        assert enough.wait(120)
+        wait_until(lambda before=signs[-1]: signs[-1] > before)
+
+
+@pytest.mark.parametrize(
+    ("requests", "several"),
+    [("aaaa", False), ("aabbccddee", False), ("aababb", False), ("ababa", True), ("abab.aaa", False)],
+)
+def test_only_processes_that_keep_taking_turns_are_two_copies(requests, several):
+    """A letter is a process's request, and a full stop its farewell."""
+    callers = _Callers()
+    for process in requests:
+        callers.note(process, leaving=process == ".")
+    assert callers.several == several
+    with mock.patch.object(time, "monotonic", return_value=time.monotonic() + 61):
+        assert not callers.several
+
+
+def test_the_sites_get_a_chosen_model_until_the_newest_is_chosen_or_it_saw_a_withdrawal(ward, server, capsys):
+    def served():
+        one_turn(server, ward)
+        found = status(server)
+        assert found["sites"]["north"]["has_model"]
+        return (
+            [r for _, r in sorted(load_model(ward.folder).releases)],
+            found["chosen_model"],
+            found["models"],
+        )
+
+    server.path.write_text(server.path.read_text() + "keep_models: 2\n")
+    server = load_config(server.path)
+    for round in (1, 2, 3):
+        ward.pass_round(round, rows(range(round * 30, round * 30 + 30)))
+        assert served()[:2] == (list(range(1, round + 1)), None)
+    with pytest.raises(InputError, match=r"no model of that round. It has: 2, 3\."):
+        commands.model(server.path, 1)
+    commands.model(server.path, 2)
+    assert not status(server)["sites"]["north"]["has_model"]
+    ward.pass_round(4, rows(range(200, 230)))
+    assert served() == ([1, 2], 2, [3, 4])
+    commands.status(server.path)
+    assert "rounds 3, 4. The sites get that of round 2" in capsys.readouterr().out
+    commands.model(server.path, newest=True)
+    assert served() == ([1, 2, 3, 4], None, [3, 4])
+
+    commands.model(server.path, 3)
+    upkeep.withdraw(server, "north", [4])
+    assert served() == ([1, 2, 3], 3, [3])
+    upkeep.withdraw(server, "north", [1])
+    with pytest.raises(InputError, match="saw a withdrawn release"):
+        commands.model(server.path, 3)
+    upkeep.retrain(server)
+    assert [sorted(load_model(it).releases) for it in server.folder.glob("models/*")] == [
+        [("north", 2), ("north", 3)]
+    ]
+    assert served() == ([2, 3], None, [3])
 
 
 def test_a_site_scores_a_labelled_file_of_its_own_that_has_no_ids(ward, server, tmp_path, capsys):
