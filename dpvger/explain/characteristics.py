@@ -8,11 +8,10 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.explain.pools import Counts
-from dpvger.generators.gaussian.cohort.marginals import FLAG, Support, likeliest_shares
+from dpvger.generators.gaussian.cohort.marginals import Support, after_clipping, likeliest_shares
 from dpvger.generators.gaussian.cohort.moments import Moments
 from dpvger.generators.gaussian.cohort.pooling import CohortPool
-from dpvger.generators.gaussian.cohort.rows import after_clipping
-from dpvger.learning.appraisal import Z
+from dpvger.learning.appraisal import Interval
 
 Json = dict[str, Any]
 MISFIT = 0.1  # The error allowed for what the terms do not measure, as a share of its deviation.
@@ -46,8 +45,11 @@ def by_site(
         noise = np.tensordot(weights**2, _noises(own), 1)
         for index, support in enumerate(supports):
             prior = own.prevalence @ [each.shares[index] for each in people]
-            near, doubt = replace(support, prior=0.99 * prior + 0.01 * support.prior), noise.diagonal().mean()
-            shares.append(likeliest_shares(near, mean, doubt[None], 0 * mean, np.full(1, 1e9))[0])
+            near, variance = (
+                replace(support, prior=0.99 * prior + 0.01 * support.prior),
+                noise.diagonal().mean(),
+            )
+            shares.append(likeliest_shares(near, mean, variance[None], 0 * mean, np.full(1, 1e9))[0])
         found[site] = {
             "records": _count(np.sum(list(counts.values()), 0)),
             "labels": {label: _count(counts[label]) for label in pool.labels},
@@ -58,20 +60,15 @@ def by_site(
 
 def _noises(moments: Moments) -> Array:
     """For each label, the covariance of the error in its mean."""
-    lever = moments.lever * np.sqrt(moments.count_noise)[:, None]
+    offset = moments.offset * np.sqrt(moments.count_noise)[:, None]
     noises: Array = (
-        moments.mean_noise[:, None, None] * np.eye(lever.shape[1]) + lever[:, None] * lever[..., None]
+        moments.mean_noise[:, None, None] * np.eye(offset.shape[1]) + offset[:, None] * offset[..., None]
     )
     return noises
 
 
 def _count(noisy: Array) -> Json:
-    return _interval(noisy[0], Z * math.sqrt(noisy[1]), 0, math.inf)
-
-
-def _interval(value: float, half: float, least: float, most: float) -> Json:
-    ends = np.clip([value, value - half, value + half], least, most).tolist()
-    return dict(zip(("value", "low", "high"), ends, strict=True))
+    return Interval.normal(*noisy).within(0, math.inf).json()
 
 
 def _columns(names: list[str], supports: list[Support], shares: list[Array], noise: Array) -> Json:
@@ -91,10 +88,12 @@ def _column(support: Support, shares: Array, noise: Array) -> Json:
         slopes, value = inverse @ values, float(shares @ values)
         misfit = (
             MISFIT**2 * (values - terms @ slopes) ** 2
-            + UNCLIPPING[FLAG not in support.kinds] ** 2 * (values - value) ** 2
+            + UNCLIPPING[not support.block.flagged] ** 2 * (values - value) ** 2
         )
-        return _interval(
-            value, Z * math.sqrt(slopes[:-1] @ noise @ slopes[:-1] + shares @ misfit), least, most
+        return (
+            Interval.normal(value, slopes[:-1] @ noise @ slopes[:-1] + shares @ misfit)
+            .within(least, most)
+            .json()
         )
 
     states, found = np.eye(len(cells)), Json()
@@ -111,4 +110,4 @@ def _column(support: Support, shares: Array, noise: Array) -> Json:
             found["geometric_mean"] = {key: math.exp(each) for key, each in figure.items()}
         else:
             found["mean"] = figure
-    return found | ({"missing": mean(states[-1])} if FLAG in support.kinds else {})
+    return found | ({"missing": mean(states[-1])} if support.block.flagged else {})

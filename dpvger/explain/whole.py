@@ -1,7 +1,8 @@
 """All that `dpvger explain` says, as JSON values."""
 
+from dpvger.encoders.choice import blocks_of
 from dpvger.explain.characteristics import Json, by_label, by_site
-from dpvger.explain.effects import effects
+from dpvger.explain.odds_ratios import odds_ratios
 from dpvger.explain.pools import SitePools
 from dpvger.generators.gaussian.cohort.pooling import CohortPool
 from dpvger.learning.model import Model
@@ -12,23 +13,21 @@ SELDOM = 0.005  # A column that is not surely missing more often than this is tr
 
 def explanation(model: Model, pool: CohortPool, pools: SitePools) -> Json:
     """`pool` and `pools` hold the releases that the model was trained on."""
-    names, cohort = list(model.study.data.columns), pool.cohort()
+    names = list(model.study.data.columns)
     labels = by_label(names, pool, pools.counts)
     incomplete = [
         name
         for name in names
         if any(own["columns"][name].get("missing", {"low": 0})["low"] > SELDOM for own in labels.values())
     ]
-    owners = [
-        name for name, each in zip(names, cohort.populations[0].supports, strict=True) for _ in each.kinds
-    ]
-    pairs = dict.fromkeys((owners[a], owners[b]) for a, b in getattr(model.network, "pairs", ()))
+    owners = [name for name, block in blocks_of(model.study).items() for _ in block.terms]
+    pairs = dict.fromkeys((owners[a], owners[b]) for a, b in model.network.pairs)
     return {
         "format": FORMAT,
         "name": model.study.name,
         "private": model.private,
         "level": 0.95,
-        **effects(model, cohort, pool.labels, incomplete),
+        **odds_ratios(model, pool.cohort(), pool.labels, incomplete),
         "interactions": list(map(list, pairs)),
         "incomplete": incomplete,
         "summed": pools.summed,

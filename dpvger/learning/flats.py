@@ -1,6 +1,6 @@
-"""Each image label's flat of likely variation, from noisy moments, and samples that show what noise did.
+"""Fits each label's affine subspace to noisy moments, and draws samples that show what the noise did.
 
-docs/explanation/classifier.md gives the reasons for each step.
+It is class-wise probabilistic PCA. docs/explanation/classifier.md gives the reasons for each step.
 """
 
 import math
@@ -10,26 +10,40 @@ import torch
 from torch import Tensor
 
 from dpvger.generators.gaussian.denoising import Estimate, average, cleaned_spectrum
-
-WHITENING = 0.25  # Full whitening would be 0.5.
-RIDGE, CLEAR = 0.2, 0.06  # In units of the noise in the shared covariance's spectrum.
-INDIVIDUALITY = 0.17  # How far a label's covariance is expected to stray from the shared one.
-SAMPLES, FEWEST_SAMPLES = 1280, 128  # In all, and of each label.
-
-
-def rank_of(dimension: int) -> int:
-    return min(20, dimension // 4 + 1)
-
-
-def distances(points: Tensor, means: Tensor, axes: Tensor) -> Tensor:
-    """Squared, less the part along a label's axes: a row for each point, and a column for each label."""
-    along = (points @ axes.flatten(0, 1).T).view(-1, *axes.shape[:2]) - (axes @ means[..., None])[..., 0]
-    whole = points.square().sum(1, keepdim=True) - 2 * points @ means.T + means.square().sum(1)
-    return (whole - along.square().sum(2)) / points.shape[1]
+from dpvger.learning.network import distances
 
 
 @dataclass(frozen=True)
-class Flats:
+class Tuning:
+    """Chosen on validation splits of digits, clothes, blood cells and X-rays."""
+
+    whitening: float = 0.25  # Full whitening would be 0.5.
+    # In units of the noise in the shared covariance's spectrum:
+    ridge: float = 0.2
+    least_signal: float = 0.06
+    individuality: float = 0.17  # How far a label's covariance is expected to stray from the shared one.
+    most_axes: int = 20
+    samples: int = 1280  # In all.
+    fewest_samples: int = 128  # Of each label.
+    tails: float = 0.4  # The deviation of the log of a sample's length: real images have heavy tails.
+    shift: float = 0.3  # The deviation of how far a hard sample lies on the way to another label.
+    floor: float = (
+        0.3  # Added to each distance, so that a record near a subspace is not judged by noise alone.
+    )
+    # The inverse temperature is `usual`. Where replay's best is over `replayed`, it rises by this `exponent`.
+    usual: float = 19
+    replayed: float = 26
+    exponent: float = 0.8
+    evidence: int = 100  # Replay stands for so many records a label. With more, it teaches its own faults.
+    steps: int = 20
+    learning_rate: float = 0.2
+
+
+TUNING = Tuning()
+
+
+@dataclass(frozen=True)
+class Components:
     """In the coordinates `(vector - centre) @ metric`, where a label's variance averages 1 a direction.
 
     `residuals` are each label's replayed samples, less its mean. `noisier` holds the means and axes that
@@ -44,7 +58,7 @@ class Flats:
     noisier: tuple[Tensor, Tensor]
 
     def inflation(self) -> Tensor:
-        """How much further each label's samples lie from its flat because of noise."""
+        """How much further each label's samples lie from its subspace because of noise."""
         both = (torch.stack(pair, 1) for pair in zip((self.means, self.axes), self.noisier, strict=True))
         found = map(distances, self.residuals + self.means[:, None], *both)
         return torch.cat([each.mean(0).diff() for each in found])
@@ -74,20 +88,17 @@ class _Space:
 
         Distance along an axis of variance v counts 1 / v.
         """
-        signal, rank = (
-            torch.outer(*[INDIVIDUALITY * self.variances / self.gains**2] * 2),
-            rank_of(len(departure)),
-        )
+        signal = torch.outer(*[TUNING.individuality * self.variances / self.gains**2] * 2)
+        rank = min(TUNING.most_axes, len(departure) // 4 + 1)
         values, directions = torch.linalg.eigh(
             departure * (signal / (signal + noise)) + self.variances.diag()
         )
         values, directions = values[-rank:, None], directions[:, -rank:].T
         excess = values - directions.square() @ self.variances[:, None]
-        return directions * (1 - 1 / values.clamp(min=1)).sqrt(), directions * (
-            excess - excess.median()
-        ).relu().sqrt()
+        axes = directions * (1 - 1 / values.clamp(min=1)).sqrt()
+        return axes, directions * (excess - excess.median()).relu().sqrt()
 
-    def flat(self, departure: Tensor, noise: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def replayed(self, departure: Tensor, noise: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """A label's axes, its samples, and the axes that those would give after noise."""
         size, (axes, root) = len(departure), self.axes(departure, noise)
         samples = self.normal(count, size) * self.variances.sqrt() + self.normal(count, len(root)) @ root
@@ -97,26 +108,27 @@ class _Space:
         return axes, samples, self.axes(root.T @ root + error + error.T, noise)[0]
 
 
-def flats_of(
+def components_of(
     means: list[Estimate], covariances: list[Estimate | None], random: torch.Generator
-) -> Flats | None:
+) -> Components | None:
     """A label with no covariance takes the shared one. None if there is none, or it is all but noise."""
     if not (known := [each for each in covariances if each]):
         return None
     centre, shared = average(means).value, average(known)
-    (values, basis), doubt = cleaned_spectrum(shared), math.sqrt(shared.noise * len(centre))
-    if values.mean() < CLEAR * doubt:
+    (values, basis), spectral_noise = cleaned_spectrum(shared), math.sqrt(shared.noise * len(centre))
+    if values.mean() < TUNING.least_signal * spectral_noise:
         return None
-    values = (values + RIDGE * doubt + 1e-4 * values.mean()).float()
-    gains = values**-WHITENING / (values ** (1 - 2 * WHITENING)).mean().sqrt()
+    values = (values + TUNING.ridge * spectral_noise + 1e-4 * values.mean()).float()
+    gains = values**-TUNING.whitening / (values ** (1 - 2 * TUNING.whitening)).mean().sqrt()
     space, metric = _Space(values * gains**2, gains, random), basis.float() * gains
     noise = torch.tensor([each.noise for each in means])
     found = space.shrunk(torch.stack([each.value - centre for each in means]).float() @ metric, noise)
     again = space.shrunk(found + space.normal(*found.shape) * noise.sqrt()[:, None] * gains, noise)
-    count = max(SAMPLES // len(means), FEWEST_SAMPLES)
+    count = max(TUNING.samples // len(means), TUNING.fewest_samples)
     owns = (each or Estimate(shared.value, math.inf, 0) for each in covariances)
-    flats = [
-        space.flat(metric.T @ (own.value - shared.value).float() @ metric, own.noise, count) for own in owns
+    parts = [
+        space.replayed(metric.T @ (own.value - shared.value).float() @ metric, own.noise, count)
+        for own in owns
     ]
-    axes, residuals, noisier = map(torch.stack, zip(*flats, strict=True))
-    return Flats(centre.float(), metric, found, axes, residuals, (again, noisier))
+    axes, residuals, noisier = map(torch.stack, zip(*parts, strict=True))
+    return Components(centre.float(), metric, found, axes, residuals, (again, noisier))

@@ -1,6 +1,6 @@
 """Scores of predictions on real records. They are exact, and so not private."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,34 +13,56 @@ BINS = 15
 
 def scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
     """Fractions, or None where the records do not define one. `truth` holds positions in the labels."""
-    probabilities = prediction.probabilities
-    right = prediction.choices == truth
-    labels = {
-        name: {
-            "records": int(own.sum()),
-            "accuracy": _mean(right[own]),
-            "auc": auc(probabilities[:, index], own),
-        }
-        for index, name in enumerate(prediction.labels)
-        if (own := truth == index).any()
-    }
+    rates, areas = _recalls(prediction, truth), _areas(prediction, truth)
     return {
         "records": len(truth),
-        "accuracy": _mean(right),
-        "balanced_accuracy": _mean([each["accuracy"] for each in labels.values()]),
-        "auc": _mean([each["auc"] for each in labels.values() if each["auc"] is not None]),
-        "ece": calibration_error(probabilities, truth),
-        "brier": brier(probabilities, truth),
-        "labels": labels,
+        "accuracy": score("accuracy", prediction, truth),
+        "balanced_accuracy": _average_known(rates.values()),
+        "auc": _average_known(areas.values()),
+        "ece": calibration_error(prediction.probabilities, truth),
+        "brier": brier(prediction.probabilities, truth),
+        "labels": {
+            prediction.labels[at]: {
+                "records": int((truth == at).sum()),
+                "accuracy": rates[at],
+                "auc": areas[at],
+            }
+            for at in rates
+        },
     }
+
+
+def score(metric: str, prediction: Prediction, truth: Array) -> float | None:
+    """Only `accuracy`, `balanced_accuracy` or `auc`, of `scores`."""
+    if metric == "accuracy":
+        return _average(prediction.choices == truth)
+    return _average_known((_areas if metric == "auc" else _recalls)(prediction, truth).values())
+
+
+def _recalls(prediction: Prediction, truth: Array) -> dict[int, float | None]:
+    choices = prediction.choices
+    return {at: _average(choices[truth == at] == at) for at in _present(prediction, truth)}
+
+
+def _areas(prediction: Prediction, truth: Array) -> dict[int, float | None]:
+    return {at: auc(prediction.probabilities[:, at], truth == at) for at in _present(prediction, truth)}
+
+
+def _present(prediction: Prediction, truth: Array) -> list[int]:
+    return [at for at in range(len(prediction.labels)) if at in truth]
 
 
 def auc(score: Array, positive: Array) -> float | None:
     """The chance that a positive record outscores a negative one, ties counting half."""
-    own, others = score[positive], np.sort(score[~positive])
-    if not len(own) or not len(others):
-        return None
-    return float((others.searchsorted(own) + others.searchsorted(own, "right")).mean() / (2 * len(others)))
+    own, others = score[positive], score[~positive]
+    return float(placements(own, others).mean() / len(others)) if len(own) and len(others) else None
+
+
+def placements(own: Array, others: Array) -> Array:
+    """How many of `others` each of `own` is above, ties counting half."""
+    others = np.sort(others)
+    counts: Array = (others.searchsorted(own) + others.searchsorted(own, "right")) / 2
+    return counts
 
 
 def forecasts(probabilities: Array, truth: Array) -> tuple[Array, Array]:
@@ -62,7 +84,7 @@ def calibration_error(probabilities: Array, truth: Array) -> float | None:
 def brier(probabilities: Array, truth: Array) -> float | None:
     """Squared error summed over labels; halved for two labels, as is usual."""
     errors = np.square(probabilities - (truth[:, None] == np.arange(probabilities.shape[1]))).sum(1)
-    return _mean(errors / 2 if probabilities.shape[1] == 2 else errors)
+    return _average(errors / 2 if probabilities.shape[1] == 2 else errors)
 
 
 def forgetting(history: Sequence[dict[str, float]]) -> float:
@@ -73,8 +95,12 @@ def forgetting(history: Sequence[dict[str, float]]) -> float:
         for label, now in last.items()
         if (past := [each[label] for each in earlier if label in each])
     ]
-    return _mean(drops) or 0.0
+    return _average_known(drops) or 0.0
 
 
-def _mean(values: Any) -> float | None:
-    return float(np.mean(values)) if len(values) else None
+def _average_known(values: Iterable[float | None]) -> float | None:
+    return _average(np.array([each for each in values if each is not None]))
+
+
+def _average(values: Array) -> float | None:
+    return float(values.mean()) if len(values) else None

@@ -9,26 +9,20 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from dpvger.base import files
 from dpvger.base.devices import CPU, pick_device
 from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.files import MAX_BYTES, MODEL_FILE, MODEL_FORMAT, Array
-from dpvger.base.settings import Settings
 from dpvger.base.yaml_file import validated
-from dpvger.data.notes import warn_of_changes
-from dpvger.data.reading import as_records
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.learning.network import Network
-from dpvger.learning.regression import Regression
-from dpvger.learning.subspaces import MOST_DIMENSIONS, MOST_LABELS, Subspaces
+from dpvger.learning.network import CLASSIFIERS, Classifier, Shape
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
-NETWORK_FORMAT = 1  # A network without `log_odds` is still saved in the first format.
 
 
 @dataclass(frozen=True)
@@ -50,11 +44,11 @@ class Prediction:
     @property
     def choices(self) -> Array:
         """The position in `labels` of each row's prediction."""
-        chances = self.probabilities
+        probabilities = self.probabilities
         if self.outcome is not None and self.threshold is not None:
-            chances, index = chances.copy(), self.labels.index(self.outcome)
-            chances[:, index] = np.where(chances[:, index] >= self.threshold, 2, -1)
-        places: Array = chances.argmax(1)
+            probabilities, index = probabilities.copy(), self.labels.index(self.outcome)
+            probabilities[:, index] = np.where(probabilities[:, index] >= self.threshold, 2, -1)
+        places: Array = probabilities.argmax(1)
         return places
 
     @property
@@ -71,17 +65,22 @@ class Prediction:
         return np.abs(entropy).clip(max=1)
 
 
-class _Header(Settings):
+class _Header(Shape):
     study: Study
-    sizes: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=2, max_length=10)
     counts: dict[str, Annotated[int, Field(ge=1, le=10**15)]]
     private: bool
     releases: tuple[tuple[str, int, str], ...]
-    pairs: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] | None = Field(
-        default=None, max_length=1000, exclude_if=lambda given: given is None
-    )
-    rank: int | None = Field(default=None, ge=1, le=32, exclude_if=lambda given: given is None)
-    log_odds: tuple[float, float] | None = Field(default=None, exclude_if=lambda given: given is None)
+    log_odds: tuple[float, float] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_kind(cls, given: Any) -> Any:
+        """Formats 1 and 2 name none: their keys tell it."""
+        if not isinstance(given, dict):
+            return given
+        return {
+            "kind": "regression" if "pairs" in given else "subspaces" if "rank" in given else "network"
+        } | given
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Model:
     """
 
     study: Study
-    network: Network | Regression | Subspaces = field(repr=False)
+    network: Classifier = field(repr=False)
     counts: dict[str, int]
     private: bool
     releases: dict[tuple[str, int], str] = field(repr=False)
@@ -110,6 +109,10 @@ class Model:
 
     def predict(self, records: Any) -> Prediction:
         """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
+        # Not at the top: a site's trusted code scores models, and must load no reader to do so.
+        from dpvger.data.notes import warn_of_changes
+        from dpvger.data.reading import as_records
+
         reading = as_records(self.study.data, records)
         warn_of_changes(reading)
         return self.predict_values(reading.records.values)
@@ -136,19 +139,16 @@ class Model:
         return self._prediction(probabilities / probabilities.sum(1, keepdims=True))
 
     def to_bytes(self) -> bytes:
+        shape, arrays = self.network.state()
         header = _Header(
+            **dict(shape),
             study=self.study,
-            sizes=self.network.sizes,
             counts=self.counts,
             private=self.private,
             releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
-            pairs=self.network.pairs if isinstance(self.network, Regression) else None,
-            rank=self.network.rank if isinstance(self.network, Subspaces) else None,
             log_odds=self.log_odds,
         )
-        arrays = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
-        version = NETWORK_FORMAT if isinstance(self.network, Network) and not self.log_odds else MODEL_FORMAT
-        return files.pack("model", version, self.study.digest, header.model_dump(mode="json"), arrays)
+        return files.pack("model", MODEL_FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), self.to_bytes())
@@ -171,7 +171,9 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
             raise ValueError("it does not agree with the study that it names")
         if sum(a * b for a, b in pairwise(sizes)) > len(data):
             raise ValueError("it is too short for the network that it describes")
-        network = _blank(header)
+        if header.kind not in CLASSIFIERS:
+            raise ValueError("its classifier is of no known kind")
+        network = CLASSIFIERS[header.kind].blank(header)
         shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
         files.check_arrays(contents.arrays, shapes, 1e12)
     except ValueError as error:
@@ -179,16 +181,3 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
     network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
     releases = {(site, number): sha256 for site, number, sha256 in header.releases}
     return Model(study, network.to(device), dict(header.counts), header.private, releases, header.log_odds)
-
-
-def _blank(header: _Header) -> Network | Regression | Subspaces:
-    sizes = header.sizes
-    if header.pairs is not None:
-        if len(sizes) > 2 or any(max(pair) >= sizes[0] for pair in header.pairs):
-            raise ValueError("its regression has terms that the study does not")
-        return Regression(sizes, header.pairs)
-    if header.rank:
-        if len(sizes) > 2 or sizes[0] > MOST_DIMENSIONS or sizes[1] > MOST_LABELS:
-            raise ValueError("its subspaces are larger than any that is trained")
-        return Subspaces(sizes, header.rank)
-    return Network(sizes, torch.Generator())

@@ -1,4 +1,4 @@
-"""From a file of records to a CSV file of predictions."""
+"""From a file of records to a CSV file of predictions, with what pushed each one up and down."""
 
 import csv
 import io
@@ -8,20 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from dpvger.base.disk import write_atomically
+from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
 from dpvger.data.images import arrays, folders
 from dpvger.data.notes import notes_on
 from dpvger.data.reading import Reading, read_unlabelled
-from dpvger.encoders.choice import BY_COLUMN
+from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError
-from dpvger.learning.model import Model
-from dpvger.learning.reasons import TITLES, reasons_for
+from dpvger.learning.model import CHUNK_ROWS, Model, Prediction
 from dpvger.studies.schema import Schema
 from dpvger.studies.spelling import name_key
 from dpvger.studies.study import Study
 
+LEAST_PUSH = 0.05  # In log odds.
+TITLES = ("pushed_up", "pushed_down")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
 # Some spreadsheets split a line at semicolons or tabs, so a cell can also begin after one.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"\0]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -36,10 +39,10 @@ def with_threshold(model: Model, option: str | None) -> Model:
     """Reads P or LABEL=P. A bare P is for the study's outcome; a LABEL becomes the outcome."""
     if option is None:
         return model
-    label, _, chance = option.rpartition("=")
-    keys = {**dict(model.study), "positive": label or model.outcome, "threshold": chance}
+    label, _, threshold = option.rpartition("=")
+    keys = {**dict(model.study), "positive": label or model.outcome, "threshold": threshold}
     if label:
-        keys |= {"positive": None, "threshold": {label: chance}}
+        keys |= {"positive": None, "threshold": {label: threshold}}
     return replace(model, study=validated(Study, keys, f"--threshold {option}"))
 
 
@@ -51,7 +54,8 @@ def write_predictions(
     Returns the number of rows, and notes for the screen, which may name files. Id columns are copied, as
     are the columns in `keep`. Up to so many `reasons` are listed each way.
     """
-    if reasons and (kind := model.study.encoder.kind) not in BY_COLUMN:
+    if reasons and not blocks_of(model.study):
+        kind = model.study.encoder.kind
         raise InputError(f"--reasons: the encoder {kind} gives no column an effect of its own. Leave it out.")
     _check_target(source, out)
     schema = model.study.data
@@ -60,8 +64,8 @@ def write_predictions(
     notes = notes_on(reading, str(source), dropped="no prediction for")
     if not len(reading.rows) and (len(reading.records) or source.is_dir()):
         raise InputError(" ".join([f"{source}: holds no record that can be read. Check the path.", *notes]))
-    for label, chance in (model.study.cutoff or {}).items():
-        notes.append(f"The prediction is {label} wherever its probability is at least {chance:g}.")
+    for label, threshold in (model.study.cutoff or {}).items():
+        notes.append(f"The prediction is {label} wherever its probability is at least {threshold:g}.")
     if reasons:
         notes.append(f"The reasons are factors on the odds of {model.outcome or 'the predicted label'}.")
     try:
@@ -112,10 +116,57 @@ def _as_csv(model: Model, reading: Reading, reasons: int) -> bytes:
     writer.writerow(map(inert, [*copied, *titles]))
     names, blank = [inert(label) for label in result.labels], [""] * len(titles)
     answers = (result.choices, result.probabilities, result.uncertainty, pushes)
-    for usable, choice, chances, uncertainty, why, *texts in zip(
+    for usable, choice, probabilities, uncertainty, why, *texts in zip(
         good, *answers, *reading.extras.values(), strict=True
     ):
-        numbers = (f"{number:.8f}" for number in (*chances.tolist(), uncertainty))
+        numbers = (f"{number:.8f}" for number in (*probabilities.tolist(), uncertainty))
         answer = [names[choice], *numbers, *map(inert, why)]
         writer.writerow([*map(inert, texts), *(answer if usable else blank)])
     return text.getvalue().encode(errors="replace")
+
+
+def reasons_for(model: Model, values: Array, prediction: Prediction, most: int) -> list[list[str]]:
+    """For each row, the columns that raise the odds most, and those that lower them most, as text.
+
+    The odds are the outcome's, or else the predicted label's. A column's factor is how they differ from
+    those with that column at its average.
+    """
+    labels, outcome, names = prediction.labels, prediction.outcome, list(model.study.data.columns)
+    targets = prediction.choices if outcome is None else np.full(len(values), labels.index(outcome))
+    found = []
+    for rows in (slice(start, start + CHUNK_ROWS) for start in range(0, len(values), CHUNK_ROWS)):
+        for pushes, missing in zip(
+            _pushes(model, values[rows], targets[rows]), np.isnan(values[rows]), strict=True
+        ):
+            order = [] if missing.all() else np.argsort(-np.abs(pushes), kind="stable").tolist()
+            sides = ([at for at in order if sign * pushes[at] >= LEAST_PUSH][:most] for sign in (1, -1))
+            found.append(
+                [
+                    "; ".join(
+                        f"{names[at]}{' missing' * int(missing[at])} x{np.exp(pushes[at]):.3g}" for at in side
+                    )
+                    for side in sides
+                ]
+            )
+    return found
+
+
+def _pushes(model: Model, values: Array, targets: Array) -> Array:
+    encoder, centre = encoder_of(model.study), model.network.centre
+    vectors, own = (
+        encoder.encode(values, centre.device),
+        targets[:, None] == np.arange(len(model.study.labels)),
+    )
+
+    def log_odds(given: Tensor) -> Array:
+        probabilities = model.predict_vectors(given).probabilities.clip(min=1e-30)
+        odds: Array = np.log(probabilities[own] / probabilities.sum(1, where=~own))
+        return odds
+
+    without = []
+    for block in blocks_of(model.study).values():
+        changed = vectors.clone()
+        changed[:, block.span] = centre[block.span]
+        without.append(log_odds(changed))
+    pushes: Array = (log_odds(vectors) - np.array(without)).T
+    return pushes

@@ -76,6 +76,6 @@ def own_prevalence(model: Model, headers: Iterable[Header], site: str) -> dict[s
     sizes = {}
     for label, count in counts.items():
         usual = total * model.counts[label] / sum(model.counts.values())
-        doubt = (USUAL_DEPARTURE * max(usual, count)) ** 2
-        sizes[label] = usual + (max(count, 0) - usual) * doubt / (doubt + noises[label] + usual)
+        prior = (USUAL_DEPARTURE * max(usual, count)) ** 2
+        sizes[label] = usual + (max(count, 0) - usual) * prior / (prior + noises[label] + usual)
     return {label: max(size / sum(sizes.values()), LEAST_SHARE) for label, size in sizes.items()}

@@ -1,65 +1,30 @@
-"""The classifier for `curves`: a Bayesian logistic regression on the terms and a few of their products."""
-
-from collections.abc import Sequence
+"""Fits the regression to rows replayed from a table's cohort."""
 
 import numpy as np
 import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax
-from torch import Tensor, nn
 
 from dpvger.base.files import Array
-from dpvger.generators.gaussian.cohort.dependence import power
 from dpvger.generators.gaussian.cohort.inference import Cohort
-
-DRAWS = 32
-ROWS = 2048
-CAUTION = 200.0  # How strongly noise in the means holds the weights to a multiple of the discriminant's.
+from dpvger.generators.gaussian.cohort.moments import TUNING, power
+from dpvger.learning.network import Regression
 
 
-class Regression(nn.Module):
-    """`weights` holds draws from the posterior, in pairs that mirror each other about its mean.
-
-    A draw has a column for each label, and a row for each of `features` and then the bias.
-    """
-
-    centre: Tensor
-    weights: Tensor
-
-    def __init__(self, sizes: Sequence[int], pairs: Sequence[tuple[int, int]], draws: int = DRAWS) -> None:
-        super().__init__()
-        self.sizes, self.pairs = tuple(sizes), tuple(pairs)
-        self.register_buffer("centre", torch.zeros(sizes[0]))
-        self.register_buffer("weights", torch.zeros(draws, sizes[0] + len(pairs) + 1, sizes[-1]))
-
-    def features(self, vectors: Tensor) -> Tensor:
-        """Each term less its `centre`, and then the product of each of `pairs` of those."""
-        terms = vectors - self.centre
-        first, second = ([pair[side] for pair in self.pairs] for side in (0, 1))
-        return torch.cat([terms, terms[:, first] * terms[:, second]], 1)
-
-    def probabilities(self, vectors: Tensor, log_prior: Tensor) -> Tensor:
-        """The posterior predictive distribution."""
-        features, total = self.features(vectors), vectors.new_zeros(len(vectors), self.sizes[-1])
-        for draw in self.weights:
-            total += torch.addmm(draw[-1] + log_prior, features, draw[:-1]).softmax(1)
-        return total / len(self.weights)
-
-
-def regression_of(cohort: Cohort, seed: int, draws: int = DRAWS) -> Regression:
-    """Fitted to rows replayed from the cohort. Its labels are in the cohort's order; `draws` is even.
+def regression_of(cohort: Cohort, seed: int, draws: int = Regression.DRAWS) -> Regression:
+    """Its labels are in the cohort's order; `draws` is even.
 
     The discriminant alone is sound only for Gaussian data. The rows put its scale and its rare terms right.
     """
     random, moments, effects = np.random.default_rng(seed), cohort.moments, cohort.effects
     prevalence, size = moments.prevalence, len(effects.prior)
-    regression = Regression((size, len(prevalence)), list(cohort.pairs), draws)
+    regression = Regression((size, len(prevalence)), list(cohort.pairs))
     regression.centre = torch.tensor(prevalence @ effects.means, dtype=torch.float32)
-    rows = (torch.from_numpy(each.vectors(ROWS, random)) for each in cohort.populations)
+    rows = (torch.from_numpy(each.vectors(TUNING.regression_rows, random)) for each in cohort.populations)
     features = np.array([regression.features(each).numpy() for each in rows])
     noise = moments.mean_noise * (1 - prevalence) ** 2 + prevalence**2 @ moments.mean_noise
     noise -= prevalence**2 * moments.mean_noise
-    penalty = 1 / moments.count.sum() + CAUTION * noise * prevalence / (1 - prevalence + 1e-9)
+    penalty = 1 / moments.count.sum() + TUNING.noise_penalty * noise * prevalence / (1 - prevalence + 1e-9)
     penalties = np.c_[
         penalty[:, None] / effects.prior, np.full((len(prevalence), len(cohort.pairs)), 1e-4), 0 * penalty
     ]
@@ -87,9 +52,9 @@ def _fitted(features: Array, prevalence: Array, start: Array, penalties: Array) 
     `features` has a matrix for each label. L-BFGS works in coordinates where the loss is about round.
     """
     labels, rows, size = features.shape
-    flat, truth = features.reshape(-1, size), np.repeat(np.eye(labels), rows, 0)
+    stacked, truth = features.reshape(-1, size), np.repeat(np.eye(labels), rows, 0)
     shares = truth @ prevalence / rows
-    overall = (flat.T * shares) @ flat
+    overall = (stacked.T * shares) @ stacked
     maps = np.array(
         [
             power(share * (overall + own.T @ own / rows) / 4 + np.diag(penalty), -0.5)
@@ -104,8 +69,8 @@ def _fitted(features: Array, prevalence: Array, start: Array, penalties: Array) 
 
     def loss(point: Array) -> tuple[float, Array]:
         change, scale = parts(point)
-        logs = log_softmax(flat @ (scale * start + change).T + np.log(prevalence), 1)
-        slope = ((np.exp(logs) - truth).T * shares) @ flat
+        logs = log_softmax(stacked @ (scale * start + change).T + np.log(prevalence), 1)
+        slope = ((np.exp(logs) - truth).T * shares) @ stacked
         value = (penalties * change**2).sum() / 2 - shares @ (logs * truth).sum(1)
         steps = maps @ (slope + penalties * change)[..., None]
         return value, np.append(unit * (slope * start).sum(), steps)

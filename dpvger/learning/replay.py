@@ -20,7 +20,7 @@ Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
 
 @runtime_checkable
 class WeightedPool(Protocol):
-    def add_weighted(self, label: str, generator: Generator, say: float) -> None: ...
+    def add_weighted(self, label: str, generator: Generator, weight: float) -> None: ...
 
 
 class Replay:
@@ -53,7 +53,7 @@ class Replay:
             raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
 
     def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
-        """Takes a release that passed `check`. Each label's `weights` scale its count and its say in a pool.
+        """Takes a release that passed `check`. Each label's `weights` scale its count and its part in a pool.
 
         The pools of plug-ins take no weight, so there it scales only the kind's share of the samples.
         """

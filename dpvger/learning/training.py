@@ -1,46 +1,66 @@
-"""Minimises the variational free energy."""
+"""From replay to a model: which kind of classifier a study gets, and each kind's fit."""
 
-import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from dpvger.encoders.choice import encoder_of
-from dpvger.learning.flats import flats_of
+from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.errors import InputError
+from dpvger.learning.flats import components_of
 from dpvger.learning.model import Model
-from dpvger.learning.network import Network, minimise
-from dpvger.learning.regression import Regression, regression_of
-from dpvger.learning.replay import Draw, Replay
-from dpvger.learning.settings import ClassifierSettings
-from dpvger.learning.subspaces import MOST_DIMENSIONS, MOST_LABELS, Subspaces, subspaces_of
+from dpvger.learning.network import Classifier, Network, Regression, Subspaces
+from dpvger.learning.regression import regression_of
+from dpvger.learning.replay import Replay
+from dpvger.learning.settings import ClassifierSettings, Kind
+from dpvger.learning.subspaces import subspaces_of
+from dpvger.learning.variational import train_network, training_draw
 from dpvger.studies.study import Study
 
-STEPS_PER_DRAW = 50
-LEAN = 0.5
-FEW_INPUTS = 32
+Fit = Callable[[Replay, ClassifierSettings, int, torch.device], Classifier | None]
+"""Takes a seed too. It gives None if the releases lack the moments that its kind is built from."""
 
 
 def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Model:
     """A fresh model from replay alone, so it is a function of the releases, the settings and the seed.
 
-    `curves` gets a regression and images get subspaces, unless a setting or a generator needs a network.
+    Only a network can learn from any generator, so it stands in while the study's kind cannot be fitted.
     """
-    study, pool, default = replay.study, replay.gaussian_pool, settings == ClassifierSettings()
-    sizes = (encoder_of(study).dimension, *hidden_of(study, settings), len(replay.labels))
-    network: Network | Regression | Subspaces
-    small = study.data.image and sizes[0] <= MOST_DIMENSIONS and sizes[-1] <= MOST_LABELS
-    random = torch.Generator().manual_seed(seed)
-    linear = default or settings == ClassifierSettings(hidden=())
-    if replay.cohort_pool and study.encoder.kind == "curves" and linear:
-        network = regression_of(replay.cohort_pool.cohort(), seed)
-    elif pool and small and default and (flats := flats_of(*pool.estimates(replay.labels), random)):
-        network = subspaces_of(flats, random)
-    else:
-        examples = sum(replay.counts.values())
-        network = train_network(training_draw(replay, device), sizes, examples, settings, seed, device)
-    return Model(study, network.to(device), replay.counts, replay.private, dict(replay.releases))
+    kind, given = classifier_kind(replay.study, settings), (replay, settings, seed, device)
+    fitted = FITS[kind](*given) or _network(*given)
+    if settings.kind not in (None, fitted.kind):
+        warnings.warn(
+            f"classifier.kind: {kind} needs second moments, from `gaussian` releases only. These releases do "
+            "not give them, so a network stands in.",
+            stacklevel=1,
+        )
+    unused = [key for key in settings.network_keys if key != "hidden"]  # Any but [] asks for a network.
+    if unused and fitted.kind != Network.kind:
+        warnings.warn(
+            f"classifier: {', '.join(unused)} has no effect on this study's {kind}. Remove it, or ask for a "
+            "network with `kind: network`.",
+            stacklevel=1,
+        )
+    return Model(replay.study, fitted.to(device), replay.counts, replay.private, dict(replay.releases))
+
+
+def classifier_kind(study: Study, settings: ClassifierSettings) -> Kind:
+    """No release has a say in it. Raises InputError for a `kind` that cannot serve the study."""
+    encoder, small = study.encoder.kind, Subspaces.can_hold(encoder_of(study).dimension, len(study.labels))
+    if settings.kind == "regression" and not blocks_of(study):
+        raise InputError(
+            f"classifier.kind: regression needs the encoder curves or table, not {encoder}. Leave it out."
+        )
+    if settings.kind == "subspaces" and not small:
+        raise InputError(
+            f"classifier.kind: subspaces take up to {Subspaces.MOST_LABELS} labels and "
+            f"{Subspaces.MOST_DIMENSIONS:,} dimensions, and this study has more. Leave it out."
+        )
+    if settings.kind:
+        return settings.kind
+    if encoder == "curves" and not settings.hidden:
+        return "regression"
+    return "subspaces" if study.data.image and small and settings.hidden is None else "network"
 
 
 def hidden_of(study: Study, settings: ClassifierSettings) -> tuple[int, ...]:
@@ -48,66 +68,20 @@ def hidden_of(study: Study, settings: ClassifierSettings) -> tuple[int, ...]:
     return default if settings.hidden is None else settings.hidden
 
 
-def training_draw(replay: Replay, device: torch.device) -> Draw:
-    """Replay, with each sample of an image moved less than halfway towards a random label's mean.
-
-    Synthetic labels lie further apart than real ones, which leaves the boundaries between them untrained.
-    The labels of a table overlap already.
-    """
-    draw = replay.sampler(device)
-
-    def leaning(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
-        vectors, targets = draw(per_label, random)
-        means = vectors.view(-1, per_label, vectors.shape[1]).mean(1)
-        others = torch.randint(len(means), targets.shape, generator=random, device=device)
-        amounts = LEAN * torch.rand(len(targets), 1, generator=random, device=device)
-        moves = functional.one_hot(others, len(means)) - functional.one_hot(targets, len(means))
-        return vectors.addmm_(moves * amounts, means), targets
-
-    return draw if replay.study.data.image is None else leaning
+def _network(replay: Replay, settings: ClassifierSettings, seed: int, device: torch.device) -> Network:
+    sizes = (encoder_of(replay.study).dimension, *hidden_of(replay.study, settings), len(replay.labels))
+    examples = sum(replay.counts.values())
+    return train_network(training_draw(replay, device), sizes, examples, settings, seed, device)
 
 
-def train_network(
-    draw: Draw,
-    sizes: tuple[int, ...],
-    examples: int,
-    settings: ClassifierSettings,
-    seed: int,
-    device: torch.device,
-) -> Network:
-    """Trains on label-balanced draws, which stand for `examples` records."""
-    random = torch.Generator(device).manual_seed(seed)
-    network = Network(sizes, random)
-    vectors, _ = draw(math.ceil(2000 / sizes[-1]), random)
-    network.centre = vectors.mean(0)
-    network.scale = (vectors - network.centre).square().mean().sqrt().clamp(min=1e-6).view(1)
-    rate = settings.learning_rate * _rate_factor(sizes)
-    batches = _batches(draw, sizes[-1], settings, random)
-    minimise(
-        network, (free_energy(network, *batch, examples, random) for batch in batches), settings.steps, rate
-    )
-    return network
+def _regression(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Regression | None:
+    return regression_of(pool.cohort(), seed) if (pool := replay.cohort_pool) else None
 
 
-def _rate_factor(sizes: tuple[int, ...]) -> float:
-    """Few inputs, no hidden layer and many labels all call for large weights, which take long to reach."""
-    linear = 2 * math.sqrt(sizes[-1]) if len(sizes) == 2 else 1
-    return linear * math.sqrt(max(FEW_INPUTS / sizes[0], 1))
+def _subspaces(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Subspaces | None:
+    pool, random = replay.gaussian_pool, torch.Generator().manual_seed(seed)
+    found = components_of(*pool.estimates(replay.labels), random) if pool else None
+    return subspaces_of(found, random) if found else None
 
 
-def free_energy(
-    network: Network, vectors: Tensor, targets: Tensor, examples: int, random: torch.Generator
-) -> Tensor:
-    """The expected negative log-likelihood of a batch, plus each example's share of the KL term."""
-    return functional.cross_entropy(network(vectors, random), targets) + network.divergence() / examples
-
-
-def _batches(
-    draw: Draw, labels: int, settings: ClassifierSettings, random: torch.Generator
-) -> Iterator[tuple[Tensor, Tensor]]:
-    for start in range(0, settings.steps, STEPS_PER_DRAW):
-        size = min(STEPS_PER_DRAW, settings.steps - start) * settings.batch_size
-        vectors, targets = draw(math.ceil(size / labels), random)
-        order = torch.randperm(len(targets), generator=random, device=random.device)[:size]
-        for rows in order.split(settings.batch_size):
-            yield vectors[rows], targets[rows]
+FITS: dict[Kind, Fit] = {"network": _network, "regression": _regression, "subspaces": _subspaces}

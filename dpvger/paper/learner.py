@@ -4,16 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dpvger.api import fit_release
 from dpvger.base import files
 from dpvger.base.devices import pick_device
 from dpvger.base.disk import read_limited, write_atomically
-from dpvger.base.settings import Settings
+from dpvger.base.settings import Settings, problem_at
 from dpvger.base.yaml_file import validated
 from dpvger.data.reading import as_records
 from dpvger.errors import InputError
@@ -38,6 +38,14 @@ class _Setup(Settings):
     classifier: ClassifierSettings
     jitter: float = Field(ge=0, le=100)
     seed: int = Field(ge=0, lt=2**63)
+
+    @model_validator(mode="after")
+    def _a_network(self) -> Self:
+        if self.classifier.kind not in (None, "network"):
+            raise problem_at(
+                "classifier.kind", "must be network, which alone learns from records. Remove it."
+            )
+        return self
 
 
 class Learner:

@@ -12,7 +12,8 @@ from dpvger.generators.kinds import Sampler
 from dpvger.learning.model import Model
 from dpvger.learning.replay import Draw
 from dpvger.learning.settings import ClassifierSettings
-from dpvger.learning.training import hidden_of, train_network
+from dpvger.learning.training import hidden_of
+from dpvger.learning.variational import train_network
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 

@@ -13,9 +13,9 @@ from dpvger.studies.schema import Schema
 
 
 def _as_threshold(given: Any) -> Any:
-    for chance in given.values() if isinstance(given, dict) and len(given) == 1 else [given]:
+    for probability in given.values() if isinstance(given, dict) and len(given) == 1 else [given]:
         try:
-            if given is None or 0 < float(chance) < 1:
+            if given is None or 0 < float(probability) < 1:
                 return given
         except (TypeError, ValueError):
             break

@@ -7,7 +7,9 @@ from statistics import fmean
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.learning.metrics import auc
+from dpvger.learning.appraisal import Z
+from dpvger.learning.metrics import score
+from dpvger.learning.model import Prediction
 from server.core.results import Json
 from server.trials.seeds import interval
 
@@ -22,16 +24,8 @@ def resampled(metric: str, probabilities: Array, truth: Array) -> Array:
     rows: list[Array] = [np.arange(len(truth))]
     if enough:
         rows += list(np.random.default_rng(0).integers(len(truth), size=(RESAMPLES, len(truth))))
-    return np.array([_score(metric, probabilities[each], truth[each]) for each in rows])
-
-
-def _score(metric: str, probabilities: Array, truth: Array) -> float:
-    right, labels = probabilities.argmax(1) == truth, np.unique(truth)
-    if len(labels) < (2 if metric == "auc" else 1):
-        return math.nan
-    if metric == "auc":
-        return fmean(auc(probabilities[:, label], truth == label) or 0 for label in labels)
-    return fmean(right if metric == "accuracy" else [right[truth == label].mean() for label in labels])
+    whole = Prediction(tuple(map(str, range(probabilities.shape[1]))), probabilities)
+    return np.array([score(metric, whole.take(each), truth[each]) for each in rows], float)
 
 
 def with_sampling_error(seeds: Sequence[Array]) -> Json:
@@ -43,4 +37,4 @@ def with_sampling_error(seeds: Sequence[Array]) -> Json:
     if found["margin"] is None or min(map(len, seeds)) == 1:
         return {**found, "margin": None}
     error = math.sqrt(fmean(np.nanvar(each[1:]) for each in seeds))
-    return {**found, "margin": math.hypot(found["margin"], 1.96 * error)}
+    return {**found, "margin": math.hypot(found["margin"], Z * error)}

@@ -74,15 +74,15 @@ def run_seed(
     """
     seen = scored_rows(scenario, stream)
     test, homes = stream.test.take(seen), stream.test_sites[seen]
-    questions = encoder_of(stream.study).encode(test.values, CPU)
-    answers = {
-        **_from_releases(scenario, stream, methods, questions),
-        **_from_records(scenario, stream, tuned, sites, methods, questions),
+    inputs = encoder_of(stream.study).encode(test.values, CPU)
+    predictions = {
+        **_from_releases(scenario, stream, methods, inputs),
+        **_from_records(scenario, stream, tuned, sites, methods, inputs),
     }
     if Method.TREES in methods and stream.study.data.columns:
         arrivals = stream.arrivals
         records = arrivals.records.take((arrivals.rounds > 0) & (arrivals.sites >= 0))
-        answers[TREES] = _boosted_trees(stream.study.labels, records, test)
+        predictions[TREES] = _boosted_trees(stream.study.labels, records, test)
     return {
         name: {
             **scores(each, test.labels),
@@ -90,7 +90,7 @@ def run_seed(
                 n: resampled(metric, each.probabilities[homes == n], test.labels[homes == n]) for n in asked
             },
         }
-        for name, each in answers.items()
+        for name, each in predictions.items()
     }
 
 
@@ -100,23 +100,23 @@ def scored_rows(scenario: Scenario, stream: Stream) -> Array:
 
 
 def _from_releases(
-    scenario: Scenario, stream: Stream, methods: Collection[Method], questions: Tensor
+    scenario: Scenario, stream: Stream, methods: Collection[Method], inputs: Tensor
 ) -> dict[str, Prediction]:
     replay = replay_of(scenario, stream)
-    answers = {PRODUCT: _replayed(scenario, replay, questions)}
+    predictions = {PRODUCT: _replayed(scenario, replay, inputs)}
     if Method.SUM in methods and sum_would_help(scenario):
         name, other = (
             (WITHOUT_SUM, without_sum(scenario)) if scenario.aggregation else (WITH_SUM, with_sum(scenario))
         )
-        answers[name] = _replayed(other, replay_of(other, stream), questions)
+        predictions[name] = _replayed(other, replay_of(other, stream), inputs)
     if Method.DISCRIMINANT in methods:
         all_gaussian = all(scenario.policy(site).generator.gives_moments for site in scenario.sites)
-        answers[DISCRIMINANT] = discriminant(replay, questions, all_gaussian)
-    return answers
+        predictions[DISCRIMINANT] = discriminant(replay, inputs, all_gaussian)
+    return predictions
 
 
-def _replayed(scenario: Scenario, replay: Replay, questions: Tensor) -> Prediction:
-    return train_model(replay, scenario.classifier, scenario.seed, CPU).predict_vectors(questions)
+def _replayed(scenario: Scenario, replay: Replay, inputs: Tensor) -> Prediction:
+    return train_model(replay, scenario.classifier, scenario.seed, CPU).predict_vectors(inputs)
 
 
 def _from_records(
@@ -125,15 +125,15 @@ def _from_records(
     tuned: dict[str, Knobs],
     sites: Sequence[int],
     methods: Collection[Method],
-    questions: Tensor,
+    inputs: Tensor,
 ) -> dict[str, Prediction]:
-    study, arrivals, answers = stream.study, stream.arrivals, {}
+    study, arrivals, predictions = stream.study, stream.arrivals, {}
     vectors, targets = encoder_of(study).encode(arrivals.records.values, CPU), arrivals.records.labels
     for name, knobs in tuned.items():
         batches = batches_of(scenario, arrivals)
         batches = summed(batches, with_sum(scenario)) if name == FEDAVG_SUM else batches
         lessons = lessons_of(batches, vectors, torch.tensor(targets), study)
-        answers[name] = FedAvg(study, knobs, scenario.seed).fit(lessons).predict_vectors(questions)
+        predictions[name] = FedAvg(study, knobs, scenario.seed).fit(lessons).predict_vectors(inputs)
 
     def trained_on(rows: Array) -> Prediction:
         stopping.check()
@@ -142,21 +142,21 @@ def _from_records(
             for index, label in enumerate(study.labels)
             if len(chosen := np.flatnonzero(rows & (arrivals.rounds > 0) & (targets == index)))
         }
-        return _without_privacy(scenario, stream, own, questions)
+        return _without_privacy(scenario, stream, own, inputs)
 
     for index in sites:
         site = scenario.sites[index]
         if Method.ALONE in methods:
-            answers[alone(site.name)] = trained_on(arrivals.sites == index)
+            predictions[alone(site.name)] = trained_on(arrivals.sites == index)
         if Method.RETENTION in methods:
-            answers[within_retention(site.name)] = trained_on(last_held(arrivals, index, site.retention))
+            predictions[within_retention(site.name)] = trained_on(last_held(arrivals, index, site.retention))
         if Method.OWN_RELEASES in methods:
-            answers[own_releases(site.name)] = _replayed(
-                scenario, _own_replay(scenario, stream, index), questions
+            predictions[own_releases(site.name)] = _replayed(
+                scenario, _own_replay(scenario, stream, index), inputs
             )
     if Method.POOLED in methods:
-        answers[POOLED] = trained_on(arrivals.sites >= 0)
-    return answers
+        predictions[POOLED] = trained_on(arrivals.sites >= 0)
+    return predictions
 
 
 def last_held(arrivals: Arrivals, site: int, retention: int) -> Array:
@@ -181,18 +181,16 @@ def _own_replay(scenario: Scenario, stream: Stream, index: int) -> Replay:
 
 
 def _without_privacy(
-    scenario: Scenario, stream: Stream, own: dict[str, Tensor], questions: Tensor
+    scenario: Scenario, stream: Stream, own: dict[str, Tensor], inputs: Tensor
 ) -> Prediction:
     """This product's network on real vectors. With none, every label is equally likely."""
     labels, settings = stream.study.labels, scenario.classifier
     if not own:
-        return Prediction(labels, np.full((len(questions), len(labels)), 1 / len(labels)))
+        return Prediction(labels, np.full((len(inputs), len(labels)), 1 / len(labels)))
     counts = {label: len(vectors) for label, vectors in own.items()}
     steps = max(settings.steps, math.ceil(LEAST_EPOCHS * sum(counts.values()) / settings.batch_size))
     trainer = Rehearsal(stream.study, settings.model_copy(update={"steps": steps}), seed=scenario.seed)
-    return trainer.train(balanced([resampler(each) for each in own.values()]), counts).predict_vectors(
-        questions
-    )
+    return trainer.train(balanced([resampler(each) for each in own.values()]), counts).predict_vectors(inputs)
 
 
 def _boosted_trees(labels: tuple[str, ...], records: Records, test: Records) -> Prediction:
@@ -205,8 +203,8 @@ def _boosted_trees(labels: tuple[str, ...], records: Records, test: Records) -> 
         max_depth=3, l2_regularization=10, early_stopping=False, random_state=0
     )
     known = ~np.isnan(records.values).all(0)  # The trees refuse a column that is always missing.
-    values, questions = (np.where(known, each.values, 0) for each in (records, test))
-    probabilities[:, present] = trees.fit(values, records.labels).predict_proba(questions)
+    values, inputs = (np.where(known, each.values, 0) for each in (records, test))
+    probabilities[:, present] = trees.fit(values, records.labels).predict_proba(inputs)
     return Prediction(labels, probabilities)
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -67,10 +69,10 @@ def test_a_frame_is_spelt_as_the_study_reads_it(generator):
 @pytest.mark.parametrize("size", [1, 1e-2])
 def test_numbers_keep_their_digits_within_far_wider_bounds(tmp_path, size):
     random, encoder = np.random.default_rng(0), {"kind": "vectors", "length": 4, "bound": 5 * size}
-    own = dpvger.Study(name="x", encoder=encoder, data={"labels": ["a", "b"], "label": "y"})
+    own = dpvger.Study(name="x", encoder=encoder, data={"labels": ["a", "b"]})
     real = Records(random.normal(0, size, (4000, 4)).astype(np.float32), random.integers(2, size=4000))
     assert synthesize(folder_of(tmp_path, releases(own, real, epsilon=20)), tmp_path / "rows.csv") == 0
-    made = pd.read_csv(tmp_path / "rows.csv").drop(columns="y")
+    made = pd.read_csv(tmp_path / "rows.csv").drop(columns="label")
     assert made.std().to_numpy() == pytest.approx(size, rel=0.25)
     assert made.nunique().min() > 800
 
@@ -83,7 +85,7 @@ def written_and_read(tmp_path, labels=("a", "b"), values=("u", "v"), name="x", *
     random, out = np.random.default_rng(0), tmp_path / "rows.csv"
     rows = np.c_[random.integers(len(values), size=4000), random.normal(size=4000)].astype(np.float32)
     made = releases(own, Records(rows, random.integers(2, size=4000)), epsilon=20)
-    dpvger.train(made).save(folder_of(tmp_path, made) / "model.safetensors")
+    dpvger.train([replace(made[0], own_study=own)]).save(folder_of(tmp_path, made) / "model.safetensors")
     assert synthesize(tmp_path, out) == 0
     back = read_records(out, own.data).records
     assert np.bincount(back.labels) == pytest.approx([500, 500], abs=60)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from dpvger.generators.gaussian.recipe import Recipe
@@ -94,15 +95,7 @@ def cleaned_spectrum(covariance: Estimate) -> tuple[Tensor, Tensor]:
     values, axes = torch.linalg.eigh(covariance.value)
     gaps = values[:, None] - values
     push = 2 * covariance.noise * (gaps / (gaps.square() + 4 * covariance.noise)).sum(1)
-    return _rising(values - push).clamp(min=0), axes
-
-
-def _rising(values: Tensor) -> Tensor:
-    """Isotonic regression by its min-max formula. Importing SciPy's takes longer than all the denoising."""
-    sums, places = values.cumsum(0), torch.arange(len(values))
-    lengths = places - places[:, None] + 1
-    means = ((sums - (sums - values)[:, None]) / lengths).masked_fill_(lengths < 1, -math.inf)
-    return means.cummax(0).values.masked_fill_(lengths < 1, math.inf).amin(1)
+    return torch.from_numpy(isotonic_regression((values - push).numpy()).x).clamp(min=0), axes
 
 
 def _departure(own: Estimate, shared: Estimate, values: Tensor, axes: Tensor, individuality: float) -> Tensor:

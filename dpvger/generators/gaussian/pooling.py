@@ -31,13 +31,13 @@ class _Totals:
     moment: Tensor | float = 0
 
     def add(
-        self, weight: float, say: float, count: int, total: Tensor, count_sigma: float, sigma: float
+        self, precision: float, weight: float, count: int, total: Tensor, count_sigma: float, sigma: float
     ) -> None:
-        self.records += say * count
-        self.count += weight * count
-        self.count_variance += (weight * count_sigma) ** 2
-        self.variance += (weight * sigma) ** 2
-        self.sum = self.sum + weight * total
+        self.records += weight * count
+        self.count += precision * count
+        self.count_variance += (precision * count_sigma) ** 2
+        self.variance += (precision * sigma) ** 2
+        self.sum = self.sum + precision * total
 
     @property
     def divisor(self) -> float:
@@ -70,8 +70,8 @@ class GaussianPool:
     def add(self, label: str, generator: Generator) -> None:
         self.add_weighted(label, generator, 1.0)
 
-    def add_weighted(self, label: str, generator: Generator, say: float) -> None:
-        """Each of its records counts as `say` of one."""
+    def add_weighted(self, label: str, generator: Generator, weight: float) -> None:
+        """Each of its records counts as `weight` of one."""
         sigmas = {each.name: each.sigma for each in generator.mechanisms}
         arrays = {name: torch.tensor(array, dtype=torch.float64) for name, array in generator.arrays.items()}
         count, residuals = generator.count, arrays["sum"]
@@ -83,15 +83,17 @@ class GaussianPool:
         total = residuals + count * centre
         # Counts that the pilot cannot tell from zero get much the same small weight.
         size = math.hypot(max(int(generator.form["pilot"]), 0), 2 * sigmas["pilot count"])
-        weight = say * weight_of(size, sigmas["sum"], self._variance)
-        self._sums.setdefault(label, _Totals()).add(weight, say, count, total, sigmas["count"], sigmas["sum"])
+        precision = weight * weight_of(size, sigmas["sum"], self._variance)
+        self._sums.setdefault(label, _Totals()).add(
+            precision, weight, count, total, sigmas["count"], sigmas["sum"]
+        )
         if "moment" in arrays:
             sigma = sigmas["moment"] / math.sqrt(2)
-            weight = say * weight_of(size, sigma, self._variance**2)
+            precision = weight * weight_of(size, sigma, self._variance**2)
             moment = unpacked(arrays["moment"]).addr_(centre, total).addr_(residuals, centre)
             totals = self._moments.setdefault(label, _Totals())
-            totals.add(weight, say, count, total, sigmas["count"], sigma)
-            totals.moment = totals.moment + weight * moment
+            totals.add(precision, weight, count, total, sigmas["count"], sigma)
+            totals.moment = totals.moment + precision * moment
 
     def estimates(self, labels: Sequence[str]) -> tuple[list[Estimate], list[Estimate | None]]:
         """These labels' noisy means and covariances, where they have one."""
@@ -116,7 +118,7 @@ class GaussianPool:
 
 
 def weight_of(size: float, sigma: float, variance: float) -> float:
-    """Makes a release's say in an average the inverse of its variance, from noise and from sampling."""
+    """Makes a release's weight in an average the inverse of its variance, from noise and from sampling."""
     return 1 / (variance + sigma**2 / size)
 
 

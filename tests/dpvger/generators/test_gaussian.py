@@ -4,14 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.optimize import isotonic_regression
 
 from dpvger import Budget, Study, fit_release
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators import gaussian
-from dpvger.generators.gaussian.denoising import Estimate, _rising, cleaned_spectrum
+from dpvger.generators.gaussian.denoising import Estimate, cleaned_spectrum
 from dpvger.generators.gaussian.statistics import packed, unpacked
 from dpvger.generators.kinds import Task
 from dpvger.generators.settings import GaussianSettings
@@ -161,9 +158,3 @@ def test_a_malformed_generator_is_refused(change, cause):
     generator = fitted(IMAGES, cloud(3000))
     with pytest.raises(ValueError, match=cause):
         gaussian.check(replace(generator, **change(generator)), IMAGES)
-
-
-@given(st.lists(st.floats(-10, 10), min_size=1, max_size=40))
-def test_the_spectrum_is_put_in_order_as_scipy_does_it(values):
-    found = _rising(torch.tensor(values, dtype=torch.float64))
-    np.testing.assert_allclose(found, isotonic_regression(values).x, atol=1e-9)

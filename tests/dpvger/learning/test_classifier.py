@@ -7,7 +7,7 @@ import dpvger
 from dpvger.base.devices import CPU
 from dpvger.learning.network import Layer
 from dpvger.learning.settings import ClassifierSettings
-from dpvger.learning.training import train_network
+from dpvger.learning.variational import train_network
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import load_stream
 from server.trials.product import final_scores
@@ -53,7 +53,7 @@ def test_training_finds_the_true_probabilities_and_follows_its_seed():
 def test_the_default_recipe_reads_digits():
     """Measured at 0.98, with a standard deviation near 0.001."""
     path = find_scenario("three_hospitals")
-    scenario = load_scenario(path, ["rounds=1", "sites=1", "privacy.delta=1e-8", "classifier.steps=100"])
+    scenario = load_scenario(path, ["rounds=1", "sites=1", "privacy.delta=1e-8"])
     assert final_scores(scenario, load_stream(scenario, path))["accuracy"] > 0.96
 
 

@@ -40,7 +40,9 @@ def test_recent_rounds_count_most_and_a_label_that_stopped_arriving_is_kept(enco
 def test_a_model_that_favours_recent_rounds_follows_a_change():
     made = [release(records(3000, at, lab=1 if at < 7 else 0.5), round=at) for at in range(1, 11)]
     now = records(2000, lab=0.5)
-    models = (dpvger.train(made, half_life=it, classifier={"steps": 60}) for it in (None, 0.5))
+    models = (
+        dpvger.train(made, half_life=it, classifier={"kind": "network", "steps": 60}) for it in (None, 0.5)
+    )
     even, recent = (scores(each.predict_values(now.values), now.labels)["brier"] for each in models)
     assert recent < even - 0.02
     with pytest.raises(dpvger.InputError, match="half_life"):

@@ -66,18 +66,19 @@ def test_any_batch_gives_a_model_that_can_be_stored(count, epsilon):
     np.testing.assert_array_equal(found, risks(made))
 
 
-def test_a_network_can_be_asked_for_and_is_stored_as_the_first_release_reads_it():
+def test_a_network_can_be_asked_for():
     made = dpvger.train(releases(study(), patients(20000)), classifier={"hidden": [16], "steps": 150})
     assert isinstance(made.network, Network)
     assert roc_auc_score(TEST.labels, risks(made)) > 0.75
-    assert files.unpack(made.to_bytes(), "model", 1, "a model").format == 1
 
 
 def test_a_model_with_a_term_that_the_study_lacks_is_refused():
-    contents = files.unpack(model().to_bytes(), "model", 2, "a model")
+    contents = files.unpack(model().to_bytes(), "model", files.MODEL_FORMAT, "a model")
     header = {**contents.header, "pairs": [[0, 999]] * len(contents.header["pairs"])}
     with pytest.raises(dpvger.InputError, match="terms that the study does not"):
-        parse_model(files.pack("model", 2, contents.digest, header, contents.arrays), "a model")
+        parse_model(
+            files.pack("model", files.MODEL_FORMAT, contents.digest, header, contents.arrays), "a model"
+        )
 
 
 def test_a_first_sum_that_clips_most_records_is_still_learned():

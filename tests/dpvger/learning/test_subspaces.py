@@ -13,8 +13,7 @@ from dpvger.fitting.batch import fit_batch
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.metrics import scores
 from dpvger.learning.model import parse_model
-from dpvger.learning.network import Network
-from dpvger.learning.subspaces import Subspaces
+from dpvger.learning.network import Subspaces
 from dpvger.learning.training import train_model
 from dpvger.release import parse_release
 from dpvger.studies.records import Records
@@ -51,11 +50,6 @@ def test_digits_get_far_more_honest_probabilities_than_from_a_discriminant():
     assert ours["ece"] < theirs["ece"] / 2
 
 
-@pytest.mark.parametrize(("count", "classifier"), [(8, None), (2000, {"steps": 5})])
-def test_a_network_serves_without_second_moments_or_when_it_is_asked_for(count, classifier):
-    assert isinstance(dpvger.train([release(toy.records(count))], classifier=classifier).network, Network)
-
-
 @pytest.mark.parametrize("encoder", ["pixels", "dct", "gradients"])
 def test_a_saved_and_an_exported_model_predict_the_same(encoder):
     study = dpvger.Study(name="toy", data=toy.STUDY.data, encoder=encoder)
@@ -90,6 +84,11 @@ def test_odd_releases_give_a_model_that_opens(name):
 
 
 def test_a_model_that_overstates_its_rank_is_refused():
-    made = files.unpack(dpvger.train([release(toy.records(2000))]).to_bytes(), "model", 2, "m")
+    made = files.unpack(
+        dpvger.train([release(toy.records(2000))]).to_bytes(), "model", files.MODEL_FORMAT, "m"
+    )
     with pytest.raises(dpvger.InputError, match="cannot be used"):
-        parse_model(files.pack("model", 2, made.digest, {**made.header, "rank": 30}, made.arrays), "m")
+        parse_model(
+            files.pack("model", files.MODEL_FORMAT, made.digest, {**made.header, "rank": 30}, made.arrays),
+            "m",
+        )

@@ -11,7 +11,7 @@ from dpvger.base.disk import exclusive
 from dpvger.paper import experiment, run
 from dpvger.paper.curves import CURVES
 from dpvger.paper.learner import Learner
-from dpvger.paper.results import Runs, findings
+from dpvger.paper.run import Runs, findings
 from tests.support.commands import run_here
 
 split_mnist = cache(experiment.split_mnist)

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.gaussian.cohort.dependence import power
 from dpvger.generators.gaussian.cohort.inference import Cohort, cohort_of
-from dpvger.generators.gaussian.cohort.marginals import supports_of
-from dpvger.generators.gaussian.cohort.moments import Clipping, Moments
-from dpvger.generators.gaussian.cohort.rows import NEGLIGIBLE_VARIANCE, Population
+from dpvger.generators.gaussian.cohort.marginals import NEGLIGIBLE_VARIANCE, Population, supports_of
+from dpvger.generators.gaussian.cohort.moments import Clipping, Moments, power
 from dpvger.generators.gaussian.denoising import Gaussian
 from dpvger.generators.gaussian.pooling import GaussianPool, weight_of
 from dpvger.generators.gaussian.statistics import SMALLEST_CLIP
@@ -38,20 +36,20 @@ class CohortPool(GaussianPool):
         """Those that were added, in the study's order, which is that of the first axis of `moments`."""
         return [label for label in self._study.labels if label in self._sums]
 
-    def add_weighted(self, label: str, generator: Generator, say: float) -> None:
+    def add_weighted(self, label: str, generator: Generator, weight: float) -> None:
         """Releases that clipped much alike are kept as one: weighted sums of 1, the clip and the centre."""
-        super().add_weighted(label, generator, say)
+        super().add_weighted(label, generator, weight)
         self._cohort = None
         mechanisms, bound = {each.name: each for each in generator.mechanisms}, self.encoder.bound
         clip = min(max(mechanisms["sum"].sensitivity, SMALLEST_CLIP * bound), LARGEST_ENTRY * bound)
         centre = generator.arrays.get("centre", np.zeros(self.encoder.dimension))
         size = math.hypot(max(generator.count, 0), mechanisms["count"].sigma)
-        weight = say * size * weight_of(size, mechanisms["sum"].sigma, self._variance)
+        precision = weight * size * weight_of(size, mechanisms["sum"].sigma, self._variance)
         own, kind = self._clips[label], (bool(centre.any()), round(2 * math.log2(clip / bound)))
-        own[kind] = own.get(kind, 0) + weight * np.r_[1, clip, centre.clip(-LARGEST_ENTRY, LARGEST_ENTRY)]
+        own[kind] = own.get(kind, 0) + precision * np.r_[1, clip, centre.clip(-LARGEST_ENTRY, LARGEST_ENTRY)]
 
     def moments(self) -> Moments:
-        """All that the releases say, before any denoising."""
+        """All that the releases weight, before any denoising."""
         *arrays, clippings = zip(*map(self._moments_of, self.labels), strict=True)
         count, count_noise, mean, mean_noise, covariance, covariance_noise = map(np.array, arrays)
         return Moments(
@@ -71,9 +69,9 @@ class CohortPool(GaussianPool):
         covariance, noise = np.eye(self.encoder.dimension) * mean.noise, math.inf
         if totals := self._moments.get(label):
             # The square of the mean was taken from the second moment, and the mean's noise with it.
-            lever = mean.value.numpy() - sum(each.share * each.centre for each in clippings)
+            offset = mean.value.numpy() - sum(each.share * each.centre for each in clippings)
             covariance += totals.covariance().numpy()
-            noise = totals.variance / totals.divisor**2 + 2 * mean.noise * np.mean(lever**2)
+            noise = totals.variance / totals.divisor**2 + 2 * mean.noise * np.mean(offset**2)
         count_noise = sums.count_variance / sums.divisor**2
         return mean.records, count_noise, mean.value.numpy(), mean.noise, covariance, noise, clippings
 

@@ -1,0 +1,124 @@
+"""What `explain` and `--reasons` say, against scikit-learn and plain means of the same records."""
+
+import csv
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+import dpvger
+from dpvger.studies.records import Records
+from tests.support.commands import run_here
+from tests.support.patients import releases
+
+COLUMNS = {
+    "age": {"min": 20, "max": 100, "typical": 60},
+    "hydrogen": {"min": 1e-8, "max": 7e-8, "typical": 4e-8},
+    "ward": {"values": ["medicine", "surgery", "intensive"]},
+    "sex": {"values": ["F", "M"]},
+}
+COUNT = 30_000
+_random = np.random.default_rng(0)
+VALUES = np.c_[
+    _random.normal(60, 11, COUNT).clip(20, 100),
+    _random.normal(4e-8, 8e-9, COUNT).clip(1e-8, 7e-8),
+    _random.choice(3, COUNT, p=[0.5, 0.3, 0.2]),
+    _random.integers(2, size=COUNT),
+]
+
+
+def design(values):
+    age, hydrogen, ward, sex = np.array(values, float).T
+    return np.c_[(age - 60) / 10, (hydrogen - 4e-8) / 1e-8, ward == 1, ward == 2, sex]
+
+
+DEAD = _random.logistic(size=COUNT) < design(VALUES) @ [0.6, 0.4, -0.7, 0.9, 0] - 1.3
+WEIGHTS = LogisticRegression(C=1e6).fit(design(VALUES), DEAD).coef_[0]
+
+
+@pytest.fixture(scope="module", params=["curves", "table"])
+def run(request, tmp_path_factory):
+    """The outcome is the first label, so that a sign cannot be right by luck."""
+    data = {"labels": ["dead", "alive"], "columns": COLUMNS}
+    study = dpvger.Study(name="ward", encoder=request.param, data=data, positive="dead")
+    [release] = releases(study, Records(np.float32(VALUES), np.int64(~DEAD)), epsilon=20)
+    (folder := tmp_path_factory.mktemp("run") / "releases").mkdir()
+    release.save(folder / "north-0001.safetensors")
+    dpvger.train([replace(release, own_study=study)]).save(folder.parent / "model.safetensors")
+    return folder.parent
+
+
+@pytest.fixture
+def explained(run, capsys):
+    assert run_here("dpvger", "explain", run, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def log_odds(column, at):
+    row = {"age": 60, "hydrogen": 4e-8, "ward": 0, "sex": 0}
+    row[column] = COLUMNS[column]["values"].index(at) if isinstance(at, str) else at
+    return (design([list(row.values())]) @ WEIGHTS).item()
+
+
+def test_odds_ratios_are_those_of_a_logistic_regression(run, explained):
+    """The network of `table` learns from Gaussian samples, which categories are not."""
+    error = {"curves": 0.15, "table": 0.3}[dpvger.load_model(run).study.encoder.kind]
+    assert (explained["against"], list(explained["odds_ratios"])) == ("alive", ["dead"])
+    assert (explained["incomplete"], explained["interactions"]) == ([], [])
+    assert [it["reference"] for it in explained["odds_ratios"]["dead"].values()] == [
+        60,
+        4e-8,
+        "medicine",
+        "F",
+    ]
+    for column, effect in explained["odds_ratios"]["dead"].items():
+        assert len(effect["points"]) >= len(COLUMNS[column].get("values", range(11)))
+        for point in effect["points"]:
+            expected = log_odds(column, point["at"])
+            value, low, high = np.log([point[key] for key in ("value", "low", "high")])
+            assert value == pytest.approx(expected, abs=0.08, rel=error), (column, point)
+            assert low - 1e-9 <= expected <= high + 1e-9, (column, point)
+            assert high - low < 0.35 + 0.8 * abs(expected), (column, point)
+
+
+def test_the_cohort_is_that_of_the_records(explained):
+    groups = {"dead": DEAD, "alive": ~DEAD, "north": slice(None)}
+    found = explained["cohort"]["labels"] | explained["cohort"]["sites"]
+    assert list(found) == list(groups)
+    for name, group in found.items():
+        own, columns = VALUES[groups[name]], group["columns"]
+        assert group["records"] == pytest.approx(dict.fromkeys(("value", "low", "high"), len(own)), abs=15)
+        for figure, expected in (
+            (columns["age"]["mean"], own[:, 0].mean()),
+            (columns["hydrogen"]["mean"], own[:, 1].mean()),
+            (columns["ward"]["shares"]["intensive"], (own[:, 2] == 2).mean()),
+            (columns["sex"]["shares"]["M"], own[:, 3].mean()),
+        ):
+            assert 0.75 * expected < figure["low"] <= expected <= figure["high"] < 1.25 * expected, name
+
+
+def test_small_numbers_are_shown_with_their_digits(run, capsys):
+    assert run_here("dpvger", "explain", run) == 0
+    line = next(each for each in capsys.readouterr().out.splitlines() if "hydrogen: mean" in each)
+    shown = [float(each) for each in re.findall(r"(\S+) \(", line)]
+    assert shown == pytest.approx([VALUES[rows, 1].mean() for rows in (DEAD, ~DEAD)], rel=0.02, abs=0)
+
+
+def test_reasons_are_each_columns_factor_against_its_average(run, tmp_path):
+    rows = ["age,hydrogen,ward,sex", "80,3e-8,intensive,M", "45,4e-8,surgery,F"]
+    (tmp_path / "new.csv").write_text("\n".join(rows))
+    out = tmp_path / "out.csv"
+    assert run_here("dpvger", "predict", run, tmp_path / "new.csv", "--out", out, "--reasons", 2) == 0
+    pushes = (design([[80, 3e-8, 2, 1], [45, 4e-8, 1, 0]]) - design(VALUES).mean(0)) * WEIGHTS
+    listed = [{"pushed_up": ["age", "ward"], "pushed_down": ["hydrogen"]}, {"pushed_down": ["age", "ward"]}]
+    for row, own, sides in zip(csv.DictReader(out.read_text().splitlines()), pushes, listed, strict=True):
+        expected = {"age": own[0], "hydrogen": own[1], "ward": own[2] + own[3]}
+        for side in ("pushed_up", "pushed_down"):
+            found = {
+                name: np.log(float(factor)) for name, factor in re.findall(r"(\w+) x([\d.]+)", row[side])
+            }
+            assert list(found) == sides.get(side, [])
+            assert found == pytest.approx({name: expected[name] for name in found}, abs=0.12)
