@@ -1,7 +1,7 @@
 """The server's status as an endpoint for Prometheus. It holds nothing of a site's records."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -11,7 +11,7 @@ from dpvger.base.logs import describe
 from dpvger.base.scaffolding import split_address
 from dpvger.errors import InputError
 from dpvger.federation.gauges import Gauge, Gauges, one
-from server.operate.status import read_status
+from server.operate.status import SiteStatus, read_status
 from server.service.config import ServerConfig
 
 
@@ -22,14 +22,15 @@ def _gauges(config: ServerConfig) -> Iterator[Gauge]:
     yield "round", "The calendar's round.", one(found.round)
     yield "chosen_model_round", "That of an earlier model which the sites get.", one(found.chosen_model)
     yield "certificate_expiry_timestamp_seconds", "When the certificate ends.", one(found.certificate_expires)
-    for name, meaning, read in (
-        ("admitted", "Whether its key is listed.", lambda site: site.admitted),
-        ("connected", "Whether it is known to be connected.", lambda site: bool(site.connected)),
-        ("last_heard_timestamp_seconds", "Its last answer.", lambda site: site.last_heard),
-        ("has_model", "Whether it has the model that is served.", lambda site: site.has_model),
-        ("releases", "Its releases in the library.", lambda site: len(site.releases)),
-        ("newest_round", "That of its newest release.", lambda site: max(site.releases, default=0)),
-    ):
+    of_sites: dict[str, tuple[str, Callable[[SiteStatus], float | None]]] = {
+        "admitted": ("Whether its key is listed.", lambda site: site.admitted),
+        "connected": ("Whether it is known to be connected.", lambda site: bool(site.connected)),
+        "last_heard_timestamp_seconds": ("Its last answer.", lambda site: site.last_heard),
+        "has_model": ("Whether it has the model that is served.", lambda site: site.has_model),
+        "releases": ("Its releases in the library.", lambda site: len(site.releases)),
+        "newest_round": ("That of its newest release.", lambda site: max(site.releases, default=0)),
+    }
+    for name, (meaning, read) in of_sites.items():
         yield f"site_{name}", meaning, [({"site": key}, read(site)) for key, site in found.sites.items()]
     if summing := found.aggregation:
         sums = [({"state": "opened"}, len(summing["sums"])), ({"state": "waiting"}, len(summing["unopened"]))]

@@ -30,6 +30,7 @@ from server.service.link.superlink import Session, SuperLink
 MAX_FAILED_STARTS = 5
 PULSE_SECONDS = 1.0
 RETRY_SECONDS = 60.0  # At most, after a failed turn, unless `poll` is longer.
+Check = Callable[[HealthWriter], None]
 log = logging.getLogger(__name__)
 
 
@@ -52,7 +53,7 @@ def holding(config: ServerConfig) -> Iterator[RealHost]:
 def run_server(config: ServerConfig) -> None:
     """Raises KeyboardInterrupt when it is stopped. A SuperLink that dies or stalls is replaced."""
     identity = _identity(config)
-    checks = [partial(_check_certificate, identity[0], credentials.expiries(identity[0])[0])]
+    checks: list[Check] = [partial(_check_certificate, identity[0], credentials.expiries(identity[0])[0])]
     with _locked(config), pulsing(HealthWriter(config.folder / health.FILE), checks) as record:
         record.report(ServerAlert.STARTING, "the server is starting, and has not finished a turn yet.")
         host = RealHost(config)
@@ -120,7 +121,7 @@ def _serve(host: RealHost, session: Session, gateway: Gateway, record: HealthWri
 
 
 @contextmanager
-def pulsing(record: HealthWriter, checks: list[Callable[[HealthWriter], None]]) -> Iterator[HealthWriter]:
+def pulsing(record: HealthWriter, checks: list[Check]) -> Iterator[HealthWriter]:
     """Runs the checks in a thread, which gives a sign of life whenever the calling thread has used any CPU.
 
     So a long training is alive, and a call that blocks is not. Only Linux shows another thread's clock.

@@ -58,8 +58,7 @@ def main(
         console.say(note)
 
     from server.scenarios.noise_forecast import warn_of_noise
-    from server.simulate.run_folder import default_folder, identity_of
-    from server.simulate.simulation import backend_for, simulate
+    from server.simulate.simulation import backend_for, default_folder, identity_of, simulate
     from server.simulate.summary import show_results
 
     warn_of_noise(settings, stream)

@@ -1,6 +1,7 @@
 """Whole runs, with fits in this process."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,10 +14,11 @@ import dpvger
 from dpvger.base.disk import exclusive
 from server.scenarios.arrivals import deal
 from server.scenarios.scenario import load_scenario
+from server.simulate.demo_federation import DemoFederation
 from sites.core.ledger import Ledger
 from sites.core.site import Site
 from tests.support import toy
-from tests.support.commands import ROOT, line, run_here
+from tests.support.commands import ROOT, line, run_here, wait_until
 from tests.support.ward import holders
 
 
@@ -173,9 +175,27 @@ def test_a_run_that_has_ended_keeps_no_id_hash_or_key_though_it_was_cut_short(
     assert holders(out, *secrets, "mrn-") == []
     kept = {each.name for each in out.glob("sites/**/*") if each.is_file()}
     assert kept == {"ledger.sqlite", "model.safetensors", "cohort.json"}
+    shutil.rmtree(out / "sites")
+    assert (simulate(path, out), results(out)) == (2, first)
+    assert "ledger.sqlite: no longer holds" in capsys.readouterr().err
     next(out.glob("releases/*.safetensors")).unlink()
     assert simulate(path, out) == 2
-    assert "no longer holds" in capsys.readouterr().err
+    assert "releases: no longer holds" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_federation_that_is_interrupted_keeps_no_record_or_key(tmp_path, monkeypatch):
+    def interrupt(federation, sites):
+        federation._drop(sites, 1)
+        wait_until(lambda: list(out.glob("sites/north/records/*.safetensors")))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(DemoFederation, "_pass_rounds", interrupt)
+    path, out = toy.scenario(tmp_path, sites=["north"]), tmp_path / "run"
+    assert run_here("server.simulate.federation", path, "--out", out, "--period", 600) != 0
+    assert [*out.glob("sites/*/records/*"), *out.glob("sites/*/inbox/*")] == []
+    with closing(Ledger(out / "sites/north")) as ledger:
+        assert ledger.fact("key") is None
 
 
 def test_a_folder_refuses_a_changed_scenario_changed_data_and_a_second_run(tmp_path, capsys):
