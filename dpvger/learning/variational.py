@@ -84,7 +84,7 @@ def _batches(
 def minimise(network: Network, energies: Iterable[Tensor], steps: int, rate: float) -> None:
     """A step of Adam for each energy, which is computed only when it is asked for. The rate falls to zero."""
     optimiser = torch.optim.Adam(network.parameters(), rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / max(steps, 1))
     for energy in energies:
         energy.backward()
         optimiser.step()
