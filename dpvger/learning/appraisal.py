@@ -96,7 +96,7 @@ def _against_the_rest(risk: Array, chosen: Array, own: Array) -> tuple[dict[str,
         beaten = 1 - placements(risk[~own], risk[own]) / sizes[0]
         area = float(beats.mean())
         influence[own], influence[~own] = (beats - area) / sizes[0], (beaten - area) / sizes[1]
-        figures["auc"] = _bounded(area, influence @ influence, min(sizes))
+        figures["auc"] = _bounded(area, float(influence @ influence), min(sizes))
         groups = np.unique(-risk, return_inverse=True)[1]
         hits = np.bincount(groups, own)
         figures["auprc"] = share(hits @ (hits.cumsum() / np.bincount(groups).cumsum()) / sizes[0], sizes[0])
