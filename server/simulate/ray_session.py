@@ -2,12 +2,12 @@
 
 import logging
 import os
-import site
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from site import getsitepackages, getuserbase
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -92,9 +92,9 @@ def _as_at_home() -> dict[str, str]:
     paths = [str(Path(dpvger.__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     return {
         "PYTHONPATH": os.pathsep.join(
-            path for path in paths if path and path not in site.getsitepackages([sys.prefix])
+            path for path in paths if path and path not in getsitepackages([sys.prefix])
         ),
-        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONUSERBASE": getuserbase(),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
     }
 
