@@ -20,6 +20,7 @@ x-party: &party
 x-site: &site
   <<: *party
   build: {context: .., dockerfile: deploy/Dockerfile, target: site}
+  stop_grace_period: 13h  # A stop finishes the round that is closing.
   extra_hosts: ["server:10.89.77.200"]  # Podman resolves no names on an internal network.
 
 x-demo: &demo

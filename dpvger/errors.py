@@ -8,6 +8,14 @@ class InputError(ValueError):
     """Bad input. The message names the file, the place, the cause and a remedy; commands exit with 2."""
 
 
+class NoColumn(InputError):
+    """A file that lacks a wanted column."""
+
+
+class NoHeader(NoColumn):
+    """A file that has none of the wanted columns, such as the rest of one that was written in parts."""
+
+
 class Failure(RuntimeError):
     """Work that could not be finished, through no fault of the input. Commands print it and exit with 1."""
 

@@ -1,6 +1,7 @@
 """`dpvger server COMMAND`, also run as `python -m server.admin`."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -84,7 +85,7 @@ def init(
 ) -> None:
     """Sets up a server, with a certificate of its own."""
     from dpvger.federation.credentials import fingerprint
-    from server.operate.new_server import create_server
+    from server.operate.new_server import create_server, write_invitation
 
     local = set(hosts) <= {"localhost", "127.0.0.1"}
     choices = {"listen": f"{'127.0.0.1' if local else '0.0.0.0'}:{port}"}
@@ -92,8 +93,17 @@ def init(
         raise InputError(f"--validation {validation}: does not exist. Check the path.")
     choices |= {"validation": str(validation.absolute())} if validation else {}
     path = create_server(folder, study, hosts, choices)
-    show(f"Wrote {path}. Send {folder / 'study.yaml'} and {folder / 'server.crt'} to each site.")
+    show(f"Wrote {path}. Send {write_invitation(_config(path), f'{hosts[0]}:{port}')} to each site.")
     show(f"The certificate's fingerprint is {fingerprint(folder / 'server.crt')}")
+
+
+def invite(
+    server: ServerYaml, address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="What sites dial.")]
+) -> None:
+    """Writes invitation.json afresh, with today's study and certificate, for a site that joins later."""
+    from server.operate.new_server import write_invitation
+
+    show(f"Send {write_invitation(_config(server), address)} to the site.")
 
 
 def certificate(server: ServerYaml, hosts: Hosts) -> None:
@@ -110,21 +120,47 @@ def certificate(server: ServerYaml, hosts: Hosts) -> None:
         raise InputError(f"{private}: exists, and sites may already trust it. Swap it in, or delete it.")
     credentials.write_certificate(public, private, hosts)
     show(f"Wrote {public} and {private}. The fingerprint is {credentials.fingerprint(public)}")
-    show("Once every site has appended it to its certificate file, drop the .new from both and restart.")
+    show("Once each site has appended it to its certificate, drop .new from both, and restart the server.")
 
 
 def admit(
     server: ServerYaml,
-    site: SiteName,
-    key: Annotated[Path, typer.Argument(metavar="KEY.pub", help="The site's public key.")],
+    keys: Annotated[
+        list[Path],
+        typer.Argument(metavar="NAME.keys.json...", help="The sites' files, or one NAME and its site.pub."),
+    ],
     replace: Annotated[bool, typer.Option("--replace", help="Change the key of a known site.")] = False,
 ) -> None:
-    """Lists a site's key. A running server takes it up by itself."""
+    """Lists sites' keys. A running server takes them up by itself."""
     from dpvger.federation.credentials import fingerprint
     from server.operate import upkeep
 
-    upkeep.admit(_config(server), site, key, replace)
-    show(f"Admitted {site}, whose key has the fingerprint {fingerprint(key)}")
+    config = _config(server)
+    if len(keys) == 2 and not (keys[0].is_file() or keys[0].suffix == ".json"):
+        upkeep.admit(config, str(keys[0]), keys[1], replace)
+        sites: Iterable[str] = [str(keys[0])]
+    else:
+        sites = (upkeep.admit_keys(config, path, replace) for path in keys)
+    for site in sites:
+        show(f"Admitted {site}, whose key has the fingerprint {fingerprint(config.key_path(site))}")
+
+
+def give_up(
+    server: ServerYaml, yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False
+) -> None:
+    """Withdraws the secure sums that the server has lost, and whose shares the sites no longer keep."""
+    from server.operate import upkeep
+
+    config = _config(server)
+    if not yes:
+        raise InputError(
+            "A newer backup of releases/ would bring those sums back. Add --yes to give them up."
+        )
+    gone = upkeep.give_up_gone(config)
+    show(
+        "\n".join(f"Withdrew the lost rounds of {site}: {rounds}" for site, rounds in gone.items())
+        or "None is lost."
+    )
 
 
 def withdraw(
@@ -206,7 +242,7 @@ def _show_sums(found: dict[str, Any]) -> None:
         show("Two sums of one round pay for noise twice. Sites came late, or differ in cohort or budget.")
 
 
-COMMANDS = (study, init, certificate, admit, run, withdraw, status)
+COMMANDS = (study, init, invite, certificate, admit, run, withdraw, give_up, status)
 
 if __name__ == "__main__":
     console.run(*COMMANDS, about="Sets up, runs and looks after a server.")

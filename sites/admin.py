@@ -1,11 +1,12 @@
 """`dpvger site COMMAND`, also run as `python -m sites.admin`."""
 
 import json
+import shlex
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,40 +15,135 @@ from dpvger.base.console import show
 from dpvger.errors import Failure, InputError
 from dpvger.learning.options import PrevalenceOption, ReasonsOption, ThresholdOption
 from sites.client import run
-from sites.operate.cohort_commands import SiteYaml, approve, cohort, config_of, revoke
 
+if TYPE_CHECKING:
+    from sites.service.config import SiteConfig
+
+SiteYaml = Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Go ahead.")]
+
+
+def config_of(path: Path) -> "SiteConfig":
+    from sites.service.config import load_config
+
+    return load_config(path)
 
 
 def init(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder, for all that the site holds.")],
     name: Annotated[str, typer.Option(help="The site's name in the study.")],
-    study: Annotated[Path, typer.Option(metavar="FILE", help="The study.yaml that all parties share.")],
-    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's address.")],
-    certificate: Annotated[Path, typer.Option(metavar="FILE", help="The server's certificate.")],
     epsilon: Annotated[float, typer.Option(help="The budget's epsilon; 1 is common.")],
     delta: Annotated[float, typer.Option(help="The budget's delta; 1e-6 is common.")],
+    invitation: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The server's invitation.json.")
+    ] = None,
+    study: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In place of the invitation's study.")
+    ] = None,
+    server: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="In place of its address.")] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In place of its certificate.")
+    ] = None,
+    proxy: Annotated[
+        str | None, typer.Option(metavar="URL", help="An HTTP proxy to connect through.")
+    ] = None,
     retention: Annotated[int, typer.Option(help="Rounds to keep a record, with that of its arrival.")] = 1,
     release_every: Annotated[int, typer.Option(help="Rounds between two releases.")] = 1,
     generator: Annotated[str, typer.Option(help="gaussian or dp-gan.")] = "gaussian",
     plain: Annotated[bool, typer.Option("--plain", help="Stay out of the study's secure sum.")] = False,
+    inherit: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="SITE.yaml", help="Skip the patients of this earlier study, which takes no more."
+        ),
+    ] = None,
 ) -> None:
-    """Sets up a site. Its private key is made here, and stays here."""
+    """Sets up a site. Its private keys are made here, and stay here."""
     from dpvger.federation.credentials import fingerprint
-    from sites.operate.cohort import PUBLIC_FILE, joins, own_cohort
-    from sites.operate.new_site import PUBLIC_KEY, create_site
+    from dpvger.federation.study_file import load_study
+    from sites.operate import new_site
+    from sites.operate.cohort import joins
 
-    choices = {"name": name, "server": server, "privacy": {"epsilon": epsilon, "delta": delta}}
-    keeping = {"retention": retention, "release_every": release_every, "generator": generator}
-    keeping |= {"aggregation": "plain"} if plain else {}
-    path = create_site(folder, study, certificate, {**choices, **keeping})
-    show(f"Wrote {path}. Send {folder / PUBLIC_KEY} to the server's operator, and compare by phone:")
-    show(f"  the site's key            {fingerprint(folder / PUBLIC_KEY)}")
-    show(f"  the server's certificate  {fingerprint(certificate)}")
-    if joins(config := config_of(path)):
-        own_cohort(config)
-        show(f"For the secure sum, send {folder / PUBLIC_FILE} to the other sites, and `approve` theirs.")
+    with ExitStack() as stack:
+        if invitation:
+            given = stack.enter_context(new_site.unpacked(invitation))
+            server, study, certificate = server or given[0], study or given[1], certificate or given[2]
+        if not (server and study and certificate):
+            raise InputError("--invitation: is missing. Ask the server's operator for invitation.json.")
+        if inherit:
+            stack.enter_context(new_site.bequeathing(config_of(inherit), load_study(study), folder))
+        choices = {"name": name, "server": server, "privacy": {"epsilon": epsilon, "delta": delta}}
+        keeping = {"retention": retention, "release_every": release_every, "generator": generator}
+        keeping |= ({"aggregation": "plain"} if plain else {}) | ({"proxy": proxy} if proxy else {})
+        config = config_of(new_site.create_site(folder, study, certificate, {**choices, **keeping}))
+    show(f"Wrote {config.path}. Send {new_site.write_keys(config)} to the server's operator.")
+    show("Compare these with that operator's, by phone:")
+    show(f"  the site's key            {fingerprint(folder / new_site.PUBLIC_KEY)}")
+    show(f"  the server's certificate  {fingerprint(config.file(config.settings.certificate))}")
+    if inherit:
+        show(f"It skips the patients of {inherit}. Close that site once its releases are confirmed.")
+    if joins(config):
+        show("Once every site is admitted, run `dpvger site approve` during one call with them all.")
+
+
+def cohort(site: SiteYaml) -> None:
+    """Lists the sites that this one shares the secure sum with, and writes its own public keys."""
+    from sites.operate.cohort import own_cohort
+    from sites.operate.new_site import write_keys
+
+    config = config_of(site)
+    _show_cohort(members := own_cohort(config), members)
+    show(f"This site's keys are in {write_keys(config)}.")
+
+
+def approve(
+    site: SiteYaml,
+    keys: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[SUM.pub]...", help="Keys to add.  [default: all that the server lists]"),
+    ] = None,
+    fingerprint: Annotated[str | None, typer.Option(help="The cohort's, as the others read it out.")] = None,
+) -> None:
+    """Approves other sites for the secure sum. Each must be a real party: the site relies on its noise.
+
+    It shows the cohort as it would be, and asks for the fingerprint. Without one, it approves nothing.
+    """
+    from sites.operate import cohort
+
+    config = config_of(site)
+    wanted = cohort.with_keys(config, keys) if keys else cohort.from_server(config)
+    _show_cohort(wanted, cohort.own_cohort(config))
+    if fingerprint is None:
+        show("Hear from each of these sites, not through the server's operator, that it sees the same.")
+        if not sys.stdin.isatty():
+            show("Nothing is approved yet. Give what they read out as --fingerprint.")
+            return
+        fingerprint = typer.prompt("The fingerprint that they read out")
+    cohort.approve(config, wanted, str(fingerprint))
+    show("Approved. A running client takes it up by itself.")
+
+
+def revoke(site: SiteYaml, name: Annotated[str, typer.Argument(help="The other site.")]) -> None:
+    """Takes a site that has left, or whose key was stolen, out of this site's cohort."""
+    from sites.operate import cohort
+
+    config = config_of(site)
+    cohort.revoke(config, name)
+    _show_cohort(members := cohort.own_cohort(config), members)
+
+
+def _show_cohort(cohort: dict[str, str], before: dict[str, str]) -> None:
+    from dpvger.summing.cohort import fingerprint
+
+    rows = [
+        (site, key, "new" if site not in before else "CHANGED" if key != before[site] else "")
+        for site, key in sorted(cohort.items())
+    ]
+    console.show_table(
+        ["site", "key", ""], [*rows, *((it, "", "DROPPED") for it in before if it not in cohort)]
+    )
+    show(f"\nThe cohort's fingerprint is {fingerprint(cohort)}")
 
 
 def doctor(
@@ -64,7 +160,7 @@ def doctor(
     from sites.service.worker import Worker
 
     config, failed = config_of(site), []
-    with closing(Worker(config.settings.generator.kind)) as worker:
+    with closing(Worker(config.settings.generator.kind, config.settings.proxy)) as worker:
         for each in findings(config, worker, sample):
             show(f"{each.check:<12} {each.result:<10} {each.text}")
             failed += [each.check] * (each.result == FAILED)
@@ -77,10 +173,11 @@ def rotate_key(site: SiteYaml) -> None:
     from dpvger.federation.credentials import fingerprint
     from sites.operate import new_site
 
-    public = new_site.rotate_key(config_of(site))
-    show(f"Wrote a new key, whose fingerprint is {fingerprint(public)}")
-    show(f"Send {public} to the server's operator, who compares that by phone and runs:")
-    show("  dpvger server admit SERVER.yaml NAME site.pub --replace")
+    config = config_of(site)
+    show(f"Wrote a new key, whose fingerprint is {fingerprint(new_site.rotate_key(config))}")
+    keys = new_site.write_keys(config)
+    show(f"Send {keys} to the server's operator, who compares that by phone and runs:")
+    show(f"  dpvger server admit SERVER.yaml {shlex.quote(keys.name)} --replace")
 
 
 def status(
@@ -101,7 +198,7 @@ def status(
 def acknowledge(
     site: SiteYaml, code: Annotated[str | None, typer.Argument(help="Only the alerts of this code.")] = None
 ) -> None:
-    """Ends the alerts on lost records, rejected files and suspect exports. The log keeps them."""
+    """Ends the alerts on lost records, rejected files and doubtful exports. The log keeps them."""
     from sites.operate.status import acknowledge
 
     alerts = acknowledge(config_of(site), code)
@@ -123,12 +220,14 @@ def log(site: SiteYaml, as_json: AsJson = False) -> None:
     """Shows the append-only log of arrivals, releases and deletions. It holds no patient's value."""
     from sites.core.ledger import Ledger
 
-    with closing(Ledger(config_of(site).folder)) as ledger:
+    with Ledger(config_of(site).folder) as ledger:
         events = [asdict(event) for event in ledger.events()]
     if as_json:
         show(json.dumps(events, indent=1))
     else:
-        console.show_table(["time", "event", "round", "records", "note"], [list(e.values()) for e in events])
+        console.show_table(
+            ["time", "event", "round", "records", "note", "subject"], [list(e.values()) for e in events]
+        )
 
 
 def erase(
@@ -139,16 +238,24 @@ def erase(
 
     It fails if anything that may hold the patient could not be searched.
     """
+    from sites.core.ledger import Fate
     from sites.operate import erasure
     from sites.service.watermarks import Clock
 
     config = config_of(site)
     done = erasure.erase(config, sys.stdin.readline() if identifier == "-" else identifier, Clock())
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
-    for round in done.released:
-        show(f"One record of this id is in the release of round {round}. Only withdrawing that removes it.")
-    if done.released and config.study.aggregation:
-        show("In a secure sum, that means withdrawing the whole sum, once it is opened.")
+    for round, fate in done.released.items():
+        if fate is None:
+            show("An earlier study used this id. Erase it there too: this study has none of its records.")
+        elif fate in (Fate.WITHDRAWN, Fate.LOST):
+            show(f"One record of this id was in the batch of round {round}, which is {fate}.")
+        else:
+            show(
+                f"One record of this id is in the release of round {round}. Only withdrawing that removes it."
+            )
+            if config.study.aggregation:
+                show("In a secure sum, that means withdrawing the whole sum, once it is opened.")
     if done.forgotten:
         show("The ledger may have lost releases, so it cannot tell whether one of them used this id.")
     elif done.repeated:
@@ -258,7 +365,10 @@ def close(
 
     config = config_of(site)
     if not yes:
-        raise InputError(f"{config.folder}: closing cannot be undone. Add --yes to go ahead.")
+        raise InputError(
+            f"{config.folder}: closing cannot be undone, and forgets who was used. For a second study, "
+            "first run `dpvger site init --inherit`. Add --yes to go ahead."
+        )
     if not abandon and (rounds := officer.undelivered(config)):
         raise InputError(
             f"{config.folder}: the server has not confirmed {len(rounds)} of its releases, the last of round "

@@ -65,3 +65,35 @@ def examples(_installed_examples):
 
     with on_path(_installed_examples) as folder:
         yield folder
+
+
+@pytest.fixture
+def dpvger(tmp_path, monkeypatch, capsys):
+    """Runs a command beside the folders of a server and three sites, which have not approved each other."""
+    from tests.support.commands import run_here
+    from tests.support.summing import NAMES, STUDY
+
+    def run(line, *more, status=0):
+        assert run_here("dpvger", *line.split(), *more) == status, capsys.readouterr()
+        return "".join(capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    run(f"server study study.yaml {STUDY} --column age=0:100 --colluders 1 --every 2 --period", "1 hour")
+    run("server init hub --study study.yaml --host 127.0.0.1")
+    for name in NAMES:
+        where = "--invitation hub/invitation.json"
+        assert f"{name}.keys.json" in run(f"site init {name} --name {name} {where} --epsilon 1 --delta 1e-6")
+        run(f"server admit hub {name}/{name}.keys.json")
+        with (tmp_path / name / "site.yaml").open("a") as file:
+            file.write("settle: 0 s\n")
+    return run
+
+
+@pytest.fixture
+def study(dpvger, tmp_path, worker):
+    from tests.support.summing import Study
+
+    made = Study(tmp_path, worker)
+    yield made
+    for ward in made.wards:
+        ward.stop()

@@ -20,13 +20,13 @@ groups:
         annotations:
           summary: "{{ $labels.site }} cannot read its study or its ledger. Run `dpvger site status` there."
       - alert: DpvgerSiteFailing
-        expr: dpvger_site_alerts{code=~"not-running|only-deleting|halted|deletion-overdue|release-late"} > 0
+        expr: dpvger_site_alerts{code=~"not-running|only-deleting|stalled|disk-full|failing|halted|deletion-overdue|release-late"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.site }}: {{ $labels.code }}. Run `dpvger site status` there."
       - alert: DpvgerSiteNeedsAttention
-        expr: dpvger_site_alerts{code!~"not-running|only-deleting|halted|deletion-overdue|release-late"} > 0
+        expr: dpvger_site_alerts{code!~"not-running|only-deleting|stalled|disk-full|failing|halted|deletion-overdue|release-late"} > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.site }}: {{ $labels.code }}. Run `dpvger site status` there."

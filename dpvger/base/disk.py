@@ -58,6 +58,11 @@ def read_limited(path: Path, limit: int) -> bytes:
     return data
 
 
+def check_secret(path: Path) -> None:
+    if path.stat().st_mode & 0o007:
+        raise InputError(f"{path}: is open to every user of this machine. Run chmod 600 on it.")
+
+
 @contextmanager
 def exclusive(lock: Path, refusal: str, wait: float = 0) -> Iterator[None]:
     """Holds `lock` or raises `refusal`. The system frees the lock when its holder dies."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 _listening = False
-_requested = False
+_requests = 0
 _shielded = False
 
 
@@ -30,18 +30,22 @@ def relisten() -> None:
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    global _requested
-    _requested = True
+    global _requests
+    _requests += 1
     check()
 
 
 def requested() -> bool:
-    return _requested
+    return _requests > 0
+
+
+def repeated() -> bool:
+    return _requests > 1
 
 
 def check() -> None:
     """Raises KeyboardInterrupt if a stop was ever requested."""
-    if _requested and not _shielded:
+    if _requests and not _shielded:
         raise KeyboardInterrupt
 
 

@@ -18,7 +18,7 @@ def check(
     """Shows what would be dropped or changed. Spends no budget, and writes and sends nothing."""
     from dpvger.data.check import check_files
 
-    data = check_files(settings, files or (), refuse_suspect=True)
+    data = check_files(settings, files or (), refuse_losses=True)
     if data.site_column or data.round_column:
         console.show("For the rows that reach no site or round, run: dpvger simulate YAML --check")
 

@@ -12,7 +12,7 @@ from dpvger.base.devices import CPU
 from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
 from dpvger.data import cells
-from dpvger.data.notes import notes_on, rows_in_words, suspect_causes
+from dpvger.data.notes import SUSPECT_SHARE, lost_share, notes_on, rows_in_words, suspect_causes
 from dpvger.data.reading import Reading, column_cause, read_records
 from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
 from dpvger.encoders.choice import encoder_of
@@ -47,7 +47,7 @@ class _Described(BaseModel):
 
 
 def check_files(
-    settings: Path, files: Sequence[Path], overrides: Sequence[str] = (), refuse_suspect: bool = False
+    settings: Path, files: Sequence[Path], overrides: Sequence[str] = (), refuse_losses: bool = False
 ) -> Data:
     """Raises InputError if a file cannot be read, or gives no record at all."""
     described = load_settings(settings, _Described, overrides)
@@ -71,11 +71,9 @@ def check_files(
         if not len(reading.records):
             problems.append(f"{name}: gives no usable record. Check the causes above.")
         elif causes := suspect_causes(reading):
-            verdict = f"{name}: a site would call this export suspect: {'; '.join(causes)}."
-            if refuse_suspect:
-                problems.append(f"{verdict} {_REMEDY}")
-            else:
-                show(verdict)
+            show(f"{name}: a site would call this export suspect: {'; '.join(causes)}.")
+        if refuse_losses and len(reading.records) and (share := lost_share(reading)) >= SUSPECT_SHARE:
+            problems.append(f"{name}: {share:.0%} of its rows are dropped, for the causes above. {_REMEDY}")
     show("These counts are exact, and so not private. Keep them at the site, and set no bound from them.")
     if problems:
         raise InputError(problems[0])

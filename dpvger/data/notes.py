@@ -46,15 +46,27 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
     return notes
 
 
+def _faults(reading: Reading) -> dict[str, int]:
+    intended = (DROPPED + FILTERED, *_OTHER_PARTS)
+    return {cause: count for cause, count in reading.tally.items() if not cause.startswith(intended)}
+
+
+def _lost(reading: Reading) -> int:
+    return sum(count for cause, count in _faults(reading).items() if cause.startswith((DROPPED, SKIPPED)))
+
+
+def lost_share(reading: Reading) -> float:
+    """Of the rows that were meant to be used, those that give no record."""
+    return _lost(reading) / max(len(reading.records) + _lost(reading), 1)
+
+
 def suspect_causes(reading: Reading) -> list[str]:
     """What tells a faulty export from one with a few bad rows: each such cause, with its count and no value.
 
-    A site raises an alert for these, and `data check` fails. No release ever waits on them.
+    A site raises an alert for these. No release ever waits on them.
     """
-    intended = (DROPPED + FILTERED, *_OTHER_PARTS)
-    faults = {cause: count for cause, count in reading.tally.items() if not cause.startswith(intended)}
-    usable = len(reading.records)
-    rows = usable + sum(count for cause, count in faults.items() if cause.startswith((DROPPED, SKIPPED)))
+    faults, usable = _faults(reading), len(reading.records)
+    rows = usable + _lost(reading)
 
     def least(cause: str) -> float:
         if cause.endswith(f": {MISSING}"):

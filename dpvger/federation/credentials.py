@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.disk import check_secret, read_limited, write_atomically
 from dpvger.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -30,12 +30,11 @@ def write_site_key(private: Path, public: Path) -> None:
 
 
 def write_public_key(path: Path, key: ec.EllipticCurvePublicKey) -> None:
-    write_atomically(path, key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n", 0o644)
+    write_atomically(path, in_openssh(key) + b"\n", 0o644)
 
 
-def check_secret(path: Path) -> None:
-    if path.stat().st_mode & 0o007:
-        raise InputError(f"{path}: is open to every user of this machine. Run chmod 600 on it.")
+def in_openssh(key: ec.EllipticCurvePublicKey) -> bytes:
+    return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
 
 
 def load_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
@@ -51,7 +50,10 @@ def load_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def load_public_key(path: Path) -> ec.EllipticCurvePublicKey:
-    data = read_limited(path, MAX_BYTES)
+    return parse_public_key(read_limited(path, MAX_BYTES), path)
+
+
+def parse_public_key(data: bytes, path: Path) -> ec.EllipticCurvePublicKey:
     if b"PRIVATE KEY" in data:
         raise InputError(f"{path}: is a private key, which must stay at its site. Ask for a new site.pub.")
     try:

@@ -6,13 +6,12 @@ from typing import Literal, Self
 
 from pydantic import Field, TypeAdapter, model_validator
 
-from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.disk import check_secret, read_limited, write_atomically
 from dpvger.base.settings import Name, Settings
 from dpvger.errors import InputError
-from dpvger.federation.credentials import check_secret
 from dpvger.release import MAX_MEMBERS
 from dpvger.summing.roster import Hex, PublicKey
-from dpvger.summing.share import Cohort, new_key, public_of
+from dpvger.summing.share import Cohort, cohort_digest, new_key, public_of
 
 KEY_FILE = "sum.key"
 COHORT_FILE = "cohort.json"
@@ -49,6 +48,12 @@ def own_key(folder: Path, study: str, site: str, seed: int | None = None) -> str
     if (found := read_key(path)).kind != "private":  # Else all who hold it would know the site's key.
         raise InputError(f"{path}: holds a public key. Restore the private one, or delete it for a new one.")
     return found.key
+
+
+def fingerprint(cohort: Cohort) -> str:
+    """160 bits, so that whoever passes the keys round cannot find two cohorts that read alike."""
+    digest = cohort_digest(cohort)
+    return "-".join(digest[start : start + 5] for start in range(0, 40, 5))
 
 
 def read_key(path: Path) -> SumKey:

@@ -4,9 +4,9 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, Json, model_validator
 
 from dpvger.base import files
 from dpvger.base.files import MAX_BYTES, Array
@@ -20,6 +20,7 @@ from dpvger.summing.layout import Layout
 
 FORMAT = 1
 KIND = "masked share"
+HINT_BYTES = 16 << 20
 
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 RoundNumber = Annotated[int, Field(ge=1, le=MAX_ROUND)]
@@ -36,6 +37,11 @@ PublicKey = Annotated[Hex, AfterValidator(_usable)]
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+@lru_cache(maxsize=2)
+def hints_digest(hints: str) -> str:
+    return hashlib.sha256(hints.encode()).hexdigest()
 
 
 class SumTerms(Settings):
@@ -86,6 +92,28 @@ class Roster(Settings):
     def name(self) -> str:
         """Stands where a release has the name of its site."""
         return f"sum-{self.digest[:16]}"
+
+
+class _Message(BaseModel):
+    def fields(self) -> dict[str, Any]:
+        """As a flat record for the wire, in which each roster and offer is JSON."""
+        return self.model_dump(round_trip=True, exclude_defaults=True)
+
+
+class ToMember(_Message):
+    """`over` is the latest round whose sum takes no more shares, and `late` the nonces that missed it."""
+
+    rosters: list[Json[Roster]] = Field(default_factory=list)
+    hints: str = ""
+    over: int = 0
+    late: list[str] = Field(default_factory=list)
+
+
+class FromMember(_Message):
+    """`hints` is the digest of those that the site holds. A site outside the sum gives neither field."""
+
+    offers: list[Json[Offer]] | None = None
+    hints: str | None = None
 
 
 class ShareHeader(Settings):

@@ -14,16 +14,14 @@ from flwr.serverapp import Grid
 from dpvger.base import stopping
 from dpvger.errors import InputError
 from dpvger.federation import protocol
-from dpvger.federation.protocol import Status
-from dpvger.release import MAX_ROUND
+from dpvger.federation.protocol import Reply, Request, Status
 from dpvger.studies.study import disagreement
-from dpvger.summing.roster import Offer
+from dpvger.summing.roster import FromMember, ToMember
 from server.core.library import Library
 from server.core.standing import HALTED, Standing
 
 PATIENCE = 600.0  # Seconds after which a message counts as lost, unless the grid has a `ttl` of its own.
 MAX_REFUSED = 1000  # Releases of one site. Beyond them, nothing more is taken from it until a restart.
-MAX_OFFERS = 16  # Of one site at a time. It has one share, or two just after it changes its budget.
 MAX_PAUSE = 16  # Turns between two offers of a model that a site fails to keep.
 
 _TROUBLE = {
@@ -62,8 +60,7 @@ class Exchange:
         self._sites = defaultdict(Standing) if sites is None else sites
         self._model: bytes | None = None
         self._offer = ""  # The SHA-256 of the model.
-        self._hints: dict[str, str] = {}  # The digest of those that each site holds.
-        self._told: dict[str, dict[str, Any]] = {}
+        self._told: dict[str, ToMember] = {}
 
     def ask_for_releases(self) -> None:
         for site, node in self._idle(protocol.RELEASES):
@@ -71,24 +68,21 @@ class Exchange:
 
     def advance_sums(self) -> bool:
         """Names the rosters that are due, and tells each site what is new. Returns whether any was told."""
-        idle = self._idle(protocol.RELEASES) if self._hints else []
+        sums = self._library.sums
+        idle = self._idle(protocol.RELEASES) if sums.coordinator.hints_held else []
         self._library.open_sums()
-        self._library.sums.name_rosters({site for site, own in self._sites.items() if own.connected})
-        news = [(site, node) for site, node in idle if self._of_sums(site) not in ({}, self._told.get(site))]
+        sums.name_rosters({site for site, own in self._sites.items() if own.connected})
+        news = [
+            (site, node)
+            for site, node in idle
+            if sums.coordinator.news(site) not in (ToMember(), self._told.get(site))
+        ]
         for site, node in news:
             self._ask(site, node)
         return bool(news)
 
-    def _of_sums(self, site: str) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        if rosters := self._library.sums.rosters_for(site):
-            fields["rosters"] = [roster.model_dump_json() for roster in rosters]
-        if site in self._hints and self._hints[site] != protocol.digest(self._library.hints):
-            fields["hints"] = self._library.hints
-        return fields
-
-    def offer_model(self, model: bytes) -> None:
-        """Sends the model to each site that has not confirmed it."""
+    def offer_model(self, model: bytes, reference: str = "") -> None:
+        """Sends the model to each site that has not confirmed it, with the published cohort as JSON."""
         if model != self._model:
             self._model, self._offer = model, hashlib.sha256(model).hexdigest()
         for site, node in self._idle(protocol.MODEL):
@@ -96,7 +90,7 @@ class Exchange:
             if own.pause:
                 own.pause -= 1
             elif own.model != self._offer or own.away:
-                self._send(site, node, protocol.MODEL, {"model": model})
+                self._send(site, node, protocol.MODEL, {"model": model, "reference": reference})
 
     def settle(self, seconds: float) -> None:
         """Takes replies until none is awaited, or none has come for `seconds`. Late ones count next time."""
@@ -126,14 +120,13 @@ class Exchange:
         return [(site, node) for site, node in present if node not in busy]
 
     def _ask(self, site: str, node: int) -> None:
-        self._told[site] = self._of_sums(site)
+        sums = self._library.sums
+        self._told[site] = sums.coordinator.news(site)
         if len(refused := self._sites[site].refused) < MAX_REFUSED:
-            known = {**self._library.withdrawn.releases.get(site, {}), **self._library.known(site)}
-            have = [protocol.mention(round, sha256) for round, sha256 in sorted(known.items()) if sha256]
-            fields = {"have": have, "skip": sorted(refused), **self._told[site]}
-            if over := self._library.sums.over(len(self._sites)):
-                fields |= {"over": over, "late": self._library.sums.put_off(site, over)}
-            self._send(site, node, protocol.RELEASES, fields)
+            sums.coordinator, message = sums.coordinator.address(site, len(self._sites))
+            self._send(
+                site, node, protocol.RELEASES, Request.of(self._library.held(site), refused, message).fields()
+            )
 
     def _send(self, site: str, node: int, kind: str, fields: dict[str, Any]) -> None:
         terms = json.dumps(self._library.terms)
@@ -150,7 +143,7 @@ class Exchange:
         own = self._sites[sent.site]
         own.heard = int(time.time())
         if sent.kind == protocol.RELEASES:
-            self._library.sums.offers.pop(sent.site, None)
+            self._hear(sent.site, FromMember())
         try:
             trouble = self._read(sent, dict(reply.content.config_records[protocol.RECORD]))
         except (KeyError, ValueError, TypeError, RecursionError):
@@ -175,20 +168,20 @@ class Exchange:
         if sent.kind == protocol.MODEL:
             own.model, own.away = sent.model, False
         else:
-            resumed = set(fields.get("resumed", ()))
-            if not all(type(round) is int and 0 <= round <= MAX_ROUND for round in resumed):
-                raise ValueError
-            own.resumed |= resumed
-            if self._library.aggregation and "offers" in fields:
-                offers = [Offer.model_validate_json(each) for each in fields["offers"][:MAX_OFFERS]]
-                self._library.sums.offers[sent.site], self._hints[sent.site] = offers, str(fields["hints"])
-            self._shelve(sent, fields["releases"], fields["more"])
+            reply = Reply.model_validate(fields)
+            own.resumed, own.gone = own.resumed | set(reply.resumed), reply.gone
+            if self._library.aggregation:
+                self._hear(sent.site, reply)
+            self._shelve(sent, reply.releases, reply.more)
         return None
+
+    def _hear(self, site: str, reply: FromMember) -> None:
+        self._library.sums.coordinator = self._library.sums.coordinator.receive(site, reply)
 
     def _shelve(self, sent: _Sent, releases: list[bytes], more: bool) -> None:
         """What is refused is not asked for again, so that later releases get through."""
         refused = self._sites[sent.site].refused
-        before = len(self._library.known(sent.site)) + len(refused)
+        before = len(self._library.held(sent.site)) + len(refused)
         for data in releases:
             sha256 = hashlib.sha256(data).hexdigest()
             if sha256 not in refused and len(refused) < MAX_REFUSED:
@@ -197,5 +190,5 @@ class Exchange:
                 except InputError as error:
                     self._warn(f"Refused. {error!s:.1000}")
                     refused.add(sha256)
-        if more and len(self._library.known(sent.site)) + len(refused) > before:
+        if more and len(self._library.held(sent.site)) + len(refused) > before:
             self._ask(sent.site, sent.node)

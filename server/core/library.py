@@ -1,13 +1,15 @@
 """The server's collection of releases: a folder of files, pooled as they come."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from dpvger.base import files
 from dpvger.base.disk import remove_partial_files
 from dpvger.errors import InputError
+from dpvger.federation.protocol import Held
 from dpvger.federation.study_file import StudyFile
 from dpvger.fitting.opening import open_sum
 from dpvger.generators.gaussian.summing import Hinter
@@ -49,6 +51,7 @@ class Library:
         folder.mkdir(parents=True, exist_ok=True)
         remove_partial_files(folder)
         self.sums = Sums(folder, last, grace, warn)
+        self._discarded: defaultdict[str, dict[int, str]] = defaultdict(dict)
         self._read(Withdrawn.load(folder))
 
     def refresh(self) -> None:
@@ -65,8 +68,8 @@ class Library:
         self.headers: defaultdict[str, dict[int, Header]] = defaultdict(dict)
         self.totals: dict[str, Header] = {}
         self.summaries: list[Summary] = []
-        self._hinter, self.hints = Hinter(self.study), "{}"
-        self.sums.served.clear()
+        self._hinter = Hinter(self.study)
+        self.sums.coordinator = replace(self.sums.coordinator, served={}, hints="{}")
         # Hints follow from the sums in the order of their rounds.
         rounds = {path: round for name, round, path in shelved(self.folder) if is_sum(name)}
         for path in sorted(self.folder.glob("*.safetensors"), key=lambda path: (rounds.get(path, 0), path)):
@@ -139,12 +142,23 @@ class Library:
         )
 
     def known(self, site: str) -> dict[int, str]:
-        """The SHA-256 of each release and masked share that the site has sent, by round."""
-        pooled = {
-            round: header.sum.members[site].sha256 if header.sum else self.replay.releases[site, round]
-            for round, header in self.receipts(site).items()
-        }
-        return pooled | dict(each.shares[site] for each in self.sums.pending.values() if site in each.shares)
+        """The SHA-256 of each release and masked share of the site that counts, by round."""
+        return {each.round: each.sha256 for each in self.held(site) if not each.withdrawn}
+
+    def held(self, site: str) -> list[Held]:
+        """All that the site has sent, and need not send again."""
+        withdrawn = self.withdrawn.releases.get(site, {}) | self._discarded[site]
+        found = {round: Held(round, round, sha256, withdrawn=True) for round, sha256 in withdrawn.items()}
+        for round, header in sorted(self.receipts(site).items()):
+            first = max((earlier for earlier in found if earlier < round), default=0) + 1
+            own = header.sum and header.sum.members[site]
+            found[round] = (
+                Held(own.first, round, own.sha256)
+                if own
+                else Held(first, round, self.replay.releases[site, round])
+            )
+        pending = (each.shares[site] for each in self.sums.pending.values() if site in each.shares)
+        return list((found | {each.round: each for each in pending}).values())
 
     def add(self, site: str, data: bytes) -> None:
         """Keeps a release or a masked share that `site` sent. The same bytes again change nothing."""
@@ -171,7 +185,8 @@ class Library:
                 f"{source}: is of another study, or of a sum that is over. Use the same study file."
             )
         if self.withdrawn.bars(header.roster):
-            raise InputError(f"{source}: is for {header.roster.name}, which was withdrawn.")
+            self._discarded[site][header.last] = share.sha256  # It was on its way when its sum was withdrawn.
+            return
         self._check_real(terms.private, header.last, source)
         self._open(self.sums.keep(share, data))
 
@@ -211,8 +226,7 @@ class Library:
             self.headers[header.site][header.round] = header
             return
         self.totals[header.site] = header
-        self.sums.served[header.sum.round] += len(header.sum.members)
         self._hinter.add_sum(release)
-        self.hints = json.dumps(
-            {label: each.model_dump() for label, each in sorted(self._hinter.hints.items())}
-        )
+        hints = json.dumps({label: each.model_dump() for label, each in sorted(self._hinter.hints.items())})
+        served = Counter(self.sums.coordinator.served) + Counter({header.sum.round: len(header.sum.members)})
+        self.sums.coordinator = replace(self.sums.coordinator, served=served, hints=hints)

@@ -15,6 +15,7 @@ class Standing:
 
     A site that was `away` is offered the model again, as its folder may have been restored meanwhile.
     `resumed` holds the rounds after which it began afresh, without the ids that its lost releases used.
+    `gone` holds the rounds of its shares that the server has lost, and that the site no longer keeps.
     """
 
     connected: bool = False
@@ -24,6 +25,7 @@ class Standing:
     failed_offers: int = 0
     pause: int = 0
     resumed: set[int] = field(default_factory=set)
+    gone: list[int] = field(default_factory=list)
     refused: set[str] = field(default_factory=set)
     troubles: dict[str, str] = field(default_factory=dict)
 
@@ -34,6 +36,7 @@ class Standing:
             "heard": self.heard,
             "model": self.model,
             "resumed": sorted(self.resumed),
+            "gone": self.gone,
             "refused": len(self.refused),
             "trouble": next(iter(troubles), REFUSED if self.refused else None),
         }
@@ -47,5 +50,6 @@ class Standing:
             model=saved.get("model"),
             away=True,
             resumed=set(saved.get("resumed", ())),
+            gone=saved.get("gone", []),
             troubles={protocol.RELEASES: trouble} if trouble and trouble != REFUSED else {},
         )

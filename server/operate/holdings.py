@@ -45,7 +45,7 @@ class SumsHeld:
 
     def waiting(self) -> list[Holding]:
         return [
-            Holding(name, site, each.read(site).header.first, last, sha256)
+            Holding(name, site, own.first, own.round, own.sha256)
             for name, each in self.pending.items()
-            for site, (last, sha256) in each.shares.items()
+            for site, own in each.shares.items()
         ]

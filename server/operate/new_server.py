@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from dpvger.base.scaffolding import HOST, new_folder, write_yaml
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
+from dpvger.federation.invitation import INVITATION, Invitation
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.study import Study
-from server.service.config import FILE, ServerFile
+from server.service.config import FILE, ServerConfig, ServerFile
 
 _PATHS = {"study": study_file.FILE, "folder": ".", "certificate": "server.crt", "key": "server.key"}
 
@@ -93,6 +95,14 @@ def check_hosts(hosts: Sequence[str]) -> None:
             raise InputError(
                 f"--host {host}: is no host. Give a name or an address, with no port; IPv6 in []."
             )
+
+
+def write_invitation(config: ServerConfig, address: str) -> Path:
+    files = {
+        key: b64encode(config.file(getattr(config.settings, key)).read_bytes())
+        for key in ("study", "certificate")
+    }
+    return validated(Invitation, {"server": address, **files}, "The options").save(config.folder / INVITATION)
 
 
 def create_server(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from pydantic import TypeAdapter, ValidationError
 
 from dpvger.base import stopping
@@ -13,6 +14,7 @@ from dpvger.base.scaffolding import check_owner
 from dpvger.base.settings import Name
 from dpvger.errors import InputError, suggest
 from dpvger.federation import credentials
+from dpvger.federation.invitation import KEYS_SUFFIX, SiteKeys
 from dpvger.release import load_release
 from server.core.withdrawn import Withdrawn, is_sum, shelved
 from server.operate.holdings import Holding, SumsHeld
@@ -29,15 +31,33 @@ def _tombstones(config: ServerConfig) -> Iterator[Withdrawn]:
         yield Withdrawn.load(config.releases)
 
 
-def admit(config: ServerConfig, site: str, key_file: Path, replace: bool = False) -> None:
-    """A withdrawn site may come back. The releases that were withdrawn stay so."""
+def admit_keys(config: ServerConfig, path: Path, replace: bool = False) -> str:
+    """Admits the site whose keys file this is, and returns its name."""
+    keys = SiteKeys.load(path)
+    if keys.study != config.study.name:
+        raise InputError(
+            f"{path}: is for the study {keys.study!r}. Send {keys.site} this study's invitation."
+        )
+    admit(config, keys.site, path, replace, credentials.parse_public_key(keys.signing.encode(), path))
+    keys.save(config.key_path(keys.site).with_name(f"{keys.site}{KEYS_SUFFIX}"))
+    return keys.site
+
+
+def admit(
+    config: ServerConfig,
+    site: str,
+    key_file: Path,
+    replace: bool = False,
+    key: EllipticCurvePublicKey | None = None,
+) -> None:
+    """`key` is that of `key_file`. A withdrawn site may come back, without its withdrawn releases."""
     try:
         TypeAdapter(Name).validate_python(site)
     except ValidationError as error:
         raise InputError(f"NAME: {error.errors()[0]['ctx']['error']}") from None
     if is_sum(site):
         raise InputError(f"NAME: {site!r} has the form of a secure sum's name. Choose another name.")
-    key, path = credentials.load_public_key(key_file), config.key_path(site)
+    key, path = key or credentials.load_public_key(key_file), config.key_path(site)
     with _tombstones(config) as withdrawn:
         admitted = config.admitted(lambda warning: None)
         if (owner := admitted.get(credentials.on_the_wire(key))) not in (None, site):
@@ -73,6 +93,7 @@ def withdraw(config: ServerConfig, site: str, rounds: Sequence[int], sums: bool 
         own = [each for each in shares if each.site == site]
         found = {} if is_sum(site) else _releases(config, site, rounds, withdrawn, own)
         lost = {site} if is_sum(site) else {each.sum for each in own if each.last in found}
+        lost |= {name for name, each in held.pending.items() if site in each.roster.members and not rounds}
         if lost and not (sums or is_sum(site)):
             raise InputError(
                 f"{site} cannot be taken out of a secure sum. Whole sums would go, with the records of every "
@@ -88,6 +109,18 @@ def withdraw(config: ServerConfig, site: str, rounds: Sequence[int], sums: bool 
         if not rounds:
             config.key_path(site).unlink(missing_ok=True)
     return sorted(found or {each.last for each in gone})
+
+
+def give_up_gone(config: ServerConfig) -> dict[str, list[int]]:
+    """Withdraws the shares that the server has lost, and that their sites no longer keep. Returns them."""
+    gone = {site: own["gone"] for site, own in State.load(config.folder).sites.items() if own.get("gone")}
+    with _tombstones(config) as withdrawn:
+        releases = {
+            site: dict.fromkeys(rounds, "") | withdrawn.releases.get(site, {})
+            for site, rounds in gone.items()
+        }
+        withdrawn.model_copy(update={"releases": withdrawn.releases | releases}).save(config.releases)
+    return gone
 
 
 def _releases(

@@ -11,7 +11,7 @@ import json
 import logging
 import sqlite3
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,15 @@ from dpvger.base import files
 from dpvger.base.disk import write_atomically
 from dpvger.base.logs import describe
 from dpvger.federation import protocol
-from dpvger.federation.protocol import Status
+from dpvger.federation.protocol import Reply, Request, Status
 from dpvger.release import MAX_ROUND
 from dpvger.studies.study import Study, disagreement
-from dpvger.summing.roster import Roster
-from sites.core.ledger import Ledger, Outgoing
+from dpvger.summing.roster import FromMember
+from sites.core.ledger import Ledger
 from sites.core.shares import Shares
 
 NEXT_MODEL_FILE = "next-model.safetensors"
+REFERENCE_FILE = "reference.json"
 Fields = dict[str, Any]
 log = logging.getLogger(__name__)
 app = ClientApp()
@@ -50,7 +51,7 @@ def model(message: Message, context: Context) -> Message:
 
 def _reply(message: Message, context: Context, answer: Callable[[Ledger, Fields], Fields]) -> Message:
     try:
-        with closing(Ledger(Path(str(context.node_config["folder"])))) as ledger:
+        with Ledger(Path(str(context.node_config["folder"]))) as ledger:
             request = dict(message.content.config_records[protocol.RECORD])
             fields = _refusal(ledger, request) or answer(ledger, request)
     except Exception as error:
@@ -71,26 +72,26 @@ def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
     return None
 
 
-def _missing_releases(ledger: Ledger, request: Fields, through: int, closing: bool) -> Fields:
+def _missing_releases(ledger: Ledger, fields: Fields, through: int, closing: bool) -> Fields:
     if not closing and (waiting := ledger.path.with_name(NEXT_MODEL_FILE)).exists():
         with suppress(OSError):
             _place_model(ledger, waiting.read_bytes(), closing)
-    resumed = max(ledger.fact("resumed") or [0])
-    ours = _mentions(ledger)
-    theirs, skip = set(request["have"]), set(request.get("skip", ()))
-    if (lacked := max((int(each.partition(":")[0]) for each in theirs - ours.keys()), default=0)) > resumed:
+    request, resumed = Request.model_validate(fields), ledger.resumed_round()
+    ours, held = {(each.round, each.sha256) for each in ledger.outgoing()}, request.held
+    theirs = {(each.round, each.sha256) for each in held if each.sha256}
+    if (lacked := max((round for round, _ in theirs - ours), default=0)) > resumed:
         ledger.halt("the server knows a release that this ledger does not, so it was lost or rolled back")
         ledger.note_lack(min(lacked, through))
-    spans = [range(each.first, each.round + 1) for key, each in ours.items() if key in theirs]
-    if (confirmed := [round for span in spans for round in span]) != (ledger.fact("confirmed") or []):
-        with suppress(sqlite3.Error):  # It is for the status alone, so a full disk must not fail the reply.
-            ledger.set_fact("confirmed", confirmed)
-    summing = _take_part(ledger, request, closing) if ledger.summing else {}
-    missing = [
-        receipt
-        for mention, receipt in _mentions(ledger).items()
-        if mention not in theirs and receipt.sha256 not in skip and resumed < receipt.round <= through
-    ]
+    with suppress(sqlite3.Error):  # A full disk must not fail the reply.
+        ledger.note_held(held)
+    summing = FromMember()
+    if ledger.summing and not ledger.fact("closed"):
+        with Shares(ledger) as shares:
+            summing = shares.answer(None if closing else request)
+    unwanted, dropped = {*request.skip, *(sha256 for _, sha256 in theirs)}, set(ledger.dropped())
+    withdrawn = set(ledger.fact("withdrawn") or ())
+    lacking = [it for it in ledger.outgoing() if it.sha256 not in unwanted and it.round not in withdrawn]
+    missing = [each for each in lacking if each not in dropped and resumed < each.round <= through]
     found: list[bytes] = []
     for receipt in missing:
         data = ledger.release(receipt.round)
@@ -102,27 +103,15 @@ def _missing_releases(ledger: Ledger, request: Fields, through: int, closing: bo
         found.append(data)
     if ledger.fact("halted"):
         return {"status": Status.HALTED.value}
-    reply = {"status": Status.OK.value, "releases": found, "more": len(found) < len(missing), **summing}
-    return reply | ({"resumed": rounds} if (rounds := ledger.fact("resumed")) else {})
-
-
-def _mentions(ledger: Ledger) -> dict[str, Outgoing]:
-    return {protocol.mention(each.round, each.sha256): each for each in ledger.outgoing()}
-
-
-def _take_part(ledger: Ledger, request: Fields, closing: bool) -> Fields:
-    """Masks the shares that are on the server's rosters, and offers the others."""
-    shares = Shares(ledger)
-    if not closing:
-        for text in request.get("rosters", ()):
-            if not shares.accept(Roster.model_validate_json(text)):
-                log.warning("A roster was refused: no share here is on it, with its terms and members.")
-        if 0 < len(request.get("hints", "")) <= protocol.HINT_BYTES:
-            with suppress(ValueError):
-                shares.keep_hints(request["hints"])
-        shares.offer(request.get("over", 0), request.get("late", ()))
-    offers = [offer.model_dump_json() for offer in shares.offers()]
-    return {"offers": offers, "hints": protocol.digest(ledger.fact("hints") or "{}")}
+    reply = Reply.model_construct(
+        releases=found,
+        more=len(found) < len(missing),
+        resumed=ledger.fact("resumed") or [],
+        gone=[each.round for each in lacking if each in dropped],
+        offers=summing.offers,
+        hints=summing.hints,
+    )
+    return {"status": Status.OK.value, **reply.fields()}
 
 
 def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
@@ -138,6 +127,8 @@ def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
     if disagreement(terms, {**terms, **Study.model_validate(header["study"]).terms()}):
         return {"status": Status.FAILED.value}
     _place_model(ledger, data, closing)
+    if len(reference := request.get("reference", "")) <= protocol.REFERENCE_BYTES and reference:
+        write_atomically(ledger.path.with_name(REFERENCE_FILE), reference.encode())
     return {"status": Status.OK.value}
 
 
@@ -151,4 +142,5 @@ def _place_model(ledger: Ledger, data: bytes, closing: bool) -> None:
         write_atomically(path, data)
     else:
         path.unlink(missing_ok=True)
+        path.with_name(REFERENCE_FILE).unlink(missing_ok=True)
     waiting.unlink(missing_ok=True)

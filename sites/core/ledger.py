@@ -1,28 +1,35 @@
-"""A site's durable table of its releases and of the ids that they used. It never holds a record.
+"""A site's durable record of its batches, of the ids that they used and of all that may leave.
 
-Its SQL keeps to SQLite 3.34, which RHEL 9 ships.
+It never holds a record. Its SQL keeps to SQLite 3.34, which RHEL 9 ships. No transaction spans two files:
+SQLite would then need the folder's full path to recover from a kill, and a moved folder would be corrupted.
 """
 
 import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from pydantic import TypeAdapter
+
+from dpvger.base.disk import write_atomically
 from dpvger.errors import Failure, InputError
-from dpvger.privacy.budget import Budget
+from dpvger.federation.protocol import Held
 from dpvger.release import Release
-from dpvger.summing.roster import Roster, ShareHeader
+from dpvger.summing.roster import Hex, MaskedHeader
 
-FORMAT = 2  # That of a study with a secure sum. Any other ledger stays at format 1.
+FORMAT = 3
 FILE = "ledger.sqlite"
 SHARES_FILE = "shares.sqlite"
+ERASED_FILE = "erased.json"
 SHARE_PAGE = 65536  # Bytes. Megabytes are written twice as fast as with SQLite's own page size.
+KEPT_SHARES = 2  # Of opened sums, for a server that is restored from a recent backup.
 
 
 def _append_only(table: str) -> list[str]:
@@ -33,111 +40,80 @@ def _append_only(table: str) -> list[str]:
     ]
 
 
-_TABLES = (
-    "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    """CREATE TABLE releases (round INTEGER PRIMARY KEY, sha256 TEXT NOT NULL, epsilon REAL NOT NULL,
-        delta REAL NOT NULL, data BLOB NOT NULL)""",
-    "CREATE TABLE used (hash BLOB PRIMARY KEY, round INTEGER NOT NULL) WITHOUT ROWID",
-    """CREATE TABLE deliveries (id TEXT PRIMARY KEY, round INTEGER NOT NULL, records INTEGER NOT NULL,
-        held INTEGER NOT NULL)""",
-    "CREATE INDEX held_deliveries ON deliveries (held)",
-    """CREATE TABLE events (number INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL,
-        round INTEGER NOT NULL, records INTEGER NOT NULL, note TEXT NOT NULL)""",
-    *_append_only("releases"),
-    *_append_only("events"),
-    "PRAGMA user_version = 1",
+_BATCHES = (
+    """CREATE TABLE batches (round INTEGER PRIMARY KEY, id TEXT NOT NULL, epsilon REAL NOT NULL,
+        delta REAL NOT NULL, begun INTEGER NOT NULL)""",
+    """CREATE TABLE outbox (first INTEGER NOT NULL UNIQUE, round INTEGER PRIMARY KEY, sha256 TEXT NOT NULL,
+        masked INTEGER NOT NULL)""",
+    "CREATE TABLE payloads (round INTEGER PRIMARY KEY, data BLOB NOT NULL)",
+    *_append_only("batches"),
+    *_append_only("outbox"),
+    f"PRAGMA user_version = {FORMAT}",
 )
-# A fold is a row of `releases` with no data, and its share's id for a hash. What leaves is in `masked`.
-_TABLES_OF_SUMS = (
-    """CREATE TABLE masked (round INTEGER PRIMARY KEY, first INTEGER NOT NULL, share TEXT NOT NULL UNIQUE,
-        sha256 TEXT NOT NULL, data BLOB NOT NULL)""",
-    *_append_only("masked"),
-    "PRAGMA main.user_version = 2",
+_FROM_FORMAT_1 = (
+    """INSERT INTO batches SELECT round, sha256, epsilon, delta, MIN(round) OVER (PARTITION BY sha256)
+        FROM releases""",
+    "INSERT INTO outbox SELECT round, round, sha256, 0 FROM releases WHERE length(data) > 0",
+    "INSERT INTO payloads SELECT round, data FROM releases WHERE length(data) > 0",
+    "DROP TABLE releases",
+    "ALTER TABLE events ADD COLUMN subject TEXT NOT NULL DEFAULT ''",
+    "DROP TRIGGER no_update_events",
+    "UPDATE events SET subject = substr(note, 8, 8) WHERE kind IN ('suspect', 'taken back')",
+    _append_only("events")[0],
 )
+# What brings a ledger of each format to the current one. Format 0 is an empty file.
+_MIGRATIONS = {
+    0: (
+        "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+        "CREATE TABLE used (hash BLOB PRIMARY KEY, round INTEGER NOT NULL) WITHOUT ROWID",
+        """CREATE TABLE deliveries (id TEXT PRIMARY KEY, round INTEGER NOT NULL, records INTEGER NOT NULL,
+            held INTEGER NOT NULL)""",
+        "CREATE INDEX held_deliveries ON deliveries (held)",
+        """CREATE TABLE events (number INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL,
+            round INTEGER NOT NULL, records INTEGER NOT NULL, note TEXT NOT NULL, subject TEXT NOT NULL)""",
+        *_append_only("events"),
+        *_BATCHES,
+    ),
+    1: (*_BATCHES, *_FROM_FORMAT_1),
+    2: (
+        *_BATCHES,
+        *_FROM_FORMAT_1,
+        "INSERT INTO outbox SELECT first, round, sha256, 1 FROM masked",
+        "INSERT INTO payloads SELECT round, data FROM masked",
+        "DROP TABLE masked",
+    ),
+}
+_FACT = "SELECT value FROM facts WHERE name = ?"
+_ERASURES = TypeAdapter(dict[Hex, set[str]])
 
 
 class DamagedLedger(InputError):
     """A running site goes on deleting without its ledger."""
 
 
-@dataclass(frozen=True)
-class Receipt:
-    round: int
-    sha256: str
-    epsilon: float
-    delta: float
+class Database:
+    """One SQLite file, whose commits are durable and whose deleted rows are overwritten."""
 
-
-@dataclass(frozen=True)
-class Outgoing:
-    """A release, or a masked share of the rounds from `first`."""
-
-    first: int
-    round: int
-    sha256: str
-
-
-@dataclass(frozen=True)
-class Event:
-    """A line of the site's log. Its count is exact, so it stays at the site."""
-
-    time: str
-    kind: str
-    round: int
-    records: int
-    note: str
-
-
-class Ledger:
-    """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key` and `first round`.
-
-    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `closed` (the time),
-    `confirmed` (the rounds of the releases that the server last said it has) and `lacks` (the round of the
-    newest release that the site is known to have made, and that is not here). A secure sum adds `sum` (the
-    latest round for which one was due), `hints` (the server's) and `lost shares` (their ids).
-    """
-
-    def __init__(self, folder: Path, facts: dict[str, Any] | None = None, for_shares: bool = False) -> None:
-        """Opens the folder's ledger. Only with `facts` may it be created, and then holds them."""
-        self.path = folder / FILE
-        if facts is None and not self.path.exists():
-            raise InputError(f"{self.path}: does not exist. Check the folder, or start the site first.")
-        if not self.path.exists():
-            self.path.touch(0o600)
-        self._db = sqlite3.connect(self.path, timeout=10, isolation_level=None)
+    def __init__(self, path: Path, if_damaged: str, page_size: int = 4096) -> None:
+        self.path = path
+        if not path.exists():
+            path.touch(0o600)
+        self._db = sqlite3.connect(path, timeout=10, isolation_level=None)
         try:
-            self._prepare(facts, for_shares)
-        except BaseException:
-            self._db.close()
-            raise
+            for pragma in (f"page_size = {page_size}", "synchronous = EXTRA", "secure_delete = ON"):
+                self.execute(f"PRAGMA {pragma}")
+        except sqlite3.DatabaseError as error:
+            self.close()
+            if isinstance(error, sqlite3.OperationalError):
+                raise
+            raise DamagedLedger(f"{path}: is damaged. {if_damaged}") from None
 
-    def _prepare(self, facts: dict[str, Any] | None, for_shares: bool) -> None:
-        try:
-            self._db.execute("PRAGMA synchronous = EXTRA")
-            self._db.execute("PRAGMA secure_delete = ON")
-            version = self._db.execute("PRAGMA user_version").fetchone()[0]
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError:
-            raise DamagedLedger(
-                f"{self.path}: is damaged, or no ledger. Restore the newest backup."
-            ) from None
-        if version == 0 and facts is not None:
-            if for_shares:
-                self._db.execute(f"PRAGMA page_size = {SHARE_PAGE}")
-            with self.transaction():
-                for statement in _TABLES:
-                    self._db.execute(statement)
-                for name, value in {**facts, "key": os.urandom(32).hex()}.items():
-                    self.set_fact(name, value)
-        elif not 1 <= version <= FORMAT:
-            remedy = "Upgrade dpvger." if version else "Restore the newest backup."
-            raise DamagedLedger(
-                f"{self.path}: has format {version}; this dpvger reads up to {FORMAT}. {remedy}"
-            )
+    @property
+    def version(self) -> int:
+        return int(self.execute("PRAGMA user_version").fetchone()[0])
 
-    def close(self) -> None:
-        self._db.close()
+    def execute(self, query: str, *values: object) -> sqlite3.Cursor:
+        return self._db.execute(query, values)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -145,35 +121,111 @@ class Ledger:
         with self._db:
             yield
 
-    def execute(self, query: str, *values: object) -> sqlite3.Cursor:
-        return self._db.execute(query, values)
+    def close(self) -> None:
+        self._db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a batch cost. `sha256` is its release's, or the random id of the share that it was added to.
+
+    `begun` is the round of that share's first batch.
+    """
+
+    round: int
+    sha256: str
+    epsilon: float
+    delta: float
+    begun: int
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A release, or a `masked` share of the rounds from `first`."""
+
+    first: int
+    round: int
+    sha256: str
+    masked: bool
+
+    @property
+    def rounds(self) -> range:
+        return range(self.first, self.round + 1)
+
+
+class Fate(StrEnum):
+    """Of a batch. Its patients stay used, whichever it is."""
+
+    WAITING = "waiting"
+    CONFIRMED = "confirmed"
+    WITHDRAWN = "withdrawn"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line of the site's log. Its count is exact, so it stays at the site.
+
+    `subject` names the export or the rejected file that it is about, if any.
+    """
+
+    time: str
+    kind: str
+    round: int
+    records: int
+    note: str
+    subject: str
+
+
+class Ledger(Database):
+    """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key` and `first round`.
+
+    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `closed` (the time),
+    `confirmed`, `opened` and `withdrawn` (rounds, as the server last said), `lacks` (the round of the newest
+    release that the site is known to have made, and that is not here), `backed up` (the number of erased
+    hashes in the last backup), `compared` (deliveries) and `heir` (the folder that took over the used ids).
+    A secure sum adds `sum` (the latest round for which one was due), `hints` and `lost shares` (their ids).
+    """
+
+    def __init__(self, folder: Path, facts: dict[str, Any] | None = None, for_shares: bool = False) -> None:
+        """Opens the folder's ledger. Only with `facts` may it be created, and then holds them."""
+        if facts is None and not (folder / FILE).exists():
+            raise InputError(f"{folder / FILE}: does not exist. Check the folder, or start the site first.")
+        super().__init__(folder / FILE, "Restore the newest backup.", SHARE_PAGE if for_shares else 4096)
+        try:
+            if self.version != FORMAT:
+                self._migrate(facts)
+        except BaseException:
+            self.close()
+            raise
+
+    def _migrate(self, facts: dict[str, Any] | None) -> None:
+        with self.transaction():
+            version = self.version
+            if not (0 < version <= FORMAT or (facts and not version)):
+                remedy = "Upgrade dpvger." if version else "Restore the newest backup."
+                raise DamagedLedger(
+                    f"{self.path}: has format {version}; this dpvger reads up to {FORMAT}. {remedy}"
+                )
+            for statement in _MIGRATIONS.get(version, ()):
+                self.execute(statement)
+            if facts and not version:
+                for name, value in {"key": os.urandom(32).hex(), **facts}.items():
+                    self.set_fact(name, value)
 
     @property
     def summing(self) -> bool:
-        return bool(self._db.execute("PRAGMA main.user_version").fetchone()[0] >= 2)
-
-    def attach_shares(self) -> None:
-        """Brings the ledger to format 2, and attaches the site's shares as `sum`."""
-        with self.transaction():
-            for statement in () if self.summing else _TABLES_OF_SUMS:
-                self._db.execute(statement)
-        path = self.path.with_name(SHARES_FILE)
-        if not path.exists():
-            path.touch(0o600)
-        try:
-            self._db.execute("ATTACH ? AS sum", (os.fsencode(path),))
-            self._db.execute(f"PRAGMA sum.page_size = {SHARE_PAGE}")
-            self._db.execute("PRAGMA sum.synchronous = EXTRA")
-            self._db.execute("PRAGMA sum.secure_delete = ON")
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError:
-            raise DamagedLedger(
-                f"{path}: is damaged. Delete it; the rounds of its shares are lost. Never restore a copy."
-            ) from None
+        """Whether the site has taken part in a secure sum."""
+        return self.path.with_name(SHARES_FILE).exists() or bool(self.fact("sum") or self.open_shares())
 
     def fact(self, name: str) -> Any:
-        row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        row = self.execute(_FACT, name).fetchone()
         return row and json.loads(row[0])
 
     def set_fact(self, name: str, value: Any) -> None:
@@ -195,11 +247,9 @@ class Ledger:
         """Starts afresh after `round`. Earlier releases never leave, as they may repeat lost ones."""
         with self.transaction():
             round = max(round, self.closed_round())
-            stranded = set(self.unconfirmed())
-            for event in self.events():
-                if event.kind == "released" and event.round in stranded and event.records:
-                    note = "in a release that the server had not confirmed when the site resumed"
-                    self.log("lost", event.round, event.records, note)
+            self._give_up(
+                self.unconfirmed(), "in a release that the server had not confirmed when the site resumed"
+            )
             self.set_fact("resumed", [*(self.fact("resumed") or []), round])
             self.set_fact("first round", round + 1)
             self.set_fact("halted", None)
@@ -214,21 +264,44 @@ class Ledger:
                 self.set_fact("halted", "the site is closed")
                 self.set_fact("closed", datetime.now(UTC).isoformat(timespec="seconds"))
                 self.log("closed", round, 0, "the id hashes and their key are removed")
+        self._drop_shares(self.fact("opened") or ())
         self._db.execute("VACUUM")
 
     def back_up(self, path: Path) -> None:
+        self.bar(())
         with closing(sqlite3.connect(path)) as copy:
             self._db.backup(copy)
 
+    def note_backup(self) -> None:
+        self.set_fact("backed up", len(self.erased()))
+
+    @property
+    def backup_lacks_erasures(self) -> bool:
+        return self.fact("backed up") not in (None, len(self.erased()))
+
     def extends(self, path: Path) -> bool:
-        """Whether that file is a ledger with the same key, and with no release that this one lacks."""
+        """Whether that file is a ledger, of any format, with the same key and nothing that this one lacks."""
+        releases = "SELECT time, round, note FROM events WHERE kind = 'released'"
         try:
             with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as other:
-                theirs = {row[0] for row in other.execute("SELECT sha256 FROM releases")}
-                key = other.execute("SELECT value FROM facts WHERE name = 'key'").fetchone()
+                theirs = set(other.execute(releases))
+                key, erased = (other.execute(_FACT, (name,)).fetchone() for name in ("key", "erased"))
         except sqlite3.Error:
             return False
-        return key == (json.dumps(self.fact("key")),) and theirs <= {each.sha256 for each in self.receipts()}
+        return (
+            key == self.execute(_FACT, "key").fetchone()
+            and theirs <= set(self.execute(releases))
+            and set(map(bytes.fromhex, json.loads(erased[0]) if erased else ())) <= self.erased()
+        )
+
+    def inherit(self, other: "Ledger") -> None:
+        """Takes over the ids that a ledger with the same key has used, as of round 0, and its erasures."""
+        with self.transaction():
+            self._db.executemany(
+                "INSERT OR IGNORE INTO used VALUES (?, 0)", other.execute("SELECT hash FROM used")
+            )
+            self.log("inherited", 0, self.used_count(), "ids that an earlier study has used")
+        self._keep_erasures(other._erasures())
 
     @property
     def key_mark(self) -> str:
@@ -237,8 +310,7 @@ class Ledger:
 
     def hashed(self, ids: Iterable[str]) -> list[bytes]:
         """Keyed 16-byte hashes: without the ledger, they say nothing about an id."""
-        key = bytes.fromhex(self.fact("key"))
-        return [hashlib.blake2b(each.encode(), key=key, digest_size=16).digest() for each in ids]
+        return _hashed(self.fact("key"), ids)
 
     def used_among(self, hashes: Sequence[bytes]) -> dict[bytes, int]:
         """With the round of the release that used each."""
@@ -254,84 +326,185 @@ class Ledger:
 
     def erased(self) -> set[bytes]:
         """The hashes of ids whose records the site no longer takes."""
-        return {bytes.fromhex(each) for each in self.fact("erased") or ()}
+        return set(map(bytes.fromhex, self._erasures().get(self.fact("key"), ())))
+
+    def erased_among(self, ids: Sequence[str]) -> set[str]:
+        """Under this ledger's key, or under that of a ledger which it has replaced."""
+        return {
+            each
+            for key, erased in self._erasures().items()
+            for each, hashed in zip(ids, _hashed(key, ids), strict=True)
+            if hashed.hex() in erased
+        }
 
     def bar(self, hashes: Iterable[bytes]) -> None:
-        self.set_fact("erased", sorted(each.hex() for each in {*self.erased(), *hashes}))
+        """Erasures are kept in the ledger and in a file beside it, so that either can restore the other."""
+        erasures, key = self._erasures(), self.fact("key")
+        if key and (own := erasures.get(key, set()) | {each.hex() for each in hashes}):
+            erasures[key] = own
+        self._keep_erasures(erasures)
+
+    def _erasures(self) -> dict[str, set[str]]:
+        erasures = self._erasures_beside()
+        if own := self.fact("erased"):
+            erasures.setdefault(self.fact("key"), set()).update(own)
+        return erasures
+
+    def _erasures_beside(self) -> dict[str, set[str]]:
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            return _ERASURES.validate_python(
+                json.loads(self.path.with_name(ERASED_FILE).read_bytes())["keys"]
+            )
+        return {}
+
+    def _keep_erasures(self, erasures: dict[str, set[str]]) -> None:
+        if erasures != self._erasures_beside():
+            text = json.dumps({"format": 1, "keys": {key: sorted(each) for key, each in erasures.items()}})
+            write_atomically(self.path.with_name(ERASED_FILE), text.encode(), 0o600)
+        if (own := sorted(erasures.get(self.fact("key"), ()))) != (self.fact("erased") or []):
+            self.set_fact("erased", own)
 
     def commit(self, release: Release, used: Iterable[bytes], records: int) -> None:
         """One transaction: a crash before its end leaks nothing, and one after it loses nothing."""
-        header = release.header
+        header, round = release.header, release.header.round
         with self.transaction():
-            self._enter(
-                Receipt(header.round, release.sha256, header.epsilon, header.delta), release.data, used
-            )
-            self.log("released", header.round, records, release.sha256)
+            self.enter(Receipt(round, release.sha256, header.epsilon, header.delta, round), used)
+            self._post(Outgoing(round, round, release.sha256, False), release.data)
+            self.log("released", round, records, release.sha256)
 
-    def enter_fold(self, round: int, share: str, budget: Budget, used: Iterable[bytes], records: int) -> None:
-        """Inside the transaction that changes the share."""
-        self._enter(Receipt(round, share, budget.epsilon, budget.delta), b"", used)
-        self.log("released", round, records, "into the site's share of the secure sum")
-
-    def _enter(self, receipt: Receipt, data: bytes, used: Iterable[bytes]) -> None:
+    def enter(self, receipt: Receipt, used: Iterable[bytes]) -> None:
+        """Closes a batch's round, inside the transaction that keeps what was made of it."""
         if receipt.round <= self.closed_round() or self.fact("halted"):
             raise Failure(f"{self.path}: round {receipt.round} is closed. Its new fit was destroyed.")
-        self._db.execute("INSERT INTO releases VALUES (?, ?, ?, ?, ?)", (*astuple(receipt), data))
+        self.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", *astuple(receipt))
         self._db.executemany(
             "INSERT INTO used VALUES (?, ?)", ((each, receipt.round) for each in sorted(used))
         )
 
-    def enter_masked(self, share: str, header: ShareHeader, roster: Roster, data: bytes) -> None:
-        """Inside the transaction that destroys the share. No share can have a second row."""
-        row = (header.last, header.first, share, hashlib.sha256(data).hexdigest(), data)
-        self._db.execute("INSERT INTO masked VALUES (?, ?, ?, ?, ?)", row)
+    def enter_masked(self, header: MaskedHeader, data: bytes) -> None:
+        """From this transaction on, the share is no longer open. No share can have a second row."""
+        self._post(Outgoing(header.first, header.last, hashlib.sha256(data).hexdigest(), True), data)
+        roster = header.roster
         self.log("masked", header.last, 0, f"for {roster.name}, with {', '.join(sorted(roster.members))}")
+
+    def _post(self, outgoing: Outgoing, data: bytes) -> None:
+        self.execute("INSERT INTO outbox VALUES (?, ?, ?, ?)", *astuple(outgoing))
+        self.execute("INSERT INTO payloads VALUES (?, ?)", outgoing.round, data)
 
     def open_shares(self) -> dict[str, int]:
         """The last round of each share that is not masked, lost, or from before a resumption."""
-        query = """SELECT sha256, MAX(round) FROM releases WHERE length(data) = 0 AND round > ?
-            AND sha256 NOT IN (SELECT share FROM masked) GROUP BY sha256"""
-        rows = self._db.execute(query, (max(self.fact("resumed") or [0]),))
+        query = """SELECT id, MAX(round) AS last FROM batches WHERE round > ? GROUP BY begun
+            HAVING last NOT IN (SELECT round FROM outbox)"""
         lost = self.fact("lost shares") or ()
-        return {share: round for share, round in rows if share not in lost}
+        return {share: last for share, last in self.execute(query, self.resumed_round()) if share not in lost}
 
     def note_lost_share(self, share: str) -> None:
+        waiting = self.unconfirmed()
         self.set_fact("lost shares", [*(self.fact("lost shares") or ()), share])
-        rounds = {each.round for each in self.receipts() if each.sha256 == share}
-        for event in self.events():
-            if event.kind == "released" and event.round in rounds and event.records:
-                self.log("lost", event.round, event.records, "in a share that was gone before it was masked")
+        self._give_up(set(waiting) - set(self.unconfirmed()), "in a share that was gone before it was masked")
+
+    def _give_up(self, rounds: Collection[int], note: str) -> None:
+        for round, records in self.batch_sizes().items():
+            if round in rounds and records:
+                self.log("lost", round, records, note)
+
+    def batch_sizes(self) -> dict[int, int]:
+        return dict(self.execute("SELECT round, records FROM events WHERE kind = 'released'"))
+
+    def fates(self) -> dict[int, Fate]:
+        """By the round of each batch."""
+        receipts, gone, resumed = self.receipts(), self.fact("lost shares") or (), self.resumed_round()
+        lost = {each.begun for each in receipts if each.sha256 in gone}
+        told = dict.fromkeys(self.fact("confirmed") or (), Fate.CONFIRMED)
+        told |= dict.fromkeys(self.fact("withdrawn") or (), Fate.WITHDRAWN)
+        return {
+            it.round: told.get(
+                it.round, Fate.LOST if it.round <= resumed or it.begun in lost else Fate.WAITING
+            )
+            for it in receipts
+        }
+
+    def note_held(self, held: Sequence[Held]) -> None:
+        """Takes the server's word for what it has. Only the status, and what is resent, follow from it."""
+        ours, gone = {each.round: each for each in self.outgoing()}, self.dropped()
+        known = [each for each in held if each.round in ours and each.sha256 in ("", ours[each.round].sha256)]
+        withdrawn = {round for each in known if each.withdrawn for round in ours[each.round].rounds}
+        withdrawn |= set(self.fact("withdrawn") or ())
+        confirmed = {round for each in (*(ours[it.round] for it in known), *gone) for round in each.rounds}
+        # What a rolled-back ledger lacks held the records of its rounds, so those were not lost.
+        unknown = [
+            range(each.first, each.round + 1) for each in held if each.round not in ours and each.sha256
+        ]
+        confirmed |= {it.round for it in self.receipts() if any(it.round in each for each in unknown)}
+        opened = [each.round for each in known if ours[each.round].masked and not each.pending]
+        facts = {"confirmed": sorted(confirmed), "withdrawn": sorted(withdrawn), "opened": sorted(opened)}
+        if unknown or any(value != (self.fact(name) or []) for name, value in facts.items()):
+            with self.transaction():
+                self._log_news(confirmed, withdrawn, unknown)
+                for name, value in facts.items():
+                    if value != self.fact(name):
+                        self.set_fact(name, value)
+                dropped = self._drop_shares(sorted(opened)[:-KEPT_SHARES])
+            if dropped > 1:
+                self.execute("VACUUM")
+
+    def _log_news(self, confirmed: set[int], withdrawn: set[int], unknown: list[range]) -> None:
+        fates, sizes = self.fates(), self.batch_sizes()
+        for each in self.losses():
+            sent = each.round in confirmed and (fates.get(each.round), sizes.get(each.round)) == (
+                Fate.LOST,
+                each.records,
+            )
+            if sent or any(each.round in rounds for rounds in unknown):
+                self.log(
+                    "found", each.round, each.records, "not lost: the server has a release of this round"
+                )
+        for round, fate in fates.items():
+            if round in withdrawn and fate != Fate.WITHDRAWN:
+                self.log("withdrawn", round, sizes[round], "by the server. Their patients stay used")
+
+    def losses(self) -> list[Event]:
+        """The losses of records that were not found again."""
+        events = self.events()
+        found = {(each.round, each.records) for each in events if each.kind == "found"}
+        return [
+            it for it in events if it.kind == "lost" and it.records and (it.round, it.records) not in found
+        ]
+
+    def _drop_shares(self, rounds: Iterable[int]) -> int:
+        return self._db.executemany("DELETE FROM payloads WHERE round = ?", zip(rounds)).rowcount
+
+    def dropped(self) -> list[Outgoing]:
+        """The masked shares whose bytes were deleted, as their sums were opened."""
+        kept = {round for (round,) in self.execute("SELECT round FROM payloads")}
+        return [each for each in self.outgoing() if each.round not in kept]
+
+    def resumed_round(self) -> int:
+        """No release of this round, or an earlier one, leaves any more."""
+        return int(max(self.fact("resumed") or [0]))
 
     def released_round(self) -> int:
         """That of the newest release, or 0."""
-        return int(self._db.execute("SELECT MAX(round) FROM releases").fetchone()[0] or 0)
+        return int(self._db.execute("SELECT MAX(round) FROM batches").fetchone()[0] or 0)
 
     def closed_round(self) -> int:
         """No record can join this round or an earlier one, whatever the clock says."""
         return max(self.released_round(), int(self.fact("first round")) - 1)
 
     def receipts(self) -> list[Receipt]:
-        rows = self._db.execute("SELECT round, sha256, epsilon, delta FROM releases ORDER BY round")
-        return [Receipt(*row) for row in rows]
+        return [Receipt(*row) for row in self.execute("SELECT * FROM batches ORDER BY round")]
 
     def unconfirmed(self) -> list[int]:
-        """The rounds of the releases that may still leave, and that the server has not said it has."""
-        resumed, confirmed = max(self.fact("resumed") or [0]), set(self.fact("confirmed") or ())
-        lost = self.fact("lost shares") or ()
-        rounds = [each.round for each in self.receipts() if each.sha256 not in lost]
-        return [round for round in rounds if round > resumed and round not in confirmed]
+        """The rounds of the batches that may still leave, and that the server has not said it has."""
+        return [round for round, fate in self.fates().items() if fate == Fate.WAITING]
 
     def outgoing(self) -> list[Outgoing]:
         """All that has left the site, or may."""
-        query = "SELECT round, round, sha256 FROM releases WHERE length(data) > 0"
-        query += " UNION ALL SELECT first, round, sha256 FROM masked" if self.summing else ""
-        return [Outgoing(*row) for row in self._db.execute(f"{query} ORDER BY 2")]
+        return [Outgoing(*row) for row in self.execute("SELECT * FROM outbox ORDER BY round")]
 
     def release(self, round: int) -> bytes:
         """The bytes of the release of that round, or of the masked share that ends with it."""
-        query = "SELECT data FROM {} WHERE round = ?"
-        [data] = self._db.execute(query.format("releases"), (round,)).fetchone()
-        return bytes(data or self._db.execute(query.format("masked"), (round,)).fetchone()[0])
+        return bytes(self.execute("SELECT data FROM payloads WHERE round = ?", round).fetchone()[0])
 
     def knows_delivery(self, delivery: str) -> bool:
         return self._db.execute("SELECT 1 FROM deliveries WHERE id = ?", (delivery,)).fetchone() is not None
@@ -368,11 +541,11 @@ class Ledger:
                     lost += records
         return lost
 
-    def note_taking_back(self, delivery: str, round: int, note: str) -> int:
+    def note_taking_back(self, delivery: str, round: int, export: str) -> int:
         """Returns how many records the delivery held."""
         with self.transaction():
             records = self._let_go(delivery)[1]
-            self.log("taken back", round, records, note)
+            self.log("taken back", round, records, "on request", export)
         return records
 
     def _let_go(self, delivery: str) -> tuple[int, int]:
@@ -382,16 +555,20 @@ class Ledger:
 
     def is_released(self, arrival: int) -> bool:
         """Whether a release here covers the round of `arrival`. None covers what a resumption skipped."""
-        [first] = self._db.execute("SELECT MIN(round) FROM releases WHERE round >= ?", (arrival,)).fetchone()
+        [first] = self._db.execute("SELECT MIN(round) FROM batches WHERE round >= ?", (arrival,)).fetchone()
         return bool(first) and not any(arrival <= round < first for round in self.fact("resumed") or ())
 
-    def log(self, kind: str, round: int, records: int, note: str = "") -> None:
+    def log(self, kind: str, round: int, records: int, note: str = "", subject: str = "") -> None:
         """`note` must never quote a patient's value or a file's name."""
         time = datetime.now(UTC).isoformat(timespec="seconds")
-        self._db.execute(
-            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", (time, kind, round, records, note)
+        self.execute(
+            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?)", time, kind, round, records, note, subject
         )
 
     def events(self) -> list[Event]:
-        rows = self._db.execute("SELECT time, kind, round, records, note FROM events ORDER BY number")
-        return [Event(*row) for row in rows]
+        return [Event(*row[1:]) for row in self.execute("SELECT * FROM events ORDER BY number")]
+
+
+def _hashed(key: str, ids: Iterable[str]) -> list[bytes]:
+    secret = bytes.fromhex(key)
+    return [hashlib.blake2b(each.encode(), key=secret, digest_size=16).digest() for each in ids]

@@ -1,12 +1,14 @@
-"""A site's shares of the secure sum, in a database attached to its ledger.
+"""Stores a site's state in the secure sum. No backup holds a share, as a restored one could enter two sums.
 
-One transaction covers both files. A backup leaves this one out, since a restored share could enter two sums.
+The ledger says which shares count, each by a random id that changes with every batch. So a change is three
+commits, and a kill between any two is harmless: the new share is staged here, the ledger commits, and
+whatever the ledger no longer names is destroyed. The ledger's write lock covers both files.
 """
 
 import hashlib
 import os
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -15,36 +17,40 @@ from dpvger.base.files import Array
 from dpvger.errors import Failure
 from dpvger.fitting.held_model import HeldModel
 from dpvger.fitting.job import Plan
-from dpvger.summing.layout import Hints
-from dpvger.summing.roster import Offer, Roster
-from dpvger.summing.share import Cohort, Share, parse_term
-from sites.core.ledger import SHARES_FILE, DamagedLedger, Ledger
+from dpvger.summing.member import Member
+from dpvger.summing.roster import FromMember, ToMember, parse_masked
+from dpvger.summing.share import Share, parse_term
+from sites.core.ledger import SHARE_PAGE, SHARES_FILE, DamagedLedger, Database, Ledger, Receipt
 
-FORMAT = 1
-_TABLES = (
-    "CREATE TABLE sum.shares (id TEXT PRIMARY KEY, share BLOB NOT NULL)",
-    "CREATE TABLE sum.words (id TEXT PRIMARY KEY, sha256 TEXT NOT NULL, words BLOB NOT NULL)",
-    f"PRAGMA sum.user_version = {FORMAT}",
-)
-_MODELS = "CREATE TABLE IF NOT EXISTS sum.models (id TEXT PRIMARY KEY, model BLOB NOT NULL)"
-_SHARE, _HINTS = TypeAdapter(Share), TypeAdapter(Hints)
+FORMAT = 2
+_TABLES = {
+    "shares": "share BLOB NOT NULL",
+    "words": "sha256 TEXT NOT NULL, words BLOB NOT NULL",
+    "models": "model BLOB NOT NULL",
+    "staged": "round INTEGER NOT NULL",
+}
+_SHARE = TypeAdapter(Share)
+Result = TypeVar("Result")
 
 
-class Shares:
-    """The ledger has a row for each fold, which names its share by a random id."""
-
+class Shares(Database):
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self.path = ledger, ledger.path.with_name(SHARES_FILE)
-        ledger.attach_shares()
-        with ledger.transaction():
-            [version] = ledger.execute("PRAGMA sum.user_version").fetchone()
-            for statement in (*(() if version else _TABLES), _MODELS):
-                ledger.execute(statement)
-        if version > FORMAT:
-            raise DamagedLedger(f"{self.path}: has format {version}; this dpvger reads 1. Upgrade dpvger.")
+        self._ledger = ledger
+        remedy = "Delete it; the rounds of its shares are lost. Never restore a copy."
+        super().__init__(ledger.path.with_name(SHARES_FILE), remedy, SHARE_PAGE)
+        if (version := self.version) > FORMAT:
+            self.close()
+            raise DamagedLedger(
+                f"{self.path}: has format {version}; this dpvger reads up to {FORMAT}. Upgrade dpvger."
+            )
+        if version < FORMAT:
+            with self.transaction():
+                for table, columns in _TABLES.items():
+                    self.execute(f"CREATE TABLE IF NOT EXISTS {table} (id TEXT PRIMARY KEY, {columns})")
+                self.execute(f"PRAGMA user_version = {FORMAT}")
 
     def _stored(self) -> dict[str, Share]:
-        rows = self._ledger.execute("SELECT id, share FROM sum.shares ORDER BY rowid")
+        rows = self.execute("SELECT id, share FROM shares ORDER BY rowid")
         return {key: _SHARE.validate_json(text) for key, text in rows}
 
     def held(self) -> dict[str, Share]:
@@ -52,34 +58,59 @@ class Shares:
         expected = self._ledger.open_shares()
         return {key: each for key, each in self._stored().items() if expected.get(key) == each.header.last}
 
+    def member(self) -> Member:
+        return Member(self.held(), self._ledger.fact("sum") or 0, self._ledger.fact("hints") or "{}")
+
+    def step(self, change: Callable[[Member], tuple[Member, Result]]) -> Result:
+        """Runs one step of the state machine, and stores the new state."""
+        with self._ledger.transaction():
+            before = self.member()
+            after, result = change(before)
+            if changed := {key: it for key, it in after.shares.items() if it != before.shares[key]}:
+                with self.transaction():
+                    for key, share in changed.items():
+                        self.execute("UPDATE shares SET share = ? WHERE id = ?", _SHARE.dump_json(share), key)
+            if after.due != before.due:
+                self._ledger.set_fact("sum", after.due)
+            if after.hints != before.hints:
+                self._ledger.set_fact("hints", after.hints)
+        return result
+
+    def answer(self, message: ToMember | None) -> FromMember:
+        """Without a message, nothing changes. No masked share may leave before this has returned."""
+
+        def receive(member: Member) -> tuple[Member, FromMember]:
+            if message is not None and not self._ledger.fact("halted"):
+                after, masked = member.receive(message, self._words)
+                for data in masked:
+                    self._ledger.enter_masked(parse_masked(data, "the new share").header, data)
+                for key in (member.shares.keys() - after.shares.keys()) & self._ledger.open_shares().keys():
+                    self._ledger.note_lost_share(key)
+                member = after
+            return member, member.reply()
+
+        reply = self.step(receive)
+        self.reconcile()
+        return reply
+
     def reconcile(self) -> None:
-        """Acts on a ledger or a share that was lost, or brought back from a copy."""
+        """Finishes a change, and acts on a ledger or a share that was lost or brought back from a copy."""
         ledger = self._ledger
-        newest = max((each.header.last for each in self._stored().values()), default=0)
-        if newest > ledger.closed_round():
-            ledger.halt("the ledger is older than the site's share, so it was lost or rolled back")
-            ledger.note_lack(newest)
-        if not ledger.fact("halted"):
-            with ledger.transaction():
+        with ledger.transaction():
+            stored, staged = self._stored(), dict(self.execute("SELECT id, round FROM staged"))
+            newest = max((it.header.last for key, it in stored.items() if key not in staged), default=0)
+            rolled_back = newest > ledger.closed_round()
+            if not (rolled_back or ledger.fact("halted")):
                 held = self.held()
-                for key in self._stored().keys() - held.keys():
-                    self._destroy(key)
+                if staged or len(held) < len(stored):
+                    with self.transaction():
+                        self.execute("DELETE FROM staged")
+                        self._destroy(stored.keys() - held.keys())
                 for key in ledger.open_shares().keys() - held.keys():
                     ledger.note_lost_share(key)
-
-    def open_for(self, plan: Plan) -> tuple[str, Share] | None:
-        """The share that can take this batch: one that ends just before it, with its budget and labels.
-
-        It loses its keys, so that it is not offered during the fit.
-        """
-        with self._ledger.transaction():
-            for key, share in self.held().items():
-                layout = share.header.terms.layout
-                follows = share.header.last == self._ledger.closed_round() and not share.offered
-                if follows and layout.budget == plan.budget and set(plan.labels) <= set(layout.labels):
-                    self._save(key, replace(share, keys=None))
-                    return key, share
-        return None
+        if rolled_back:
+            ledger.halt("the ledger is older than the site's share, so it was lost or rolled back")
+            ledger.note_lack(newest)
 
     def fold(
         self,
@@ -91,99 +122,48 @@ class Shares:
         records: int,
         held: HeldModel | None = None,
     ) -> None:
-        """Adds a term to the share `key`, or begins a share with it, in one transaction with the used ids."""
-        ledger, (layout, words) = self._ledger, parse_term(term)
+        """Adds a term to the share `key`, or begins a share with it, in one commit with the used ids."""
+        ledger, (layout, words), new = self._ledger, parse_term(term), os.urandom(32).hex()
         with ledger.transaction():
             if key is None:
-                key, first = os.urandom(32).hex(), ledger.closed_round() + 1
-                share = plan.new_share(first, colluders, layout, held.binning if held else None)
-                if held:
-                    ledger.execute("INSERT INTO sum.models VALUES (?, ?)", key, held.data)
+                share = plan.new_share(
+                    ledger.closed_round() + 1, colluders, layout, held.binning if held else None
+                )
+                begun = plan.round
             elif (known := self.held().get(key)) and (before := self._words(key)) is not None:
                 share, words = known.extended(plan.round, plan.labels), words + before
+                begun = ledger.receipts()[-1].begun
             else:
-                share = None
-                self._destroy(key)
-            if share:
-                ledger.enter_fold(plan.round, key, plan.budget, used, records)
-                self._save(key, share)
-                data = words.tobytes()
-                ledger.execute("REPLACE INTO sum.words VALUES (?, ?, ?)", key, _sha256(data), data)
-        if not share:
-            raise Failure(f"{self.path}: the share is damaged. The fit is redone for a new one.")
+                with self.transaction():
+                    self._destroy([key])
+                raise Failure(f"{self.path}: the share is damaged. The fit is redone for a new one.")
+            ledger.enter(Receipt(plan.round, new, plan.budget.epsilon, plan.budget.delta, begun), used)
+            ledger.log("released", plan.round, records, "into the site's share of the secure sum")
+            with self.transaction():
+                self.execute("INSERT INTO staged VALUES (?, ?)", new, plan.round)
+                self.execute("INSERT INTO shares VALUES (?, ?)", new, _SHARE.dump_json(share))
+                self.execute(
+                    "INSERT INTO words VALUES (?, ?, ?)", new, _sha256(data := words.tobytes()), data
+                )
+                if held:
+                    self.execute("INSERT INTO models VALUES (?, ?)", new, held.data)
+        self.reconcile()
 
     def model_of(self, key: str) -> HeldModel | None:
         """The one that the share was made with, whatever the server has sent since."""
-        row = self._ledger.execute("SELECT model FROM sum.models WHERE id = ?", key).fetchone()
+        row = self.execute("SELECT model FROM models WHERE id = ?", key).fetchone()
         share = self.held().get(key)
         return HeldModel(share.header.binning, row[0]) if row and share and share.header.binning else None
 
-    def withhold_scores(self) -> None:
-        """For a site that has come to refuse them."""
-        with self._ledger.transaction():
-            for key, share in self.held().items():
-                self._save(key, share.unscored())
-
-    def make_ready(self, round: int, cohort: Callable[[], tuple[Cohort, str]]) -> None:
-        """Gives keys to every share that has begun by `round`, at whose end a sum is due."""
-        known = self._ledger.fact("sum") or 0
-        round = max(round, known)
-        with self._ledger.transaction():
-            for key, share in self.held().items():
-                if share.header.first <= round and share.keys is None:
-                    self._save(key, share.with_keys(*cohort()))
-            if round > known:
-                self._ledger.set_fact("sum", round)
-
-    def offer(self, over: int, late: Collection[str]) -> None:
-        """The server wants no more shares for sums up to round `over`, and has put the `late` on no roster.
-
-        Those grow on until the next sum. If that was a lie, it has cost the server a sum.
-        """
-        with self._ledger.transaction():
-            round = self._ledger.fact("sum")
-            for key, share in self.held().items():
-                if share.keys:
-                    offered = round > over or (share.offered and share.offer(round).nonce not in late)
-                    if offered != share.offered:
-                        self._save(key, replace(share, offered=offered))
-
-    def offers(self) -> list[Offer]:
-        return [share.offer(self._ledger.fact("sum")) for share in self.held().values() if share.offered]
-
-    def accept(self, roster: Roster) -> bool:
-        """Masks the share that is on the roster, if any. One transaction keeps the bytes and destroys it."""
-        with self._ledger.transaction():
-            found = [(key, it) for key, it in self.held().items() if it.offered and it.is_on(roster)]
-            if not found or self._ledger.fact("halted"):
-                return False
-            key, share = found[0]
-            if (words := self._words(key)) is not None:
-                self._ledger.enter_masked(key, share.header, roster, share.mask(words, roster))
-            self._destroy(key)
-        return words is not None
-
-    @property
-    def hints(self) -> Hints:
-        return _HINTS.validate_json(self._ledger.fact("hints") or "{}")
-
-    def keep_hints(self, text: str) -> None:
-        """Raises ValueError for text that holds no hints. They apply from the next share."""
-        _HINTS.validate_json(text)
-        self._ledger.set_fact("hints", text)
-
     def _words(self, key: str) -> Array | None:
         """None if they are damaged: such bytes could be any page of the disk."""
-        row = self._ledger.execute("SELECT sha256, words FROM sum.words WHERE id = ?", key).fetchone()
+        row = self.execute("SELECT sha256, words FROM words WHERE id = ?", key).fetchone()
         return np.frombuffer(row[1], "<i8") if row and _sha256(row[1]) == row[0] else None
 
-    def _save(self, key: str, share: Share) -> None:
-        query = "INSERT INTO sum.shares VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET share = excluded.share"
-        self._ledger.execute(query, key, _SHARE.dump_json(share))
-
-    def _destroy(self, key: str) -> None:
-        for table in ("shares", "words", "models"):
-            self._ledger.execute(f"DELETE FROM sum.{table} WHERE id = ?", key)
+    def _destroy(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            for table in _TABLES:
+                self.execute(f"DELETE FROM {table} WHERE id = ?", key)
 
 
 def _sha256(data: bytes) -> str:

@@ -24,7 +24,7 @@ from dpvger.studies.study import Study
 from dpvger.studies.timetable import Moment, Timetable
 from dpvger.summing.cohort import KEY_FILE, cohort_of, own_key
 from dpvger.summing.layout import Fold
-from sites.core.ledger import SHARES_FILE, Ledger
+from sites.core.ledger import ERASED_FILE, SHARES_FILE, Ledger
 from sites.core.policy import Policy
 from sites.core.shares import Shares
 from sites.core.store import RecordFile, Store, as_ids, without
@@ -62,6 +62,15 @@ class Setup:
     def terms(self) -> dict[str, Any]:
         return {**self.study.terms(), **self.calendar}
 
+    def facts(self) -> dict[str, Any]:
+        """Those of a new ledger."""
+        own = {"site": self.policy.name, "first round": self.first_round}
+        return own | {"study": self.terms(), "ids": id_rule(self.study)}
+
+    @property
+    def joins_sums(self) -> bool:
+        return bool(self.aggregation and self.policy.joins_sums)
+
 
 @dataclass(frozen=True)
 class _Attempt:
@@ -86,37 +95,47 @@ class Site:
         self._attempt: _Attempt | None = None
         self.store = Store(folder)
         remove_partial_files(folder)
-        facts = {
-            "site": setup.policy.name,
-            "study": setup.terms(),
-            "ids": _id_rule(setup.study),
-            "first round": setup.first_round,
-        }
+        facts = setup.facts()
         traces = [name for name in (MODEL_FILE, SHARES_FILE) if (folder / name).exists()]
         if setup.used_before or self.store.record_files() or traces:
             facts["halted"] = "the folder was in use before, but its ledger is gone"
-        joins = bool(setup.aggregation and setup.policy.joins_sums)
-        self.ledger = Ledger(folder, facts, joins)
+        self.shares: Shares | None = None
+        self.ledger = Ledger(folder, facts, setup.joins_sums)
         try:
             check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
-            if setup.terms() != self.ledger.fact("study"):
-                self.ledger.set_fact("study", setup.terms())
-            summing = (joins or self.ledger.summing) and not self.ledger.fact("closed")
-            self.shares = Shares(self.ledger) if summing else None
-            if self.shares and not setup.policy.evaluation:
-                self.shares.withhold_scores()
+            self._adopt_terms()
+            self.ledger.bar(())
+            if (setup.joins_sums or self.ledger.summing) and not self.ledger.fact("closed"):
+                self.shares = Shares(self.ledger)
+                if not setup.policy.evaluation:
+                    self.shares.step(lambda member: (member.unscored(), None))
         except BaseException:
-            self.ledger.close()
+            self.close()
             raise
+
+    def _adopt_terms(self) -> None:
+        """An ended study that is extended goes on from the current round, and skips those between."""
+        ledger, known = self.ledger, self.ledger.fact("study")
+        if known != self.setup.terms():
+            with ledger.transaction():
+                if (last := last_round(known)) is not None and ledger.closed_round() >= last:
+                    ledger.set_fact("first round", max(self.setup.first_round, ledger.closed_round() + 1))
+                ledger.set_fact("study", self.setup.terms())
 
     def close(self) -> None:
         self._abandon()
+        self._close_shares()
         self.ledger.close()
+
+    def _close_shares(self) -> None:
+        if self.shares:
+            self.shares.close()
+            self.shares = None
 
     def destroy_secrets(self, round: int) -> None:
         """Closes the site for good. It may be repeated, and only `close` may follow."""
         self._abandon()
-        self.shares = None
+        self._close_shares()
         destroy_secrets(self.folder, self.ledger, round)
 
     def deliver(self, name: str, records: Records, round: int, note: str = "") -> str:
@@ -131,8 +150,9 @@ class Site:
             return delivery
         round = max(round, self.ledger.closed_round() + 1)
         if records.ids is not None:
-            records = replace(records, ids=as_ids(self.ledger.hashed(records.ids.tolist())))
-            records = without(records, self.ledger.erased())
+            ids = records.ids.tolist()
+            erased = self.ledger.hashed(self.ledger.erased_among(ids))
+            records = without(replace(records, ids=as_ids(self.ledger.hashed(ids))), set(erased))
         self.store.write(round, delivery, records, self.setup.study.digest, self.ledger.key_mark)
         self.ledger.note_arrival(delivery, round, len(records), note)
         return delivery
@@ -146,7 +166,7 @@ class Site:
         if self.shares:
             self.shares.reconcile()
         while True:
-            round = self._due(now)
+            round = self.due(now.closed)
             record_files = self._waiting(round) if round else []
             basis, attempt = (round, record_files, self.ledger.erased()), self._attempt
             if attempt and (attempt.round, attempt.record_files, attempt.erased) != basis:
@@ -159,15 +179,16 @@ class Site:
             if not self._commit_if_done(self._attempt):
                 return False
 
-    def _due(self, now: Moment) -> int | None:
-        round = self.setup.timetable.next_release(self.ledger.closed_round(), self.setup.policy.release_every)
-        return round if round and round <= now.closed and not self.ledger.fact("halted") else None
+    def due(self, closed: int) -> int | None:
+        """The round of the next release, if its intake is among those `closed`."""
+        round = next_release(self.ledger, self.setup.timetable, self.setup.policy)
+        return round if round and round <= closed else None
 
     def _offer_shares(self, now: Moment) -> None:
         """By the calendar, whatever the shares hold."""
         if self.shares and self.setup.aggregation and not self.ledger.fact("halted"):
             round = self.setup.aggregation.latest_sum(min(now.ended, now.closed), self.setup.timetable.last)
-            self.shares.make_ready(round, self._cohort)
+            self.shares.step(lambda member: (member.at_sum(round, self._cohort), None))
 
     def _cohort(self) -> tuple[dict[str, str], str]:
         """With the site's own private key."""
@@ -179,13 +200,14 @@ class Site:
         """A share has its part of the noise from its first fold on."""
         if not (self.shares and self.setup.aggregation and self.setup.policy.joins_sums):
             return plan, None
-        if found := self.shares.open_for(plan):
-            key, fold = found[0], Fold(part=0, layout=found[1].header.terms.layout)
+        closed = self.ledger.closed_round()
+        if key := self.shares.step(lambda member: member.extending(closed, plan.budget, plan.labels)):
+            fold = Fold(part=0, layout=self.shares.held()[key].header.terms.layout)
         else:
             part = 1.0  # A damaged key or cohort must not cost the batch. Offering the share reports it.
             with suppress(InputError):
                 part = noise_part(len(self._cohort()[0]), self.setup.aggregation.colluders)
-            key, fold = None, Fold(part=part, hints=self.shares.hints)
+            fold = Fold(part=part, hints=self.shares.member().clipping)
         return plan.model_copy(update={"fold": fold}), key
 
     def _held_model(self, share: str | None) -> HeldModel | None:
@@ -209,10 +231,10 @@ class Site:
         held = self.ledger.held_deliveries()
         present = {record_file.delivery: record_file for record_file in self.store.record_files()}
         for delivery in sorted(present.keys() - held.keys()):
-            self.ledger.note_arrival(delivery, present[delivery].round, len(self._read([present[delivery]])))
+            self.ledger.note_arrival(delivery, present[delivery].round, len(self.read([present[delivery]])))
         self.ledger.note_deletions(present, now.ended)
 
-    def _read(self, record_files: list[RecordFile]) -> Records:
+    def read(self, record_files: list[RecordFile]) -> Records:
         parts = []
         for record_file in record_files:
             try:
@@ -241,7 +263,7 @@ class Site:
         )
         plan, share = self._as_fold(plan)
         held = self._held_model(share) if share or plan.evaluation else None
-        waiting = self._read(record_files)
+        waiting = self.read(record_files)
         fresh = self._fresh(waiting.first_per_id())
         # A row of another label reaches no generator, so its id stays free for a later round.
         records = fresh.take(np.isin(fresh.labels, [setup.study.labels.index(label) for label in labels]))
@@ -287,13 +309,24 @@ class Site:
             attempt.fit.cancel()
 
 
+def next_release(ledger: Ledger, timetable: Timetable, policy: Policy) -> int | None:
+    """None if the site is halted, or has handed its ids to another study."""
+    stopped = ledger.fact("halted") or ledger.fact("heir")
+    return None if stopped else timetable.next_release(ledger.closed_round(), policy.release_every)
+
+
+def last_round(terms: dict[str, Any]) -> int | None:
+    rounds = terms.get("rounds")
+    return len(rounds) if isinstance(rounds, list) else rounds
+
+
 def destroy_secrets(folder: Path, ledger: Ledger | None, round: int) -> None:
     """Removes all that could tell who was a patient: records, id hashes, shares and their keys."""
     Store(folder).expire(MAX_ROUND)
     if ledger:
         ledger.note_deletions((), round)
         ledger.shut(round)
-    for path in (*folder.glob(f"{SHARES_FILE}*"), folder / KEY_FILE):
+    for path in (*folder.glob(f"{SHARES_FILE}*"), folder / KEY_FILE, folder / ERASED_FILE):
         path.unlink(missing_ok=True)
     sync_folder(folder)
 
@@ -307,12 +340,12 @@ def check_identity(ledger: Ledger, name: str, study: Study, terms: dict[str, Any
 
 
 def check_id_rule(ledger: Ledger, study: Study) -> None:
-    if ledger.fact("ids") != _id_rule(study):
+    if ledger.fact("ids") != id_rule(study):
         raise InputError(
             f"{ledger.path}: was filled under another data.patient, data.id or data.id_pattern, so "
             "returning patients would pass for new ones. Restore those keys as they were."
         )
 
 
-def _id_rule(study: Study) -> list[str | None]:
+def id_rule(study: Study) -> list[str | None]:
     return [study.data.identifier, study.data.id_pattern]

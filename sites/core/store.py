@@ -31,6 +31,15 @@ class RecordFile:
     size: int
     path: Path
 
+    @property
+    def name(self) -> str:
+        return export_name(self.delivery)
+
+
+def export_name(delivery: str) -> str:
+    """What an operator calls an export by. Its file's name may be a patient's."""
+    return delivery[:8]
+
 
 class Store:
     def __init__(self, folder: Path) -> None:

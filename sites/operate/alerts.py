@@ -1,11 +1,11 @@
 """A site's alerts. Some end with their cause; those that come from its log last until acknowledged."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from enum import StrEnum
 
 from dpvger.federation.alerts import Alert
-from sites.core.ledger import Event
+from sites.core.ledger import Event, Ledger
 from sites.service.inbox import REASON, REJECTED
 from sites.service.intake import TAKE_BACK
 
@@ -13,15 +13,22 @@ from sites.service.intake import TAKE_BACK
 class SiteAlert(StrEnum):
     NOT_RUNNING = "not-running"
     ONLY_DELETING = "only-deleting"
+    STALLED = "stalled"
+    DISK_FULL = "disk-full"
+    FAILING = "failing"
+    NO_CONNECTION = "no-connection"
+    SERVER_DIFFERS = "server-differs"
     SETTINGS_CHANGED = "settings-changed"
     HALTED = "halted"
     DELETION_OVERDUE = "deletion-overdue"
     RELEASE_LATE = "release-late"
     RELEASE_UNCONFIRMED = "release-unconfirmed"
     COHORT_MISSING = "cohort-missing"
+    BACKUP_STALE = "backup-stale"
     RECORDS_LOST = "records-lost"
     FILE_REJECTED = "file-rejected"
     EXPORT_SUSPECT = "export-suspect"
+    EXPORT_UNUSUAL = "export-unusual"
 
 
 LASTING = {
@@ -29,31 +36,38 @@ LASTING = {
     "unreadable": SiteAlert.RECORDS_LOST,
     "rejected": SiteAlert.FILE_REJECTED,
     "suspect": SiteAlert.EXPORT_SUSPECT,
+    "unusual": SiteAlert.EXPORT_UNUSUAL,
 }
 """The alert that each kind of event raises."""
+_ABOUT_EXPORTS = {
+    SiteAlert.EXPORT_SUSPECT: "looks wrong",
+    SiteAlert.EXPORT_UNUSUAL: "may have other units or codes",
+}
 
 
-def lasting_alerts(events: Iterable[Event], waiting: Iterable[str]) -> list[Alert]:
-    """`waiting` names the exports that can still be taken back. One that was taken back raises none."""
+def lasting_alerts(ledger: Ledger, waiting: Collection[str]) -> list[Alert]:
+    """`waiting` names the exports that can still be taken back. What was since put right raises none."""
     raised: defaultdict[str, list[Event]] = defaultdict(list)
+    events, losses = ledger.events(), set(ledger.losses())
+    mended = {each.subject for each in events if each.kind in ("taken back", "readmitted")}
     for event in events:
-        if event.kind in LASTING:
+        found = event.kind == "lost" and event.records and event not in losses
+        if event.kind in LASTING and not found and event.subject not in mended:
             raised[LASTING[event.kind]].append(event)
         elif event.kind == "acknowledged":
             raised.pop(event.note, None)
-        elif event.kind == "taken back":
-            suspect = raised[SiteAlert.EXPORT_SUSPECT]
-            suspect[:] = [each for each in suspect if not each.note.startswith(f"{event.note}:")]
     return [
         *_losses(raised[SiteAlert.RECORDS_LOST]),
         *_rejections(raised[SiteAlert.FILE_REJECTED]),
-        *_suspicions(raised[SiteAlert.EXPORT_SUSPECT], {f"export {name}": name for name in waiting}),
+        *(alert for code in _ABOUT_EXPORTS for alert in _suspicions(code, raised[code], waiting)),
     ]
 
 
 def _losses(events: list[Event]) -> Iterator[Alert]:
-    for round, note in sorted({(event.round, event.note) for event in events}):
-        records = sum(event.records for event in events if (event.round, event.note) == (round, note))
+    totals = Counter[tuple[int, str]]()
+    for event in events:
+        totals[event.round, event.note] += event.records
+    for (round, note), records in sorted(totals.items()):
         what = f"{records} records" if records else "files"
         yield Alert(SiteAlert.RECORDS_LOST, f"{what} of round {round} were lost: {note}")
 
@@ -64,9 +78,8 @@ def _rejections(events: list[Event]) -> Iterator[Alert]:
         yield Alert(SiteAlert.FILE_REJECTED, f"{text}. Until they expire, see {REJECTED}/*/{REASON}")
 
 
-def _suspicions(events: list[Event], waiting: dict[str, str]) -> Iterator[Alert]:
-    for note, event in {event.note: event for event in events}.items():
-        export, _, doubts = note.partition(": ")
-        remedy = TAKE_BACK.format(waiting[export]) if export in waiting else "It is too late to take it back."
-        text = f"{export}, of {event.records} records in round {event.round}, looks wrong: {doubts}."
-        yield Alert(SiteAlert.EXPORT_SUSPECT, f"{text} {remedy}")
+def _suspicions(code: SiteAlert, events: list[Event], waiting: Collection[str]) -> Iterator[Alert]:
+    for export, event in {event.subject: event for event in events}.items():
+        remedy = TAKE_BACK.format(export) if export in waiting else "It is too late to take it back."
+        text = f"export {export}, of {event.records} records in round {event.round}, {_ABOUT_EXPORTS[code]}"
+        yield Alert(code, f"{text}: {event.note}. {remedy}")

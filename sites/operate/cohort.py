@@ -4,26 +4,30 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError, suggest
 from dpvger.federation.alerts import Alert
-from dpvger.privacy.calibration import gaussian_epsilon, gaussian_mu
+from dpvger.federation.invitation import KEYS_SUFFIX
+from dpvger.privacy.accounting import Spent, share_epsilon
 from dpvger.release import MAX_MEMBERS
 from dpvger.summing.cohort import (
     COHORT_FILE,
     SumKey,
     approved,
     cohort_of,
+    fingerprint,
     own_key,
     read_key,
     save_approved,
     write_key,
 )
-from dpvger.summing.share import Cohort, Share, cohort_digest, public_of
+from dpvger.summing.share import Cohort, Share, public_of
 from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.shares import Shares
 from sites.operate.alerts import SiteAlert
 from sites.operate.officer import alone
 from sites.service.config import CLOSED, SiteConfig
+from sites.service.link import greeting
 
 PUBLIC_FILE = "sum.pub"
 
@@ -32,14 +36,8 @@ def joins(config: SiteConfig) -> bool:
     return bool(config.study.aggregation) and config.settings.joins_sums
 
 
-def fingerprint(cohort: Cohort) -> str:
-    """160 bits, so that whoever passes the keys round cannot find two cohorts that read alike."""
-    digest = cohort_digest(cohort)
-    return "-".join(digest[start : start + 5] for start in range(0, 40, 5))
-
-
 def own_cohort(config: SiteConfig) -> Cohort:
-    """Makes the site's key on first use, and writes the file that the other sites get."""
+    """Makes the site's key on first use, and writes its public half."""
     folder, study, name = config.folder, config.study.name, config.settings.name
     if not joins(config) or (folder / CLOSED).exists():
         raise InputError(
@@ -54,10 +52,29 @@ def own_cohort(config: SiteConfig) -> Cohort:
 
 def with_keys(config: SiteConfig, paths: Sequence[Path]) -> Cohort:
     """The cohort as it would be with the keys of these files. A known site's key is replaced."""
-    cohort, given, name = own_cohort(config), dict[str, str](), config.settings.name
-    given[name] = cohort[name]
-    for path in paths:
-        found = read_key(path)
+    return _checked(config, own_cohort(config), [(str(path), read_key(path)) for path in paths])
+
+
+def from_server(config: SiteConfig) -> Cohort:
+    """The cohort that the server's keys would give. Nothing vouches for them but the fingerprint."""
+    name, source, own = config.settings.name, f"The keys at {config.settings.server}", own_cohort(config)
+    given = greeting(config)[0].get("cohort")
+    if not isinstance(given, dict) or name not in given:
+        raise InputError(
+            f"{source}: lack this site's for the secure sum. Run `dpvger site cohort`, and have the server's "
+            f"operator admit {name}{KEYS_SUFFIX}."
+        )
+    common = {"kind": "public", "study": config.study.name}
+    keys = [
+        (source, validated(SumKey, {**common, "site": site, "key": key}, source))
+        for site, key in given.items()
+    ]
+    return _checked(config, {name: own[name]}, keys)
+
+
+def _checked(config: SiteConfig, cohort: Cohort, keys: list[tuple[str, SumKey]]) -> Cohort:
+    given = {config.settings.name: cohort[config.settings.name]}
+    for path, found in keys:
         if found.kind == "private":
             raise InputError(f"{path}: is a private key. Its site must delete it, and send a new sum.pub.")
         if found.study != config.study.name:
@@ -111,15 +128,18 @@ def standing(config: SiteConfig, ledger: Ledger) -> dict[str, Any] | None:
         size: int | None = 1 + len(approved(config.folder))
     except InputError:
         size = None
-    held = Shares(ledger).held().values() if (config.folder / SHARES_FILE).exists() else ()
+    held: list[Share] = []
+    if (config.folder / SHARES_FILE).exists():
+        with Shares(ledger) as shares:
+            held += shares.held().values()
     return {**config.study.aggregation.model_dump(), "cohort": size, "shares": [*map(_on_disk, held)]}
 
 
 def _on_disk(share: Share) -> dict[str, Any]:
     """`epsilon` is what a share tells someone who reads it once, at the budget's delta."""
     header, budget = share.header, share.header.terms.layout.budget
-    mu = gaussian_mu(budget.epsilon, budget.delta) / header.part**0.5
-    return {"first": header.first, "last": header.last, "epsilon": gaussian_epsilon(mu, budget.delta)}
+    epsilon = share_epsilon(Spent(budget.epsilon, budget.delta), header.part)
+    return {"first": header.first, "last": header.last, "epsilon": epsilon}
 
 
 def alerts(config: SiteConfig, found: dict[str, Any] | None) -> Iterator[Alert]:
@@ -127,7 +147,7 @@ def alerts(config: SiteConfig, found: dict[str, Any] | None) -> Iterator[Alert]:
         text = f"{COHORT_FILE} is damaged, so no share is offered; delete it and approve the sites again"
         yield Alert(SiteAlert.COHORT_MISSING, text)
     elif found and found["cohort"] == 1 and joins(config):
-        text = "no other site is approved, so this one adds all of the noise; see `dpvger site cohort`"
+        text = "no other site is approved, so this one adds all of the noise; see `dpvger site approve`"
         yield Alert(SiteAlert.COHORT_MISSING, text)
 
 

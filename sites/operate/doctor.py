@@ -18,14 +18,14 @@ from dpvger.fitting.job import FitJob, Plan
 from dpvger.studies.calendar import written
 from dpvger.studies.records import joined
 from dpvger.studies.study import disagreement
-from dpvger.summing.cohort import KEY_FILE
+from dpvger.summing.cohort import KEY_FILE, fingerprint
 from sites.core.ledger import FILE as LEDGER
 from sites.operate import cohort, officer
 from sites.service import jobs
 from sites.service.client_process import check_place, public_records
 from sites.service.config import SiteConfig
 from sites.service.inbox import INBOX
-from sites.service.link import Fleet, explain
+from sites.service.link import greeting
 from sites.service.watermarks import Clock, Watermarks
 from sites.service.worker import Worker
 
@@ -110,32 +110,22 @@ class _OwnFolder:
             )
         if len(members := cohort.own_cohort(config)) == 1:
             return FAILED, "No other site is approved. See `dpvger site approve --help`."
-        text = f"It has {len(members)} sites. All must see the fingerprint {cohort.fingerprint(members)}"
+        text = f"It has {len(members)} sites. All must see the fingerprint {fingerprint(members)}"
         if len(members) <= aggregation.colluders + 1:
             return WARNING, f"{text}. Below {aggregation.colluders + 2} sites, each adds all of the noise."
         return OK, text
 
 
 class _FarSide:
-    """A greeting leaves a running client's connection alone."""
-
     def __init__(self, config: SiteConfig) -> None:
         self._config = config
         self._answer: dict[str, Any] | None = None
         self._ahead = 0.0
 
     def connection(self) -> Verdict:
-        config, settings = self._config, self._config.settings
-        key = credentials.load_private_key(config.file(settings.key))
-        trust = credentials.trusting(config.file(settings.certificate))
-        with Fleet(settings.server, trust, key, settings.proxy) as fleet:
-            try:
-                fleet.greet()  # The handshakes would blur the time.
-                began, answer = time.time(), fleet.greet()
-                self._ahead, name = (began + time.time()) / 2 - float(answer["time"]), answer["site"]
-            except Exception as error:
-                return FAILED, f"No connection to {settings.server}: {explain(error)}"
-        self._answer = answer
+        settings = self._config.settings
+        self._answer, self._ahead = greeting(self._config)
+        name = self._answer.get("site")
         if name != settings.name:
             return FAILED, f"The server knows this key as {name!r:.100}. Have it admitted as {settings.name}."
         return OK, f"{settings.server} has admitted this key{', through the proxy' * bool(settings.proxy)}."

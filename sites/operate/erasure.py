@@ -4,25 +4,26 @@ from dataclasses import dataclass
 
 from dpvger.base.disk import remove_partial_files, sync_folder
 from dpvger.errors import InputError
-from sites.core.ledger import Ledger
+from sites.core.ledger import Fate, Ledger
 from sites.core.site import check_id_rule
 from sites.core.store import RecordFile, Store, without
 from sites.operate.officer import as_begun, open_ledger, resumptions
 from sites.service.config import SiteConfig
 from sites.service.inbox import INBOX, REJECTED, rejected_in
-from sites.service.intake import export_name
 from sites.service.watermarks import Clock, Watermarks
 
 
 @dataclass(frozen=True)
 class Erasure:
-    """`released` lists the rounds whose release used the id; the ledger may have `forgotten` others.
+    """`released` has the fate of each batch that used the id, by round. Round 0 is an earlier study.
+
+    The ledger may have `forgotten` others.
 
     `unsearched` holds the places, in the site's folder, that may still hold the id's records.
     """
 
     records: int
-    released: tuple[int, ...]
+    released: dict[int, Fate | None]
     unsearched: tuple[str, ...] = ()
     forgotten: bool = False
     repeated: bool = False
@@ -58,7 +59,8 @@ def erase(config: SiteConfig, identifier: str, clock: Clock) -> Erasure:
             ledger.log("erased", round, 0, f"on request; NOT SEARCHED: {', '.join(unsearched)}")
         elif not erased:
             ledger.log("erased", round, 0, "on request")
-        released = tuple(sorted(set(ledger.used_among(hashes).values())))
+        fates = ledger.fates()
+        released = {round: fates.get(round) for round in sorted(ledger.used_among(hashes).values())}
         forgotten = bool(ledger.fact("halted") or ledger.fact("resumed") or resumptions(config.folder))
         return Erasure(erased, released, tuple(unsearched), forgotten, repeated)
 
@@ -80,7 +82,7 @@ def unreleased(config: SiteConfig, ledger: Ledger) -> dict[str, RecordFile]:
     """The exports that a release may yet use, by name, oldest first."""
     closed = max(ledger.closed_round(), ledger.fact("lacks") or 0)
     found = Store(config.folder).record_files()
-    return {export_name(each.delivery): each for each in found if each.round > closed}
+    return {each.name: each for each in found if each.round > closed}
 
 
 def take_back(config: SiteConfig, export: str, clock: Clock) -> int:
@@ -96,7 +98,7 @@ def take_back(config: SiteConfig, export: str, clock: Clock) -> int:
         waiting[name].path.unlink(missing_ok=True)
         sync_folder(waiting[name].path.parent)
         round = _round(config, ledger, clock)
-        return ledger.note_taking_back(waiting[name].delivery, round, f"export {name}")
+        return ledger.note_taking_back(waiting[name].delivery, round, name)
 
 
 def _round(config: SiteConfig, ledger: Ledger, clock: Clock) -> int:

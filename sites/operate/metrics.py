@@ -43,7 +43,7 @@ def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
         "held": held["records"],
         "overdue": held["overdue"],
         "released": found["released"]["records"],
-        **{state: found[state] for state in ("deleted", "lost", "erased")},
+        **{state: found[state] for state in ("in_shares", "withdrawn", "deleted", "lost", "erased")},
     }
     files = [({"state": state}, held[f"{state}_files"]) for state in ("inbox", "rejected", "overdue")]
     yield "alerts", "Alerts, by code.", [({"code": code.value}, alerts[code]) for code in SiteAlert]
@@ -59,6 +59,11 @@ def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
         one(timestamp((due["release"] or {}).get("time"))),
     )
     yield "budget_spent", "Per record or patient.", [({"part": it}, found[it]) for it in ("epsilon", "delta")]
+    yield (
+        "last_contact_timestamp_seconds",
+        "When it last reached the server.",
+        one(timestamp(found["last_contact"])),
+    )
     yield "has_model", "Whether the server has sent a model.", one(found["model"])
     if summing := found["aggregation"]:
         yield "cohort_size", "Sites approved for the secure sum, with this one.", one(summing["cohort"] or 0)

@@ -1,6 +1,10 @@
-"""Writes a new site's folder, or a new key into it."""
+"""Writes a new site's folder, hands it an earlier study's used ids, and writes its public keys."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from dpvger.base.disk import read_limited, write_atomically
@@ -9,7 +13,14 @@ from dpvger.base.scaffolding import check_owner, new_folder, write_yaml
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
-from sites.service.config import FILE, SiteConfig, SiteFile
+from dpvger.federation.invitation import KEYS_SUFFIX, Invitation, SiteKeys
+from dpvger.studies.study import Study
+from sites.core.ledger import Ledger
+from sites.core.site import id_rule
+from sites.operate.cohort import joins, own_cohort
+from sites.operate.erasure import unreleased
+from sites.operate.officer import open_ledger, resumptions
+from sites.service.config import FILE, RESUMED, SiteConfig, SiteFile, load_config
 from sites.service.inbox import INBOX
 
 PUBLIC_KEY = "site.pub"
@@ -30,6 +41,63 @@ def create_site(folder: Path, study: Path, certificate: Path, choices: dict[str,
     (folder / INBOX).mkdir(0o700)
     write_yaml(folder / FILE, settings, "This site's own decisions. Restart its client after a change.")
     return folder / FILE
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[tuple[str, Path, Path]]:
+    """An invitation's address, and its study and certificate as files."""
+    invitation = Invitation.load(path)
+    with TemporaryDirectory() as folder:
+        study, certificate = (Path(folder, _PATHS[key]) for key in ("study", "certificate"))
+        study.write_bytes(invitation.study)
+        certificate.write_bytes(invitation.certificate)
+        try:
+            yield invitation.server, study, certificate
+        except InputError as error:
+            raise InputError(str(error).replace(f"{folder}/", f"{path}: ")) from None
+
+
+@contextmanager
+def bequeathing(old: SiteConfig, study: Study, heir: Path) -> Iterator[None]:
+    """Hands the used and erased ids of `old` to the site that is created inside, in the folder `heir`.
+
+    The old site takes no records from then on: else a patient could still reach both.
+    """
+    with open_ledger(old) as theirs:
+        known = theirs.fact("study")["data"]["unit"], theirs.fact("ids")
+        if known != (study.data.unit, id_rule(study)):
+            cause = "reads ids in another way. Keep data.patient, data.id and data.id_pattern as they were"
+        elif theirs.fact("halted"):
+            cause = "may lack used ids, as the site is halted. Restore its ledger, or resume it"
+        elif theirs.fact("heir") not in (None, str(heir.resolve())):
+            cause = f"has been taken over by {theirs.fact('heir')}. Inherit from that site"
+        elif unreleased(old, theirs):
+            cause = "holds exports that wait for a release. Wait for it, or take them back"
+        else:
+            yield
+            theirs.set_fact("heir", str(heir.resolve()))
+            config = load_config(heir)
+            setup = config.setup(config.calendar.moment(time.time()).closed + 1)
+            facts = setup.facts() | {"key": theirs.fact("key"), "halted": "it has not inherited all used ids"}
+            if lines := resumptions(old.folder):
+                write_atomically(heir / RESUMED, b"".join(lines))
+            with Ledger(heir, facts, setup.joins_sums) as ours:
+                ours.inherit(theirs)
+                ours.set_fact("halted", None)
+            return
+    raise InputError(f"--inherit {old.path}: {cause}.")
+
+
+def write_keys(config: SiteConfig) -> Path:
+    """The one file that the server's operator needs."""
+    name, key = config.settings.name, credentials.load_private_key(config.file(config.settings.key))
+    keys = SiteKeys(
+        study=config.study.name,
+        site=name,
+        signing=credentials.in_openssh(key.public_key()).decode(),
+        summing=own_cohort(config)[name] if joins(config) else None,
+    )
+    return keys.save(config.folder / f"{name}{KEYS_SUFFIX}")
 
 
 def rotate_key(config: SiteConfig) -> Path:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dpvger.base.disk import exclusive, write_atomically
-from dpvger.base.files import MODEL_FILE, kind_of
+from dpvger.base.files import MODEL_FILE
 from dpvger.base.scaffolding import check_owner
 from dpvger.errors import InputError
 from dpvger.release import Header, parse_release
@@ -36,7 +36,7 @@ def alone(config: SiteConfig) -> Iterator[None]:
 @contextmanager
 def checked_ledger(config: SiteConfig) -> Iterator[Ledger]:
     """An old copy is noticed here too, since the client may be stopped."""
-    with alone(config), closing(Ledger(config.folder)) as ledger:
+    with alone(config), Ledger(config.folder) as ledger:
         Watermarks(config.folder, Clock()).check(ledger)
         yield ledger
 
@@ -69,9 +69,9 @@ def own_model(config: SiteConfig) -> "Model":
 
 def plain_receipts(config: SiteConfig) -> list[Header]:
     """Those of the site's plain releases, which hold noisy counts."""
-    with closing(Ledger(config.folder)) as ledger:
-        sent = (ledger.release(each.round) for each in ledger.outgoing())
-        return [parse_release(data, str(ledger.path)).header for data in sent if kind_of(data) == "release"]
+    with Ledger(config.folder) as ledger:
+        sent = (ledger.release(each.round) for each in ledger.outgoing() if not each.masked)
+        return [parse_release(data, str(ledger.path)).header for data in sent]
 
 
 def held_records(config: SiteConfig) -> Records:
@@ -117,7 +117,7 @@ def close(config: SiteConfig, clock: Clock) -> None:
             remove(path)
         destroy_secrets(folder, None, round)
         if (folder / LEDGER).exists():
-            with closing(Ledger(folder)) as ledger:
+            with Ledger(folder) as ledger:
                 destroy_secrets(folder, ledger, round)
 
 
@@ -140,7 +140,7 @@ def back_up(config: SiteConfig, out: Path) -> None:
         raise InputError(f"{out}: is where the site deletes files. Choose a place outside its folder.")
     partial = out.parent / f".{out.name}.{os.getpid()}.part"
     watermarks = Watermarks(config.folder, Clock())
-    with closing(Ledger(config.folder)) as ledger:
+    with Ledger(config.folder) as ledger:
         watermarks.check(ledger)
         if reason := ledger.fact("halted"):
             raise InputError(f"{ledger.path}: is not fit to back up: {reason}. Keep the backups that exist.")
@@ -153,5 +153,6 @@ def back_up(config: SiteConfig, out: Path) -> None:
         try:
             ledger.back_up(partial)
             partial.replace(out)
+            ledger.note_backup()
         finally:
             partial.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """How a real site stands, for its operator and its privacy officer. The counts are exact, so not private."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,8 +9,12 @@ from dpvger.base.disk import is_held
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
 from dpvger.federation.alerts import Alert, listed
+from dpvger.federation.health import FILE as HEALTH
+from dpvger.federation.health import Health, shortage
+from dpvger.privacy.accounting import after_resumptions
 from dpvger.studies.calendar import written
-from sites.core.ledger import Ledger
+from sites.core.ledger import Fate, Ledger
+from sites.core.site import next_release
 from sites.core.store import RecordFile, Store
 from sites.operate import cohort
 from sites.operate.alerts import LASTING, SiteAlert, lasting_alerts
@@ -21,15 +26,17 @@ from sites.service.watermarks import Clock, Watermarks
 
 FORMAT = 1
 DELIVERY_SECONDS = 300.0
+STALL_SECONDS = 60.0
 
 
 def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
     folder, watermarks = config.folder, Watermarks(config.folder, clock)
-    time = watermarks.now()
+    time, health = watermarks.now(), Health.read(folder / HEALTH)
     with checked_ledger(config) as ledger:
-        changes, config = list(_changes(config, ledger)), as_begun(config, ledger)
-        totals, events, waiting = Counter[str](), ledger.events(), unreleased(config, ledger)
-        for event in events:
+        running = is_held(folder / CLIENT_LOCK)
+        changes, config = list(_changes(config, ledger, running)), as_begun(config, ledger)
+        totals, waiting = Counter[str](), unreleased(config, ledger)
+        for event in ledger.events():
             totals[event.kind] += event.records
         closed = ledger.fact("closed") or (folder / CLOSED).exists()
         state = "closed" if closed else "halted" if ledger.fact("halted") else "open"
@@ -39,25 +46,45 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
             "study": config.study.name,
             "state": state,
             "reason": ledger.fact("halted"),
-            "running": is_held(folder / CLIENT_LOCK),
+            "running": running,
+            "last_contact": health.contact and written(health.contact),
             "only_deleting": is_held(folder / DELETING_LOCK),
             "time": written(time),
             **config.study.progress(time),
             **_holdings(config, ledger, time),
             "exports": _exports(waiting, ledger),
             "arrived": totals["arrived"],
-            "released": {"records": totals["released"], "rounds": [each.round for each in ledger.receipts()]},
+            **_batches(ledger),
             "undelivered": ledger.unconfirmed(),
             "deleted": totals["deleted"] + totals["taken back"],
-            "lost": totals["lost"],
+            "lost": sum(each.records for each in ledger.losses()),
             "erased": totals["erased"],
             "id_hashes": ledger.used_count() + len(ledger.erased()),
             **_spent(config, ledger, watermarks, state == "halted"),
             "aggregation": cohort.standing(config, ledger),
             "model": (folder / MODEL_FILE).exists(),
         }
-    alerts = [*_passing_alerts(config, found, time), *changes, *lasting_alerts(events, waiting)]
+        lasting = lasting_alerts(ledger, waiting)
+    alerts = [
+        *_process_alerts(config, found, health),
+        *_passing_alerts(config, found, time),
+        *changes,
+        *lasting,
+    ]
     return {**found, **listed(() if closed else alerts)}
+
+
+def _batches(ledger: Ledger) -> dict[str, Any]:
+    """A plain release counts as released from its commit, and a share once the server has it."""
+    plain = {each.round for each in ledger.outgoing() if not each.masked}
+    sizes, fates, records = ledger.batch_sizes(), ledger.fates(), Counter[Fate]()
+    for round, fate in fates.items():
+        records[Fate.CONFIRMED if round in plain and fate == Fate.WAITING else fate] += sizes[round]
+    return {
+        "released": {"records": records[Fate.CONFIRMED], "rounds": list(fates)},
+        "in_shares": records[Fate.WAITING],
+        "withdrawn": records[Fate.WITHDRAWN],
+    }
 
 
 def _exports(waiting: dict[str, RecordFile], ledger: Ledger) -> list[dict[str, Any]]:
@@ -84,16 +111,28 @@ def _spent(config: SiteConfig, ledger: Ledger, watermarks: Watermarks, halted: b
     ]
     if resumed or halted:
         budgets.append((config.settings.privacy.epsilon, config.settings.privacy.delta))
-    epsilon, delta = ((1 + resumed) * max(values) for values in zip(*budgets, strict=True))
+    epsilon, delta = after_resumptions(max(it[0] for it in budgets), max(it[1] for it in budgets), resumed)
     return {"epsilon": epsilon, "delta": delta, "unit": config.study.data.unit, "resumed": resumed}
+
+
+def _process_alerts(config: SiteConfig, found: dict[str, Any], health: Health) -> Iterator[Alert]:
+    """The causes come before what follows from them. A site that has nothing left to send needs no server."""
+    if text := shortage(config.folder):
+        yield Alert(SiteAlert.DISK_FULL, f"{text} Until then, records may expire unreleased.")
+    if not found["running"]:
+        yield Alert(SiteAlert.NOT_RUNNING, "the client is not running, so nothing is released or deleted")
+        return
+    if (silence := Clock().wall() - (health.alive or math.inf)) > STALL_SECONDS:
+        text = f"the client has given no sign of life for {silence:.0f} s: it is stuck, or cannot write"
+        yield Alert(SiteAlert.STALLED, text)
+    done = not (found["due"]["release"] or found["undelivered"]) and found["state"] == "open"
+    for code, text in health.troubles.items():
+        if not (done and code == SiteAlert.NO_CONNECTION):
+            yield Alert(code, text)
 
 
 def _passing_alerts(config: SiteConfig, found: dict[str, Any], time: float) -> Iterator[Alert]:
     held, due, end = found["held"], found["due"]["release"], config.calendar.end
-    if not found["running"]:
-        yield Alert(SiteAlert.NOT_RUNNING, "the client is not running, so nothing is released or deleted")
-    if found["only_deleting"]:
-        yield Alert(SiteAlert.ONLY_DELETING, "the client only deletes; its output says what to mend")
     if found["state"] == "halted":
         yield Alert(SiteAlert.HALTED, f"the site has stopped releasing: {found['reason']}")
     if held["overdue"] or held["overdue_files"]:
@@ -115,11 +154,17 @@ def _expected(config: SiteConfig, round: int) -> float:
     return config.calendar.end(min(due, study.timetable.last or due)) + study.period.shortest / 2
 
 
-def _changes(config: SiteConfig, ledger: Ledger) -> Iterator[Alert]:
+def _changes(config: SiteConfig, ledger: Ledger, running: bool) -> Iterator[Alert]:
     try:
         check_settings(config, ledger)
+        if running and ledger.fact("study") != {**config.study.terms(), **config.study.calendar_terms()}:
+            yield Alert(
+                SiteAlert.SETTINGS_CHANGED, "the study has changed since the client began. Restart it."
+            )
     except InputError as error:
         yield Alert(SiteAlert.SETTINGS_CHANGED, str(error))
+    if ledger.backup_lacks_erasures:
+        yield Alert(SiteAlert.BACKUP_STALE, "the last backup lacks an erasure. Run `dpvger site backup`.")
 
 
 def acknowledge(config: SiteConfig, code: str | None = None) -> list[Alert]:
@@ -128,7 +173,7 @@ def acknowledge(config: SiteConfig, code: str | None = None) -> list[Alert]:
         codes = ", ".join(sorted(set(LASTING.values())))
         raise InputError(f"{code!r:.40} is none of {codes}. Other alerts end with their cause.")
     with checked_ledger(config) as ledger:
-        alerts = lasting_alerts(ledger.events(), unreleased(config, ledger))
+        alerts = lasting_alerts(ledger, unreleased(config, ledger))
         alerts = [alert for alert in alerts if code in (None, alert.code)]
         for each in sorted({alert.code for alert in alerts}):
             ledger.log("acknowledged", ledger.closed_round() + 1, 0, each)
@@ -148,7 +193,7 @@ def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]
     held: Counter[int] = Counter()
     for record_file in Store(config.folder).record_files():
         held[record_file.round] += counts.get(record_file.delivery, 0)
-    due = config.study.timetable.next_release(closed, config.settings.release_every)
+    due = next_release(ledger, config.study.timetable, config.settings)
     return {
         "held": {
             "records": held.total(),
@@ -159,7 +204,7 @@ def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]
         },
         "due": {
             "release": None
-            if due is None or ledger.fact("halted")
+            if due is None
             else {
                 "round": due,
                 "time": written(config.calendar.end(due)),
@@ -183,8 +228,12 @@ def status_lines(found: dict[str, Any]) -> list[str]:
     rows = [
         ("Site", f"{found['site']}, of {found['study']}: {found['phase']}"),
         ("State", state),
+        ("Server", f"last reached at {found['last_contact']}" if found["last_contact"] else "never reached"),
         *(("ALERT", "{text} [{code}]".format(**alert)) for alert in found["alert_details"]),
-        ("", lasting and "Losses, rejections and suspect exports stay here until `dpvger site acknowledge`."),
+        (
+            "",
+            lasting and "Losses, rejections and doubtful exports stay here until `dpvger site acknowledge`.",
+        ),
         ("Held", f"{held['records']} records" + (f", {held['overdue']} OVERDUE" if held["overdue"] else "")),
         *(
             ("Export", "{export}: {records} records, in at {time}".format(**each))
@@ -197,8 +246,10 @@ def status_lines(found: dict[str, Any]) -> list[str]:
             ("Due", "deletion of {records} records at {time}".format(**each))
             for each in found["due"]["deletions"]
         ),
-        ("Released", f"{found['released']['records']} records; releases: {len(rounds)}{forgetful}"),
-        ("Waiting", waiting and f"releases that the server has not confirmed: {waiting}"),
+        ("Released", f"{found['released']['records']} records; batches: {len(rounds)}{forgetful}"),
+        ("Waiting", found["in_shares"] and f"{found['in_shares']} records, in a share that has not left"),
+        ("Withdrawn", found["withdrawn"] and f"{found['withdrawn']} records, by the server. They stay used"),
+        ("Waiting", waiting and f"batches that the server has not confirmed: {waiting}"),
         ("Deleted", f"{found['deleted']} records, and {found['erased']} erased on request"),
         ("Lost", found["lost"] and f"{found['lost']} records, which the server has no release of"),
         ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),

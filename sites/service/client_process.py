@@ -1,5 +1,6 @@
 """A real site's process: the keeper in the main thread, and the link in another."""
 
+import json
 import logging
 import os
 import threading
@@ -15,17 +16,20 @@ from dpvger.base.disk import exclusive
 from dpvger.base.logs import logging_to_stderr
 from dpvger.base.machine import forbid_core_dumps
 from dpvger.errors import InputError
-from dpvger.federation.credentials import load_private_key, trusting
+from dpvger.federation import protocol
+from dpvger.federation.protocol import Status
 from dpvger.studies.records import Records
+from dpvger.studies.study import disagreement
 from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
 from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
 from sites.service.keeper import Keeper
-from sites.service.link import Fleet, Link
+from sites.service.link import Fleet, Link, credentials_of
 from sites.service.probe import EncoderProbe
 from sites.service.watermarks import Clock
 from sites.service.worker import Worker
 
+SERVER_DIFFERS = "server-differs"
 log = logging.getLogger(__name__)
 
 
@@ -35,22 +39,25 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
     if (folder / CLOSED).exists():
         raise InputError(f"{folder}: the site is closed, and never releases again. Stop its service.")
     check_place(config)
-    read_key = partial(load_private_key, config.file(settings.key))
-    key, trust = read_key(), trusting(config.file(settings.certificate))
+    credentials = partial(credentials_of, config)
+    fleet = Fleet(settings.server, *credentials(), settings.proxy)
     public = public_records(config)
     os.umask(0o077)
     forbid_core_dumps()
     with (
+        stopping.shielded(),
         logging_to_stderr("sites"),
         exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
-        closing(Worker(settings.generator.kind)) as worker,
+        closing(Worker(settings.generator.kind, settings.proxy)) as worker,
         closing(Keeper(_with_usable_device(config), clock, worker, public)) as keeper,
     ):
 
         def answer(message: Message) -> Message:
             own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": keeper.now.ended}
             own["closing"] = keeper.closing
-            return app(message, Context(0, 0, own, RecordDict(), {}))
+            reply = app(message, Context(0, 0, own, RecordDict(), {}))
+            keeper.guard.health.report(SERVER_DIFFERS, _mismatch(message, reply))
+            return reply
 
         log.info(
             "%s is running, in round %d. Its inbox is %s.",
@@ -58,7 +65,7 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
             keeper.now.ended + 1,
             folder / "inbox",
         )
-        link = Link(Fleet(settings.server, trust, key, settings.proxy), answer, config.poll, read_key)
+        link = Link(fleet, answer, config.poll, credentials, keeper.guard.health)
         _keep(keeper, link, EncoderProbe(worker, config.study.study), config.poll)
         log.info("The site is closed.")
 
@@ -90,14 +97,33 @@ def _with_usable_device(config: SiteConfig) -> SiteConfig:
     return config
 
 
+def _mismatch(message: Message, reply: Message) -> str | None:
+    theirs, ours = (each.content.config_records[protocol.RECORD] for each in (message, reply))
+    if ours["status"] == Status.OTHER_STUDY:
+        field = disagreement(json.loads(str(ours["study"])), json.loads(str(theirs["study"])))
+        return (
+            f"the server's study differs from this site's in {field!r:.80}. Use the same file, and restart."
+        )
+    other = ours["status"] == Status.OTHER_VERSION
+    return "the server speaks another version of the protocol. Upgrade both sides." if other else None
+
+
 def _keep(keeper: Keeper, link: Link, probe: EncoderProbe, poll: float) -> None:
+    """A stop first finishes the round that is closing, or its records could expire before the next start.
+
+    The link stops at once, as the time at which it does must not tell how long the fit took.
+    """
     thread = threading.Thread(target=link.run, daemon=True)
     thread.start()
     try:
         while keeper.tick():
+            if stopping.requested():
+                link.stop.set()
+                if stopping.repeated() or not keeper.owes_release:
+                    raise KeyboardInterrupt
+                log.warning("The site stops once this round's release is committed. Ask again to stop now.")
             probe.poll()
             time.sleep(min(poll, 0.1 if keeper.busy else 1.0))
-            stopping.check()
     finally:
         link.stop.set()
         thread.join(2)

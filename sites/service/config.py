@@ -14,6 +14,7 @@ from dpvger.errors import InputError
 from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.studies.calendar import Calendar, Seconds
 from sites.core.policy import Policy
+from sites.core.site import Setup
 
 FILE = "site.yaml"
 CLIENT_LOCK = "client.lock"  # Held by a client for as long as it runs.
@@ -90,6 +91,18 @@ class Schedule:
 @dataclass(frozen=True)
 class SiteConfig(Schedule):
     study: StudyFile
+
+    def setup(self, first_round: int) -> Setup:
+        study = self.study
+        return Setup(
+            study.study,
+            self.settings,
+            study.timetable,
+            first_round,
+            calendar=study.calendar_terms(),
+            evaluation=study.evaluation,
+            aggregation=study.aggregation,
+        )
 
     def check(self) -> None:
         for key, seconds in (("fitting_window", self.calendar.window), ("settle", self.settle)):

@@ -4,7 +4,6 @@ import logging
 import os
 import sqlite3
 import time
-from contextlib import closing
 from pathlib import Path
 
 from dpvger.base import stopping
@@ -15,10 +14,11 @@ from dpvger.errors import InputError
 from dpvger.studies.calendar import Calendar
 from sites.core.ledger import Ledger
 from sites.service.config import CLIENT_LOCK, CLOSED, DELETING_LOCK, Schedule, load_site_file
-from sites.service.expiry import Expiry, guarded, locking
+from sites.service.expiry import Expiry, Guard, locking
 from sites.service.inbox import Inbox
 from sites.service.watermarks import Clock, Watermarks
 
+ONLY_DELETING = "only-deleting"
 log = logging.getLogger(__name__)
 
 
@@ -26,7 +26,7 @@ def schedule_in_ledger(path: Path) -> Schedule | None:
     """None unless the site's own file leads to a ledger that can be read, of a site that is not closed."""
     try:
         path, settings = load_site_file(path)
-        with closing(Ledger(folder := beside(path, settings.folder))) as ledger:
+        with Ledger(folder := beside(path, settings.folder)) as ledger:
             calendar = Calendar.from_terms(ledger.fact("study"))
     except (InputError, KeyError, sqlite3.Error):
         return None
@@ -39,21 +39,26 @@ class Deleter:
     def __init__(self, schedule: Schedule, clock: Clock) -> None:
         self._schedule, self._watermarks = schedule, Watermarks(schedule.folder, clock)
         self._inbox = Inbox(schedule.folder, schedule.calendar, schedule.settle, self._watermarks.inbox)
-        self._expiry = Expiry(schedule, self._inbox)
+        self._guard = Guard(schedule.folder)
+        self._expiry = Expiry(schedule, self._inbox, self._guard)
+
+    def report(self, cause: InputError) -> None:
+        self._guard.health.report(ONLY_DELETING, f"the client only deletes until it is restarted, as {cause}")
 
     def tick(self) -> bool:
         """False once the site is closed."""
         folder, watermarks = self._schedule.folder, self._watermarks
-        with locking(folder) as alone:
+        with locking(folder, self._guard) as alone:
             if (folder / CLOSED).exists():
                 return False
             self._expiry.delete(now := watermarks.now(), alone)
             if alone:
-                with guarded("Keeping the ledger"), closing(Ledger(folder)) as ledger:
+                with self._guard("Keeping the ledger"), Ledger(folder) as ledger:
                     watermarks.check(ledger)
                     self._expiry.account(ledger, self._schedule.calendar.moment(now))
                     watermarks.inbox = self._inbox.remembered()
                     watermarks.save(urgent=False)
+        self._guard.end_tick(not alone)
         return True
 
 
@@ -68,6 +73,7 @@ def delete_only(schedule: Schedule, clock: Clock, cause: InputError) -> None:
         exclusive(folder / DELETING_LOCK, refusal, 2),
     ):
         deleter = Deleter(schedule, clock)
+        deleter.report(cause)
         while deleter.tick():
             log.error("%s Until that is mended and the client restarted, the site ONLY DELETES.", cause)
             time.sleep(min(schedule.poll, 1.0))

@@ -1,6 +1,7 @@
 """Deletion on time. It needs no study, no ledger and no free space."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,17 +10,22 @@ from pathlib import Path
 from dpvger.base.disk import exclusive
 from dpvger.base.logs import describe
 from dpvger.errors import Failure, InputError
+from dpvger.federation.health import FILE as HEALTH
+from dpvger.federation.health import HealthWriter
 from dpvger.studies.timetable import Moment
 from sites.core.ledger import Ledger
 from sites.core.store import Store
 from sites.service.config import RECORDS_LOCK, Schedule
 from sites.service.inbox import Inbox, remove
 
+FAILING = "failing"
+BEAT_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
 
 class Expiry:
-    def __init__(self, schedule: Schedule, inbox: Inbox) -> None:
+    def __init__(self, schedule: Schedule, inbox: Inbox, guard: "Guard") -> None:
+        self._guard = guard
         self._schedule, self._inbox, self._store = schedule, inbox, Store(schedule.folder)
         self._unlogged: deque[tuple[int, bool]] = deque()
 
@@ -27,17 +33,17 @@ class Expiry:
         """Deletes the records and files that are overdue. `alone` is what `locking` gave."""
         now = self._schedule.calendar.moment(time)
         through = self._schedule.settings.expired(now)
-        with guarded("Deleting overdue records"):
+        with self._guard("Deleting overdue records"):
             self._store.expire(through, alone)
-        with guarded("Looking at the inbox"):
+        with self._guard("Looking at the inbox"):
             self._inbox.look(time)
         if overdue := self._inbox.overdue(through):
             for round, path in overdue:
-                with guarded("Deleting an overdue file from the inbox"):
+                with self._guard("Deleting an overdue file from the inbox"):
                     remove(path)
                     self._unlogged.append((round, path.parent == self._inbox.rejected))
                     log.warning("A file of round %d was never taken in, and is now deleted.", round)
-            with guarded("Looking at the inbox"):
+            with self._guard("Looking at the inbox"):
                 self._inbox.look(time)
         if self._inbox.unfinished(now.closed):
             log.warning("A file in the inbox has missed its round, as a name marks it as unfinished.")
@@ -58,21 +64,37 @@ class Expiry:
 
 
 @contextmanager
-def locking(folder: Path) -> Iterator[bool]:
+def locking(folder: Path, guard: "Guard") -> Iterator[bool]:
     """Holds the records if it can, and says whether it does. It never waits for an operator."""
     with ExitStack() as stack:
         alone = False
-        with guarded("Locking the records"), suppress(InputError):
+        with guard("Locking the records"), suppress(InputError):
             stack.enter_context(exclusive(folder / RECORDS_LOCK, "An operator is at work."))
             alone = True
         yield alone
 
 
-@contextmanager
-def guarded(doing: str, errors: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
-    """Logs a failure and goes on. The errors that we word ourselves, outside of intake, quote no record."""
-    try:
-        yield
-    except errors as error:
-        cause = str(error).rstrip(".") if isinstance(error, InputError | Failure) else describe(error)
-        log.error("%s failed: %s. The site will try again.", doing, cause)
+class Guard:
+    """Logs a failure, goes on, and keeps it where the status reads it, until the work is done without one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.health = HealthWriter(folder / HEALTH)
+        self._failures: dict[str, str] = {}
+        self._recent: dict[str, str] = {}
+
+    @contextmanager
+    def __call__(self, doing: str, errors: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+        """The errors that we word ourselves, outside of intake, quote no record."""
+        try:
+            yield
+        except errors as error:
+            cause = str(error).rstrip(".") if isinstance(error, InputError | Failure) else describe(error)
+            log.error("%s failed: %s. The site will try again.", doing, cause)
+            self._recent[doing] = f"{doing.lower()} fails: {cause}"
+
+    def end_tick(self, retrying: bool) -> None:
+        """Earlier failures stand while some work is still under way, or waits for another try."""
+        self._failures, self._recent = (self._failures if retrying else {}) | self._recent, {}
+        self.health.report(FAILING, "; ".join(self._failures.values()) or None)
+        if time.time() > (self.health.health.alive or 0) + BEAT_SECONDS:
+            self.health.beat()

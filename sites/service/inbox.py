@@ -24,6 +24,7 @@ from dpvger.studies.calendar import Calendar
 INBOX = "inbox"
 REJECTED = "rejected"
 REASON = "why-rejected.txt"
+AFTER_THE_END = "after-the-end"  # Marks a file that was rejected only because the study had ended.
 _REJECTED_NAME = re.compile(r"(\d+)-[0-9a-f]{8}")
 
 Signature = tuple[int, int, int]
@@ -106,18 +107,39 @@ class Inbox:
         self._entries = {key: each for key, each in self._entries.items() if each is not entry}
         sync_folder(self.folder)
 
-    def reject(self, entry: InboxEntry, reason: str) -> str:
+    def reject(self, entry: InboxEntry, reason: str, ended: bool = False) -> str:
         """Moves it aside until it expires, with the reason, which may quote its name. Returns the place."""
         place = self.rejected / f"{entry.round:06d}-{secrets.token_hex(4)}"
         place.mkdir(parents=True)
         try:
             (place / REASON).write_text(f"{reason}\n", "utf-8", "backslashreplace")
+            if ended:
+                (place / AFTER_THE_END).touch()
             entry.path.rename(place / entry.path.name)
         except OSError:
             remove(place)
             raise
         entry.taken = True
         return f"{REJECTED}/{place.name}"
+
+    def readmit(self, rounds: range, now: float) -> list[tuple[int, str]]:
+        """Brings back the files that came after the study's end, if it now has their `rounds`.
+
+        Each keeps its round of arrival, and so its expiry. Returns those rounds, with the files' places.
+        """
+        found = []
+        for round, place in rejected_in(self.rejected):
+            if round in rounds and (place / AFTER_THE_END).exists():
+                for path in set(place.iterdir()) - {place / REASON, place / AFTER_THE_END}:
+                    name = f"{place.name}-{path.name}" if (self.folder / path.name).exists() else path.name
+                    status = (path := path.rename(self.folder / name)).lstat()
+                    first = self._calendar.closing(round - 1)
+                    self._entries[name, status.st_ino] = InboxEntry(path, _mark(status), first, round)
+                remove(place)
+                found.append((round, f"{REJECTED}/{place.name}"))
+        if found:
+            self.look(now)
+        return found
 
     def overdue(self, through: int) -> list[tuple[int, Path]]:
         """What arrived in round `through` or before, with that round."""

@@ -4,9 +4,10 @@ import logging
 import time
 from dataclasses import dataclass
 
-from dpvger.errors import Failure, InputError
+from dpvger.errors import Failure, InputError, NoHeader
 from dpvger.studies.timetable import Moment
 from sites.core.site import Site
+from sites.core.store import export_name
 from sites.service import jobs
 from sites.service.inbox import Inbox, InboxEntry, Signature, is_plain
 from sites.service.worker import Crashed, Job, Worker
@@ -16,11 +17,6 @@ _IN_PARTS = (
     "Write the whole file again under a name that ends in .part, and then rename it. No id is used twice."
 )
 log = logging.getLogger(__name__)
-
-
-def export_name(delivery: str) -> str:
-    """What an operator calls an export by. Its file's name may be a patient's."""
-    return delivery[:8]
 
 
 @dataclass(frozen=True)
@@ -73,30 +69,33 @@ class Intake:
                 self._reject(site, entry, "It is, or holds, a link or a special file. Copy the file itself.")
 
     def _finish(self, site: Site, reading: _Reading, now: Moment) -> bool:
-        entry, data, refusal = reading.entry, None, None
+        entry, data, refusal, headless = reading.entry, None, None, False
         try:
             if (data := reading.job.result()) is None:
                 return False
         except Crashed:
             raise
         except InputError as error:
-            refusal = str(error)
+            refusal, headless = str(error), isinstance(error, NoHeader)
         except Failure as error:
             refusal = f"It could not be read ({error}). Export it again, or in another format."
         if entry.signature != reading.signature or not self._inbox.unchanged(entry):
             return True
         if data is None:
-            self._reject_unread(site, entry, str(refusal))
+            self._reject_unread(site, entry, str(refusal), headless)
+        elif (last := site.setup.timetable.last) and max(entry.round, site.ledger.closed_round() + 1) > last:
+            reason = f"Intake has closed for round {last}, the study's last. An extension takes it in."
+            self._reject(site, entry, reason, ended=True)
         elif refusal := self._too_late(site, entry, now):
             self._reject(site, entry, refusal)
         else:
             self._store(site, entry, data)
         return True
 
-    def _reject_unread(self, site: Site, entry: InboxEntry, refusal: str) -> None:
+    def _reject_unread(self, site: Site, entry: InboxEntry, refusal: str, headless: bool) -> None:
         """A writer that pauses for longer than `settle` puts the rest of its file into a new one."""
         export = self._taken.get(hash(entry.path.name))
-        if export and "`data.header`" in refusal:
+        if export and headless:
             reason = (
                 f"It has no header, and a file of the same name was taken in as export {export}. So it is "
                 "the rest of a file that was written in parts under its final name. Take that export back, "
@@ -120,25 +119,27 @@ class Intake:
         self._taken = dict([*self._taken.items(), (hash(entry.path.name), export)][-1000:])
         if doubts:
             round = max(entry.round, site.ledger.closed_round() + 1)
-            site.ledger.log("suspect", round, len(records), f"export {export}: {'; '.join(doubts)}")
+            site.ledger.log("suspect", round, len(records), "; ".join(doubts), export)
         if self._inbox.unchanged(entry):  # Else it is read again, and its ids make that free.
             self._inbox.discard(entry)
         log.info("Took in a file of %d records%s, as export %s.", len(records), note and f" ({note})", export)
         if doubts:
             log.warning("Export %s looks wrong: %s. %s", export, "; ".join(doubts), TAKE_BACK.format(export))
 
-    def _reject(self, site: Site, entry: InboxEntry, reason: str, cause: str = "") -> None:
+    def _reject(
+        self, site: Site, entry: InboxEntry, reason: str, cause: str = "", ended: bool = False
+    ) -> None:
         """`reason` may quote the file, and expires with it. `cause` goes into the logs."""
-        place = self._inbox.reject(entry, reason)
+        place = self._inbox.reject(entry, reason, ended)
         cause = cause and f": {cause}"
         log.warning("A file was rejected%s. Until it expires, it is in %s with the reason.", cause, place)
-        site.ledger.log("rejected", entry.round, 0, f"a file, moved to {place}{cause}")
+        site.ledger.log("rejected", entry.round, 0, f"a file, moved to {place}{cause}", place)
 
     def _too_late(self, site: Site, entry: InboxEntry, now: Moment) -> str | None:
         """A file that was finished too late for its round joins the next. One that waited would overstay."""
-        closed, last = site.ledger.closed_round(), site.setup.timetable.last
-        if last is not None and max(entry.round, closed + 1) > last:
-            return f"Intake has closed for round {last}, the study's last."
+        closed = site.ledger.closed_round()
+        if heir := site.ledger.fact("heir"):
+            return f"The study in {heir} has taken over this site's patients. Deliver it there."
         if entry.round <= closed and (
             entry.round <= now.ended or self._inbox.round_of(entry.changed) <= closed
         ):

@@ -1,5 +1,6 @@
-"""The work that a real site gives to child processes, as safetensors and JSON: reading a file, and a fit."""
+"""The work that a real site gives to child processes, as safetensors and JSON: reads, fits and checks."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,18 @@ def probe_request(study: Study) -> bytes:
     return _pack({"probe": study.model_dump(mode="json")}, {})
 
 
+def compare_request(folder: Path, study: Study, records: Records) -> bytes:
+    header = {"compare": str(folder.absolute()), "study": study.model_dump(mode="json")}
+    return _pack(header, {"records": records})
+
+
 def perform(request: bytes) -> bytes:
     """Runs in the child."""
     from dpvger.base.devices import pick_device
     from dpvger.data.reading import read_records
     from dpvger.encoders.choice import encoder_of
     from dpvger.fitting.batch import fit_batch
+    from sites.service.comparison import differences
     from sites.service.doubts import doubts_on
 
     header, parts = _unpack(request)
@@ -51,6 +58,9 @@ def perform(request: bytes) -> bytes:
         return _pack(
             {"tally": dict(reading.tally), "doubts": doubts_on(reading)}, {"records": reading.records}
         )
+    if "compare" in header:
+        study = Study.model_validate(header["study"])
+        return json.dumps(differences(Path(header["compare"]), study, parts["records"])).encode()
     if "probe" in header:
         study = Study.model_validate(header["probe"])
         encoder_of(study).encode(np.zeros((0, 1), np.float32), pick_device("cpu"))

@@ -6,14 +6,16 @@ import time
 from dataclasses import replace
 
 from dpvger.fitting.job import FitJob
+from dpvger.release import MAX_ROUND
 from dpvger.studies.records import Records
 from dpvger.studies.timetable import Moment
 from sites.core.ledger import FILE as LEDGER
 from sites.core.ledger import DamagedLedger
-from sites.core.site import Fit, Setup, Site
+from sites.core.site import Fit, Site
 from sites.service import jobs
+from sites.service.comparison import Comparer
 from sites.service.config import CLOSED, SiteConfig
-from sites.service.expiry import Expiry, guarded, locking
+from sites.service.expiry import Expiry, Guard, locking
 from sites.service.inbox import Inbox
 from sites.service.intake import Intake
 from sites.service.watermarks import Clock, Watermarks
@@ -32,7 +34,9 @@ class Keeper:
         self._pause = 4 * config.poll
         self._watermarks = Watermarks(config.folder, clock)
         self._inbox = Inbox(config.folder, config.calendar, config.settle, self._watermarks.inbox)
-        self._expiry = Expiry(config, self._inbox)
+        self.guard = Guard(config.folder)
+        self._expiry = Expiry(config, self._inbox, self.guard)
+        self._comparer = Comparer(worker)
         self._intake = Intake(self._inbox, worker, self._pause)
         self._site: Site | None = None
         self._ledger_inode = 0
@@ -44,7 +48,7 @@ class Keeper:
         self.now = config.calendar.moment(self._ticked)
         self._inbox.look(self._watermarks.now())
         # Another study's calendar must stop the keeper before it deletes anything.
-        with guarded("Opening the ledger", (DamagedLedger, OSError, sqlite3.Error)):
+        with self.guard("Opening the ledger", (DamagedLedger, OSError, sqlite3.Error)):
             self._open()
 
     @property
@@ -53,36 +57,48 @@ class Keeper:
 
     def close(self) -> None:
         self._intake.cancel()
+        self._comparer.cancel()
         self._shut()
 
     def tick(self) -> bool:
         """False once the site is closed."""
-        with locking(self._config.folder) as alone:
+        with locking(self._config.folder, self.guard) as alone:
             if (self._config.folder / CLOSED).exists():
                 return False
             self._ticked = time_now = self._watermarks.now()
             self.now = self._config.calendar.moment(time_now)
             self._expiry.delete(time_now, alone)
             self._intake.drop_stale()
+            self._comparer.drop_stale()
             if alone:
                 self._work(time_now)
+        retrying = self._retry_at or any(entry.retry_at for entry in self._inbox.waiting())
+        self.guard.end_tick(bool(self.busy or retrying or not alone))
         return True
 
     @property
     def closing(self) -> bool:
         """Whether a fit may begin before a message has been handled, or has begun."""
+        return self._closed_soon() > self.now.ended
+
+    @property
+    def owes_release(self) -> bool:
+        """Whether a round is closing whose release is not yet committed."""
+        return self.closing and bool(self._site and self._site.due(self._closed_soon()))
+
+    def _closed_soon(self) -> int:
         calendar = self._config.calendar
-        return calendar.moment(self._ticked + min(30, calendar.window / 4)).closed > self.now.ended
+        return calendar.moment(self._ticked + min(30, calendar.window / 4)).closed
 
     def _work(self, time_now: float) -> None:
         if self._watermarks.lead() > 5:
             log.warning("This machine's clock was set back. The site keeps to the time that it had reached.")
-        with guarded("Starting the process for fits"):
+        with self.guard("Starting the process for fits"):
             self._worker.revive()
         if time.monotonic() < self._retry_at:
             return
         self._retry_at, self._fitting = time.monotonic() + self._pause, False
-        with guarded("Keeping the ledger or fitting"):
+        with self.guard("Keeping the ledger or fitting"):
             try:
                 self._advance(self._open(), time_now)
             except sqlite3.Error:
@@ -90,7 +106,7 @@ class Keeper:
                 raise
             self._retry_at = 0.0
         if self._site:
-            with guarded("Saving the time"):
+            with self.guard("Saving the time"):
                 self._watermarks.inbox = self._inbox.remembered()
                 self._watermarks.save(urgent=self.now != self._saved)
                 self._saved = self.now
@@ -103,7 +119,7 @@ class Keeper:
             log.error("The site has stopped releasing: %s. See `dpvger site resume --help`.", reason)
             self._intake.cancel()
         else:
-            with guarded("Taking in a file"):
+            with self.guard("Taking in a file"):
                 self._intake.step(site, time_now, self.now)
         before = ledger.released_round()
         self._fitting = not site.advance(self._held_back(site, time_now))
@@ -114,6 +130,9 @@ class Keeper:
                         "Committed the release of round %d. It used %d records.", each.round, each.records
                     )
         self._watermarks.note(ledger)
+        if not self._fitting:
+            with self.guard("Comparing an export"):
+                self._comparer.step(site)
 
     def _check_rollback(self, site: Site) -> None:
         if self._watermarks.check(site.ledger) and (closed := site.ledger.closed_round()):
@@ -137,20 +156,17 @@ class Keeper:
             self._shut()
         if not self._site:
             expired = config.settings.expired(self.now)
+            last = config.study.timetable.last
+            early = self._inbox.readmit(range(expired + 1, (last or MAX_ROUND) + 1), self._ticked)
             arrivals = [entry.round for entry in self._inbox.waiting() if entry.round > expired]
-            setup = Setup(
-                config.study.study,
-                config.settings,
-                config.study.timetable,
-                first_round=min([self.now.closed + 1, *arrivals]),
-                public=self._public,
-                calendar=config.study.calendar_terms(),
-                used_before=self._watermarks.existed,
-                evaluation=config.study.evaluation,
-                aggregation=config.study.aggregation,
-            )
+            setup = config.setup(min([self.now.closed + 1, *arrivals]))
+            setup = replace(setup, public=self._public, used_before=self._watermarks.existed)
             self._site = Site(config.folder, setup, self._start_fit)
             self._ledger_inode = path.stat().st_ino
+            for round, place in early:
+                self._site.ledger.log(
+                    "readmitted", round, 0, "a rejected file, as the study was extended", place
+                )
         return self._site
 
     def _shut(self) -> None:

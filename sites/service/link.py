@@ -10,6 +10,7 @@ So only a stall runs into a time limit, whatever the message and however slow th
 import hashlib
 import json
 import logging
+import secrets
 import ssl
 import threading
 import time
@@ -43,13 +44,18 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from google.protobuf.wrappers_pb2 import StringValue, UInt64Value
 
 from dpvger.base.logs import describe
-from dpvger.errors import InputError
-from dpvger.federation import protocol
-from dpvger.federation.credentials import on_the_wire
+from dpvger.errors import Failure, InputError
+from dpvger.federation import health, protocol
+from dpvger.federation.credentials import load_private_key, on_the_wire, trusting
+from sites.service.config import SiteConfig
 
 HEARTBEAT = 30.0  # The SuperLink counts a site as gone after twice as many seconds of silence.
 STALL = 60.0  # Seconds that one request may stand still.
 FIRST_PIECE = 16 << 10  # Bytes. Later pieces grow with the line's speed.
+NO_CONNECTION = "no-connection"
+_EXPIRED = 10  # OpenSSL's X509_V_ERR_CERT_HAS_EXPIRED.
+_PROCESS = secrets.token_hex(8)
+Credentials = tuple[ssl.SSLContext, ec.EllipticCurvePrivateKey]
 log = logging.getLogger(__name__)
 
 
@@ -69,21 +75,30 @@ class Fleet(FleetHttpClient):
     ) -> None:
         self.sign_with(key)
         self._base_url, self._retry_invoker = f"https://{address}", None
-        self._client = httpx.Client(
+        self._proxy = proxy
+        self._client = self._dial(trust)
+
+    def _dial(self, trust: ssl.SSLContext) -> httpx.Client:
+        return httpx.Client(
             verify=trust,
-            proxy=proxy,
+            proxy=self._proxy,
             trust_env=False,
             timeout=STALL,
-            headers={"accept-encoding": "identity"},
+            headers={"accept-encoding": "identity", health.PROCESS_HEADER: _PROCESS},
             event_hooks={"response": [_refuse_unbounded]},
         )
+
+    def renew(self, trust: ssl.SSLContext, key: ec.EllipticCurvePrivateKey) -> None:
+        self._client.close()
+        self._client = self._dial(trust)
+        self.sign_with(key)
 
     def sign_with(self, key: ec.EllipticCurvePrivateKey) -> None:
         self.public_key = on_the_wire(key.public_key())
         self._interceptors = (NodeAuthHttpInterceptor(key, key.public_key()),)
 
     def greet(self) -> Any:
-        """The gateway's `time`, protocol `version` and `study`, and the `site` that it knows this key as."""
+        """The gateway's `time`, `version`, `study` and `cohort`, and the `site` that it knows this key as."""
         path = "/v1/fleet/greet"
         answer = self._unary_unary(
             path=path, rpc_method=path, request=StringValue(), response_type=StringValue
@@ -98,7 +113,6 @@ class Fleet(FleetHttpClient):
         return int(held.value)
 
     def pull_piece(self, request: PullObjectRequest, offset: int, size: int) -> PullObjectResponse:
-        """A SuperLink without our gateway sends the whole object."""
         path = f"/v1/fleet/pull-object?offset={offset}&size={size}"
         return self._unary_unary(
             path=path, rpc_method=path, request=request, response_type=PullObjectResponse
@@ -108,7 +122,7 @@ class Fleet(FleetHttpClient):
 class Link:
     """`run` belongs in a thread of its own, and returns once `stop` is set.
 
-    Each new connection takes its key from `read_key`, so a rotation needs no restart.
+    Each new connection reads its `credentials` afresh, so a new key or certificate needs no restart.
     """
 
     def __init__(
@@ -116,9 +130,11 @@ class Link:
         client: Fleet,
         answer: Callable[[Message], Message],
         poll: float,
-        read_key: Callable[[], ec.EllipticCurvePrivateKey] | None = None,
+        credentials: Callable[[], Credentials] | None = None,
+        record: health.HealthWriter | None = None,
     ) -> None:
-        self._client, self._answer, self._poll, self._read_key = client, answer, poll, read_key
+        self._client, self._answer, self._poll = client, answer, poll
+        self._credentials, self._record = credentials, record
         self._node = Node()
         self._failures = 0
         self._piece = FIRST_PIECE
@@ -134,6 +150,8 @@ class Link:
                 if self.stop.is_set():
                     break
                 log.warning("No connection to the server: %s Releases wait here meanwhile.", explain(error))
+                if self._record:
+                    self._record.report(NO_CONNECTION, f"no connection to the server: {explain(error)}")
                 self._failures += 1
                 self.stop.wait(self._poll * min(self._failures, 6))
         with suppress(Exception), self._client:
@@ -141,9 +159,9 @@ class Link:
 
     def _converse(self) -> None:
         client = self._client
-        if self._read_key:
-            with suppress(InputError):  # The key in use may still serve.
-                client.sign_with(self._read_key())
+        if self._credentials:
+            with suppress(InputError):  # Those in use may still serve.
+                client.renew(*self._credentials())
         request = fleet.ActivateNodeRequest(public_key=client.public_key, heartbeat_interval=HEARTBEAT)
         self._node = Node(node_id=client.ActivateNode(request).node_id)
         log.info("Connected to the server.", extra={"ends": "No connection"})
@@ -155,6 +173,9 @@ class Link:
                     SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT)
                 )
             pulled = client.PullMessages(fleet.PullMessagesRequest(node=self._node))
+            if self._record:
+                self._record.beat(contact=True)
+                self._record.report(NO_CONNECTION, None)
             if pulled.messages_list:
                 run = pulled.messages_list[0].metadata.run_id
                 self._send(run, self._reply(self._receive(run, pulled.message_object_trees[0])))
@@ -214,12 +235,7 @@ class Link:
         """Hands a large object to the gateway. Returns what is left for Flower's own call to carry."""
         if len(content) <= FIRST_PIECE:
             return content
-        try:
-            held, self._piece = self._client.push_piece(name, 0, b""), FIRST_PIECE
-        except httpx.HTTPStatusError as error:
-            if error.response.status_code != 404:
-                raise
-            return content  # A SuperLink without our gateway.
+        held, self._piece = self._client.push_piece(name, 0, b""), FIRST_PIECE
         while held < len(content):
             with self._paced() as size:
                 before, held = held, self._client.push_piece(name, held, content[held : held + size])
@@ -256,19 +272,41 @@ class Link:
                     raise TimeoutError
 
 
+def credentials_of(config: SiteConfig) -> Credentials:
+    key = load_private_key(config.file(config.settings.key))
+    return trusting(config.file(config.settings.certificate)), key
+
+
+def greeting(config: SiteConfig) -> tuple[dict[str, Any], float]:
+    """The gateway's answer, and how far this clock is ahead of its. A running client's link is left alone."""
+    settings = config.settings
+    with Fleet(settings.server, *credentials_of(config), settings.proxy) as fleet:
+        try:
+            fleet.greet()  # The handshakes would blur the time.
+            began, answer = time.time(), fleet.greet()
+            return answer, (began + time.time()) / 2 - float(answer["time"])
+        except Exception as error:
+            raise Failure(f"No connection to {settings.server}: {explain(error)}") from None
+
+
 def explain(error: Exception) -> str:
     """In our own words: a server's text does not belong in the site's log."""
     if isinstance(error, httpx.HTTPStatusError):
         status = error.response.status_code
         return {
             401: "it refuses this site's signature. Check that the clocks of both machines are right.",
-            403: "it has not admitted this site's key. Send site.pub to its operator.",
+            403: "it has not admitted this site's key. Send the site's keys file to its operator.",
             503: "it is starting.",
         }.get(status, f"it answers with status {status}.")
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, ssl.SSLCertVerificationError):
-            return f"its certificate is refused ({cause.verify_message}). Check `certificate` and `server`."
+            remedy = (
+                "Ask its operator for the new one"
+                if cause.verify_code == _EXPIRED
+                else "Check `certificate` and `server`"
+            )
+            return f"its certificate is refused ({cause.verify_message}). {remedy}."
         cause = cause.__cause__ or cause.__context__
     if isinstance(error, httpx.ProxyError) and str(error).startswith("5"):  # The status comes first.
         return "the proxy cannot reach it."

@@ -19,10 +19,10 @@ from typing import NoReturn
 
 from dpvger.base.logs import describe
 from dpvger.base.plugins import allow_plugins, allowed_plugins
-from dpvger.errors import Failure, InputError
+from dpvger.errors import Failure, InputError, NoHeader
 from sites.service import jobs
 
-_DONE, _REFUSED, _FAILED = b"d", b"r", b"f"
+_DONE, _REFUSED, _NO_HEADER, _FAILED = b"d", b"r", b"h", b"f"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 
 
@@ -51,8 +51,8 @@ class Job:
         outcome, data = self._answer[:1], self._answer[1:]
         if outcome == _DONE:
             return data
-        if outcome == _REFUSED:
-            raise InputError(data.decode())
+        if outcome in (_REFUSED, _NO_HEADER):
+            raise (NoHeader if outcome == _NO_HEADER else InputError)(data.decode())
         if outcome == _FAILED:
             raise Failure(data.decode())
         raise Crashed("its process was killed, perhaps for lack of memory")
@@ -162,7 +162,9 @@ def _work(channel: socket.socket) -> NoReturn:
         try:
             answer = _DONE + jobs.perform(_receive(channel))
         except InputError as error:
-            answer = _REFUSED + str(error).encode(errors="backslashreplace")
+            answer = (_NO_HEADER if isinstance(error, NoHeader) else _REFUSED) + str(error).encode(
+                errors="backslashreplace"
+            )
         except Exception as error:
             answer = _FAILED + describe(error).encode()
         _send(channel, answer)

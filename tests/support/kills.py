@@ -56,7 +56,7 @@ def _play_until_killed(folder, writes):
     steps, connect = count(), sqlite3.connect
 
     def step(statement="COMMIT"):
-        writing = statement.startswith(("COMMIT", "REPLACE INTO facts", "DELETE FROM sum"))
+        writing = statement.startswith(("COMMIT", "REPLACE INTO facts", "DELETE FROM shares"))
         if writing and next(steps) == writes:
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -19,10 +19,10 @@ from sites.operate import metrics, officer
 from sites.operate.alerts import SiteAlert
 from sites.service.config import CLIENT_LOCK
 from tests.server.service.test_status import one_turn, running, server  # noqa: F401
-from tests.sites.operate.test_cohort import approve_all, dpvger, study  # noqa: F401
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import ROOT, wait_until
 from tests.support.rig import free_address, rows
+from tests.support.summing import approve_all
 
 RULES = ROOT / "deploy/prometheus"
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
@@ -98,7 +98,7 @@ def test_the_gauges_follow_the_status_and_the_reference_lists_every_code(ward, s
 
 
 @pytest.mark.slow
-def test_the_gauges_follow_a_secure_sum_and_the_reference_lists_every_one(dpvger, study):  # noqa: F811
+def test_the_gauges_follow_a_secure_sum_and_the_reference_lists_every_one(dpvger, study):
     approve_all(dpvger)
     study.pass_rounds(1, 2)
     study.turn(away=["south"])

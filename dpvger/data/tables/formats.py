@@ -20,8 +20,8 @@ from dpvger.data.cells import CHUNK_ROWS, Cells, Chunk, Request, nothing_but, ro
 from dpvger.data.images.folders import files_under
 from dpvger.data.tables import workbook
 from dpvger.data.tables.delimited import read_delimited
-from dpvger.data.tables.header import NoColumn, NoHeader, TableHeader
-from dpvger.errors import InputError
+from dpvger.data.tables.header import TableHeader
+from dpvger.errors import InputError, NoColumn, NoHeader
 from dpvger.studies.encoder_settings import MAX_VALUES
 from dpvger.studies.schema import Schema
 from dpvger.studies.spelling import Lookup, as_measure, as_text, id_key

@@ -11,7 +11,7 @@ from operator import itemgetter
 import numpy as np
 
 from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Request, cell_reader
-from dpvger.errors import InputError
+from dpvger.errors import InputError, NoColumn, NoHeader
 from dpvger.studies.numbers import NOT_A_NUMBER
 from dpvger.studies.spelling import Lookup, name_key, tidy
 
@@ -41,14 +41,6 @@ class Unclosed(list[str]):
 
 class RowNamed(list[str]):
     """A row as R's write.table has it, less the name that came first."""
-
-
-class NoColumn(InputError):
-    """A file that lacks a wanted column."""
-
-
-class NoHeader(NoColumn):
-    """A file that has none of the wanted columns, such as the rest of one that was written in parts."""
 
 
 @dataclass(frozen=True)

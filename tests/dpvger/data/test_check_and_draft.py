@@ -46,7 +46,7 @@ def test_check_counts_per_column_and_writes_nothing(tmp_path, capsys):
         ('50,1,None,1,home,"x', 1, {"multiline": False}, None),
     ],
 )
-def test_check_fails_just_when_a_site_would_call_the_export_suspect(
+def test_check_names_what_a_site_would_and_fails_if_many_rows_are_lost(
     tmp_path, capsys, bad, count, keys, cause
 ):
     rows = [f"{n},{bad if n < count else '50,1,None,1,home,x'}\n" for n in range(100)]
@@ -55,8 +55,10 @@ def test_check_fails_just_when_a_site_would_call_the_export_suspect(
     study.write_text(yaml.safe_dump({"data": KEYS | keys, "encoder": "table"}))
     at_a_site = jobs.read_result(jobs.perform(jobs.read_request(tmp_path / "export.csv", schema(**keys))))
     assert (len(at_a_site[0]), len(at_a_site[2])) == (len(reading.records), bool(cause))
-    assert run_here("dpvger.data", "check", study, tmp_path / "export.csv") == (2 if cause else 0)
-    assert not cause or cause in " ".join(capsys.readouterr().err.split())
+    assert run_here("dpvger.data", "check", study, tmp_path / "export.csv") == (
+        2 if "dropped" in str(cause) else 0
+    )
+    assert not cause or cause in " ".join(capsys.readouterr().out.split())
 
 
 def test_check_takes_a_scenario_of_images_and_fails_if_nothing_is_usable(tmp_path, capsys):

@@ -129,9 +129,9 @@ def test_a_server_that_lost_its_folder_gets_every_sum_back(ring):
     for round in (1, 2):
         ring.fold(round, 300)
         ring.turn()
-    before = dict(ring.library.replay.releases), ring.library.hints
+    before = dict(ring.library.replay.releases), ring.library.sums.coordinator.hints
     ring.start_server()
-    assert (ring.library.replay.releases, ring.library.hints) == before
+    assert (ring.library.replay.releases, ring.library.sums.coordinator.hints) == before
     shutil.rmtree(ring.folder / "releases")
     ring.start_server()
     ring.turn()
@@ -219,7 +219,7 @@ def test_a_share_that_would_be_too_large_to_send_has_no_second_moments():
 def test_a_masked_share_leaves_no_trace_on_disk_or_in_a_backup(ring):
     ring.fold(1, 100)
     site = ring.sites["a"]
-    [words] = site.ledger.execute("SELECT words FROM sum.words").fetchone()
+    [words] = site.shares.execute("SELECT words FROM words").fetchone()
     [share] = site.shares.held().values()
     secrets = (words[:64], share.keys.share.encode())
     site.ledger.back_up(ring.folder / "backup")
@@ -237,7 +237,7 @@ def test_a_lost_share_is_logged_and_the_site_goes_on(tmp_path, harm):
         (tmp_path / "a" / SHARES_FILE).unlink()
         ring.reopen("a")
     else:
-        ring.sites["a"].ledger.execute("UPDATE sum.words SET words = zeroblob(length(words))")
+        ring.sites["a"].shares.execute("UPDATE words SET words = zeroblob(length(words))")
         with pytest.raises(Failure, match="damaged"):
             ring.sites["a"].advance(Moment(2, 1))
     ring.fold(2, 30)

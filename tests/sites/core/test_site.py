@@ -124,7 +124,9 @@ def test_a_failed_commit_leaves_neither_release_nor_used_ids(tmp_path, monkeypat
     assert (fits.sizes, rounds_released(site)) == ([3, 3], [1])
 
 
-@pytest.mark.parametrize("statement", ["DELETE FROM releases", "UPDATE events SET records = 0"])
+@pytest.mark.parametrize(
+    "statement", ["DELETE FROM batches", "DELETE FROM outbox", "UPDATE events SET records = 0"]
+)
 def test_the_ledger_is_append_only(tmp_path, statement):
     pass_round(open_site(tmp_path), 1, toy.records(5))
     with pytest.raises(sqlite3.IntegrityError, match="append-only"):

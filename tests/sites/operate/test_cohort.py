@@ -2,52 +2,13 @@
 
 import json
 import os
-import re
 import shutil
 
 import pytest
 
-from server.core.exchange import Exchange
 from server.operate.status import status
-from server.service.config import load_config
-from server.service.host import RealHost
-from server.simulate.grid import LocalGrid
-from tests.support.commands import run_here
 from tests.support.rig import rows
-from tests.support.ward import Ward
-
-NAMES = ("north", "south", "west")
-STUDY = "--name wards --start 2130-01-01 --label outcome --labels home,readmitted --patient patient"
-
-
-@pytest.fixture
-def dpvger(tmp_path, monkeypatch, capsys):
-    def run(line, *more, status=0):
-        assert run_here("dpvger", *line.split(), *more) == status, capsys.readouterr()
-        return "".join(capsys.readouterr())
-
-    monkeypatch.chdir(tmp_path)
-    run(f"server study study.yaml {STUDY} --column age=0:100 --colluders 1 --every 2 --period", "1 hour")
-    run("server init hub --study study.yaml --host 127.0.0.1")
-    for name in NAMES:
-        where = "--study study.yaml --certificate hub/server.crt --server 127.0.0.1:1"
-        assert "sum.pub" in run(f"site init {name} --name {name} {where} --epsilon 1 --delta 1e-6")
-        run(f"server admit hub {name} {name}/site.pub")
-        with (tmp_path / name / "site.yaml").open("a") as file:
-            file.write("settle: 0 s\n")
-    return run
-
-
-def fingerprint(text):
-    return re.search(r"fingerprint is (\S+)", text)[1]
-
-
-def approve_all(dpvger):
-    keys = " ".join(f"{name}/sum.pub" for name in NAMES)
-    heard = fingerprint(dpvger(f"site approve north {keys}", status=2))
-    for name in NAMES:
-        dpvger(f"site approve {name} {keys} --fingerprint", heard.upper().replace("-", " "))
-    return heard
+from tests.support.summing import NAMES, approve_all, codes, fingerprint
 
 
 def test_sites_approve_the_cohort_whose_fingerprint_they_heard(dpvger, tmp_path):
@@ -81,45 +42,6 @@ def test_a_key_that_is_not_another_sites_own_is_refused(dpvger, tmp_path):
     assert secret[:8] not in dpvger("site cohort south")
     shutil.copyfile(tmp_path / "south/sum.pub", tmp_path / "south/sum.key")
     assert "holds a public key" in dpvger("site cohort south", status=2)
-
-
-class Study:
-    def __init__(self, folder, worker):
-        self.wards = [Ward(folder / name, worker) for name in NAMES]
-        self.config, self.warnings = load_config(folder / "hub"), []
-        self.grid = LocalGrid({2 + index: ward.folder for index, ward in enumerate(self.wards)})
-
-    def pass_rounds(self, *rounds):
-        for round in rounds:
-            for ward in self.wards:
-                ward.pass_round(round, rows(range(100 * round, 100 * round + 50)))
-
-    def turn(self, away=()):
-        """Of a server that has just started."""
-        self.library = RealHost(self.config).library
-        self.exchange = Exchange(self.grid, self.library, lambda node: NAMES[node - 2], self.warnings.append)
-        self.grid.offline = set()
-        self.exchange.ask_for_releases()
-        self.exchange.settle(0)
-        self.library.sums.name_rosters(NAMES)
-        self.grid.offline = {2 + NAMES.index(name) for name in away}
-        while self.exchange.advance_sums():
-            self.exchange.settle(0)
-
-    def sums(self, which="sums"):
-        return status(self.config)["aggregation"][which]
-
-
-@pytest.fixture
-def study(dpvger, tmp_path, worker):
-    made = Study(tmp_path, worker)
-    yield made
-    for ward in made.wards:
-        ward.stop()
-
-
-def codes(found):
-    return {each["code"] for each in found["alert_details"]} - {"not-running"}
 
 
 @pytest.mark.slow

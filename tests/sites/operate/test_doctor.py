@@ -14,11 +14,11 @@ from server.service.link import gateway as gateway_module
 from server.service.link.gateway import Gateway
 from sites.operate.doctor import findings
 from sites.service.config import load_config
-from tests.sites.operate.test_cohort import approve_all, dpvger  # noqa: F401
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import run_here
 from tests.support.hosts import tinyproxy
 from tests.support.rig import free_address, rows
+from tests.support.summing import approve_all
 from tests.support.ward import MARKER, holders
 
 
@@ -131,7 +131,7 @@ def test_a_proxy_is_not_blamed_for_a_server_that_is_down(ward_with, tmp_path):
     assert "the proxy cannot reach it" in found.text
 
 
-def test_a_site_in_the_secure_sum_needs_its_key_and_enough_other_sites(dpvger, worker, tmp_path):  # noqa: F811
+def test_a_site_in_the_secure_sum_needs_its_key_and_enough_other_sites(dpvger, worker, tmp_path):
     def result():
         return next(it for it in findings(load_config(tmp_path / "north"), worker) if it.check == "cohort")
 

@@ -171,8 +171,7 @@ def test_a_backup_replaces_only_an_earlier_copy_of_the_same_ledger(ward_with, tm
 def test_a_damaged_release_never_leaves(ward):
     ward.pass_round(1)
     with closing(sqlite3.connect(ward.folder / "ledger.sqlite", isolation_level=None)) as db:
-        db.execute("DROP TRIGGER no_update_releases")
-        db.execute("UPDATE releases SET data = ?", (b"a stray page",))
+        db.execute("UPDATE payloads SET data = ?", (b"a stray page",))
     assert ward.answer() == {"status": "halted"}
 
 
@@ -218,8 +217,8 @@ def test_erasing_a_patient_reaches_the_store_a_running_fit_and_later_exports(war
     finally:
         worker._process.send_signal(signal.SIGCONT)
     assert ward.keeper.busy
-    assert erasure.erase(ward.config, " P7", ward.clock) == erasure.Erasure(2, ())
-    assert erasure.erase(ward.config, "p0", ward.clock) == erasure.Erasure(1, (1,))
+    assert erasure.erase(ward.config, " P7", ward.clock) == erasure.Erasure(2, {})
+    assert erasure.erase(ward.config, "p0", ward.clock) == erasure.Erasure(1, {1: "waiting"})
     assert not holders(ward.folder / "records", hashed)
     ward.release(2)
     ward.pass_round(3, rows([7, 11]))
