@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -85,7 +83,7 @@ def written_and_read(tmp_path, labels=("a", "b"), values=("u", "v"), name="x", *
     random, out = np.random.default_rng(0), tmp_path / "rows.csv"
     rows = np.c_[random.integers(len(values), size=4000), random.normal(size=4000)].astype(np.float32)
     made = releases(own, Records(rows, random.integers(2, size=4000)), epsilon=20)
-    dpvger.train([replace(made[0], own_study=own)]).save(folder_of(tmp_path, made) / "model.safetensors")
+    dpvger.train(made, study=own).save(folder_of(tmp_path, made) / "model.safetensors")
     assert synthesize(tmp_path, out) == 0
     back = read_records(out, own.data).records
     assert np.bincount(back.labels) == pytest.approx([500, 500], abs=60)

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -47,7 +46,7 @@ def run(request, tmp_path_factory):
     [release] = releases(study, Records(np.float32(VALUES), np.int64(~DEAD)), epsilon=20)
     (folder := tmp_path_factory.mktemp("run") / "releases").mkdir()
     release.save(folder / "north-0001.safetensors")
-    dpvger.train([replace(release, own_study=study)]).save(folder.parent / "model.safetensors")
+    dpvger.train([release], study=study).save(folder.parent / "model.safetensors")
     return folder.parent
 
 
