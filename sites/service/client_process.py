@@ -116,8 +116,11 @@ def _keep(keeper: Keeper, link: Link, probe: EncoderProbe, poll: float) -> None:
     thread = threading.Thread(target=link.run, daemon=True)
     thread.start()
     try:
-        while keeper.tick():
-            if stopping.requested():
+        while True:
+            stop = stopping.requested()
+            if not keeper.tick():
+                return
+            if stop:
                 link.stop.set()
                 if stopping.repeated() or not keeper.owes_release:
                     raise KeyboardInterrupt

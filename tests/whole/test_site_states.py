@@ -43,7 +43,7 @@ def test_a_full_disk_shows_before_any_record_is_lost(rig):
     with rig.north.full_disk():
         assert "is full" in wait(lambda: alerts(rig).get("disk-full"), "the alert")
         rig.close_intake(1)
-        assert "FULL" in wait(lambda: alerts(rig).get("failing"), "the failed commit")
+        wait_until(lambda: "keeping the ledger or fitting fails" in alerts(rig).get("failing", ""))
     wait_until(lambda: rig.north.receipts() and not alerts(rig))
     assert rig.north.ask(Ledger.batch_sizes) == {1: 20}
 
