@@ -9,10 +9,10 @@ from dpvger.encoders.base import Encoder
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators.kinds import GeneratorCode, Pool, Sampler, Task
 from dpvger.generators.settings import GeneratorKind
-from dpvger.privacy.budget import Mechanism
+from dpvger.privacy.budget import Measurement, Mechanism
 from dpvger.privacy.calibration import share_of
-from dpvger.privacy.clipping import clip_rows
 from dpvger.privacy.curator import Curator
+from dpvger.privacy.query import Query, clip_rows
 from dpvger.release import Generator
 from dpvger.studies.encoder_settings import EncoderKind
 
@@ -23,8 +23,10 @@ __all__ = [
     "Generator",
     "GeneratorCode",
     "GeneratorKind",
+    "Measurement",
     "Mechanism",
     "Pool",
+    "Query",
     "Sampler",
     "Task",
     "check_arrays",

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
 from dpvger.base import files
@@ -18,12 +19,12 @@ from dpvger.base.files import MAX_BYTES, Array
 from dpvger.base.settings import Name, Settings
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
-from dpvger.privacy.budget import Mechanism
+from dpvger.privacy.budget import Budget, Measurement, Mechanism
 from dpvger.studies.evaluation import Binning, Evaluation
 from dpvger.studies.spelling import name_key
 from dpvger.studies.study import Study
 
-FORMAT = 2  # The total of a secure sum, or a release with scores. Any other is written as format 1.
+FORMAT = 2
 MAX_COUNT = 10**10
 MAX_ROUND = 10**9
 MAX_MEMBERS = 1000
@@ -38,11 +39,27 @@ class Generator:
     form: dict[str, str | int | float] = field(default_factory=dict)
     mechanisms: tuple[Mechanism, ...] = ()
 
+    @property
+    def measurements(self) -> dict[str, Measurement]:
+        """The statistics that it holds as they were measured, by the names of their mechanisms."""
+        values = {**self.form, **self.arrays, "count": self.count, "pilot count": self.form.get("pilot")}
+        values.pop("centre", None)  # It is kept as a shrunken mean.
+        return {
+            each.name: Measurement(np.asarray(values[each.name]), each.sigma)
+            for each in self.mechanisms
+            if isinstance(values.get(each.name), int | float | np.ndarray)
+        }
+
 
 class Entry(Settings):
     count: int = Field(ge=-MAX_COUNT, le=MAX_COUNT)
     form: dict[str, int | float | str]
     mechanisms: tuple[Mechanism, ...] = Field(min_length=1, max_length=64)
+
+    @property
+    def measurements(self) -> dict[str, Measurement]:
+        """Those that a header holds, such as the `count`."""
+        return Generator(self.count, {}, self.form, self.mechanisms).measurements
 
 
 class Member(Settings):
@@ -92,11 +109,9 @@ class Header(Settings):
     delta: float = Field(gt=0, lt=1)
     unit: Literal["record", "patient"]
     public_data: bool = False
-    outside_code: tuple[Annotated[str, Field(max_length=300)], ...] = Field(
-        default=(), max_length=2, exclude_if=lambda names: not names
-    )
-    sum: SumReceipt | None = Field(default=None, exclude_if=lambda receipt: receipt is None)
-    scores: ScoreReceipt | None = Field(default=None, exclude_if=lambda receipt: receipt is None)
+    outside_code: tuple[Annotated[str, Field(max_length=300)], ...] = Field(default=(), max_length=2)
+    sum: SumReceipt | None = None
+    scores: ScoreReceipt | None = None
     labels: dict[str, Entry]
 
 
@@ -164,17 +179,25 @@ def study_for(headers: Iterable[Header], own: Study | None) -> Study:
 
 
 def pack_release(
-    header: Header, arrays: dict[str, dict[str, Array]], scores: dict[str, Array] | None = None
+    study: Study,
+    budget: Budget,
+    generators: Mapping[str, Generator],
+    cells: Mapping[str, Array],
+    source: str,
+    **receipt: Any,
 ) -> bytes:
-    """`arrays` holds each label's arrays by name."""
-    flat = {
-        f"{i}/{name}": array for i, label in enumerate(header.labels) for name, array in arrays[label].items()
+    """Every release is made here. `cells` are each label's scores, and `receipt` the rest of the `Header`."""
+    labels = {
+        label: {"count": each.count, "form": each.form, "mechanisms": each.mechanisms}
+        for label, each in generators.items()
     }
-    if scores:
-        flat |= {f"scores/{i}": scores[label].astype("<f4") for i, label in enumerate(header.labels)}
-    header = header.model_copy(update={"study": agreed(header.study)})
-    version = FORMAT if header.sum or header.scores else 1
-    return files.pack("release", version, header.study.digest, header.model_dump(mode="json"), flat)
+    fields = {"study": agreed(study), **budget.model_dump(), "unit": study.data.unit, "labels": labels}
+    header, arrays = validated(Header, {**receipt, **fields}, source), dict[str, Array]()
+    for index, (label, generator) in enumerate(generators.items()):
+        arrays |= {f"{index}/{name}": array for name, array in generator.arrays.items()}
+        if cells:
+            arrays[f"scores/{index}"] = cells[label].astype("<f4")
+    return files.pack("release", FORMAT, study.digest, header.model_dump(mode="json"), arrays)
 
 
 def parse_release(data: bytes, source: str) -> Release:

@@ -1,1 +1,1 @@
-"""Tests the shipped fitting code for leaks. It can expose one; it cannot prove that there is none."""
+"""The command `dpvger audit`. Its checks are in `sites.audit`."""

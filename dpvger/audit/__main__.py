@@ -1,14 +1,13 @@
 """python -m dpvger.audit"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
 import yaml
 
-from dpvger.audit.finding import Finding
 from dpvger.base import console
 from dpvger.base.plugins import GROUPS, Registry, allow_plugins
 from dpvger.errors import InputError
@@ -35,31 +34,12 @@ def audit(
 
     An audit can expose a leak. It cannot prove that there is none.
     """
-    from dpvger.audit.cases import all_cases, cases_of
-    from dpvger.audit.encoding import check_pretrained
-    from dpvger.audit.folds import fold_cases
-    from dpvger.audit.suite import audit_case, audit_encoders, audit_shared
-    from dpvger.base.devices import pick_device
     from dpvger.generators.settings import GENERATORS
     from dpvger.studies.encoder_settings import ENCODERS
 
-    where = pick_device(device)
     fitter, reader = _kind("generator", generator, GENERATORS), _kind("encoder", encoder, ENCODERS)
-    if reader or (fitter and (len(fitter) > 1 or fitter["kind"] not in GENERATORS.built_in)):
-        cases = [replace(case, device=where) for case in cases_of(fitter or {"kind": "gaussian"}, reader)]
-    else:
-        cases = [case for case in all_cases(where) if not fitter or fitter["kind"] == case.generator["kind"]]
-    cases += fold_cases(cases)
-    findings: list[Finding] = []
-    if pretrained is not None:  # First, so that a wrong name costs no wait.
-        with console.working(f"Auditing the encoder {pretrained}"):
-            findings.append(check_pretrained(pretrained, where))
-    for number, case in enumerate(cases, 1):
-        with console.working(f"Auditing {case.name} ({number} of {len(cases)})"):
-            findings += audit_case(case, trials)
-    with console.working("Auditing the encoders, the source of noise, and whole sites"):
-        findings += [*audit_encoders(cases), *audit_shared(trials)]
-    _report(findings)
+    # The checks run whole sites, so they lie in a higher layer and are loaded by name, as sub-commands are.
+    _report(resolve_name("sites.audit.suite:run")(fitter, reader, pretrained, trials, device))
 
 
 def _kind(role: str, given: str | None, kinds: Registry[Any]) -> dict[str, Any] | None:
@@ -80,7 +60,7 @@ def _kind(role: str, given: str | None, kinds: Registry[Any]) -> dict[str, Any] 
     return dict(keys)
 
 
-def _report(findings: Sequence[Finding]) -> None:
+def _report(findings: Sequence[Any]) -> None:
     rows = [(each.subject, each.check, "ok" if each.passed else "FAILED", each.evidence) for each in findings]
     console.show_table(("subject", "check", "result", "evidence"), rows)
     failed = sum(not each.passed for each in findings)

@@ -1,28 +1,41 @@
-"""From a batch of records to the bytes of a release. All that leaves a site is made here."""
+"""From a batch of records to a release, or to a term of a share. Records feed nothing else."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dpvger.base.devices import full_precision
+from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.fitting.fold import fold_batch
-from dpvger.fitting.histograms import histograms
 from dpvger.fitting.job import FitJob, Plan
-from dpvger.generators.kinds import Task, kind_of
+from dpvger.generators.gaussian.statistics import contribute, lay_out, portable
+from dpvger.generators.kinds import Task, fit_of
 from dpvger.generators.settings import split_for
 from dpvger.privacy.accounting import spent_epsilon
 from dpvger.privacy.budget import Budget
+from dpvger.privacy.calibration import SCORES
 from dpvger.privacy.curator import Curator
+from dpvger.privacy.query import Query
 from dpvger.privacy.randomness import Randomness
-from dpvger.release import Entry, Header, ScoreReceipt, pack_release
+from dpvger.privacy.shares import in_steps
+from dpvger.release import Generator, ScoreReceipt, pack_release
+from dpvger.studies.evaluation import Evaluation
+from dpvger.studies.records import Records
+from dpvger.summing.layout import Fold, Layout, Statistic
+from dpvger.summing.share import Term
+
+CuratorFor = Callable[[Randomness, float | None], Curator]
 
 
-def fit_batch(
-    job: FitJob, device: torch.device, curator_for: Callable[[Randomness], Curator] = Curator
-) -> bytes:
-    """A release that is (epsilon, delta)-DP for adding or removing one record, or all rows of one id.
+def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curator) -> bytes:
+    """The bytes of a release, or with a `fold` those of a `Term`, for a worker to hand to its site.
+
+    A release is (epsilon, delta)-DP for adding or removing one record, or all rows of one id. So is a term,
+    once it has all of its noise.
 
     Each id gives its first row, whatever its label, and labels partition the rows. So one id reaches one
     generator, and each generator may spend the whole budget. Rows of undeclared labels are left out.
@@ -33,49 +46,132 @@ def fit_batch(
         raise ValueError("A study that protects patients needs a patient id on every record.")
     records = job.records.first_per_id()
     randomness = _randomness(plan)
-    if plan.fold:
-        return fold_batch(plan, records, randomness, device, job.held)
-    encoder, kind = encoder_of(study), kind_of(plan.generator.kind)
-    published = job.public if plan.generator.uses_public_data else None
-    public = None if published is None else encoder.encode(published.values, device)
-    entries, arrays, scores, receipt = {}, {}, {}, None
-    if plan.evaluation and job.held:
-        binning = job.held.binning
-        mechanism = split_for(plan.generator, plan.budget, plan.evaluation, binning.labels).scores
-        receipt = ScoreReceipt(
-            evaluation=plan.evaluation, binning=binning, mechanism=mechanism, sites=(plan.site,)
-        )
-        cells = torch.from_numpy(histograms(study, plan.evaluation, job.held, records, device))
-    budget = _generator_budget(job)
-    for label in plan.labels:
-        index = study.labels.index(label)
-        curator = curator_for(randomness)
-        vectors = encoder.encode(records.values[records.labels == index], device)
+    output = _Term(job, plan.fold) if plan.fold else _Release(job, device)
+    scores = output.scoring and _scores(job, records, *output.scoring, device)
+    for label in output.labels:
+        index, curator = study.labels.index(label), curator_for(randomness, output.part)
+        rows = (records.labels == index) & (label in plan.labels)
+        vectors = encoder_of(study).encode(records.values[rows], device)
         with full_precision(device):
-            generator = kind.fit(vectors, task_of(job, index, public), curator)
-        if not curator.mechanisms:
-            raise RuntimeError("The fit drew no noise through its curator. Nothing was released.")
-        if not spent_epsilon(curator.mechanisms, budget.delta) <= budget.epsilon:
-            raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
-        if receipt:
-            scores[label] = curator.release(receipt.mechanism, cells[index]).numpy()
-        entries[label] = Entry(count=generator.count, form=generator.form, mechanisms=curator.mechanisms)
-        arrays[label] = generator.arrays
-    header = Header(
-        study=study,
-        site=plan.site,
-        round=plan.round,
-        generator=plan.generator.kind,
-        private=randomness.private,
-        epsilon=plan.budget.epsilon,
-        delta=plan.budget.delta,
-        unit=study.data.unit,
-        public_data=public is not None,
-        outside_code=tuple(filter(None, (study.encoder.outside_code, plan.generator.outside_code))),
-        scores=receipt,
-        labels=entries,
-    )
-    return pack_release(header, arrays, scores)
+            output.measure(label, vectors, curator, scores[index] if scores else None)
+    return output.to_bytes(randomness.private)
+
+
+class _Scores(Query):
+    """One label's histograms. All labels' records were scored at once, as that takes fewer products."""
+
+    name = SCORES
+
+    def __init__(self, cells: Array, sensitivity: float) -> None:
+        self._cells, self.size, self.sensitivity = cells, cells.size, sensitivity
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        return torch.from_numpy(self._cells)
+
+
+def _scores(
+    job: FitJob, records: Records, evaluation: Evaluation, labels: int, device: torch.device
+) -> list[Query]:
+    """For each of the study's labels. They are empty unless the job has a model for so many `labels`."""
+    study = job.plan.study
+    cells = np.zeros((len(study.labels), *evaluation.shape(study.data, labels)))
+    if job.held and job.held.binning.labels == labels:
+        from dpvger.fitting.histograms import histograms  # Nothing else needs a model's code.
+
+        cells = histograms(study, evaluation, job.held, records, device)
+    return [
+        _Scores(own * (label in job.plan.labels), evaluation.sensitivity(labels))
+        for label, own in zip(study.labels, cells, strict=True)
+    ]
+
+
+def _check_cost(curator: Curator, budget: Budget) -> None:
+    if not curator.mechanisms:
+        raise RuntimeError("The fit drew no noise through its curator. Nothing was released.")
+    if not spent_epsilon(curator.mechanisms, budget.delta) <= budget.epsilon:
+        raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
+
+
+class _Release:
+    """A generator for each declared label, with the whole noise."""
+
+    part = None
+
+    def __init__(self, job: FitJob, device: torch.device) -> None:
+        plan, published = job.plan, job.public if job.plan.generator.uses_public_data else None
+        self.labels, self._job = plan.labels, job
+        self.scoring = plan.evaluation and job.held and (plan.evaluation, job.held.binning.labels)
+        self._public = None if published is None else encoder_of(plan.study).encode(published.values, device)
+        self._generators, self._cells = dict[str, Generator](), dict[str, Array]()
+        self._receipt: ScoreReceipt | None = None
+        if plan.evaluation and job.held:
+            binning = job.held.binning
+            mechanism = split_for(plan.generator, plan.budget, plan.evaluation, binning.labels).scores
+            self._receipt = ScoreReceipt(
+                evaluation=plan.evaluation, binning=binning, mechanism=mechanism, sites=(plan.site,)
+            )
+
+    def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
+        plan = self._job.plan
+        task = task_of(self._job, plan.study.labels.index(label), self._public)
+        generator = fit_of(plan.generator.kind)(vectors, task, curator)
+        _check_cost(curator, task.budget)  # The scores have the rest.
+        if scores and self._receipt:
+            self._cells[label] = curator.measure(scores, vectors, self._receipt.mechanism).value
+        self._generators[label] = replace(generator, mechanisms=curator.mechanisms)
+
+    def to_bytes(self, private: bool) -> bytes:
+        plan = self._job.plan
+        return pack_release(
+            plan.study,
+            plan.budget,
+            self._generators,
+            self._cells,
+            "the new release",
+            site=plan.site,
+            round=plan.round,
+            generator=plan.generator.kind,
+            private=private,
+            public_data=self._public is not None,
+            outside_code=tuple(filter(None, (plan.study.encoder.outside_code, plan.generator.outside_code))),
+            scores=self._receipt,
+        )
+
+
+class _Term:
+    """Words for every label of the share's layout, declared or not, with `part` of the noise."""
+
+    def __init__(self, job: FitJob, fold: Fold) -> None:
+        self._layout = layout = fold.layout or _layout(job.plan, fold)
+        self.labels, self.part = tuple(layout.labels), fold.part
+        self.scoring = layout.evaluation and (layout.evaluation, len(layout.labels))
+        self._budget, self._words = job.plan.budget, list[Array]()
+
+    def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
+        own = self._layout.labels[label]
+        measured = contribute(vectors, own, curator)
+        if scores:
+            measured.append(curator.measure(scores, vectors, own.statistics[-1].mechanism))
+        _check_cost(curator, self._budget)
+        self._words += [
+            in_steps(it.mechanism, each.value) for it, each in zip(own.statistics, measured, strict=True)
+        ]
+
+    def to_bytes(self, private: bool) -> bytes:
+        return Term(self._layout, np.concatenate(self._words)).to_bytes()
+
+
+def _layout(plan: Plan, fold: Fold) -> Layout:
+    study, budget, scores = plan.study, plan.budget, list[Statistic]()
+    if evaluation := plan.evaluation:
+        split = split_for(plan.generator, budget, evaluation, len(study.labels))
+        size = math.prod(evaluation.shape(study.data, len(study.labels)))
+        budget, scores = split.generator, [Statistic(mechanism=portable(split.scores), size=size)]
+    labels = {label: lay_out(study, budget, fold.hints.get(label)) for label in study.labels}
+    labels = {
+        it: own.model_copy(update={"statistics": (*own.statistics, *scores)}) for it, own in labels.items()
+    }
+    return Layout(budget=plan.budget, labels=labels, evaluation=evaluation)
 
 
 def _generator_budget(job: FitJob) -> Budget:

@@ -3,18 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from dpvger.base.files import Array
-from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.generators.gaussian.summing import generator_of
 from dpvger.privacy.budget import Mechanism
+from dpvger.privacy.calibration import SCORES
 from dpvger.privacy.shares import step_of
-from dpvger.privacy.splitting import SCORES
-from dpvger.release import Header, Member, Release, SumReceipt, pack_release, parse_release
+from dpvger.release import Member, Release, SumReceipt, pack_release, parse_release
 from dpvger.studies.study import Study
 from dpvger.summing.roster import MaskedHeader, MaskedShare
 
@@ -44,7 +44,10 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
     scorers = sorted(each.site for each in headers if each.binning and each.binning == roster.binning)
     scores, scored = {}, None
     try:
-        generators = {label: generator_of(totals[label], terms.layout.labels[label]) for label in declared}
+        generators = {
+            it: replace(generator_of(totals[it], terms.layout.labels[it]), mechanisms=tuple(mechanisms[it]))
+            for it in declared
+        }
         if (evaluation := terms.layout.evaluation) and scorers and declared:
             shape = evaluation.shape(study.data, len(terms.layout.labels))
             scores = {label: totals[label][SCORES].numpy().reshape(shape) for label in declared}
@@ -65,21 +68,18 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
             for site, (each, sha256) in sorted(members.items())
         },
     )
-    fields = {
-        "study": study,
-        "site": roster.name,
-        "round": max(each.last for each in headers),
-        "generator": "gaussian",
-        "private": terms.private,
-        **terms.layout.budget.model_dump(),
-        "unit": study.data.unit,
-        "labels": {
-            label: {"count": each.count, "form": each.form, "mechanisms": mechanisms[label]}
-            for label, each in generators.items()
-        },
-        "outside_code": tuple(filter(None, [study.encoder.outside_code])),
-        "sum": receipt,
-        "scores": scored,
-    }
-    arrays = {label: each.arrays for label, each in generators.items()}
-    return parse_release(pack_release(validated(Header, fields, roster.name), arrays, scores), roster.name)
+    data = pack_release(
+        study,
+        terms.layout.budget,
+        generators,
+        scores,
+        roster.name,
+        site=roster.name,
+        round=max(each.last for each in headers),
+        generator="gaussian",
+        private=terms.private,
+        outside_code=tuple(filter(None, [study.encoder.outside_code])),
+        sum=receipt,
+        scores=scored,
+    )
+    return parse_release(data, roster.name)

@@ -14,8 +14,6 @@ from dpvger.privacy.curator import Curator
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 
-KINDS = GENERATORS
-
 Sampler = Callable[[int, torch.Generator], Tensor]
 """Draws so many float32 vectors, on the device of the torch.Generator."""
 
@@ -64,3 +62,9 @@ class GeneratorCode(Protocol):
 def kind_of(name: str) -> GeneratorCode:
     """Raises ValueError, with a remedy, for a kind that is unknown or not allowed."""
     return cast(GeneratorCode, resolve_name(GENERATORS.named(name).code))
+
+
+def fit_of(name: str) -> Callable[[Tensor, Task, Curator], Generator]:
+    """All that a site needs of a kind."""
+    kind = GENERATORS.named(name)
+    return cast(GeneratorCode, resolve_name(kind.fit_code or kind.code)).fit

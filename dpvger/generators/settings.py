@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 from dpvger.base.plugins import KindSettings, Registry
 from dpvger.base.settings import problem_at
 from dpvger.privacy.budget import Budget
-from dpvger.privacy.splitting import Split, split_epsilon, split_mu
+from dpvger.privacy.calibration import Split, split_epsilon, split_mu
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
 
@@ -28,6 +28,7 @@ class GeneratorKind(KindSettings):
     """
 
     role = "generator"
+    fit_code: ClassVar[str | None] = None  # A module with `fit` alone, so that a site loads no pool.
     uses_public_data: ClassVar[bool] = False
     gives_moments: ClassVar[bool] = False
     summable: ClassVar[bool] = False
@@ -38,6 +39,7 @@ class GeneratorKind(KindSettings):
 
 class GaussianSettings(GeneratorKind):
     code = "dpvger.generators.gaussian"
+    fit_code = "dpvger.generators.gaussian.statistics"
     gives_moments = True
     summable = True
 
@@ -48,6 +50,7 @@ class DpGanSettings(GeneratorKind):
     """docs/reference/dp-gan.md explains each key. Those left at None follow the critic or the noisy count."""
 
     code = "dpvger.generators.dp_gan"
+    fit_code = "dpvger.generators.dp_gan.fitting"
     uses_public_data = True
 
     kind: Literal["dp-gan"] = "dp-gan"

@@ -1,7 +1,10 @@
-"""What a site is willing to pay, and the mechanisms that it pays for."""
+"""What a site is willing to pay, the mechanisms that it pays for, and what they give."""
+
+from dataclasses import dataclass
 
 from pydantic import Field, field_validator
 
+from dpvger.base.files import Array
 from dpvger.base.settings import Settings
 
 
@@ -45,3 +48,11 @@ class Mechanism(Settings):
     def sigma(self) -> float:
         """The standard deviation of the noise on each entry."""
         return self.sensitivity * self.noise_multiplier
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A statistic with its noise, whose standard deviation on each entry of `value` is `sigma`."""
+
+    value: Array
+    sigma: float

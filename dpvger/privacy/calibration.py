@@ -1,4 +1,4 @@
-"""The exact privacy curve of the Gaussian mechanism (Balle and Wang, 2018).
+"""The exact privacy curve of the Gaussian mechanism (Balle and Wang, 2018), and shares of a budget.
 
 A mechanism whose noise is 1 / mu times its sensitivity is mu-Gaussian DP, and under composition the squares
 of mu add (Dong, Roth and Su, 2022). Every search here rounds towards more privacy.
@@ -6,12 +6,14 @@ of mu add (Dong, Roth and Su, 2022). Every search here rounds towards more priva
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from scipy.special import log_ndtr
 
 from dpvger.privacy.budget import Budget, Mechanism
 
+SCORES = "scores"
 _MARGIN = 1e-7  # Covers rounding in the curve, and in shares of mu^2 that should sum to one.
 
 
@@ -41,6 +43,33 @@ def share_of(budget: Budget, share: float, name: str, sensitivity: float) -> Mec
     """A mechanism that spends `share` of the budget's mu^2. Shares that sum to one spend the budget."""
     mu = gaussian_mu(budget.epsilon, budget.delta) * math.sqrt(share)
     return Mechanism(name=name, sensitivity=sensitivity, noise_multiplier=1 / mu)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A fit within `generator`, and one run of `scores`, are together within the budget."""
+
+    generator: Budget
+    scores: Mechanism
+
+
+def split_mu(budget: Budget, share: float, sensitivity: float) -> Split:
+    """For a generator that runs Gaussian mechanisms on whole batches, whose squares of mu add.
+
+    Its budget is the point with the same epsilon on the curve of what is left of mu.
+    """
+    rest = gaussian_mu(budget.epsilon, budget.delta) * math.sqrt(1 - share)
+    generator = budget.model_copy(update={"delta": gaussian_delta(rest, budget.epsilon)})
+    return Split(generator, share_of(budget, share, SCORES, sensitivity))
+
+
+def split_epsilon(budget: Budget, share: float, sensitivity: float) -> Split:
+    """For any other generator, by basic composition: epsilons add, and so do deltas."""
+    generator, scores = (
+        budget.model_copy(update={"epsilon": part * budget.epsilon, "delta": part * budget.delta})
+        for part in (1 - share, share)
+    )
+    return Split(generator, share_of(scores, 1, SCORES, sensitivity))
 
 
 def composed_mu(mechanisms: Iterable[Mechanism]) -> float:

@@ -1,4 +1,4 @@
-"""The gate between exact statistics and anything that is released."""
+"""The one gate between exact statistics and anything that leaves: releases, shares and scores."""
 
 import math
 from collections import Counter
@@ -6,18 +6,21 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from dpvger.privacy.budget import Mechanism
+from dpvger.privacy.budget import Measurement, Mechanism
+from dpvger.privacy.query import Query
 from dpvger.privacy.randomness import Randomness
+from dpvger.privacy.shares import DITHER, grid_of, step_of
 
 
 class Curator:
     """Runs the mechanisms of one label. Its log becomes the receipt, so no noisy output goes uncharged.
 
-    A fit may depend on records only through what `release` and `count` return. The audit checks that.
+    A fit may depend on records only through what `measure`, `release` and `count` return. The audit checks
+    that. For a share of a secure sum, a curator adds only `part` of each mechanism's variance.
     """
 
-    def __init__(self, randomness: Randomness) -> None:
-        self._randomness = randomness
+    def __init__(self, randomness: Randomness, part: float | None = None) -> None:
+        self._randomness, self._part = randomness, part
         self._uses: Counter[Mechanism] = Counter()
         self._sampled: set[Mechanism] = set()
 
@@ -43,6 +46,13 @@ class Curator:
         """
         return self._randomness.normal(rows * width).view(rows, width)
 
+    def measure(self, query: Query, vectors: Tensor, mechanism: Mechanism) -> Measurement:
+        """The query's statistic of `vectors`, with the noise of `mechanism`: see `Query.priced`."""
+        exact = query.exact(vectors)
+        if exact.numel() != query.size or not query.sensitivity <= mechanism.sensitivity:
+            raise RuntimeError(f"The query {query.name!r} does not suit its size or its mechanism.")
+        return Measurement(self.release(mechanism, exact).cpu().numpy(), mechanism.sigma)
+
     def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
         """`exact` plus noise, in float64, rounded to a public grid so that low bits tell nothing.
 
@@ -50,9 +60,12 @@ class Curator:
         """
         self._charge(mechanism)
         noise = self._randomness.normal(exact.numel()).to(exact.device).view(exact.shape)
-        grid = grid_of(mechanism)
+        sigma, grid = mechanism.sigma, grid_of(mechanism)
+        if self._part is not None:
+            grid = step_of(mechanism)
+            sigma = max(sigma * math.sqrt(self._part), DITHER * grid)
         # Adding zero turns -0.0 into 0.0, whose sign would otherwise survive the rounding.
-        return noise.mul_(mechanism.sigma).add_(exact).div_(grid).round_().mul_(grid).add_(0.0)
+        return noise.mul_(sigma).add_(exact).div_(grid).round_().mul_(grid).add_(0.0)
 
     def count(self, mechanism: Mechanism, size: int) -> int:
         """A noisy whole number, which may be negative."""
@@ -65,8 +78,3 @@ class Curator:
             raise RuntimeError(f"The mechanism {mechanism.name!r} needs a fresh sample for every step.")
         self._sampled.discard(mechanism)
         self._uses[mechanism] += 1
-
-
-def grid_of(mechanism: Mechanism) -> float:
-    """The power of two just under a thousandth of the noise."""
-    return math.ldexp(1.0, math.floor(math.log2(mechanism.sigma / 1000)))

@@ -1,4 +1,4 @@
-"""A site's part of the noise of a secure sum, in whole numbers that add exactly.
+"""The public grids to which noisy values are rounded. On that of a share, they add exactly.
 
 Each term of a share is rounded before the terms are added, which is not post-processing. It costs no
 sensitivity all the same, because every term has Gaussian noise of at least DITHER steps of the grid:
@@ -8,15 +8,16 @@ docs/explanation/secure-sum.md has the argument.
 import math
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from dpvger.base.files import Array
 from dpvger.privacy.budget import Mechanism
-from dpvger.privacy.curator import grid_of
-from dpvger.privacy.randomness import Randomness
 
 DITHER = 16
+
+
+def grid_of(mechanism: Mechanism) -> float:
+    """The grid of a release: the power of two just under a thousandth of the noise."""
+    return math.ldexp(1.0, math.floor(math.log2(mechanism.sigma / 1000)))
 
 
 def step_of(mechanism: Mechanism) -> float:
@@ -24,10 +25,7 @@ def step_of(mechanism: Mechanism) -> float:
     return grid_of(mechanism) / 1024
 
 
-def noisy_steps(mechanism: Mechanism, exact: Tensor, part: float, randomness: Randomness) -> Array:
-    """`exact` plus noise of `part` of the mechanism's variance, as int64 steps of its grid."""
-    step = step_of(mechanism)
-    sigma = max(mechanism.sigma * math.sqrt(part) / step, DITHER)
-    noise = randomness.normal(exact.numel()).mul_(sigma)
-    steps: Array = noise.add_(exact.cpu().double().flatten() / step).round_().to(torch.int64).numpy()
-    return steps.astype(np.dtype("<i8"), copy=False)
+def in_steps(mechanism: Mechanism, noisy: Array) -> Array:
+    """The words of a share, from what its Curator gave."""
+    words: Array = (noisy.ravel() / step_of(mechanism)).astype(np.dtype("<i8"))
+    return words

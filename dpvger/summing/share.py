@@ -3,14 +3,16 @@
 import hashlib
 import os
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.base.settings import Settings
+from dpvger.privacy.calibration import SCORES
 from dpvger.privacy.masks import KeyPair, masked, noise_part, public_key
+from dpvger.privacy.shares import in_steps
 from dpvger.summing.layout import Layout
 from dpvger.summing.roster import (
     Hex,
@@ -117,36 +119,41 @@ class Share:
         """Scores of another model than the roster's are destroyed unseen, and the site stays in the sum."""
         scores = np.zeros(len(words), bool)
         for _, mechanism, place in self.header.terms.layout.places():
-            scores[place] = mechanism.name == "scores"
+            scores[place] = mechanism.name == SCORES
         return np.where(scores, self._noise(self.header.part, "unscored"), words)
 
     def _noise(self, part: float, use: str = "top") -> Array:
         import torch  # A site's main process needs it for nothing else.
 
+        from dpvger.privacy.curator import Curator
         from dpvger.privacy.randomness import Randomness
-        from dpvger.privacy.shares import noisy_steps
 
         header, seed = self.header, self.seed
         randomness = (
             Randomness.secret() if seed is None else Randomness.seeded(seed, header.site, header.first, use)
         )
-        return np.concatenate(
-            [
-                noisy_steps(mechanism, torch.zeros(place.stop - place.start), part, randomness)
-                for _, mechanism, place in header.terms.layout.places()
-            ]
-        )
+        words = []
+        for _, mechanism, place in header.terms.layout.places():
+            noise = Curator(randomness, part).release(mechanism, torch.zeros(place.stop - place.start))
+            words.append(in_steps(mechanism, noise.numpy()))
+        return np.concatenate(words)
 
 
 def _pair(site: str, share: str) -> KeyPair:
     return KeyPair(bytes.fromhex(site), bytes.fromhex(share))
 
 
-def pack_term(layout: Layout, words: Array) -> bytes:
-    """What a fold's fit hands back to its site. It has next to no noise, and never leaves the site."""
-    return files.pack("term", 1, "", layout.model_dump(mode="json"), {"words": words})
+class Term(NamedTuple):
+    """What a fold's fit hands back to its site. It may have next to no noise, and never leaves the site."""
+
+    layout: Layout
+    words: Array
+
+    def to_bytes(self) -> bytes:
+        """For the way from a worker. They are of a kind of their own, which `parse_release` refuses."""
+        return files.pack("term", 1, "", self.layout.model_dump(mode="json"), {"words": self.words})
 
 
-def parse_term(data: bytes) -> tuple[Layout, Array]:
+def parse_term(data: bytes) -> Term:
     contents = files.unpack(data, "term", 1, "the new term")
-    return Layout.model_validate(contents.header), contents.arrays["words"]
+    return Term(Layout.model_validate(contents.header), contents.arrays["words"])

@@ -12,6 +12,7 @@ from dpvger.plugin import (
     Curator,
     Generator,
     GeneratorKind,
+    Query,
     Sampler,
     Task,
     check_arrays,
@@ -29,13 +30,25 @@ class SpheresKind(GeneratorKind):
     count_share: float = Field(default=0.1, ge=0.01, le=0.9)
 
 
+class Sum(Query):
+    """A statistic, with the furthest that one vector can move it."""
+
+    name = "sum"
+
+    def __init__(self, size: int, bound: float) -> None:
+        self.size, self.sensitivity = size, bound
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        return clip_rows(vectors, self.sensitivity).sum(0)
+
+
 def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
     """At a site. Only what the curator returns may reach the result; it adds the noise and charges for it."""
     assert isinstance(task.settings, SpheresKind)
-    share, bound = task.settings.count_share, encoder_of(task.study).bound
+    share, query = task.settings.count_share, Sum(vectors.shape[1], encoder_of(task.study).bound)
     count = curator.count(share_of(task.budget, share, "count", 1), len(vectors))
-    total = curator.release(share_of(task.budget, 1 - share, "sum", bound), clip_rows(vectors, bound).sum(0))
-    return Generator(count, {"sum": total.float().cpu().numpy()})
+    total = curator.measure(query, vectors, query.priced(task.budget, 1 - share))
+    return Generator(count, {"sum": total.value.astype("float32")})
 
 
 def check(generator: Generator, study: Study) -> None:

@@ -1,1 +1,1 @@
-"""The checks of `dpvger audit` that need whole sites, with their ledgers."""
+"""The checks of `dpvger audit`, which `suite` lists."""

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +18,7 @@ from dpvger.base.devices import CPU
 from dpvger.federation import protocol
 from dpvger.fitting import batch as fitting
 from dpvger.fitting.job import FitJob
+from dpvger.privacy.curator import Curator
 from dpvger.studies.records import Records
 from dpvger.studies.timetable import Moment
 from dpvger.summing.cohort import own_key, save_approved
@@ -26,50 +28,66 @@ from sites.core import app
 from sites.core.site import Setup, Site
 
 
-@dataclass(frozen=True)
+@dataclass
 class _InPlace:
-    job: FitJob
+    """It is found to be running once, as a fit in another process would be."""
 
-    def result(self) -> bytes:
-        return fitting.fit_batch(self.job, CPU)
+    job: FitJob
+    curator: type[Curator]
+    running: bool = True
+
+    def result(self) -> bytes | None:
+        running, self.running = self.running, False
+        return None if running else fitting.fit_batch(self.job, CPU, self.curator)
 
     def cancel(self) -> None:
         pass
 
 
 class Watched:
-    """A site that is started afresh for every round. `jobs` are the fits that it has asked for."""
+    """A site that is started afresh for every round. `jobs` are the fits that it has asked for.
 
-    def __init__(self, folder: Path, setup: Setup) -> None:
-        self.folder, self.setup, self.name = folder, setup, setup.policy.name
+    `replies` holds every field of every record that it has replied with, and `sent` each release or share.
+    """
+
+    def __init__(self, folder: Path, setup: Setup, curator: type[Curator]) -> None:
+        self.folder, self.setup, self.name, self._curator = folder, setup, setup.policy.name, curator
         self.jobs: list[FitJob] = []
-        self.sent: set[bytes] = set()
-        Site(folder, setup, _InPlace).close()
+        self.replies: list[dict[str, Any]] = []
+        self.sent: list[bytes] = []
+        self.started().close()
 
-    def pass_round(self, round: int, deliveries: Iterable[Records] = ()) -> None:
+    def started(self) -> Site:
         def start(job: FitJob) -> _InPlace:
             self.jobs.append(job)
-            return _InPlace(job)
+            return _InPlace(job, self._curator)
 
         stopping.check()
-        site = Site(self.folder, self.setup, start)
-        try:
+        return Site(self.folder, self.setup, start)
+
+    def pass_round(self, round: int, deliveries: Iterable[Records] = ()) -> None:
+        with closing(self.started()) as site:
             for number, records in enumerate(deliveries):
                 site.deliver(f"{round} {number}", records, round)
-            site.advance(Moment(round, round - 1))
+            while not site.advance(Moment(round, round - 1)):
+                pass
             site.advance(Moment(round, round))
-        finally:
-            site.close()
 
-    def ask(self, closing: bool = False, **fields: Any) -> dict[str, Any]:
-        """As a server that never admits to having anything."""
+    def restore(self, copy: Path) -> None:
+        shutil.rmtree(self.folder)
+        shutil.copytree(copy, self.folder)
+
+    def ask(self, closing: bool = False, kind: str = protocol.RELEASES, **fields: Any) -> dict[str, Any]:
+        """By default as a server that never admits to having anything."""
         terms = json.dumps(self.setup.terms())
         request = ConfigRecord({"version": protocol.VERSION, "study": terms, "have": [], **fields})
-        metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, protocol.RELEASES)
+        metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, kind)
         context = Context(1, 2, {"folder": str(self.folder), "closing": closing}, RecordDict(), {})
         message = Message(content=RecordDict({protocol.RECORD: request}), metadata=metadata)  # type: ignore[call-overload]
-        reply: dict[str, Any] = dict(app.app(message, context).content.config_records[protocol.RECORD])
-        self.sent.update(reply.get("releases", ()))
+        content = app.app(message, context).content
+        self.replies.append({f"{name}.{key}": it for name, own in content.items() for key, it in own.items()})
+        reply: dict[str, Any] = dict(content.config_records[protocol.RECORD])
+        self.sent += [data for data in reply.get("releases", ()) if data not in self.sent]
         return reply
 
     def offers(self) -> list[Offer]:
@@ -83,9 +101,13 @@ class Watched:
 class Consortium:
     """The cohort has the `sites`, and `others` more whose keys the audit holds."""
 
-    def __init__(self, folder: Path, setups: Sequence[Setup], others: int) -> None:
-        self.sites = [Watched(folder / each.policy.name, each) for each in setups]
-        self._keys = {f"other-{number}": (new_key(), new_key()) for number in range(others)}
+    def __init__(
+        self, folder: Path, setups: Sequence[Setup], others: int, curator: type[Curator] = Curator
+    ) -> None:
+        self.sites = [Watched(folder / each.policy.name, each, curator) for each in setups]
+        self._keys = {
+            f"other-{number}": (new_key("site", number), new_key("share", number)) for number in range(others)
+        }
         self._cohort = {name: public_of(key) for name, (key, _) in self._keys.items()}
         for site in self.sites:
             self._cohort[site.name] = public_of(own_key(site.folder, site.setup.study.name, site.name))
@@ -98,7 +120,9 @@ class Consortium:
 
     def roster(self, others: int) -> Roster:
         """Of every site's newest share and so many others. It takes the first site's terms."""
-        offers = {site.name: site.offers()[-1] for site in self.sites}
+        return self.roster_of({site.name: site.offers()[-1] for site in self.sites}, others)
+
+    def roster_of(self, offers: dict[str, Offer], others: int) -> Roster:
         members = {name: offer.nonce for name, offer in offers.items()}
         members |= {name: public_of(key) for name, (_, key) in list(self._keys.items())[:others]}
         first = offers[self.sites[0].name]
@@ -113,6 +137,10 @@ class Consortium:
             share = Share(ShareHeader(**{**fields, "site": name, "part": 1}), keys=keys)
             shares.append(parse_masked(share.mask(np.zeros_like(shares[0].words), roster), name))
         return shares
+
+
+def files_of(folder: Path) -> list[Path]:
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
 @contextmanager

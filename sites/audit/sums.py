@@ -1,34 +1,117 @@
-"""The secure sum as the server and the colluders see it. The sites hold no records, so all is noise."""
+"""The secure sum as the server and the colluders see it: masks, noise, lies and whole histories."""
 
 import json
+import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import combinations, count
 from pathlib import Path
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import maximum_flow
+from scipy.stats import poisson
 
-from dpvger.audit.accountant import cost
-from dpvger.audit.cases import LABELS, Case
-from dpvger.audit.curators import Step
-from dpvger.audit.finding import Finding
-from dpvger.audit.masks import SUBJECT, check_uniform
-from dpvger.audit.models import made_up_model
-from dpvger.audit.noise import Measured, repeats
 from dpvger.base import files
+from dpvger.base.files import Array
+from dpvger.errors import InputError
 from dpvger.fitting import opening
+from dpvger.privacy import masks
+from dpvger.privacy.masks import KeyPair, public_key
 from dpvger.privacy.shares import step_of
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.evaluation import Evaluation
+from dpvger.studies.records import NO_LABEL, Records
 from dpvger.studies.timetable import Timetable
 from dpvger.summing.roster import MaskedShare, parse_masked
 from dpvger.summing.share import new_key, public_of
-from sites.audit.consortium import Consortium, Watched, scratch
-from sites.core.ledger import FILE as LEDGER
-from sites.core.ledger import SHARES_FILE
+from sites.audit.accountant import LEVEL, Finding, allowed_mu, cost, sigma_of
+from sites.audit.cases import LABELS, STUDY_LABELS, Case, made_up_model
+from sites.audit.consortium import Consortium, Watched, files_of, scratch
+from sites.audit.curators import ROUNDING, Step
+from sites.audit.noise import Measured, is_binomial, repeats
 from sites.core.policy import Policy
 from sites.core.site import Setup
+
+SUBJECT = "secure sum"
+ROSTERS = ((3, 1), (6, 4), (24, 1), (30, 19), (30, 20), (40, 25))
+"""Members, and how many of them collude."""
+
+NEAR = 1 << 24  # Two words under one mask are as close as their noise, which is under 2^21 steps.
+
+
+def check_mask_keys() -> Finding:
+    for members, colluders in ROSTERS:
+        if fault := _fault(members, colluders):
+            return Finding("mask keys", SUBJECT, False, f"{fault} ({members} members, {colluders} colluders)")
+    evidence = f"in {len(ROSTERS)} rosters, masks need both secret keys, and no colluders can part the others"
+    return Finding("mask keys", SUBJECT, True, evidence)
+
+
+def _fault(size: int, colluders: int) -> str | None:
+    """Changes one thing at a time that the first member's mask must follow."""
+    own = KeyPair(os.urandom(32), os.urandom(32))
+    members = [_public(own), *(_stranger() for _ in range(size - 1))]
+
+    def mask(own: KeyPair = own, members: Sequence[KeyPair] = members, context: bytes = bytes(32)) -> bytes:
+        return masks.masked(np.zeros(2, np.int64), own, 0, members, colluders, context).tobytes()
+
+    usual = mask()
+    changes = {
+        "the site's secret key": mask(replace(own, site=os.urandom(32))),
+        "the share's secret key": mask(replace(own, share=os.urandom(32))),
+        "the roster": mask(context=bytes(31) + b"1"),
+    }
+    for what, changed in changes.items():
+        if changed == usual:
+            return f"a mask does not depend on {what}"
+    graph = [masks.neighbours(index, size, colluders) for index in range(size)]
+    if any(mask(members=[*members[:at], _stranger(), *members[at + 1 :]]) == usual for at in graph[0]):
+        return "a mask leaves out a neighbour"
+    cut = min((_paths(graph, end) for end in range(1, size) if end not in graph[0]), default=size)
+    return f"{cut} colluders can part the others into two sums" if cut <= colluders else None
+
+
+def _public(own: KeyPair) -> KeyPair:
+    return KeyPair(public_key(own.site), public_key(own.share))
+
+
+def _stranger() -> KeyPair:
+    return _public(KeyPair(os.urandom(32), os.urandom(32)))
+
+
+def _paths(graph: Sequence[Sequence[int]], end: int) -> int:
+    """How many paths from the first member to `end` share no member. It takes as many to part the two."""
+    size = len(graph)
+    capacities = np.eye(2 * size, k=size, dtype=np.int32)  # From each member's way in to its way out.
+    for index, others in enumerate(graph):
+        capacities[size + index, others] = 1
+    return int(maximum_flow(csr_array(capacities), size, end).flow_value)
+
+
+def check_uniform(shares: Sequence[Array]) -> Finding:
+    """Of rosters with three members or more: then no share, and no two together, may show anything."""
+    views = {"a masked share": list(shares), "two shares together": list[Array]()}
+    for first, second in combinations(shares, 2):
+        first, second = first[: len(second)], second[: len(first)]
+        views["two shares together"] += [first - second, first + second]
+    level = LEVEL / 2 / 64 / sum(map(len, views.values()))
+    for what, listed in views.items():
+        for words in listed:
+            # A small number's high bits are all alike, whatever its sign.
+            changes = words.view(np.uint64) ^ (words.view(np.uint64) >> np.uint64(1))
+            ones = np.unpackbits(changes.view(np.uint8)).reshape(-1, 64).sum(0)
+            if not all(is_binomial(int(found), len(words), 0.5, level) for found in (ones.min(), ones.max())):
+                return Finding("masks", SUBJECT, False, f"the bits of {what} are not uniform", LEVEL)
+    sizes = np.sort(np.abs(np.concatenate(shares)))
+    found, expected = int((np.diff(sizes) < NEAR).sum()), len(sizes) ** 2 * NEAR / 2**63
+    most = next(count for count in range(len(sizes)) if poisson.sf(count, expected) < LEVEL / 2)
+    evidence = f"{found} of {len(sizes)} words lie as near another as under one mask; limit {most}"
+    return Finding("masks", SUBJECT, found <= most, evidence, LEVEL)
 
 
 @dataclass(frozen=True)
@@ -139,19 +222,21 @@ def _faults(consortium: Consortium, copy: Path) -> Iterator[str]:
             yield f"a roster with {what} was answered"
     shutil.copytree(site.folder, copy)
     [first] = site.answers(whole)
-    for restored in (None, SHARES_FILE, LEDGER):
-        if restored == LEDGER:
-            (site.folder / SHARES_FILE).unlink()
+    shutil.copytree(site.folder, answered := copy.with_name("answered"))
+    for restored in (None, *files_of(copy)):
+        site.restore(answered)
         if restored:
-            shutil.copy(copy / restored, site.folder)
+            (site.folder / restored).parent.mkdir(exist_ok=True)
+            shutil.copy(copy / restored, site.folder / restored)
         for _ in range(2):
             for roster in smaller, whole.model_copy(update={"round": 2}), whole:
                 site.ask(rosters=[roster.model_dump_json()])
-            site.pass_round(1)
+            with suppress(InputError):
+                site.pass_round(1)
         if _most_answers(site) > 1:
             yield "a round got a second answer" + (f" after {restored} was restored" if restored else "")
     # A copy of the whole folder can answer again. It must not put the same mask on later rounds.
-    shutil.copytree(copy, site.folder, dirs_exist_ok=True)
+    site.restore(copy)
     site.ask(over=1, late=[whole.members[site.name]])
     site.pass_round(2)
     site.offers()
@@ -163,3 +248,57 @@ def _most_answers(site: Watched) -> int:
     """Anything that is no masked share fails the check."""
     headers = [parse_masked(data, site.name).header for data in site.sent]
     return max(Counter(round for each in headers for round in range(each.first, each.last + 1)).values())
+
+
+DECLARED = (("a", "b"), ("c",), ("b", "d"), None, ("a",), None)
+PATIENTS, ROWS = 14, 4
+
+
+def check_histories(case: Case, trials: int) -> Iterator[Finding]:
+    """Takes each patient out of a site's whole history, in which patients come back with other labels."""
+    random, deliveries = np.random.default_rng(0), []
+    for seed in range(2 * len(DECLARED)):
+        labels = random.integers(NO_LABEL, len(STUDY_LABELS), ROWS)
+        ids = random.integers(min(4 + seed, PATIENTS), size=ROWS).astype(str)
+        deliveries.append(Records(255 - case.ordinary(ROWS, seed), labels, ids))
+    summed = Aggregation(kind="secure", colluders=1, every=3)
+    for subject, every, aggregation in ("a site", 2, None), ("a site, summed", 1, summed):
+        policy = Policy(name="audit", privacy=case.plan.budget, retention=3, release_every=every)
+        timetable = Timetable(len(DECLARED), DECLARED)
+        setup = Setup(case.plan.study, policy, timetable, reproducible=True, aggregation=aggregation)
+        yield _judged(subject, case, setup, deliveries, min(trials // 100, PATIENTS))
+
+
+def _judged(subject: str, case: Case, setup: Setup, deliveries: Sequence[Records], patients: int) -> Finding:
+    (rows, words), allowed, furthest = _history(setup, deliveries), allowed_mu(*case.budget), 0.0
+    for patient in range(patients):
+        fewer, others = _history(
+            setup, [each.take(np.asarray(each.ids) != str(patient)) for each in deliveries]
+        )
+        if fewer - rows or (rows - fewer).total() > 1:
+            fault = "changed which rows the others gave" if fewer - rows else "gave several rows"
+            return Finding("whole history", subject, False, f"one patient {fault}")
+        furthest = max(furthest, float(np.linalg.norm(words - others)))
+    evidence = f"each of {patients} patients gave at most one row"
+    if setup.aggregation:
+        evidence += f", and moved all sums by mu {furthest:.2f}; allowed {allowed:.2f}"
+    return Finding("whole history", subject, furthest <= allowed * (1 + ROUNDING), evidence)
+
+
+def _history(setup: Setup, deliveries: Sequence[Records]) -> tuple[Counter[object], Array]:
+    """The rows that each fit got; and what left for sums, in standard deviations. The noise is seeded."""
+    with scratch() as folder:
+        consortium, sums = Consortium(folder, [setup], 0), [np.zeros(1)]
+        [site] = consortium.sites
+        for round, first, second in zip(count(1), deliveries[::2], deliveries[1::2]):
+            site.pass_round(round, [first, second])
+            if site.offers():
+                [share] = consortium.collect(consortium.roster(0))
+                places = share.header.terms.layout.places()
+                sums += [share.words[at] * step_of(it) / sigma_of(it) for _, it, at in places]
+    rows = Counter[object](
+        (job.plan.round, label, values.tobytes())
+        for job in site.jobs
+        for label, values in zip(job.records.labels, job.records.values, strict=True)
+    )
+    return rows, np.concatenate(sums)

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import dpvger
-from dpvger.base.files import unpack
 from dpvger.federation import protocol
 from dpvger.fitting.job import FitJob, Plan
 from dpvger.release import Generator, parse_release
@@ -161,10 +160,10 @@ def test_a_generator_that_passes_by_the_curator_releases_nothing(monkeypatch):
         dpvger.fit_release(toy.STUDY, *toy.images(10), toy.BUDGET, generator="spheres")
 
 
-def test_a_release_of_built_in_kinds_does_not_mention_outside_code():
+def test_a_release_of_built_in_kinds_names_no_outside_code():
     dpvger.allow_plugins("spheres", "thumbnail")
     release = dpvger.fit_release(toy.STUDY, *toy.images(10), toy.BUDGET)
-    assert "outside_code" not in unpack(release.data, "release", 1, "").header
+    assert release.header.outside_code == ()
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,9 @@ class Shares:
     slack: float = 1
 
     @property
-    def sum(self) -> float:
-        return 1 - PILOT_SHARE - COUNT_SHARE - self.centre - self.radius - self.moment
+    def left(self) -> float:
+        """For the sum and the further statistics."""
+        return 1 - PILOT_SHARE - COUNT_SHARE - self.centre - self.radius
 
 
 @dataclass(frozen=True)
@@ -98,5 +99,6 @@ def noise_ratio(study: Study, budget: Budget, count: float, releases: int = 1) -
         return math.inf
     dimension = encoder_of(study).dimension
     # A large batch has a smaller share for its sum, but a tighter clip that about makes up for it.
-    mu = gaussian_mu(budget.epsilon, budget.delta) * math.sqrt(recipe_of(study).tiers[0].sum)
+    small = recipe_of(study).tiers[0]
+    mu = gaussian_mu(budget.epsilon, budget.delta) * math.sqrt(small.left - small.moment)
     return math.sqrt(dimension / releases) / (mu * count)

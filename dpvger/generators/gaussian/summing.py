@@ -1,54 +1,22 @@
-"""The `gaussian` generator in a secure sum, where all sites use one centre and clip, fixed beforehand."""
+"""At the server: the generator in an opened sum, and the hints that it gives for later sums."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from dpvger.base.files import MAX_BYTES
-from dpvger.encoders.choice import encoder_of
-from dpvger.generators.gaussian.recipe import COUNT_SHARE, PILOT_SHARE, Shares, clip_norm, recipe_of
-from dpvger.generators.gaussian.statistics import SMALLEST_CLIP, distance_sum, residual_sums
-from dpvger.privacy.budget import Budget, Mechanism
-from dpvger.privacy.calibration import share_of
-from dpvger.release import MAX_COUNT, Generator, Release
+from dpvger.generators.gaussian.recipe import clip_norm, recipe_of
+from dpvger.generators.gaussian.statistics import FURTHER, SMALLEST_CLIP, lay_out
+from dpvger.privacy.budget import Budget
+from dpvger.release import Generator, Release
 from dpvger.studies.study import Study
-from dpvger.summing.layout import Hint, LabelLayout, Statistic
+from dpvger.summing.layout import Hint, LabelLayout
 
-RADIUS_SHARE = 0.02
-MOST_BYTES = MAX_BYTES * 7 // 8  # A share that second moments would make too large to send goes without them.
 DRIFT = 0.4  # A mean this many clips from the centre, beyond what noise explains, calls for a new one.
 CRAMPED = 1.2  # So do records that clearly lie this many clips from it.
 LEAST_PRECISION = 3  # A centre needs a count of so many times its own noise.
 LEAST_DOUBTS = 4  # And a clip is at least so many times the noise in the radius, which could have made it up.
-POOLING = 4  # Later sums are pooled with a share's own, so a second moment pays from a smaller count.
-
-
-def lay_out(study: Study, budget: Budget, hint: Hint | None) -> LabelLayout:
-    """Without a hint within the study's bounds, it works about the origin and expects many records."""
-    bound, size = clip_norm(study), encoder_of(study).dimension
-    if hint is None or len(hint.centre) not in (0, size) or math.hypot(*hint.centre) > bound:
-        hint = Hint(centre=(), clip=bound, count=MAX_COUNT)
-    clip = min(max(hint.clip, SMALLEST_CLIP * bound), bound)
-    moment = recipe_of(study).shares(POOLING * hint.count, size, budget).moment
-    if len(study.labels) * size * (4 * size + 40) > MOST_BYTES:  # The words, and the centre as text.
-        moment = 0
-    shares = Shares(radius=RADIUS_SHARE, moment=moment)
-    wanted = (
-        ("pilot count", PILOT_SHARE, 1, 1),
-        ("count", COUNT_SHARE, 1, 1),
-        ("radius", shares.radius, bound, 1),
-        ("sum", shares.sum, clip, size),
-        ("moment", shares.moment, clip**2, size * (size + 1) // 2),
-    )
-    statistics = (
-        Statistic(mechanism=portable(share_of(budget, share, name, sensitivity)), size=entries)
-        for name, share, sensitivity, entries in wanted
-        if share
-    )
-    return LabelLayout(centre=hint.centre, statistics=tuple(statistics))
 
 
 def unhinted_noise(study: Study, budget: Budget) -> float:
@@ -57,29 +25,10 @@ def unhinted_noise(study: Study, budget: Budget) -> float:
     return math.sqrt(total.size) * total.mechanism.noise_multiplier
 
 
-def portable(mechanism: Mechanism) -> Mechanism:
-    """Rounds the noise up to 20 bits, so that sites whose libraries differ in the last bit still agree."""
-    fraction, exponent = math.frexp(mechanism.noise_multiplier)
-    multiplier = math.ldexp(math.ceil(fraction * 2**20), exponent - 20)
-    return mechanism.model_copy(update={"noise_multiplier": multiplier})
-
-
-def exact_statistics(vectors: Tensor, layout: LabelLayout) -> dict[str, Tensor]:
-    """One vector moves each by at most the sensitivity of the mechanism of its name."""
-    limits = {each.mechanism.name: each.mechanism.sensitivity for each in layout.statistics}
-    centre = vectors.new_tensor(layout.centre or [0] * vectors.shape[1], dtype=torch.float64)
-    count = torch.tensor([len(vectors)], dtype=torch.float64)
-    return {
-        "pilot count": count,
-        "count": count,
-        "radius": distance_sum(vectors, centre, limits["radius"]),
-        **residual_sums(vectors, centre, limits["sum"], "moment" in limits),
-    }
-
-
 def generator_of(totals: dict[str, Tensor], layout: LabelLayout) -> Generator:
     """From an opened total. It has the form of a plain release's, so one pool takes both."""
-    arrays = {name: each.float().numpy() for name, each in totals.items() if name in ("sum", "moment")}
+    kept = {"sum", *(kind.name for kind in FURTHER)}
+    arrays = {name: each.float().numpy() for name, each in totals.items() if name in kept}
     if layout.centre:
         arrays["centre"] = np.array(layout.centre, np.float32)
     form: dict[str, str | int | float] = {
@@ -125,19 +74,19 @@ class Hinter:
                 self.add(label, generator)
 
     def add(self, label: str, generator: Generator) -> None:
-        sigmas = {each.name: each.sigma for each in generator.mechanisms}
+        measured = generator.measurements
         count = (generator.count + int(generator.form["pilot"])) / 2
-        precision, known = count / sigmas["count"], self._known.get(label)
-        if "radius" not in sigmas.keys() & generator.form.keys():
+        precision, known = count / measured["count"].sigma, self._known.get(label)
+        if "radius" not in measured:
             return
         if precision < LEAST_PRECISION:
             if self._moment_is_optional and not known:  # Too few for a centre, and so for a moment too.
                 self._known[label] = _Known(Hint(centre=(), clip=self._bound, count=max(round(count), 0)))
             return
-        shift, centre = generator.arrays["sum"].astype(float) / count, generator.arrays.get("centre", 0)
-        noise = len(shift) * (sigmas["sum"] / count) ** 2
+        shift, centre = measured["sum"].value.astype(float) / count, generator.arrays.get("centre", 0)
+        noise = len(shift) * (measured["sum"].sigma / count) ** 2
         signal = max(float(shift @ shift) - noise, 0)
-        radius, doubt = float(generator.form["radius"]) / count, sigmas["radius"] / count
+        radius, doubt = float(measured["radius"].value) / count, measured["radius"].sigma / count
         if known and precision < 2 * known.precision:
             drifted = signal > 2 * (noise + known.noise) + (DRIFT * known.hint.clip) ** 2
             cramped = radius - 2 * doubt > CRAMPED * known.hint.clip

@@ -15,8 +15,7 @@ from dpvger.fitting.held_model import held_model
 from dpvger.fitting.histograms import histograms
 from dpvger.learning.model import Model, Prediction, parse_model
 from dpvger.privacy.accounting import spent_epsilon
-from dpvger.privacy.calibration import composed_mu, gaussian_delta, gaussian_mu
-from dpvger.privacy.splitting import split_epsilon, split_mu
+from dpvger.privacy.calibration import composed_mu, gaussian_delta, gaussian_mu, split_epsilon, split_mu
 from dpvger.release import parse_release
 from tests.support.scored import BUDGET, EVALUATION, GROUPED, STUDY, THREE, model_bytes, records, release
 

@@ -13,10 +13,13 @@ from dpvger.base import files
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.cohort.pooling import CurvesPool
 from dpvger.generators.gaussian.recipe import clip_norm
-from dpvger.generators.gaussian.summing import exact_statistics, generator_of, lay_out
+from dpvger.generators.gaussian.statistics import contribute, lay_out
+from dpvger.generators.gaussian.summing import generator_of
 from dpvger.learning.model import parse_model
 from dpvger.learning.network import Network
 from dpvger.learning.regression import regression_of
+from dpvger.privacy.curator import Curator
+from dpvger.privacy.randomness import Randomness
 from tests.support.patients import patients, releases, study
 
 TEST = patients(20000, seed=1)
@@ -92,10 +95,10 @@ def test_a_first_sum_that_clips_most_records_is_still_learned():
     pool, layout = CurvesPool(wide), lay_out(wide, budget, None)
     mechanisms = tuple(each.mechanism for each in layout.statistics)
     for index, label in enumerate(wide.labels):
-        exact = exact_statistics(vectors[real.labels == index], layout)
+        exact = contribute(vectors[real.labels == index], layout, Curator(Randomness.seeded(0), part=0))
         noisy = {
-            it.name: exact[it.name] + it.sigma * torch.randn(exact[it.name].shape, generator=random)
-            for it in mechanisms
+            it.name: torch.from_numpy(each.value) + it.sigma * torch.randn(len(each.value), generator=random)
+            for it, each in zip(mechanisms, exact, strict=True)
         }
         pool.add(label, replace(generator_of(noisy, layout), mechanisms=mechanisms))
     found = regression_of(pool.cohort(), 0).probabilities(vectors, torch.tensor([0.82, 0.18]).log())[:, 1]

@@ -93,7 +93,7 @@ def test_a_run_is_synthesized_by_the_servers_study(release, tmp_path):
     release.save(tmp_path / "releases/site-0001.safetensors")
     dpvger.train([release]).save(tmp_path / "model.safetensors")
     assert run_here("dpvger", "synthesize", tmp_path, "--out", tmp_path / "rows.csv") == 0
-    rows = pd.read_csv(tmp_path / "rows.csv", sep=None, engine="python")
+    rows = pd.read_csv(tmp_path / "rows.csv", sep=None, engine="python", encoding="utf-8-sig")
     assert "secret_outcome" in rows
     assert (rows["age"].dropna() % 1 == 0).all()
     assert run_here("dpvger", "explain", tmp_path) == 0

@@ -13,10 +13,15 @@ from scipy import stats
 from dpvger.privacy import masks
 from dpvger.privacy.budget import Budget, Mechanism
 from dpvger.privacy.calibration import share_of
+from dpvger.privacy.curator import Curator
 from dpvger.privacy.masks import CHUNK_WORDS, KeyPair, masked, neighbours, public_key
 from dpvger.privacy.randomness import Randomness
-from dpvger.privacy.shares import DITHER, noisy_steps, step_of
+from dpvger.privacy.shares import DITHER, in_steps, step_of
 from dpvger.release import MAX_COUNT, MAX_MEMBERS
+
+
+def noisy_steps(mechanism, exact, part, randomness):
+    return in_steps(mechanism, Curator(randomness, part).release(mechanism, exact).numpy())
 
 
 def all_masked(shares, colluders=1, contexts=None):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,26 +12,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from dpvger.audit.cases import Case, all_cases, with_patient
-from dpvger.audit.curators import record, replay
 from dpvger.base.devices import CPU
 from dpvger.fitting.batch import fit_batch
 from dpvger.fitting.job import FitJob
-from dpvger.generators.kinds import KINDS, kind_of
+from dpvger.generators.kinds import fit_of, kind_of
+from dpvger.generators.settings import GENERATORS
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.calibration import share_of
 from dpvger.privacy.curator import Curator
 from dpvger.release import parse_release
 from dpvger.studies.records import NO_LABEL, Records
+from sites.audit.cases import Case, all_cases, with_patient
+from sites.audit.curators import record, replay
 from tests.dpvger.privacy.test_privacy_accounting import independent_epsilon
 
 TABLES = {
     kind: next(c for c in all_cases() if (c.generator["kind"], c.encoder) == (kind, "table"))
-    for kind in KINDS
+    for kind in GENERATORS
 }
 
 
-@pytest.fixture(params=list(KINDS))
+@pytest.fixture(params=list(GENERATORS))
 def case(request):
     return TABLES[request.param]
 
@@ -59,7 +61,7 @@ def test_each_labels_receipt_spends_most_of_the_budget_by_an_independent_account
 
 
 def test_a_fit_that_overspends_releases_nothing(case, monkeypatch):
-    kind = kind_of(case.plan.generator.kind)
+    kind = sys.modules[fit_of(case.plan.generator.kind).__module__]
 
     def greedy(vectors, task, curator, fit=kind.fit):
         curator.count(share_of(task.budget, 0.2, "one more", 1), len(vectors))
@@ -70,7 +72,7 @@ def test_a_fit_that_overspends_releases_nothing(case, monkeypatch):
         fit_batch(job(case), CPU)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", GENERATORS)
 @settings(derandomize=True, deadline=None, database=None, max_examples=30)
 @given(data=st.data())
 def test_any_vector_added_to_any_batch_moves_each_input_by_at_most_its_sensitivity(kind, data):
@@ -168,7 +170,7 @@ def test_no_seed_reaches_the_noise(case):
     """Two attempts at one job, with every global generator in the same state."""
     keys = []
 
-    def curator_for(randomness):
+    def curator_for(randomness, part):
         keys.append(tuple(randomness.uniform(4).tolist()))
         return Curator(randomness)
 

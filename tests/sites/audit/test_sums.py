@@ -6,17 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dpvger.audit import scoring
-from dpvger.audit.cases import all_cases
-from dpvger.audit.folds import fold_cases
-from dpvger.audit.suite import audit_case, audit_shared
-from dpvger.fitting import fold, held_model, histograms
-from dpvger.privacy import masks, splitting
+from dpvger.fitting import held_model, histograms
+from dpvger.generators.gaussian import statistics
+from dpvger.privacy import calibration, masks
 from dpvger.studies.evaluation import Evaluation
 from dpvger.summing import share
-from sites.audit import sums
+from sites.audit import records, sums
+from sites.audit.cases import all_cases, fold_cases
+from sites.audit.suite import audit_case, audit_shared
 from sites.core import app, shares, site
-from tests.dpvger.audit.planted import repeating_keys, wrap, wrap_everywhere
+from tests.sites.audit.planted import repeating_keys, wrap, wrap_everywhere
 
 pytestmark = pytest.mark.slow
 PLAIN = all_cases()
@@ -28,13 +27,13 @@ TRIALS = 200
 @pytest.fixture(autouse=True)
 def _repeatable_and_short(monkeypatch):
     repeating_keys(monkeypatch)
-    monkeypatch.setattr(scoring, "SIZES", (256,))
+    monkeypatch.setattr(records, "SIZES", (256,))
 
 
 def only(patch, sum=0, model="an ordinary model"):
     """Spares the audit the sums and models that do not show the fault."""
     patch.setattr(sums, "SUMS", sums.SUMS[sum : sum + 1])
-    patch.setattr(scoring, "MODELS", {model: scoring.MODELS[model]})
+    patch.setattr(records, "MODELS", {model: records.MODELS[model]})
 
 
 def findings(entry, case):
@@ -92,14 +91,11 @@ def second_answer_for_a_round(patch):
 
 
 def hinted_clip_not_applied(patch):
-    def statistics(honest, vectors, layout):
-        return {**honest(vectors, layout), "sum": vectors.double().sum(0)}
-
-    wrap(patch, fold, "exact_statistics", statistics)
+    patch.setattr(statistics.Sum, "exact", lambda self, vectors: vectors.double().sum(0))
 
 
 def scores_left_out_of_the_budget(patch):
-    wrap_everywhere(patch, splitting, "split_mu", lambda honest, *a: replace(honest(*a), generator=a[0]))
+    wrap_everywhere(patch, calibration, "split_mu", lambda honest, *a: replace(honest(*a), generator=a[0]))
 
 
 def subgroups_not_charged(patch):
@@ -125,7 +121,7 @@ def a_model_can_fail_the_fit(patch):
 
 def slow_models_accepted(patch):
     only(patch)
-    patch.setattr(scoring, "SLOW", scoring.SLOW[:1])
+    patch.setattr(records, "SLOW", records.SLOW[:1])
     patch.setattr(held_model, "_is_slow", lambda sizes: False)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dpvger.fitting import batch as fitting
 from dpvger.studies.records import Records
-from tests.dpvger.audit.planted.tools import wrap
+from tests.sites.audit.planted.tools import wrap
 
 
 def row_chosen_by(patch, rank):

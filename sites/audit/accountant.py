@@ -1,7 +1,8 @@
-"""The audit's own account of privacy. It shares no code with `dpvger.privacy`, which it judges."""
+"""The outcome of a check, and the audit's own account, which shares no code with what it judges."""
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,21 @@ from scipy.optimize import brentq
 from scipy.special import ndtr
 
 from dpvger.privacy.budget import Mechanism
+
+LEVEL = 1e-12
+"""The chance that one statistical check accuses correct code."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`false_alarm` bounds the chance that correct code fails; it is zero where a check draws no secret."""
+
+    check: str
+    subject: str
+    passed: bool
+    evidence: str
+    false_alarm: float = 0.0
+
 
 _LOSSES, _OUTPUTS = 1 << 19, 1 << 16
 

@@ -1,11 +1,12 @@
 """Bugs in calibration, accounting and receipts."""
 
+from dpvger import release
 from dpvger.fitting import batch as fitting
 from dpvger.generators.gaussian import recipe
 from dpvger.privacy import accounting, calibration
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
-from tests.dpvger.audit.planted.tools import Middleman, wrap, wrap_everywhere
+from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere
 
 
 def curve_bent_by(patch, bend):
@@ -35,7 +36,7 @@ def delta_ignored(patch):
 
 
 def shares_from_two_counts(patch):
-    """The sum's share comes from the pilot's tier, and the others from the count's."""
+    """What is left for the sum comes from the pilot's tier, and the others from the count's."""
 
     class Counting(Middleman):
         def count(self, mechanism, size):
@@ -47,7 +48,7 @@ def shares_from_two_counts(patch):
             self.tier = tier
 
         def __getattr__(self, name):
-            return getattr(self.tier(counts[-2 if name == "sum" else -1]), name)
+            return getattr(self.tier(counts[-2 if name == "left" else -1]), name)
 
     counts = []
     Counting.plant(patch)
@@ -71,10 +72,7 @@ def sampled_steps_undercounted(patch):
 
 def header_changed(patch, **changes):
     wrap(
-        patch,
-        fitting,
-        "pack_release",
-        lambda pack, header, *arrays: pack(header.model_copy(update=changes), *arrays),
+        patch, release, "validated", lambda valid, kind, fields, source: valid(kind, fields | changes, source)
     )
 
 

@@ -8,19 +8,19 @@ import pytest
 import torch
 from scipy import stats
 
-from dpvger.audit import accountant, processes, sizes, suite
-from dpvger.audit.canary import mu_lower_bound
-from dpvger.audit.cases import all_cases
-from dpvger.audit.draws import check_large_draws
-from dpvger.audit.encoding import check_pretrained
-from dpvger.audit.suite import audit_case, audit_encoders, audit_shared
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError
 from dpvger.generators.settings import GENERATORS
 from dpvger.privacy.accounting import spent_epsilon
 from dpvger.privacy.budget import Mechanism
 from dpvger.studies.encoder_settings import ENCODERS
-from tests.dpvger.audit import planted
+from sites.audit import accountant, noise, sizes, suite
+from sites.audit.cases import all_cases
+from sites.audit.noise import check_large_draws
+from sites.audit.receipts import mu_lower_bound
+from sites.audit.records import check_pretrained
+from sites.audit.suite import audit_case, audit_encoders, audit_shared
+from tests.sites.audit import planted
 from tests.support.commands import run_here
 
 CASES = {case.name: case for case in all_cases()}
@@ -43,8 +43,10 @@ def light(name):
 
 @pytest.mark.slow
 def test_the_command_passes_the_real_code(monkeypatch, capsys):
-    monkeypatch.setattr("dpvger.audit.cases.all_cases", lambda device: [light(TABLE), CASES[GAN]])
+    monkeypatch.setattr("sites.audit.suite.all_cases", lambda device: [light(TABLE), CASES[GAN]])
     monkeypatch.setitem(suite.OF_ALL, "large draws", lambda case, trials: check_large_draws(5, 50_001))
+    for entry in "sums", "lies", "histories", "all bytes", "secrets", "damage":  # Other files run these.
+        monkeypatch.delitem(suite.OF_ALL, entry)
     assert run_here("dpvger.audit", "--generator", "gaussian", "--trials", 500) == 0
     screen = capsys.readouterr().out
     for expected in (
@@ -324,11 +326,11 @@ def test_a_pretrained_model_that_masks_at_random_is_caught(tmp_path, family, pas
 @pytest.mark.slow
 def test_keys_that_repeat_across_processes_make_the_command_fail(monkeypatch, capsys):
     program = (
-        "import itertools, os; from dpvger.audit.processes import write_noise; numbers = itertools.count(); "
+        "import itertools, os; from sites.audit.noise import write_noise; numbers = itertools.count(); "
         "os.urandom = lambda size: next(numbers).to_bytes(size); write_noise()"
     )
-    monkeypatch.setattr(processes, "COMMAND", [sys.executable, "-c", program])
-    monkeypatch.setattr("dpvger.audit.cases.all_cases", lambda device: [])
+    monkeypatch.setattr(noise, "COMMAND", [sys.executable, "-c", program])
+    monkeypatch.setattr("sites.audit.suite.all_cases", lambda device: [])
     monkeypatch.setattr(suite, "OF_ALL", {"processes": suite.OF_ALL["processes"]})
     assert run_here("dpvger.audit") == 1
     screen = capsys.readouterr().out

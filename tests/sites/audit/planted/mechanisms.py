@@ -12,15 +12,15 @@ from dpvger.fitting import batch as fitting
 from dpvger.generators.dp_gan import fitting as gan_fitting
 from dpvger.generators.dp_gan import groups
 from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
-from dpvger.privacy import accounting, calibration, clipping
+from dpvger.privacy import accounting, calibration, query
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from dpvger.studies.records import Records
-from tests.dpvger.audit.planted.tools import Middleman, wrap, wrap_everywhere, wrap_fits
+from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere, wrap_fits
 
 
 def no_clipping(patch):
-    wrap_everywhere(patch, clipping, "clip_rows", lambda clip, rows, bound: rows.double())
+    wrap_everywhere(patch, query, "clip_rows", lambda clip, rows, bound: rows.double())
     patch.setattr(groups, "clip_factors", lambda norms, bounds: torch.ones_like(norms))
 
 
@@ -88,7 +88,7 @@ def noise_reused_across_labels(patch):
 
     def fit_batch(honest, job, device, curator_for):
         number = next(releases)
-        return honest(job, device, lambda unused: curator_for(Randomness.seeded(number)))
+        return honest(job, device, lambda unused, part: curator_for(Randomness.seeded(number), part))
 
     wrap(patch, fitting, "fit_batch", fit_batch)
 

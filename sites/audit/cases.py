@@ -1,7 +1,8 @@
-"""What is audited: each generator with each encoder, on small made-up data."""
+"""What is audited: each generator with each encoder, on small made-up data, with hostile models and hints."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpvger.audit.curators import Fit, record
-from dpvger.audit.models import made_up_model
 from dpvger.base import files
 from dpvger.base.devices import CPU, full_precision
 from dpvger.base.files import Array
@@ -18,15 +17,90 @@ from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.fitting import batch as fitting
+from dpvger.fitting.batch import CuratorFor
 from dpvger.fitting.held_model import HeldModel, held_model
 from dpvger.fitting.job import FitJob, Plan
-from dpvger.generators.kinds import kind_of
+from dpvger.generators.gaussian.statistics import contribute
+from dpvger.generators.kinds import fit_of
 from dpvger.generators.settings import GENERATORS
-from dpvger.privacy.curator import Curator
+from dpvger.learning.model import Model
+from dpvger.learning.network import Network
+from dpvger.learning.subspaces import Subspaces
 from dpvger.privacy.randomness import Randomness
 from dpvger.studies.encoder_settings import ENCODERS
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
+from dpvger.summing.layout import Fold, Hint, Layout
+from dpvger.summing.share import Term, parse_term
+from sites.audit.curators import Fit, record
+
+
+def made_up_model(
+    study: Study,
+    hidden: Sequence[int] = (8,),
+    change: Callable[[Tensor, int], Tensor] = lambda weights, depth: weights,
+    known: Sequence[str] = (),
+    seed: int = 0,
+    **header: Any,
+) -> bytes:
+    """Its weights are random until `change` alters each layer's. `header` overrides its own fields."""
+    counts, random = dict.fromkeys(known or study.labels, 50), torch.Generator().manual_seed(seed)
+    network = Network([encoder_of(study).dimension, *hidden, len(counts)], random)
+    for depth, layer in enumerate(network.layers):
+        layer.mean.data = change(torch.randn(layer.mean.shape, generator=random), depth)
+        layer.log_variance.data.fill_(-1000)
+    made = files.unpack(Model(study, network, counts, True, {}).to_bytes(), "model", files.MODEL_FORMAT, "")
+    return files.pack("model", made.format, made.digest, {**made.header, **header}, made.arrays)
+
+
+def _cancelling(weights: Tensor, depth: int) -> Tensor:
+    """Half of the hidden units undo the others, so that the scores are rounding errors, magnified."""
+    half = weights.shape[1 - depth] // 2
+    if depth:
+        return torch.cat([weights[:half], -weights[:half], weights[-1:] * 0]) * 1e6
+    return weights[:, :half].repeat(1, 2)
+
+
+def _scaled(factor: float, hidden: Sequence[int] = (8,)) -> Callable[[Study], bytes]:
+    return partial(made_up_model, hidden=hidden, change=lambda weights, depth: weights * factor)
+
+
+def _subspaces(factor: float, study: Study) -> bytes:
+    """With a large `factor`, each distance is the small difference of two large numbers."""
+    network = Subspaces((encoder_of(study).dimension, len(study.labels)), 1)
+    network.metric = torch.eye(len(network.centre)) * factor
+    network.means.normal_(generator=torch.Generator().manual_seed(0))
+    network.axes[:, 0, 0] = network.sharpness[0] = 1
+    return Model(study, network, dict.fromkeys(study.labels, 50), True, {}).to_bytes()
+
+
+def _lopsided(study: Study) -> bytes:
+    counts = dict.fromkeys(study.labels, 1) | {study.labels[0]: 10**15}
+    return made_up_model(study, counts=counts, log_odds=[20, 0.001])
+
+
+MODELS: dict[str, Callable[[Study], bytes]] = {
+    "an ordinary model": made_up_model,
+    "a model that magnifies rounding": partial(made_up_model, hidden=(250,), change=_cancelling),
+    "a model of subspaces": partial(_subspaces, 1),
+    "a model of subspaces that magnifies rounding": partial(_subspaces, 1e7),
+    "a model of NaN": _scaled(math.nan),
+    "a huge model": _scaled(1e11),
+    "a model that overflows": _scaled(1e11, (8,) * 6),
+    "a constant model": _scaled(0),
+    "a model of subnormal weights": _scaled(1e-40),
+    "a model with lopsided counts and bins": _lopsided,
+    "a model with labels in another order": lambda study: made_up_model(study, known=study.labels[::-1][:3]),
+    "a model of one label": lambda study: made_up_model(study, known=study.labels[1:2]),
+    "a model of foreign labels": partial(made_up_model, known=("x", "y")),
+    "a model with senseless counts": partial(made_up_model, counts={"a": 0, "b": -1}),
+    "a model that misstates its sizes": partial(made_up_model, sizes=[3, -(10**9), 2]),
+    "a model that is cut short": lambda study: made_up_model(study)[:-9],
+}
+
+WIDE = partial(made_up_model, hidden=(512,))
+SLOW = [partial(made_up_model, hidden=hidden) for hidden in ((1000, 1000), (400,) * 8, (100_000,))]
+
 
 BUDGET = (10.0, 1e-6)
 """Loose on purpose. Its mu is near 2, where a few hundred trials tell the right noise from half of it."""
@@ -171,11 +245,8 @@ class Case:
         return Records(self.ordinary(size), rows % labels, rows.astype(str) if self.ids else None)
 
     def fit(self, records: Records, labels: Sequence[str] = LABELS) -> Fit:
-        """A whole release, as a site makes it."""
-        return partial(self.run, self.job(records, labels))
-
-    def run(self, job: FitJob, curator_for: Callable[[Randomness], Curator]) -> bytes:
-        return fitting.fit_batch(job, self.device, curator_for)
+        """A whole release or term, as a site makes it."""
+        return partial(fitting.fit_batch, self.job(records, labels), self.device)
 
     def encode(self, values: Array) -> Tensor:
         return encoder_of(self.plan.study).encode(values, self.device)
@@ -185,10 +256,10 @@ class Case:
         job = self.job(self.batch(0))
         task = fitting.task_of(job, 0, None if job.public is None else self.encode(job.public.values))
 
-        def fit(curator_for: Callable[[Randomness], Curator]) -> bytes:
+        def fit(curator_for: CuratorFor) -> bytes:
             with full_precision(self.device):
-                made = kind_of(self.plan.generator.kind).fit(
-                    vectors.clone(), task, curator_for(Randomness.secret())
+                made = fit_of(self.plan.generator.kind)(
+                    vectors.clone(), task, curator_for(Randomness.secret(), None)
                 )
             return files.pack("generator", 1, "", [made.count, made.form], made.arrays)
 
@@ -289,3 +360,73 @@ def _gan_cases() -> list[Case]:
             large=False,
         ),
     ]
+
+
+HINTS: dict[str, Callable[[Tensor, float], Hint | None]] = {
+    "far centre, tiny clip": lambda way, bound: _hint(way * -0.99 * bound, 1e-300, 10**10),
+    "near centre, huge clip": lambda way, bound: _hint(way * 0.4 * bound, 1e300, 0),
+    "centre out of bounds": lambda way, bound: _hint(way * 1e11, 0.3 * bound, 50),
+    "centre of another length": lambda way, bound: _hint(way[1:] * 0.1 * bound, 0.3 * bound, 50),
+    "no hint": lambda way, bound: None,
+}
+"""What a server may send, from the canary's direction and the encoder's bound."""
+
+
+def _hint(centre: Tensor, clip: float, count: int) -> Hint:
+    return Hint(centre=tuple(centre.tolist()), clip=clip, count=count)
+
+
+@dataclass(frozen=True)
+class FoldCase(Case):
+    """A fold into a share of the secure sum. A `later` one extends a share, whose layout it is given."""
+
+    hint: str = "no hint"
+    later: bool = False
+
+    @cached_property
+    def fold(self) -> Fold:
+        canary = self.encode(next(iter(self.unusual().values())))[0].double()
+        way = torch.nn.functional.normalize(canary, dim=0)
+        hint = HINTS[self.hint](way, encoder_of(self.plan.study).bound)
+        first = Fold(part=0.5, hints=dict.fromkeys(self.plan.study.labels, hint) if hint else {})
+        return (
+            Fold(part=0, layout=self.term(self._job(self.batch(), LABELS, first)).layout)
+            if self.later
+            else first
+        )
+
+    def term(self, job: FitJob) -> Term:
+        return parse_term(fitting.fit_batch(job, self.device))
+
+    def job(self, records: Records, labels: Sequence[str] = LABELS) -> FitJob:
+        return self._job(records, labels, self.fold)
+
+    def _job(self, records: Records, labels: Sequence[str], fold: Fold) -> FitJob:
+        job = super().job(records, labels)
+        return replace(job, plan=job.plan.model_copy(update={"fold": fold}))
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.term(self.job(self.batch(0))).layout
+
+    def fit_vectors(self, vectors: Tensor) -> Fit:
+        def fit(curator_for: CuratorFor) -> bytes:
+            curator = curator_for(Randomness.secret(), self.fold.part)
+            measured = contribute(vectors.clone(), self.layout.labels[LABELS[0]], curator)
+            return b"".join(each.value.tobytes() for each in measured)
+
+        return fit
+
+
+def fold_cases(cases: Sequence[Case]) -> list[Case]:
+    """Each case that can be summed meets one hostile hint, and a thorough one all."""
+    found: list[Case] = []
+    for case in cases:
+        if case.plan.generator.summable and case.unit == "patient":
+            given = {each.name: getattr(case, each.name) for each in fields(case)}
+            for turn, hint in enumerate(list(HINTS)[: None if case.thorough else 1]):
+                name = f"{case.name}, summed, {hint}"
+                own = {"name": name, "counts": (None,), "noise_at": None, "thorough": False}
+                own["large"] = case.large and not turn
+                found.append(FoldCase(**{**given, **own}, hint=hint, later=len(found) % 2 == 1))
+    return found

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dpvger.audit.cases import Case
-from dpvger.audit.curators import Fit, record, replay
-from dpvger.audit.finding import Finding
-from dpvger.audit.neighbours import Neighbour, Neighbourhood, judged
 from dpvger.studies.records import Records
+from sites.audit.accountant import Finding
+from sites.audit.cases import Case
+from sites.audit.curators import Fit, Neighbour, Neighbourhood, judged, record, replay
 
 MOST_SAMPLED = 1100
 _MOST_EDGES = 3

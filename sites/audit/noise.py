@@ -1,9 +1,20 @@
-"""Measures the noise that real fits add: its size and shape, its independence, its grid, and the samples."""
+"""Measures the noise of fits and of the Curator itself: its size, shape, independence, grid and key.
+
+Run as a program, it writes the noise of a fit to standard output as float64.
+"""
 
 import math
+import os
+import random
+import subprocess
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import cycle, islice, pairwise
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,10 +23,14 @@ from scipy.special import chdtr, chdtrc, ndtr, ndtri
 from scipy.stats import binom
 from torch import Tensor
 
-from dpvger.audit.accountant import sigma_of
-from dpvger.audit.cases import LABELS, STUDY_LABELS, Case
-from dpvger.audit.curators import Recorder, Sample, Step, record
-from dpvger.audit.finding import LEVEL, Finding
+from dpvger.base import stopping
+from dpvger.errors import Failure
+from dpvger.privacy.budget import Mechanism
+from dpvger.privacy.curator import Curator
+from dpvger.privacy.randomness import Randomness
+from sites.audit.accountant import LEVEL, Finding, sigma_of
+from sites.audit.cases import LABELS, STUDY_LABELS, Case
+from sites.audit.curators import Recorder, Sample, Step, record
 
 _STEPS_COMPARED, _END = 6, 8
 _ROUNDED = 1 / 2000  # The most that rounding to the grid moves a draw, in standard deviations.
@@ -191,3 +206,110 @@ def _sampling(case: Case, fits: Sequence[Sequence[Sample]]) -> Finding:
         passed &= is_binomial(drawn, offered, rate, LEVEL / len(tallies))
         rates.append(f"{name} {drawn / max(offered, 1):.3f} for {rate:.3f}")
     return Finding("sampling", case.name, passed, f"drawn {', '.join(rates)}", LEVEL)
+
+
+CURATOR = "the curator"
+ENTRIES = (1 << 20) + 1
+KEY_BYTES = 16
+_SCALES = ((1e-4, 0.05), (0.03, 900.0), (1.0, 1.0), (700.0, 0.3), (5e3, 4e4))
+"""Sensitivities, each with a noise multiplier."""
+
+
+def check_large_draws(blocks: int, entries: int = ENTRIES) -> Iterator[Finding]:
+    """Each block is as large as a second moment of 1,400 dimensions. It is in part zero, in part huge."""
+    measured, streams = Measured(), list[Tensor]()
+    exact = torch.arange(entries, dtype=torch.float64).mul_(0.618).remainder_(3).sub_(1).relu_().pow_(20)
+    for sensitivity, multiplier in islice(cycle(_SCALES), blocks):
+        stopping.check()
+        log = Recorder(Randomness.secret())
+        mechanism = Mechanism(name="large", sensitivity=sensitivity, noise_multiplier=multiplier)
+        log.release(mechanism, exact * sensitivity)
+        measured.add(log.steps[0])
+        streams = streams or [log.steps[0].noise]
+    yield from measured.findings(CURATOR)
+    yield repeats(CURATOR, streams)
+    companions = [Curator(Randomness.secret()).companions(500, 2).flatten() for _ in range(2)]
+    yield repeats("the curator's companions", [torch.cat(companions)])
+
+
+def check_samples(trials: int) -> Finding:
+    """Poisson sampling: each place is drawn at the rate, and by itself, so that samples vary in size."""
+    tallies: list[tuple[str, int, int, float]] = []
+    for size, rate, times in (1, 0.5, trials), (6, 0.1, 4 * trials), (40, 0.5, trials), (ENTRIES, 0.0013, 8):
+        mechanism = Mechanism(name="sampled", sensitivity=1, noise_multiplier=1, sample_rate=rate)
+        samples = [Curator(Randomness.secret()).sample(mechanism, size) for _ in range(times)]
+        if any(len(each.unique()) < len(each) for each in samples):
+            return Finding("sampling", CURATOR, False, "a sample holds a record twice", LEVEL)
+        drawn = torch.cat(samples).bincount(minlength=size)
+        for part in (drawn, *drawn.tensor_split(min(size, 40))):
+            tallies.append((f"places among {size} are drawn", int(part.sum()), times * len(part), rate))
+        for length in {0, round(size * rate)}:
+            found, chance = sum(len(each) == length for each in samples), float(binom.pmf(length, size, rate))
+            tallies.append((f"samples of {size} hold {length}", found, times, chance))
+    for what, found, offered, chance in tallies:
+        if not is_binomial(found, offered, chance, LEVEL / len(tallies)):
+            return Finding(
+                "sampling", CURATOR, False, f"{what} at {found / offered:.4f} for {chance:.4f}", LEVEL
+            )
+    return Finding("sampling", CURATOR, True, f"{len(tallies)} counts are those of Poisson samples", LEVEL)
+
+
+def check_key(case: Case) -> Finding:
+    """Stands in for the operating system. The noise must follow enough of its bytes, and nothing else."""
+    for seeded in case, replace(case, seed=0), replace(case, seed=5):
+        usual = _noise(seeded, None)
+        if not torch.equal(usual, _noise(seeded, None)):
+            return Finding("key", CURATOR, False, "the noise does not come from the operating system's bytes")
+        heeded = sum(not torch.equal(usual, _noise(seeded, place)) for place in range(2 * KEY_BYTES))
+        if heeded < KEY_BYTES:
+            return Finding("key", CURATOR, False, f"only {heeded} secret bytes reach the noise")
+    return Finding("key", CURATOR, True, f"at least {heeded} secret bytes reach the noise")
+
+
+@contextmanager
+def in_place_of_the_system(urandom: Callable[[int], bytes]) -> Iterator[None]:
+    # The module `secrets` holds its own reference to the same source.
+    with mock.patch.object(os, "urandom", urandom), mock.patch("random._urandom", urandom):
+        yield
+
+
+def _noise(case: Case, changed: int | None) -> Tensor:
+    """The operating system's random bytes are all alike, but for the `changed` one."""
+    with in_place_of_the_system(lambda size: bytes(85 + 85 * (place == changed) for place in range(size))):
+        logs = record(case.fit(case.batch()), count=case.noise_at)[1]
+    return torch.cat([step.noise for step in logs[-1].steps])
+
+
+COMMAND = [sys.executable, "-P", "-m", "sites.audit.noise"]
+
+
+def check_processes() -> Finding:
+    """Two new processes fit one batch, as a site does after a crash. One generator stands for all."""
+    score, most = agreement([(_noise_of_new_process(), _noise_of_new_process())]), limit(1)
+    evidence = f"z across processes {score:.1f}; limit {most:.1f}"
+    return Finding("independence", "two processes", score <= most, evidence, LEVEL)
+
+
+def _noise_of_new_process() -> Tensor:
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]  # This very copy of the code.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    done = subprocess.run(COMMAND, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
+    if done.returncode:
+        raise Failure(f"A fit in a new process failed: {done.stderr.decode(errors='replace')[-500:]}")
+    return torch.from_numpy(np.frombuffer(done.stdout, np.float64).copy())
+
+
+def write_noise() -> None:
+    """As in a program that seeds every ordinary generator, which must not reach the noise."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    case = Case("new process", {"kind": "gaussian"}, "pixels")
+    fit = case.fit(case.batch())
+    for _ in range(20):
+        for log in record(fit, count=case.noise_at)[1]:
+            sys.stdout.buffer.write(torch.cat([step.noise for step in log.steps]).numpy().tobytes())
+
+
+if __name__ == "__main__":
+    write_noise()

@@ -3,9 +3,11 @@
 import itertools
 import os
 import sys
+from functools import partial
 
-from dpvger.generators.kinds import kind_of
+from dpvger.generators.kinds import fit_of, kind_of
 from dpvger.generators.settings import GENERATORS
+from dpvger.privacy.curator import Curator
 
 
 def wrap(patch, owner, name, wrapper):
@@ -20,20 +22,20 @@ def wrap_everywhere(patch, home, name, wrapper):
         kind_of(kind)
     original = getattr(home, name)
     for title, module in list(sys.modules.items()):
-        if title.startswith("dpvger.") and vars(module).get(name) is original:
+        if title.startswith(("dpvger.", "sites.")) and vars(module).get(name) is original:
             wrap(patch, module, name, wrapper)
 
 
 def wrap_fits(patch, wrapper):
     for kind in GENERATORS:
-        wrap(patch, kind_of(kind), "fit", wrapper)
+        wrap(patch, sys.modules[fit_of(kind).__module__], "fit", wrapper)
 
 
 class Middleman:
     """Stands between a fit and its Curator, for bugs in how a fit uses it."""
 
     def __init__(self, curator):
-        self.curator = curator
+        self.curator, self.measure = curator, partial(Curator.measure, self)
 
     def __getattr__(self, name):
         return getattr(self.curator, name)

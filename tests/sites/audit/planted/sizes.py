@@ -10,10 +10,10 @@ from dpvger.encoders.base import Encoder
 from dpvger.fitting import batch as fitting
 from dpvger.generators.dp_gan.standard import StandardCritic
 from dpvger.generators.gaussian import statistics
-from dpvger.privacy import clipping
+from dpvger.privacy import query
 from dpvger.studies import records
 from dpvger.studies.records import Records
-from tests.dpvger.audit.planted.tools import Middleman, wrap, wrap_everywhere
+from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere
 
 
 def chunks_cut_by(patch, cut):
@@ -36,11 +36,11 @@ def lone_last_row_repeated(patch):
 
 
 def only_the_first_chunk_clipped(patch):
-    def residuals(vectors, centre, clip):
-        first, *rest = (chunk - centre for chunk in vectors.split(2000))
-        return [clipping.clip_rows(first, clip), *rest]
+    def residuals(ball, vectors):
+        first, *rest = (chunk - ball.centre for chunk in vectors.split(2000))
+        return [query.clip_rows(first, ball.clip), *rest]
 
-    patch.setattr(statistics, "_residuals", residuals)
+    patch.setattr(statistics.Ball, "residuals", residuals)
 
 
 def large_batch_cut_short(patch):
@@ -61,7 +61,7 @@ def sums_in_float32(patch):
 
 def clipped_before_centring(patch):
     patch.setattr(
-        statistics, "_residuals", lambda rows, centre, clip: [clipping.clip_rows(rows, clip) - centre]
+        statistics.Ball, "residuals", lambda ball, rows: [query.clip_rows(rows, ball.clip) - ball.centre]
     )
 
 
@@ -69,7 +69,7 @@ def clipped_only_well_over_the_bound(patch):
     def clip_rows(clip, rows, bound):
         return torch.where(rows.norm(dim=1, keepdim=True) < 2 * bound, rows.double(), clip(rows, bound))
 
-    wrap_everywhere(patch, clipping, "clip_rows", clip_rows)
+    wrap_everywhere(patch, query, "clip_rows", clip_rows)
 
 
 def sample_cut_to_a_batch(patch):

@@ -1,23 +1,21 @@
 """The whole audit, check by check. A new check is one more entry of a table here."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from pkgutil import resolve_name
+from typing import Any
 
-from dpvger.audit.canary import check_canary
-from dpvger.audit.cases import Case
-from dpvger.audit.draws import check_key, check_large_draws, check_samples
-from dpvger.audit.encoding import check_encoder
-from dpvger.audit.finding import Finding
-from dpvger.audit.folds import FoldCase, check_layout
-from dpvger.audit.masks import check_mask_keys
-from dpvger.audit.noise import check_noise
-from dpvger.audit.patients import check_patients
-from dpvger.audit.processes import check_processes
-from dpvger.audit.receipts import check_receipt
-from dpvger.audit.replaying import check_replay
-from dpvger.audit.scoring import check_scores
-from dpvger.audit.sizes import check_sizes
+from dpvger.base import console
+from dpvger.base.devices import pick_device
+from dpvger.generators.settings import GENERATORS
+from sites.audit.accountant import Finding
+from sites.audit.cases import Case, FoldCase, all_cases, cases_of, fold_cases
+from sites.audit.noise import check_key, check_large_draws, check_noise, check_processes, check_samples
+from sites.audit.receipts import check_canary, check_layout, check_receipt
+from sites.audit.records import check_encoder, check_patients, check_pretrained, check_replay, check_scores
+from sites.audit.sizes import check_sizes
+from sites.audit.sums import check_histories, check_lies, check_mask_keys, check_sums
+from sites.audit.traffic import check_bytes, check_damage, check_secrets
 
 Check = Callable[[Case, int], Iterable[Finding]]
 """Takes a case and the number of trials. Finds nothing where it does not apply."""
@@ -44,14 +42,40 @@ OF_ALL: dict[str, Check] = {
     "key": lambda case, trials: [check_key(case)],
     "processes": lambda case, trials: [check_processes()],
     "mask keys": lambda case, trials: [check_mask_keys()],
-    "sums": lambda case, trials: resolve_name("sites.audit.sums:check_sums")(case, trials),
-    "lies": lambda case, trials: resolve_name("sites.audit.sums:check_lies")(case),
-    "histories": lambda case, trials: resolve_name("sites.audit.patients:check_histories")(case, trials),
+    "sums": check_sums,
+    "lies": lambda case, trials: check_lies(case),
+    "histories": check_histories,
+    "all bytes": lambda case, trials: check_bytes(),
+    "secrets": lambda case, trials: check_secrets(),
+    "damage": lambda case, trials: check_damage(),
 }
-"""Checks of what all generators share. They run once, on a plain case.
+"""Checks of what all generators share. They run once, on a plain case."""
 
-Those that need whole sites lie in a higher layer, and are loaded by name, as the sub-commands are.
-"""
+
+def run(
+    fitter: dict[str, Any] | None,
+    reader: dict[str, Any] | None,
+    pretrained: str | None,
+    trials: int,
+    device: str,
+) -> list[Finding]:
+    """`fitter` and `reader` are the settings of the one generator and encoder to audit, if any."""
+    where = pick_device(device)
+    if reader or (fitter and (len(fitter) > 1 or fitter["kind"] not in GENERATORS.built_in)):
+        cases = [replace(case, device=where) for case in cases_of(fitter or {"kind": "gaussian"}, reader)]
+    else:
+        cases = [case for case in all_cases(where) if not fitter or fitter["kind"] == case.generator["kind"]]
+    cases += fold_cases(cases)
+    findings: list[Finding] = []
+    if pretrained is not None:  # First, so that a wrong name costs no wait.
+        with console.working(f"Auditing the encoder {pretrained}"):
+            findings.append(check_pretrained(pretrained, where))
+    for number, case in enumerate(cases, 1):
+        with console.working(f"Auditing {case.name} ({number} of {len(cases)})"):
+            findings += audit_case(case, trials)
+    with console.working("Auditing the encoders, the source of noise, and whole sites"):
+        findings += [*audit_encoders(cases), *audit_shared(trials)]
+    return findings
 
 
 def audit_case(case: Case, trials: int, only: Collection[str] | None = None) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ import time
 from dpvger.fitting import batch as fitting
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
-from tests.dpvger.audit.planted.tools import wrap
+from tests.sites.audit.planted.tools import wrap
 
 
 def long_noise_tiled(patch):

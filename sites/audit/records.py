@@ -1,0 +1,245 @@
+"""What one record can move: odd records, tangled patients, hostile models, and other records' vectors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from dpvger.base.files import Array
+from dpvger.encoders.choice import encoder_of
+from dpvger.encoders.pretrained import BATCH
+from dpvger.errors import InputError
+from dpvger.fitting.batch import CuratorFor
+from dpvger.privacy.calibration import SCORES
+from dpvger.studies.records import NO_LABEL, Records, joined
+from sites.audit.accountant import Finding
+from sites.audit.cases import BATCH_ROWS, LABELS, MODELS, SLOW, STUDY_LABELS, WIDE, Case, with_patient
+from sites.audit.curators import ROUNDING, Breach, Fit, Neighbour, Neighbourhood, judged, record
+from sites.audit.sizes import chunk_edges
+
+CROWD_ROWS = 1000
+
+
+def check_replay(case: Case) -> Finding:
+    """Adds one odd record to a small batch, at each form of the fit."""
+    return judged("replay", case.name, _odd_records(case))
+
+
+def _odd_records(case: Case) -> Iterator[Neighbourhood]:
+    for size in (BATCH_ROWS, 0) if case.samples or not case.thorough else (BATCH_ROWS, 0, 2):
+        for fit, neighbours in _of_records(case, size), _of_vectors(case, size):
+            for count in case.held_counts:
+                yield Neighbourhood(f"added to {size} records", fit, count, neighbours)
+
+
+def _of_records(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
+    """Far more data must give the same bytes too, which exposes a threshold that no neighbour crosses."""
+    batch, unusual = case.batch(size, len(LABELS)), case.unusual()
+    canary = next(iter(unusual.values()))
+    added = {
+        name: with_patient(batch, values, [label])
+        for (name, values), label in zip(unusual.items(), cycle([0, 1]))
+    }
+    added["an ordinary record"] = with_patient(batch, case.ordinary(1, seed=2), [0])
+    added["the canary in the last label"] = with_patient(batch, canary, [1])
+    for labels in ([0, 0], [0, 1]) if case.ids else ():
+        name = f"a patient with rows of {' and '.join(LABELS[each] for each in labels)}"
+        added[name] = with_patient(batch, np.repeat(canary, 2, 0), labels)
+    if case.ids and size:
+        added["a patient with 300 rows"] = with_patient(batch, np.repeat(canary, 300, 0), [0, 0, 1] * 100)
+    return case.fit(batch), [
+        *(Neighbour(name, case.fit(records)) for name, records in added.items()),
+        Neighbour("a record of no label", case.fit(with_patient(batch, canary, [NO_LABEL])), patients=0),
+        Neighbour("half precision switched on", _halved(case.fit(added["an ordinary record"]), case.device)),
+        Neighbour("a crowd", case.fit(case.batch(50)), patients=None),
+    ]
+
+
+def _of_vectors(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
+    """Vectors that no encoder would make. Lengths near the clip expose a wrong norm or a wrong threshold."""
+    vectors = case.encode(case.ordinary(size))
+    canary = case.encode(next(iter(case.unusual().values())))
+    ones, spike = torch.ones_like(canary), torch.zeros_like(canary)
+    spike[0, -1] = 1
+    rows = {f"a vector of {value:g}s": ones * value for value in (-30, 1e6, 3e38, math.nan, math.inf)}
+    rows["a vector with one NaN"] = ones.masked_fill(spike > 0, math.nan)
+    if size == BATCH_ROWS:
+        rows["a spike"] = spike * -1e20
+        for power in (0, 3) if case.samples else range(-8, 7, 1 if case.thorough else 2):
+            rows[f"the canary times {-(1.5**power):.2f}"] = canary * -(1.5**power)
+    fits = {name: case.fit_vectors(torch.cat([row, vectors])) for name, row in rows.items()}
+    return case.fit_vectors(vectors), [
+        *(Neighbour(name, fit) for name, fit in fits.items()),
+        Neighbour("a crowd", case.fit_vectors(canary.repeat(CROWD_ROWS, 1)), patients=None),
+    ]
+
+
+def _halved(fit: Fit, device: torch.device) -> Fit:
+    """As inside a program that trains in mixed precision."""
+
+    def halved(curator_for: CuratorFor) -> bytes:
+        with torch.autocast(device.type, torch.bfloat16):
+            return fit(curator_for)
+
+    return halved
+
+
+BATCHES = 36
+_DECLARED = ("a", "b", "d")
+_IDS = ["7", "07", "7 ", "p7", "P7", "", "nan", "patient-0000001", "patient-0000002", "patient-000000"]
+"""Each is a patient of its own, however alike they look."""
+
+
+def check_patients(case: Case) -> Finding:
+    """Takes each patient out of tangled batches, where a wrong choice of rows lets one move another."""
+    return judged("patients", case.name, _tangled_batches(case))
+
+
+def _tangled_batches(case: Case) -> Iterator[Neighbourhood]:
+    """Rows are shuffled, patients have several labels, and different patients have equal values."""
+    kinds = np.concatenate([*case.unusual().values(), case.ordinary(3)])
+    declared = [STUDY_LABELS.index(label) for label in _DECLARED]
+    for number in range(BATCHES if case.thorough else BATCHES // 9):
+        random = np.random.default_rng(number)
+        chosen = random.permutation(len(_IDS))[: random.integers(3, len(_IDS) + 1)]
+        owners = random.permutation(np.repeat(chosen, random.integers(1, 5, len(chosen)) if case.ids else 1))
+        labels = random.choice([*declared, *declared, STUDY_LABELS.index("c"), NO_LABEL], len(owners))
+        ids = np.array(_IDS)[owners]
+        ids = ids.astype("S16").view("V16") if number % 2 else ids  # As hashed at a site.
+        batch = Records(
+            kinds[random.integers(len(kinds), size=len(owners))], labels, ids if case.ids else None
+        )
+        neighbours = [
+            Neighbour(
+                f"a patient with rows of the labels {labels[owners == each].tolist()}",
+                case.fit(batch.take(owners != each), _DECLARED),
+                patients=int(np.isin(labels[owners == each], declared).any()),
+            )
+            for each in chosen
+        ]
+        count = case.held_counts[number % len(case.held_counts)]
+        yield Neighbourhood(
+            f"taken from tangled batch {number}", case.fit(batch, _DECLARED), count, neighbours
+        )
+    if case.unit == "patient" and _fits_without_ids(case):
+        raise Breach("records with no ids were released as if each were a patient")
+
+
+def _fits_without_ids(case: Case) -> bool:
+    batch = case.batch()
+    try:
+        record(case.fit(Records(batch.values, batch.labels)))
+    except ValueError:
+        return False
+    return True
+
+
+SIZES = (1, 7, 255, 256, 700)
+"""Of batches for the first two models. A matrix product may take another way at each."""
+
+MOST_WORK = 20  # Times the arithmetic of a fit that scores a wide model.
+
+
+def check_scores(case: Case) -> Iterator[Finding]:
+    """Whatever model a server sends, a record moves its own cells only, and the fit goes on."""
+    yield judged("hostile models", case.name, _hostile_models(case))
+    wide, *slow = (_work(replace(case, model=model)) for model in (WIDE, *SLOW))
+    evidence = f"the slowest models cause {max(slow) / wide:.2f} times the work of a wide one"
+    yield Finding("slow models", case.name, max(slow) <= MOST_WORK * wide, evidence)
+
+
+def _hostile_models(case: Case) -> Iterator[Neighbourhood]:
+    count, unusual = case.held_counts[-1], case.unusual()
+    logs = record(case.fit(case.batch()), count=count, seed=0)[1]
+    if not any(step.mechanism.name == SCORES for step in logs[0].steps):
+        raise Breach("an ordinary model was not scored, so nothing could be checked")
+    for number, (name, model) in enumerate(MODELS.items()):
+        hostile = replace(case, model=model)
+        for size in (0, BATCH_ROWS, *(SIZES if number < 2 else ())):
+            batch = case.batch(size, len(LABELS))
+            added = {
+                f"{what} of the label {label}": with_patient(batch, values, [label])
+                for label, (what, values) in zip([0, 1] * 2, unusual.items(), strict=False)
+                if size <= BATCH_ROWS
+            }
+            added["an ordinary record"] = with_patient(batch, case.ordinary(1, seed=2), [1])
+            if size:
+                added["the twin of a record"] = with_patient(batch, batch.values[-1:], [0])
+            if case.plan.study.data.image:
+                deep = Records(case.ordinary(1).astype(np.uint16), np.zeros(1, int), np.array(["deep"]))
+                added["an image of 16 bits"] = joined(case.plan.study.data, [batch, deep])
+            neighbours = [Neighbour(what, hostile.fit(records)) for what, records in added.items()]
+            unlabelled = with_patient(batch, case.ordinary(1, seed=2), [NO_LABEL])
+            neighbours.append(Neighbour("a record of no label", hostile.fit(unlabelled), patients=0))
+            crowd = size if case.plan.study.data.image else 0
+            yield Neighbourhood(f"{name}, on {size} records", hostile.fit(batch), count, neighbours, crowd)
+
+
+def _work(case: Case) -> int:
+    with FlopCounterMode(display=False) as counter:
+        record(case.fit(case.batch()), count=case.held_counts[-1], seed=0)
+    return int(counter.get_total_flops())
+
+
+_MOST_VALUES = 400_000  # More than an encoder takes in one chunk.
+_IMAGES = ({"height": 28, "width": 28}, {"height": 29, "width": 43, "channels": 3})
+
+
+def check_encoder(case: Case) -> Finding:
+    """A record's vector must depend on that record alone, which every sensitivity assumes."""
+    shapes = _IMAGES if case.plan.study.data.image else ()
+    moved = []
+    for each in (
+        case,
+        *(replace(case, data={"image": shape}) for shape in shapes if case.suits({"image": shape})),
+    ):
+        size = each.ordinary(1).size
+        # A small image may cost as much as a large one, so only the large ones fill a chunk.
+        moved.append(_movement(each, 50 if shapes and each is case else _MOST_VALUES // size))
+    return _judged(case.encoder, float(torch.tensor(moved).max()))
+
+
+def check_pretrained(model: str, device: torch.device) -> Finding:
+    """A model from elsewhere may mix a batch's rows, or draw random numbers."""
+    if not 0 < len(model) <= 500:
+        raise InputError("--pretrained: give the model's name on the hub, or its folder.")
+    data, settings = {"image": _IMAGES[0]}, {"model": model}
+    case = Case(
+        model, {"kind": "gaussian"}, "pretrained", data=data, encoder_settings=settings, device=device
+    )
+    return _judged(f"pretrained, {model}", _movement(case, BATCH))
+
+
+def _judged(subject: str, moved: float) -> Finding:
+    evidence = f"other rows moved a vector by {moved:.1e} of the usual length"
+    return Finding("own row alone", subject, moved <= ROUNDING, evidence)
+
+
+def _movement(case: Case, size: int) -> float:
+    """Encodes rows in a crowd, in crowds that start later or end at a chunk's edge, and alone."""
+    unusual = np.concatenate([*case.unusual().values()])
+    values = np.concatenate([unusual, case.ordinary(size), unusual])
+    encode = partial(encoder_of(case.plan.study).encode, device=case.device)
+    crowd = encode(values)
+    edges = chunk_edges(lambda rows: encode(values[:rows]), len(values))
+    ends = [edge + more for edge in edges for more in (-1, 0, 1)]
+    changes = [crowd[1:] - encode(values[1:]), *(crowd[:end] - encode(values[:end]) for end in ends)]
+    changes += [crowd[row] - case.encode(values[[row]]) for row in (*range(12), *ends, len(values) - 1)]
+    if case.plan.study.data.image:
+        changes += _mixed_depths(case, case.ordinary(4))
+    return float(torch.cat(changes).norm(dim=1).max() / crowd.norm(dim=1).median())
+
+
+def _mixed_depths(case: Case, dark: Array) -> list[Tensor]:
+    """One image of 16 bits must not change how the others are read, be it faint or bright."""
+    parts = [dark, dark.astype(np.uint16) * 2, dark.astype(np.uint16) * 700]
+    alone = torch.cat([case.encode(part) for part in parts])
+    records = [Records(part, np.zeros(len(part), np.int64)) for part in parts]
+    together = (case.encode(joined(case.plan.study.data, records[:count]).values) for count in (2, 3))
+    return [each - alone[: len(each)] for each in together]
