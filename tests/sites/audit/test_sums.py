@@ -10,11 +10,11 @@ from dpvger.fitting import held_model, histograms
 from dpvger.generators.gaussian import statistics
 from dpvger.privacy import calibration, masks
 from dpvger.studies.evaluation import Evaluation
-from dpvger.summing import share
+from dpvger.summing import member, share
 from sites.audit import records, sums
 from sites.audit.cases import all_cases, fold_cases
 from sites.audit.suite import audit_case, audit_shared
-from sites.core import app, shares, site
+from sites.core import app, site
 from tests.sites.audit.planted import repeating_keys, wrap, wrap_everywhere
 
 pytestmark = pytest.mark.slow
@@ -77,16 +77,15 @@ def second_answer_for_a_round(patch):
     """The share is masked anew for each roster, and is never destroyed."""
     answers = []
 
-    def accept(self, roster):
-        held = self.held().items()
-        answers.extend(each.mask(self._words(key), roster) for key, each in held if each.is_on(roster))
-        return True
+    def receive(honest, self, message, words):
+        answers.extend(honest(self, message, words)[1])
+        return honest(self, message.model_copy(update={"rosters": ()}), words)
 
     def reply(honest, *args, **kwargs):
         answers.clear()
         return {**honest(*args, **kwargs), "releases": list(answers)}
 
-    patch.setattr(shares.Shares, "accept", accept)
+    wrap(patch, member.Member, "receive", receive)
     wrap(patch, app, "_missing_releases", reply)
 
 
