@@ -77,10 +77,10 @@ def test_misuse_is_named(release):
 
 
 def test_files_are_plain_safetensors_with_a_format_and_a_digest(release, model, tmp_path):
-    for each in (release, model):
+    for each, version in (release, 2), (model, files.MODEL_FORMAT):
         each.save(tmp_path / "file")
         with safe_open(tmp_path / "file", "np") as file:
-            assert (file.metadata()["format"], file.metadata()["digest"]) == ("1", toy.STUDY.digest)
+            assert (file.metadata()["format"], file.metadata()["digest"]) == (str(version), toy.STUDY.digest)
 
 
 @given(st.floats(0, 1, exclude_max=True), st.booleans())
@@ -98,9 +98,9 @@ def test_a_later_format_the_wrong_kind_and_values_that_are_not_finite_are_refuse
     with pytest.raises(InputError, match="not a model"):
         parse_model(release.data, "mixed up")
     for kind, data in {"release": release.data, "model": model.to_bytes()}.items():
-        old = files.unpack(data, kind, 1, "")
+        old = files.unpack(data, kind, 99, "")
         poisoned = {name: np.full(array.shape, np.nan, np.float32) for name, array in old.arrays.items()}
-        data = files.pack(kind, 1, old.digest, old.header, poisoned)
+        data = files.pack(kind, old.format, old.digest, old.header, poisoned)
         with pytest.raises(InputError, match="cannot be used"):
             parse_model(data, "nan") if kind == "model" else dpvger.train([parse_release(data, "nan")])
 
