@@ -35,6 +35,10 @@ def study(
     like: Annotated[Path | None, typer.Option(metavar="RUN_DIR", help="Start from a run's study.")] = None,
     name: Annotated[Text, typer.Option(help="The study's name.")] = None,
     labels: Annotated[Text, typer.Option(metavar="A,B,...", help="The labels.")] = None,
+    positive: Annotated[
+        Text,
+        typer.Option(metavar="LABEL", help="The label that scores are about.  [default: the second of two]"),
+    ] = None,
     label: Annotated[Text, typer.Option(metavar="COLUMN", help="The column that holds the label.")] = None,
     patient: Annotated[Text, typer.Option(metavar="COLUMN", help="Patients' ids, to protect those.")] = None,
     record: Annotated[Text, typer.Option("--id", metavar="COLUMN", help="Or else records' ids.")] = None,
@@ -70,8 +74,11 @@ def study(
         keys["aggregation"] = {"kind": "secure", **keys.get("aggregation", {}), **given}
     if evaluation_share is not None:
         keys["evaluation"] = {**keys.get("evaluation", {}), "share": evaluation_share}
+    keys |= {"positive": positive} if positive else {}
     made = new_server.create_study(out, {**keys, **({"name": name} if name else {})})
     show(f"Wrote {out}. Round 1 begins at {made.start.isoformat()}, and lasts {made.period}.")
+    if made.outcome:
+        show(f"Sensitivity and odds ratios will be about {made.outcome}. To change that, set `positive`.")
 
 
 def init(

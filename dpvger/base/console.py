@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -52,6 +53,7 @@ def start(program: click.Command) -> NoReturn:
     typer.core.HAS_RICH = False  # Else even plain help has its brackets escaped for Rich.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a Latin-1 terminal.
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     stopping.listen()
     try:
         program()

@@ -20,7 +20,7 @@ from dpvger.errors import InputError
 Array = NDArray[Any]
 MAX_BYTES = 256 << 20  # Of a release or a model.
 MAX_HEADER_BYTES = 16 << 20
-MODEL_FORMAT = 2
+MODEL_FORMAT = 3
 MODEL_FILE = "model.safetensors"
 
 

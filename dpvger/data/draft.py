@@ -23,7 +23,7 @@ name: {name}
 data:
   source: {source}
   label: {label}
-  labels: []  # its values, as in [home, readmitted]; or merged, as in {{dead: [1], alive: [2, 3]}}
+  labels: []  # its values, the outcome last: [home, readmitted]; or merged: {{alive: [2, 3], dead: [1]}}
   {patient}
   missing: [""]  # add codes such as "?"
   # Make each {{min: 18, max: 100, typical: 70}} or {{values: [F, M]}}. Add `scale: log` to a skewed number,

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,19 +19,11 @@ from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError
 from dpvger.learning.model import CHUNK_ROWS, Model, Prediction
 from dpvger.studies.schema import Schema
-from dpvger.studies.spelling import name_key
+from dpvger.studies.spelling import inert, name_key
 from dpvger.studies.study import Study
 
 LEAST_PUSH = 0.05  # In log odds.
 TITLES = ("pushed_up", "pushed_down")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
-# Some spreadsheets split a line at semicolons or tabs, so a cell can also begin after one.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"\0]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-
-
-def inert(text: str) -> str:
-    """Text that no spreadsheet will run as a formula."""
-    return text if _NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
 def with_threshold(model: Model, option: str | None) -> Model:

@@ -15,12 +15,11 @@ from dpvger.data import limits
 from dpvger.data.images import folders
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.learning.predictions import inert
 from dpvger.learning.regression import regression_of
 from dpvger.learning.replay import Replay
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
-from dpvger.studies.spelling import name_key
+from dpvger.studies.spelling import inert, name_key
 from dpvger.studies.study import Study
 
 if TYPE_CHECKING:

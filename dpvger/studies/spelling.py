@@ -28,6 +28,9 @@ _NO_ID = re.compile(
     r"[\W_]*(n[./]?a|nan|nat|null|nil|none|unknown|missing|undefined|blank|empty|not available)[\W_]*|[\W_]*"
     r"|\\n|\.[a-z]|na_(character|integer|real)_|#(ref!|value!|div/0!|name\?|num!|spill!|calc!|nv)"
 )
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
+# Some spreadsheets split a line at semicolons or tabs, so a cell can also begin after one.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"\0]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -58,6 +61,11 @@ def tidy(text: str) -> str:
         text = "".join(c for c in text if c.isprintable() or c.isspace())
     text = " ".join(text.split())
     return text[2:-1].strip() if text.startswith('="') and text.endswith('"') else text
+
+
+def inert(text: str) -> str:
+    """Text that no spreadsheet will run as a formula."""
+    return text if _NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
 def name_key(name: str) -> str:
@@ -130,10 +138,12 @@ class Lookup:
     """Finds the group that a text belongs to.
 
     The exact spelling comes first, so a schema may tell `a` from `A`, or `250.1` from `250.10`.
+    A text is also found as `inert` writes it, so that a study reads the files that are written for it.
     """
 
     def __init__(self, groups: Iterable[Iterable[str]]) -> None:
-        self._exact = {tidy(text): index for index, group in enumerate(groups) for text in group}
+        listed = [(text, index) for index, group in enumerate(groups) for text in group]
+        self._exact = {tidy(spelt(text)): index for spelt in (inert, str) for text, index in listed}
         self._loose: dict[str, int | None] = {}
         self._signed: dict[str, int | None] = {}
         for text, index in self._exact.items():

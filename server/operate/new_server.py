@@ -42,7 +42,7 @@ def as_keys(study: Study) -> dict[str, Any]:
     if all(values == [name] for name, values in data["labels"].items()):
         data["labels"] = list(data["labels"])
     keys = {"name": study.name, "data": data, "encoder": study.encoder.model_dump(mode="json")}
-    return keys | ({"threshold": study.cutoff} if study.cutoff else {})
+    return keys | {key: it for key, it in (("positive", study.positive), ("threshold", study.cutoff)) if it}
 
 
 def columns_of(options: Sequence[str]) -> dict[str, dict[str, Any]]:

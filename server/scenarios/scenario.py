@@ -19,7 +19,7 @@ from dpvger.studies.card import Card
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Texts
-from dpvger.studies.study import Threshold
+from dpvger.studies.study import Positive, Threshold
 from dpvger.studies.timetable import Timetable
 from server.scenarios.rounds import MAX_ROUNDS, Round, RoundSeries, check_apart, check_rounds
 from sites.core.policy import Keeping, Policy
@@ -97,6 +97,7 @@ class Scenario(OwnFile):
     classifier: ClassifierSettings = ClassifierSettings()
     half_life: HalfLife = None
     resources: Resources = Resources()
+    positive: Positive = None
     threshold: Threshold = None
     card: Card | None = None
 

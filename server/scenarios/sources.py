@@ -11,6 +11,7 @@ from dpvger.data.notes import notes_on, rows_in_words
 from dpvger.data.reading import Reading, read_records
 from dpvger.data.source import Source, find_source, has_test_part, labels_hint, study_of
 from dpvger.errors import InputError
+from dpvger.learning.training import classifier_kind
 from dpvger.studies.records import Records, joined
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study
@@ -38,8 +39,10 @@ def load_stream(scenario: Scenario, path: Path) -> Stream:
     data = scenario.data
     sources = _sources(scenario, path)
     study = study_of(scenario.name, data, scenario.encoder, path, next(iter(sources.values())).path)
-    study = validated(Study, {**dict(study), "threshold": scenario.threshold}, str(path))
+    outcome = {"positive": scenario.positive, "threshold": scenario.threshold}
+    study = validated(Study, dict(study) | outcome, str(path))
     _check_generators(scenario, study, path)
+    classifier_kind(study, scenario.classifier)
     loader = _Loader(scenario, study.data)
     for site, source in sources.items():
         loader.add(source, site)

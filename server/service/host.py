@@ -17,7 +17,7 @@ from dpvger.data.reading import read_records
 from dpvger.federation.study_file import check_unchanged
 from dpvger.learning.model import Model
 from dpvger.learning.replay import Replay
-from dpvger.learning.training import train_model
+from dpvger.learning.training import classifier_kind, train_model
 from dpvger.privacy.accounting import after_resumptions
 from dpvger.release import load_release
 from server.core import results
@@ -49,6 +49,7 @@ class RealHost:
         self.library = Library(config.releases, config.study, self.warn, *summing)
         device = pick_device(settings.device)
         history = History(config.folder, settings.keep_models)
+        classifier_kind(config.study, settings.classifier)
         self.trainer = Trainer(
             config.folder, settings.classifier, settings.seed, device, self.warn, settings.half_life, history
         )

@@ -36,7 +36,8 @@ LOCK = "run.lock"
 
 def identity_of(scenario: Scenario, stream: Stream, reproducible: bool) -> Json:
     """What must not change while a run lasts: else a record could be dealt, and paid for, twice."""
-    free: Json = {"resources": True, "sites": {"__all__": {"resources"}}, "threshold": True, "card": True}
+    free: Json = {"resources": True, "sites": {"__all__": {"resources"}}}
+    free |= dict.fromkeys(("positive", "threshold", "card"), True)
     arrivals, digest = stream.arrivals, hashlib.sha256()
     records = arrivals.records
     for array in (records.values, records.labels, arrivals.sites, arrivals.rounds, stream.test.values):

@@ -17,7 +17,7 @@ from dpvger.base import stopping
 from dpvger.base.console import say, show
 from dpvger.base.disk import write_atomically
 from dpvger.errors import InputError
-from dpvger.learning.predictions import inert
+from dpvger.studies.spelling import inert
 from server.core.results import Json, write_json
 from server.trials.seeds import METRICS
 

@@ -105,6 +105,13 @@ def test_the_study_reads_its_own_file_however_it_spells_exports(tmp_path, keys):
     written_and_read(tmp_path, **keys)
 
 
+@pytest.mark.parametrize("values", [["-", "+", "++"], ["=1", "@home", "a;-b", "-1", "-1 to 0"]])
+def test_signs_read_back_and_no_cell_is_a_formula(tmp_path, values):
+    cells = pd.read_csv(written_and_read(tmp_path, ["-ve", "+ve"], values, "+x"), dtype=str)
+    texts = {*cells.columns, *cells.drop(columns="dose").melt().value.dropna()} - {"-1"}
+    assert not [text for text in texts for part in text.split(";") if part[0] in "=+-@"]
+
+
 @pytest.mark.parametrize("name", ["images.npz", "images"])
 def test_images_are_written_as_the_study_reads_them(tmp_path, name):
     run = folder_of(tmp_path / "run", [dpvger.fit_release(toy.STUDY, *toy.images(2000), toy.BUDGET)])

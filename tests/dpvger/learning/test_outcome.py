@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -5,10 +6,11 @@ import pytest
 
 import dpvger
 from dpvger.base.yaml_file import validated
-from dpvger.federation.study_file import StudyFile
+from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.learning.predictions import with_threshold
 from dpvger.learning.prevalence import with_prevalence
 from dpvger.studies.records import Records
+from tests.support.commands import run_here
 from tests.support.patients import releases
 
 DATA = {"labels": ["dead", "alive"], "id": "id", "columns": {"x": {"min": 0, "max": 1}}}
@@ -70,3 +72,19 @@ def test_a_threshold_at_prediction_is_for_the_outcome_unless_it_names_a_label(tm
 def test_an_unclear_outcome_is_refused(keys, message):
     with pytest.raises(dpvger.InputError, match=message):
         study(**keys)
+
+
+def test_a_finished_run_and_a_study_like_it_follow_the_named_outcome(tmp_path):
+    path, out = tmp_path / "s.yaml", tmp_path / "run"
+    rows = (f"{n},{n % 10 / 10},{'alive' if n % 10 else 'dead'}" for n in range(2000))
+    (tmp_path / "s.csv").write_text("\n".join(["id,x,y", *rows]))
+    data = DATA | {"source": "s.csv", "label": "y"}
+    keys = {"name": "s", "data": data, "encoder": "curves", "privacy": {"epsilon": 5, "delta": 1e-6}}
+    for named, outcome, share in (({}, "alive", 0.9), ({"positive": "dead"}, "dead", 0.1)):
+        path.write_text(json.dumps(keys | {"rounds": 1, "sites": 1} | named))
+        assert run_here("server.simulate", path, "--backend", "local", "--out", out) == 0
+        final = json.loads((out / "results.json").read_text())["final"]
+        assert (final["outcome"], final["prevalence"]) == (outcome, pytest.approx(share, abs=0.05))
+    calendar = "--start", "2027-01-01", "--period", "1 day"
+    assert run_here("dpvger", "server", "study", tmp_path / "study.yaml", "--like", out, *calendar) == 0
+    assert load_study(tmp_path / "study.yaml").study.outcome == "dead"

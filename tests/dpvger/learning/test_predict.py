@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import dpvger
-from dpvger.learning.predictions import inert
+from dpvger.studies.spelling import inert
 from tests.support import toy
 from tests.support.commands import run_here
 
