@@ -1,6 +1,5 @@
 """`dpvger server COMMAND`, also run as `python -m server.admin`."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,12 +9,11 @@ import typer
 from dpvger.base import console
 from dpvger.base.console import show
 from dpvger.errors import InputError
-from server.serve import run
+from server.serve import ServerYaml, model, run, status
 
 if TYPE_CHECKING:
     from server.service.config import ServerConfig
 
-ServerYaml = Annotated[Path, typer.Argument(metavar="SERVER.yaml", help="The server's file.")]
 SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name, as in its own file.")]
 Hosts = Annotated[list[str], typer.Option("--host", help="A name or address that sites dial. Repeat it.")]
 Text = str | None
@@ -195,61 +193,7 @@ def withdraw(
     show("Each admitted site gets that model when it next connects; the status shows which have it.")
 
 
-def status(
-    server: ServerYaml,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if there is any alert.")] = False,
-) -> None:
-    """Shows the alerts, and each site: when it last answered, whether it has the model, and its releases."""
-    from server.operate.status import status
-
-    found = status(_config(server))
-    if as_json:
-        show(json.dumps(found, indent=1))
-    else:
-        _show_status(found)
-    if check and found["alerts"]:
-        raise typer.Exit(1)
-
-
-def _show_status(found: dict[str, Any]) -> None:
-    show(f"{found['study']}: {found['phase']}. The server {'runs' if found['running'] else 'is off'}.")
-    for text in found["alerts"]:
-        show(f"ALERT {text}")
-    rows = [
-        [
-            name,
-            *("yes" if site[key] else "no" for key in ("admitted", "connected", "has_model")),
-            site["last_heard"] or "never",
-            *(len(site["releases"]), max(site["releases"], default="-"), len(site["withdrawn"])),
-            *(site["refused"], site["resumed"]),
-        ]
-        for name, site in found["sites"].items()
-    ]
-    header = ["site", "admitted", "connected", "has model", "last heard", "releases", "newest", "withdrawn"]
-    console.show_table([*header, "refused", "resumed"], rows)
-    if "aggregation" in found:
-        _show_sums(found["aggregation"])
-
-
-def _show_sums(found: dict[str, Any]) -> None:
-    rows = [
-        (each["name"], each["round"], len(each["members"]), f"opened, with {each['noise']:.3g} x one's noise")
-        for each in found["sums"][-10:]
-    ]
-    for each in found["unopened"]:
-        state = f"waits for {', '.join(each['missing'])}" if each["missing"] else "has all its shares"
-        rows.append((each["name"], each["round"], len(each["members"]), state))
-    console.show_table(["secure sum", "round", "sites", "state"], rows)
-    show(
-        f"\nA site's budget holds against this server and up to {found['colluders']} of the other sites "
-        "together, if the rest add their noise."
-    )
-    if len({round for _, round, *_ in rows}) < len(rows):
-        show("Two sums of one round pay for noise twice. Sites came late, or differ in cohort or budget.")
-
-
-COMMANDS = (study, init, invite, certificate, admit, run, withdraw, give_up, status)
+COMMANDS = (study, init, invite, certificate, admit, run, withdraw, give_up, model, status)
 
 if __name__ == "__main__":
     console.run(*COMMANDS, about="Sets up, runs and looks after a server.")

@@ -1,6 +1,7 @@
 """The two files of a set-up: the server's invitation to every site, and each site's public keys in return."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -54,6 +55,8 @@ class SiteKeys(_SetUpFile):
 
 def sum_keys(folder: Path) -> dict[str, str]:
     """Of the sites that a server's `keys` folder admits. Only the sites' own fingerprints vouch for them."""
-    paths = (path.with_name(f"{path.stem}{KEYS_SUFFIX}") for path in sorted(folder.glob("*.pub")))
-    found = (SiteKeys.load(path) for path in paths if path.exists())
-    return {each.site: each.summing for each in found if each.summing}
+    found = {}
+    for path in sorted(folder.glob("*.pub")):
+        with suppress(InputError):  # A site that was admitted by its signing key alone has no such file.
+            found[path.stem] = SiteKeys.load(path.with_name(f"{path.stem}{KEYS_SUFFIX}")).summing
+    return {site: key for site, key in found.items() if key}

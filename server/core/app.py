@@ -27,6 +27,9 @@ class Host(Protocol):
     def site_of(self, node: int) -> str | None:
         """The admitted site behind a node."""
 
+    def reference(self) -> str:
+        """The published cohort by label, as JSON, which sites compare exports with. It may be empty."""
+
     def after_turn(self, round: int) -> None: ...
 
     def warn(self, message: str) -> None: ...
@@ -42,7 +45,7 @@ def serve(grid: Grid, host: Host, sites: defaultdict[str, Standing] | None = Non
             exchange.settle(host.patience)
         host.trainer.update(host.library)
         if host.trainer.model or host.library.withdrawn != Withdrawn():
-            exchange.offer_model(host.trainer.data)
+            exchange.offer_model(host.trainer.data, host.reference())
             exchange.settle(0)
         host.after_turn(round)
 

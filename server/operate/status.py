@@ -32,6 +32,7 @@ SILENCE_SECONDS = 900.0
 STALL_SECONDS = 30.0
 RECENT = 3  # A finding is an alert for so many rounds, or sums. The report keeps it.
 NOTICE_SECONDS = 60 * 86400.0
+_LOST_SUMS = "Restore releases/ from a newer backup, or run `dpvger server give-up`."
 # While one of these lasts, the server does not know who is connected.
 _BLINDING = {ServerAlert.STARTING, ServerAlert.STALLED, ServerAlert.TURN_FAILING, ServerAlert.SUPERLINK_DOWN}
 
@@ -170,6 +171,9 @@ def read_status(config: ServerConfig) -> Status:
             withdrawn=sorted(withdrawn.releases.get(name, ())),
         )
         if site.admitted:
+            if gone := [round for round in own["gone"] if round not in site.releases + site.withdrawn]:
+                text = f"the server has lost the sums of rounds {gone} of {name}. {_LOST_SUMS}"
+                alerts.append(Alert(ServerAlert.SUMS_LOST, text, name))
             stale = now > (site.last_heard or 0) + max(SILENCE_SECONDS, 3 * config.poll)
             done = config.study.timetable.last in site.releases + site.withdrawn
             awaited = running and not at_fault and now >= config.study.start.timestamp() and not done

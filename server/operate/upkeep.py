@@ -19,7 +19,7 @@ from dpvger.release import load_release
 from server.core.withdrawn import Withdrawn, is_sum, shelved
 from server.operate.holdings import Holding, SumsHeld
 from server.operate.status import status
-from server.service.config import LOCK, ServerConfig
+from server.service.config import ADMIN_LOCK, LOCK, ServerConfig
 from server.service.state import State
 
 
@@ -27,7 +27,7 @@ from server.service.state import State
 def _tombstones(config: ServerConfig) -> Iterator[Withdrawn]:
     check_owner(config.folder)
     config.releases.mkdir(exist_ok=True)
-    with exclusive(config.folder / "admin.lock", f"{config.folder}: another command is at work. Wait.", 60):
+    with exclusive(config.folder / ADMIN_LOCK, f"{config.folder}: another command is at work. Wait.", 60):
         yield Withdrawn.load(config.releases)
 
 

@@ -40,6 +40,7 @@ class ServerAlert(StrEnum):
     RELEASES_REFUSED = "releases-refused"
     SUM_WAITING = "sum-waiting"
     SUM_SPOILED = "sum-spoiled"
+    SUMS_LOST = "sums-lost"
     DRIFT = "drift"
     RELEASE_IMPLAUSIBLE = "release-implausible"
 

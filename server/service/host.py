@@ -1,5 +1,6 @@
 """The ServerApp's host in a deployment. It needs no calendar: a round counts when its releases come."""
 
+import json
 import logging
 import time
 from collections import defaultdict
@@ -27,6 +28,7 @@ from server.core.scoring import Scorer
 from server.core.standing import Standing
 from server.core.trainer import History, Trainer
 from server.report import write_report
+from server.report.tabular import explained
 from server.service.config import ServerConfig
 from server.service.state import State
 
@@ -58,6 +60,7 @@ class RealHost:
         if self._state.training != self._training:
             self.trainer.model = None
         self._published: tuple[Model | None, Any] | None = None
+        self._reference: tuple[Model | None, str] = None, ""
         self._sites: dict[int, str] = {}
         self._admitted: dict[bytes, str] = {}
         kept = {site: Standing.restored(saved) for site, saved in self._state.sites.items()}
@@ -88,6 +91,12 @@ class RealHost:
 
     def site_of(self, node: int) -> str | None:
         return self._sites.get(node)
+
+    def reference(self) -> str:
+        if (model := self.trainer.model) is not self._reference[0]:
+            found = model and explained(self.library.folder, self.library.replay, model)
+            self._reference = model, json.dumps(found["cohort"]["labels"]) if found else ""
+        return self._reference[1]
 
     def warn(self, message: str) -> None:
         log.warning("%s", message)

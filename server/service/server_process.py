@@ -14,12 +14,13 @@ from pathlib import Path
 import httpx
 
 from dpvger.base import stopping
-from dpvger.base.disk import exclusive, read_limited
+from dpvger.base.disk import check_secret, exclusive, read_limited
 from dpvger.base.logs import describe, logging_to_stderr
 from dpvger.base.scaffolding import split_address
 from dpvger.errors import Failure, InputError
 from dpvger.federation import credentials, health
 from dpvger.federation.health import HealthWriter
+from dpvger.federation.invitation import sum_keys
 from dpvger.studies.calendar import written
 from server.service.config import LOCK, ServerAlert, ServerConfig
 from server.service.host import RealHost
@@ -60,6 +61,7 @@ def run_server(config: ServerConfig) -> None:
         with _listen(config) as listener, janitor() as (scratch, mark):
             link = SuperLink(scratch, mark, partial(record.report, ServerAlert.SUPERLINK_DOWN))
             gateway = Gateway(link.trust, host.library.terms)
+            gateway.cohort = partial(sum_keys, config.folder / "keys")
             checks.append(partial(_check_copies, gateway))
             with gateway.serving(listener, *identity):
                 _keep_link(config, host, link, gateway, record)
@@ -173,7 +175,7 @@ def _identity(config: ServerConfig) -> tuple[Path, Path]:
     certificate, key = config.file(config.settings.certificate), config.file(config.settings.key)
     for path in (certificate, key):
         read_limited(path, credentials.MAX_BYTES)
-    credentials.check_secret(key)
+    check_secret(key)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except ssl.SSLError:

@@ -187,6 +187,10 @@ class _SimulatedHost:
     def site_of(self, node: int) -> str:
         return self._consortium.nodes[node].name
 
+    def reference(self) -> str:
+        """A simulated site has no operator to alert."""
+        return ""
+
     def warn(self, message: str) -> None:
         say(f"Warning: {message}")
 

@@ -85,13 +85,14 @@ class _Callers:
 
 
 class Gateway:
-    """Its owner keeps `upstream` (the SuperLink's URL, or None), `admitted` and `nodes` up to date."""
+    """Its owner keeps `upstream` (the SuperLink's URL, or None), `admitted`, `nodes` and `cohort` up to date."""
 
     def __init__(self, trust: ssl.SSLContext, terms: dict[str, Any] | None = None) -> None:
         self._public = {"version": protocol.VERSION, "study": terms}
         self.upstream: str | None = None
         self.admitted: Mapping[bytes, object] = {}
         self.nodes: dict[bytes, int] = {}
+        self.cohort: Callable[[], dict[str, str]] = dict
         self._pieces: defaultdict[bytes, Pieces] = defaultdict(Pieces)
         self._callers: defaultdict[bytes, _Callers] = defaultdict(_Callers)
         self._client = httpx.AsyncClient(verify=trust, timeout=120, trust_env=False)
@@ -156,7 +157,12 @@ class Gateway:
     async def _answer(self, request: Request, key: bytes, forward: Forward) -> bytes:
         call, body = request.path_params["call"], await request.body()
         if call == "greet":
-            greeting = {**self._public, "site": self.admitted[key], "time": time.time()}
+            greeting = {
+                **self._public,
+                "site": self.admitted[key],
+                "cohort": self.cohort(),
+                "time": time.time(),
+            }
             return bytes(StringValue(value=json.dumps(greeting)).SerializeToString())
         if call == "push-piece" or (call == "pull-object" and request.query_params):
             return await self._piece(request, key, forward)
