@@ -15,9 +15,10 @@ from benchmarks.results import record
 from benchmarks.trials import SETTINGS, Setting, Trial
 from dpvger.base import console
 from dpvger.encoders import gradients, images
-from dpvger.generators.gaussian import pooling, recipe
-from dpvger.generators.gaussian.recipe import Shares
-from dpvger.learning import flats, subspaces
+from dpvger.generators.gaussian import pooling
+from dpvger.learning import subspaces
+from dpvger.measure import recipe
+from dpvger.measure.recipe import Shares
 
 _UNEVEN = [{"name": "north", "share": 0.1}, *({"name": f"empty{index}", "share": 0} for index in range(48))]
 EXTRA = {"48-empty-sites": Setting("three_hospitals", 0, {"rounds": 1, "sites": _UNEVEN})}
@@ -28,6 +29,10 @@ def _images(**changes):
     return patch.object(recipe, "IMAGES", replace(recipe.IMAGES, **changes))
 
 
+def _tuning(**changes):
+    return patch.object(subspaces, "TUNING", replace(subspaces.TUNING, **changes))
+
+
 def _raw_spectrum(covariance):
     values, axes = torch.linalg.eigh(covariance.value)
     return values.clamp(min=0), axes
@@ -35,22 +40,22 @@ def _raw_spectrum(covariance):
 
 @contextmanager
 def _no_replay():
-    nothing = patch.object(flats.Flats, "inflation", lambda own: torch.zeros(len(own.means)))
-    with nothing, patch.object(subspaces, "STEPS", 0):
+    nothing = patch.object(subspaces.Components, "inflation", lambda own: torch.zeros(len(own.means)))
+    with nothing, _tuning(steps=0):
         yield
 
 
 WITHOUT = {
-    "standing images upright": (patch.object(gradients, "upright", torch.clone), ["mnist"]),
-    "the same in dct": (patch.object(images, "upright", torch.clone), ["mnist-dct"]),
+    "deskewing": (patch.object(gradients, "deskewed", torch.clone), ["mnist"]),
+    "the same in dct": (patch.object(images, "deskewed", torch.clone), ["mnist-dct"]),
     "texture": (patch.object(gradients, "TEXTURE", 0), ["fashion"]),
     "whitening": (patch.object(gradients, "WHITENING", 0), ["30-sites", "pneumonia"]),
     "synthetic scenes": (patch.object(gradients, "SCENES", 1), ["pneumonia"]),
     "the sum-only form": (_images(tiers={0: recipe.IMAGES.tiers[3.5]}), ["30-sites"]),
     "centre and radius": (_images(tiers={0: Shares(moment=0.66)}), ["fashion-0.2"]),
     "weights by precision": (patch.object(pooling, "weight_of", lambda *_: 1), list(EXTRA)),
-    "cleaning the spectrum": (patch.object(flats, "cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
-    "a covariance per label": (patch.object(flats, "INDIVIDUALITY", 1e-6), ["mnist", "fashion"]),
+    "cleaning the spectrum": (patch.object(subspaces, "cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
+    "a covariance per label": (_tuning(individuality=1e-6), ["mnist", "fashion"]),
     "replay": (_no_replay(), ["blood"]),
     "the ridge for tables": (patch.object(recipe, "TABLES", replace(recipe.TABLES, ridge=0.1)), ["stroke"]),
 }

@@ -17,11 +17,11 @@ from torch.nn import functional
 from benchmarks.results import record
 from dpvger.base import console
 from dpvger.base.devices import CPU
-from dpvger.generators.dp_gan import standard
-from dpvger.generators.dp_gan.critic import CriticBatch
-from dpvger.generators.dp_gan.groups import Groups
-from dpvger.generators.dp_gan.network import SLOPE
-from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
+from dpvger.measure.dp_gan import standard
+from dpvger.measure.dp_gan.critic import CriticBatch
+from dpvger.measure.dp_gan.groups import Groups
+from dpvger.measure.dp_gan.network import SLOPE
+from dpvger.measure.dp_gan.wasserstein import WassersteinCritic
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness

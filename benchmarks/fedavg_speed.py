@@ -21,8 +21,8 @@ from benchmarks.results import record
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.metrics import scores
 from dpvger.learning.replay import Replay
+from dpvger.learning.scores import scores
 from dpvger.learning.training import train_model
 from server.compare.fedavg import FedAvg, Knobs, lessons_of
 from server.compare.tuning import Search, split_of

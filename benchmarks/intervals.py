@@ -14,8 +14,8 @@ from benchmarks.results import record
 from dpvger.base.devices import CPU
 from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import column_encoder, encoder_of
-from dpvger.explain.pools import SitePools
-from dpvger.explain.whole import explanation
+from dpvger.explain.characteristics import SitePools
+from dpvger.explain.explanation import explanation
 from dpvger.generators.gaussian.cohort.marginals import supports_of
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model

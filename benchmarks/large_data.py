@@ -17,8 +17,7 @@ import yaml
 from benchmarks.measure import measure
 from benchmarks.results import record
 from dpvger.base import console
-from dpvger.data.catalogue import DATA_SETS
-from dpvger.data.named import fetch
+from dpvger.data.named import DATA_SETS, fetch
 
 MOST_GIGABYTES = 4
 MOST_GROWTH = 4.8

@@ -12,11 +12,10 @@ from benchmarks.results import record
 from benchmarks.tables import Table, table_of
 from dpvger.base import console
 from dpvger.base.devices import CPU
-from dpvger.fitting.held_model import held_model
-from dpvger.learning.log_odds import usual_log_odds
-from dpvger.learning.metrics import auc
 from dpvger.learning.replay import Replay
-from dpvger.learning.training import train_model
+from dpvger.learning.scores import auc
+from dpvger.learning.training import train_model, usual_log_odds
+from dpvger.measure.held_model import held_model
 from dpvger.studies.evaluation import Evaluation
 from server.core.findings import findings_of
 from server.core.findings.summaries import summary_of

@@ -23,9 +23,9 @@ from benchmarks.trials import Setting, Trial
 from dpvger import Study
 from dpvger.base import console
 from dpvger.base.devices import CPU
+from dpvger.encoders.backbone import Frozen
 from dpvger.encoders.choice import encoder_of
-from dpvger.encoders.frozen import Frozen
-from dpvger.encoders.synthetic import synthetic_scans
+from dpvger.encoders.images import synthetic_scans
 from dpvger.federation import credentials
 from server.operate.new_server import create_study
 from sites.core.ledger import Ledger

@@ -19,8 +19,8 @@ from benchmarks.trials import Setting, Trial
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError, suggest
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob
 from dpvger.privacy.masks import neighbours, noise_part
 from dpvger.summing.layout import Fold
 from dpvger.summing.roster import Roster

@@ -15,7 +15,7 @@ from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators import gaussian
-from dpvger.generators.kinds import Task
+from dpvger.measure.kinds import Task
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 

@@ -21,7 +21,7 @@ from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.errors import InputError, suggest
-from dpvger.learning.metrics import auc
+from dpvger.learning.scores import auc
 from dpvger.learning.training import train_model
 from dpvger.studies.records import Records
 from server.compare.tuning import validation_rows

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dpvger.api import encode, fit_release, replay, synthesize, train
     from dpvger.base.plugins import allow_plugins
     from dpvger.errors import InputError
-    from dpvger.learning.model import Model, Prediction, load_model
+    from dpvger.models.model import Model, Prediction, load_model
     from dpvger.paper.learner import Learner, load_learner
     from dpvger.privacy.budget import Budget
     from dpvger.release import Release, load_release
@@ -24,15 +24,15 @@ _HOMES = {
     "Budget": "dpvger.privacy.budget",
     "InputError": "dpvger.errors",
     "Learner": "dpvger.paper.learner",
-    "Model": "dpvger.learning.model",
-    "Prediction": "dpvger.learning.model",
+    "Model": "dpvger.models.model",
+    "Prediction": "dpvger.models.model",
     "Release": "dpvger.release",
     "Study": "dpvger.studies.study",
     "allow_plugins": "dpvger.base.plugins",
     "encode": "dpvger.api",
     "fit_release": "dpvger.api",
     "load_learner": "dpvger.paper.learner",
-    "load_model": "dpvger.learning.model",
+    "load_model": "dpvger.models.model",
     "load_release": "dpvger.release",
     "replay": "dpvger.api",
     "synthesize": "dpvger.api",

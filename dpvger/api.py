@@ -10,18 +10,16 @@ import torch
 from dpvger.base.devices import pick_device
 from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
-from dpvger.data.notes import warn_of_changes
-from dpvger.data.reading import as_records
+from dpvger.data.reading import as_records, warn_of_changes
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError, suggest
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
-from dpvger.learning.model import Model
-from dpvger.learning.recency import recent_replay
-from dpvger.learning.replay import Replay
+from dpvger.learning.replay import Replay, recent_replay
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.synthesis import as_frame, synthetic_records
 from dpvger.learning.training import train_model
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
+from dpvger.models.model import Model
 from dpvger.privacy.budget import Budget
 from dpvger.release import Release, parse_release, study_for
 from dpvger.studies.study import Study

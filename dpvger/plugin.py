@@ -7,8 +7,8 @@ is a `GeneratorKind` under `dpvger.generators`, with code that offers what `Gene
 from dpvger.base.files import check_arrays
 from dpvger.encoders.base import Encoder
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.kinds import GeneratorCode, Pool, Sampler, Task
-from dpvger.generators.settings import GeneratorKind
+from dpvger.measure.kinds import GeneratorCode, Pool, Sampler, Task
+from dpvger.measure.settings import GeneratorKind
 from dpvger.privacy.budget import Measurement, Mechanism
 from dpvger.privacy.calibration import share_of
 from dpvger.privacy.curator import Curator

@@ -15,7 +15,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Shows each column's odds ratios and the cohort's characteristics, with intervals."""
-    from dpvger.learning.model import load_model
+    from dpvger.models.model import load_model
     from server.core.stored import replay_of
     from server.report.tabular import explained
 

@@ -20,7 +20,7 @@ def export(
     if out.suffix.lower() != ".onnx" or (out.exists() and not out.is_file()):
         raise InputError(f"{out}: is not an .onnx file. Name one with --out.")
     from dpvger.export.whole import as_onnx
-    from dpvger.learning.model import load_model
+    from dpvger.models.model import load_model
 
     model = load_model(run)
     data = as_onnx(model, str(run))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dpvger.base import console
-from dpvger.learning.options import PrevalenceOption, ReasonsOption, ThresholdOption
+from dpvger.base.predict_options import PrevalenceOption, ReasonsOption, ThresholdOption
 
 
 def predict(
@@ -27,9 +27,8 @@ def predict(
     ] = None,
 ) -> None:
     """Writes a row per input row, in order: prediction, p_<label> for each label, and uncertainty."""
-    from dpvger.learning.model import load_model
-    from dpvger.learning.predictions import with_threshold, write_predictions
-    from dpvger.learning.prevalence import following
+    from dpvger.learning.predictions import following, with_threshold, write_predictions
+    from dpvger.models.model import load_model
     from dpvger.release import load_release
     from server.core.withdrawn import shelved
 

@@ -12,8 +12,8 @@ import typer
 
 from dpvger.base import console
 from dpvger.base.console import show
+from dpvger.base.predict_options import PrevalenceOption, ReasonsOption, ThresholdOption
 from dpvger.errors import Failure, InputError
-from dpvger.learning.options import PrevalenceOption, ReasonsOption, ThresholdOption
 from sites.client import run
 
 if TYPE_CHECKING:
@@ -282,8 +282,7 @@ def predict(
     ] = False,
 ) -> None:
     """Predicts with the latest model: a row per input row. The file that it writes is yours to delete."""
-    from dpvger.learning.predictions import with_threshold, write_predictions
-    from dpvger.learning.prevalence import following
+    from dpvger.learning.predictions import following, with_threshold, write_predictions
     from sites.operate import officer
 
     config = config_of(site)
@@ -304,9 +303,8 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Scores the latest model on labelled records. The scores are exact, and stay here."""
-    from dpvger.data.notes import notes_on
-    from dpvger.data.reading import read_records
-    from dpvger.learning.metrics import scores
+    from dpvger.data.reading import notes_on, read_records
+    from dpvger.learning.scores import scores
     from sites.operate import officer
 
     config = config_of(site)

@@ -34,7 +34,7 @@ def audit(
 
     An audit can expose a leak. It cannot prove that there is none.
     """
-    from dpvger.generators.settings import GENERATORS
+    from dpvger.measure.settings import GENERATORS
     from dpvger.studies.encoder_settings import ENCODERS
 
     fitter, reader = _kind("generator", generator, GENERATORS), _kind("encoder", encoder, ENCODERS)

@@ -12,8 +12,16 @@ from dpvger.base.devices import CPU
 from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
 from dpvger.data import cells
-from dpvger.data.notes import SUSPECT_SHARE, lost_share, notes_on, rows_in_words, suspect_causes
-from dpvger.data.reading import Reading, column_cause, read_records
+from dpvger.data.reading import (
+    SUSPECT_SHARE,
+    Reading,
+    column_cause,
+    lost_share,
+    notes_on,
+    read_records,
+    rows_in_words,
+    suspect_causes,
+)
 from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError

@@ -9,8 +9,8 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from dpvger.base.console import say, show
+from dpvger.data.source import date_readings
 from dpvger.data.tables import delimited, formats, workbook
-from dpvger.data.tables.dates import date_readings
 from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
 from dpvger.errors import InputError, suggest
 from dpvger.studies.spelling import name_key, number_readings, tidy

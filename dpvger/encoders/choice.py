@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 
 from dpvger.encoders.base import Encoder
-from dpvger.encoders.curves import Block, ColumnEncoder
+from dpvger.encoders.columns import Block, ColumnEncoder
 from dpvger.studies.study import Study
 
 BY_COLUMN = ("curves", "table")

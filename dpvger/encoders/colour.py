@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpvger.encoders.base import Encoder, image_of
-from dpvger.encoders.images import cosines, resized
-from dpvger.encoders.synthetic import synthetic_scans, whitening_of
+from dpvger.encoders.images import cosines, resized, synthetic_scans, whitening_of
 from dpvger.studies.study import Study
 
 SIDE = 28

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpvger.encoders.base import Encoder, image_of
-from dpvger.encoders.images import cosines, in_grey, resized, upright
-from dpvger.encoders.synthetic import whitening_of
+from dpvger.encoders.images import cosines, deskewed, in_grey, resized, whitening_of
 from dpvger.studies.study import Study
 
 SIDE = 28
@@ -44,7 +43,7 @@ def _features(grey: Tensor) -> Tensor:
     grey = grey.clamp(min=0).pow_(GAMMA)
     # Texture is taken from the image as it came, since resampling blurs it.
     pooled = torch.cat(
-        [_pooled(_edges(_framed(upright(grey))), CELLS), _pooled(_tones(_framed(grey)), CELLS)]
+        [_pooled(_edges(_framed(deskewed(grey))), CELLS), _pooled(_tones(_framed(grey)), CELLS)]
     )
     return functional.normalize(pooled.sqrt_(), dim=0).T
 

@@ -3,6 +3,7 @@
 import math
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,6 +18,7 @@ HIGHEST_FREQUENCY = 14
 # that runs from -1 to 1. An image that fills its frame has 0.58, and is not enlarged.
 WIDTH, HEIGHT = 0.48, 0.52
 ENLARGEMENT = 0.7
+LAYERS = 4  # Of blobs in a synthetic scan.
 
 
 def resized(images: Tensor, height: int, width: int) -> Tensor:
@@ -29,7 +31,7 @@ def in_grey(images: Tensor) -> Tensor:
     return images if images.shape[1] == 1 else images.mean(1, keepdim=True)
 
 
-def upright(images: Tensor) -> Tensor:
+def deskewed(images: Tensor) -> Tensor:
     """Moment normalisation: centres the brightness, deskews a tall figure, and enlarges a small one."""
     powers, places = (constant.to(images.device) for constant in _frame(*images.shape[2:]))
     # In float32 a small figure's spread would be left to rounding, which differs with its place in a chunk.
@@ -79,7 +81,7 @@ class Pixels(Encoder):
 
 
 class Dct(Encoder):
-    """The lowest frequencies of the cosine transform of the upright image's square root.
+    """The lowest frequencies of the cosine transform of the deskewed image's square root.
 
     Higher frequencies are amplified, so that privacy noise harms all of them about equally.
     """
@@ -92,7 +94,7 @@ class Dct(Encoder):
 
     def _encode(self, chunk: Tensor) -> Tensor:
         basis, gains = _spectrum(*self._sides)
-        images = upright(resized(chunk, *self._sides).clamp(min=0).sqrt())
+        images = deskewed(resized(chunk, *self._sides).clamp(min=0).sqrt())
         return (images.flatten(2) @ (basis.T * gains).to(chunk)).flatten(1) / math.sqrt(self._shape.channels)
 
     def decode(self, vectors: Tensor) -> Array:
@@ -115,3 +117,44 @@ def _spectrum(height: int, width: int) -> tuple[Tensor, Tensor]:
     kept = squares <= HIGHEST_FREQUENCY**2
     basis = torch.kron(cosines(height, height), cosines(width, width))[kept]
     return basis, (2 + squares[kept].sqrt()).sqrt() / (1.1 * math.sqrt(height * width))
+
+
+def synthetic_scans(count: int, side: int, channels: int) -> Tensor:
+    """Blobs of any size, tint and grain, laid over one another: (count, channels, side, side) in [0, 1].
+
+    Stored releases rest on these images. NumPy promises never to change RandomState's stream.
+    """
+    random = np.random.RandomState(0)
+    steps, basis = torch.arange(float(side)), cosines(side, side)
+    frequency = torch.hypot(steps[:, None], steps)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.from_numpy(random.standard_normal((count, *shape))).float()
+
+    def between(low: float, high: float) -> Tensor:
+        return torch.from_numpy(low * (high / low) ** random.random_sample((count, 1, 1, 1))).float()
+
+    def field(cutoff: Tensor) -> Tensor:
+        amplitudes = (frequency > 0) / (1 + (frequency / cutoff) ** 3)
+        values = basis.T @ (normal(1, side, side) * amplitudes) @ basis
+        return values / values.std((2, 3), keepdim=True)
+
+    tint = 0.08 * normal(3, 1, 1)
+    images = between(0.3, 0.95) + tint + between(0.005, 0.1) * field(between(1, 4))
+    for _ in range(LAYERS):
+        outline = torch.sigmoid(between(2, 12) * (field(between(1.5, 7)) - 0.8 - 0.6 * normal(1, 1, 1)))
+        grain = between(0.005, 0.1) * field(between(3, side)) * (1 + 0.25 * normal(3, 1, 1))
+        colour = 0.55 + 0.22 * normal(1, 1, 1) + tint + 0.08 * normal(3, 1, 1)
+        images = torch.lerp(images, colour + grain, outline)
+    return (images if channels == 3 else in_grey(images)).clamp(0, 1)
+
+
+def whitening_of(features: Tensor, power: float, floor: float) -> tuple[Tensor, Tensor]:
+    """The mean of these rows, and a negative power of their covariance plus `floor` times its mean.
+
+    Unlike eigenvectors, a power of a matrix is unique, so all machines agree on it up to rounding.
+    """
+    values, axes = torch.linalg.eigh(features.double().T.cov())
+    return features.double().mean(0).float(), (
+        (axes * (values / values.mean() + floor) ** -power) @ axes.T
+    ).float()

@@ -1,21 +1,26 @@
 """Who the records were: each column's mean or shares, by label and by site."""
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.explain.pools import Counts
 from dpvger.generators.gaussian.cohort.marginals import Support, after_clipping, likeliest_shares
 from dpvger.generators.gaussian.cohort.moments import Moments
 from dpvger.generators.gaussian.cohort.pooling import CohortPool
-from dpvger.learning.appraisal import Interval
+from dpvger.learning.scores import Interval
+from dpvger.release import Release
+from dpvger.studies.study import Study
 
 Json = dict[str, Any]
 MISFIT = 0.1  # The error allowed for what the terms do not measure, as a share of its deviation.
 UNCLIPPING = 0.015, 0.035  # That for undoing the clipping, under `curves` and under `table`, in deviations.
+
+Counts = defaultdict[str, Array]
+"""Each label's noisy count, and the variance of its noise."""
 
 
 def by_label(names: list[str], pool: CohortPool, counts: Counts) -> dict[str, Json]:
@@ -111,3 +116,26 @@ def _column(support: Support, shares: Array, noise: Array) -> Json:
         else:
             found["mean"] = figure
     return found | ({"missing": mean(states[-1])} if support.block.flagged else {})
+
+
+def _no_counts() -> Counts:
+    return defaultdict(lambda: np.zeros(2))
+
+
+class SitePools:
+    """Takes `gaussian` releases. `summed` says that some came from a secure sum, and so are no site's."""
+
+    def __init__(self, study: Study) -> None:
+        self.counts, self.summed = _no_counts(), False
+        self.sites = defaultdict[str, tuple[CohortPool, Counts]](lambda: (CohortPool(study), _no_counts()))
+
+    def add(self, release: Release) -> None:
+        self.summed |= bool(release.header.sum)
+        for label, generator in release.generators.items():
+            count = generator.count, next(it.sigma for it in generator.mechanisms if it.name == "count") ** 2
+            self.counts[label] += count
+            if not release.header.sum:
+                pool, counts = self.sites[release.header.site]
+                means = {name: array for name, array in generator.arrays.items() if name != "moment"}
+                pool.add(label, replace(generator, arrays=means))
+                counts[label] += count

@@ -41,7 +41,7 @@ def _grey(pictures: Value) -> Value:
     return pictures.op("ReduceMean", [1])
 
 
-def _upright(pictures: Value, height: int, width: int) -> Value:
+def _deskewed(pictures: Value, height: int, width: int) -> Value:
     powers, places = images._frame(height, width)
     total, *sums = (_grey(pictures).op("Flatten").cast(np.float64) @ powers.T + 1e-6 * powers.sum(1)).split(6)
     x, y, xx, yy, xy = (each / total for each in sums)
@@ -59,7 +59,7 @@ def _upright(pictures: Value, height: int, width: int) -> Value:
 def _dct(pictures: Value, shape: ImageShape) -> Value:
     sides = min(shape.height, images.DCT_SIDE), min(shape.width, images.DCT_SIDE)
     basis, gains = images._spectrum(*sides)
-    roots = _upright(_resized(pictures, shape, *sides).op("Max", 0).op("Sqrt"), *sides)
+    roots = _deskewed(_resized(pictures, shape, *sides).op("Max", 0).op("Sqrt"), *sides)
     spectra = roots.op("Reshape", [0, 0, math.prod(sides)]) @ (basis.T * gains)
     return spectra.op("Flatten") / math.sqrt(shape.channels)
 
@@ -77,7 +77,7 @@ def _gradients(pictures: Value, shape: ImageShape) -> Value:
     pictures = _resized(pictures, shape, gradients.SIDE, gradients.SIDE)
     grey = _grey(pictures).op("Max", 0) ** gradients.GAMMA
     sobel, bend = np.outer([1, 2, 1], [-1, 0, 1]), np.outer([0, 1, 0], [1, -2, 1])
-    slopes = _filtered(_upright(grey, gradients.SIDE, gradients.SIDE), sobel, sobel.T)
+    slopes = _filtered(_deskewed(grey, gradients.SIDE, gradients.SIDE), sobel, sobel.T)
     strength = (slopes.op("ReduceSumSquare", [1]) + 16e-4).op("Sqrt")
     edges = side_by_side(slopes, strength).op("Conv", gradients._mixing()[..., None, None]).op("Relu")
     texture = _filtered(grey, bend, bend.T).op("Abs") * gradients.TEXTURE

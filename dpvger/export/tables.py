@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from dpvger.encoders.choice import encoder_of
-from dpvger.encoders.curves import Block, ColumnEncoder
+from dpvger.encoders.columns import Block, ColumnEncoder
 from dpvger.export.categories import category
 from dpvger.export.graph import Graph, Value, side_by_side
 from dpvger.studies.numbers import NumberReader

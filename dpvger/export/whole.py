@@ -10,7 +10,7 @@ from dpvger.errors import InputError
 from dpvger.export.graph import OUTPUT, Graph, side_by_side
 from dpvger.export.images import IMAGE_ENCODERS, image_vectors
 from dpvger.export.tables import raw_columns, table_vectors
-from dpvger.learning.model import Model
+from dpvger.models.model import Model
 
 EXPORTED = ("curves", "table", "vectors", *IMAGE_ENCODERS)
 MAX_WEIGHTS = 25_000_000  # Of one draw. An ONNX file holds 2 GiB.

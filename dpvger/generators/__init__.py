@@ -1,1 +1,1 @@
-"""The kinds of generator. Each is a module that fits `dpvger.generators.kinds.Kind`."""
+"""The kinds of generator. Each is a module that fits `dpvger.measure.kinds.Kind`."""

@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from dpvger.base.files import Array
 from dpvger.generators.gaussian.cohort.inference import Cohort
 from dpvger.generators.gaussian.cohort.moments import TUNING, power
-from dpvger.learning.network import Regression
+from dpvger.models.classifiers import Regression
 
 
 def regression_of(cohort: Cohort, seed: int, draws: int = Regression.DRAWS) -> Regression:

@@ -3,19 +3,23 @@
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from scipy.special import logit
 
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError
-from dpvger.learning.flats import components_of
-from dpvger.learning.model import Model
-from dpvger.learning.network import Classifier, Network, Regression, Subspaces
 from dpvger.learning.regression import regression_of
 from dpvger.learning.replay import Replay
 from dpvger.learning.settings import ClassifierSettings, Kind
-from dpvger.learning.subspaces import subspaces_of
+from dpvger.learning.subspaces import components_of, subspaces_of
 from dpvger.learning.variational import train_network, training_draw
+from dpvger.models.classifiers import Classifier, Network, Regression, Subspaces
+from dpvger.models.model import Model, evened
 from dpvger.studies.study import Study
+
+LOG_ODDS_ROWS = 2000
+SPREADS = (0.01, 2.5)  # Replayed labels lie further apart than real ones, most of all where they hardly meet.
 
 Fit = Callable[[Replay, ClassifierSettings, int, torch.device], Classifier | None]
 """Takes a seed too. It gives None if the releases lack the moments that its kind is built from."""
@@ -85,3 +89,24 @@ def _subspaces(replay: Replay, _: ClassifierSettings, seed: int, device: torch.d
 
 
 FITS: dict[Kind, Fit] = {"network": _network, "regression": _regression, "subspaces": _subspaces}
+
+
+def usual_log_odds(model: Model, replay: Replay) -> tuple[float, float] | None:
+    """The mean and deviation, on replayed samples, of what the histograms of private scores hold."""
+    if (size := len(replay.labels)) < 2:
+        return None
+    device = model.network.centre.device
+    vectors, targets = replay.sampler(device)(LOG_ODDS_ROWS // size, torch.Generator(device).manual_seed(0))
+    probabilities, own = model.predict_vectors(vectors).probabilities, targets.cpu().numpy()
+    if len(model.study.labels) == 2:
+        scores = probabilities[:, 1]
+    else:
+        known, rows = (
+            np.array([model.study.labels.index(label) for label in replay.labels]),
+            np.arange(len(own)),
+        )
+        scores = evened(model, probabilities)[
+            rows, known[np.stack([own, (own + 1 + rows % (size - 1)) % size])]
+        ]
+    odds = logit(scores.clip(1e-6, 1 - 1e-6))
+    return round(float(odds.mean()), 4), round(float(odds.std().clip(*SPREADS)), 4)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger.learning.network import Network
 from dpvger.learning.replay import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
+from dpvger.models.classifiers import Network
 
 STEPS_PER_DRAW = 50
 LONGEST_SHIFT = 0.5

@@ -2,26 +2,31 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from dpvger.api import fit_release
 from dpvger.base import files
-from dpvger.base.devices import pick_device
+from dpvger.base.devices import CPU, pick_device
 from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.settings import Settings, problem_at
 from dpvger.base.yaml_file import validated
 from dpvger.data.reading import as_records
+from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.generators.settings import GeneratorSettings
-from dpvger.learning.model import Model, Prediction, parse_model
-from dpvger.learning.replay import Replay
+from dpvger.learning.replay import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
-from dpvger.paper.rehearsal import Rehearsal, with_real
+from dpvger.learning.training import hidden_of
+from dpvger.learning.variational import train_network
+from dpvger.measure.kinds import Sampler
+from dpvger.measure.settings import GeneratorSettings
+from dpvger.models.model import Model, Prediction, parse_model
 from dpvger.privacy.budget import Budget
 from dpvger.release import Release, parse_release
 from dpvger.studies.records import Records
@@ -152,3 +157,71 @@ def load_learner(path: str | os.PathLike[str], device: str = "cpu") -> Learner:
         Replay(setup.study).check(release, source)
     learner.model = parse_model(parts["model"], source, pick_device(device)) if parts else None
     return learner
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """`jitter` is Gaussian noise on the inputs, as a multiple of the vectors' own spread."""
+
+    study: Study
+    classifier: ClassifierSettings
+    jitter: float = 0.0
+    seed: int = 0
+    device: torch.device = CPU
+
+    def by_label(self, records: Records, labels: Sequence[str]) -> dict[str, Tensor]:
+        """The vectors of each of `labels` that has any."""
+        encoder = encoder_of(self.study)
+        rows = {label: records.labels == self.study.labels.index(label) for label in labels}
+        return {
+            label: encoder.encode(records.values[own], self.device)
+            for label, own in rows.items()
+            if own.any()
+        }
+
+    def train(self, draw: Draw, counts: Mapping[str, int], examples: int | None = None) -> Model:
+        """`draw` gives the labels of `counts`, in their order. It stands for `examples`, or their total."""
+        sizes = (encoder_of(self.study).dimension, *hidden_of(self.study, self.classifier), len(counts))
+        draw = _jittered(draw, self.jitter) if self.jitter else draw
+        examples = examples or sum(counts.values())
+        network = train_network(draw, sizes, examples, self.classifier, self.seed, self.device)
+        return Model(self.study, network, dict(counts), private=False, releases={})
+
+
+def resampler(vectors: Tensor) -> Sampler:
+    return lambda size, random: vectors[
+        torch.randint(len(vectors), (size,), generator=random, device=random.device)
+    ]
+
+
+def balanced(samplers: Sequence[Sampler]) -> Draw:
+    def draw(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        targets = torch.arange(len(samplers), device=random.device).repeat_interleave(per_label)
+        return torch.cat([sampler(per_label, random) for sampler in samplers]), targets
+
+    return draw
+
+
+def with_real(replay: Draw, real: Mapping[int, tuple[Tensor, float]]) -> Draw:
+    """`real` maps a label's position to its real vectors, and the share of its samples that they replace."""
+
+    def draw(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        vectors, targets = replay(per_label, random)
+        for position, (own, share) in real.items():
+            rows = (targets == position).nonzero()[: round(per_label * share), 0]
+            vectors[rows] = resampler(own)(len(rows), random)
+        return vectors, targets
+
+    return draw
+
+
+def _jittered(plain: Draw, jitter: float) -> Draw:
+    """Besides smoothing the classifier, noise hides the texture by which it could tell real from replayed."""
+
+    def draw(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        vectors, targets = plain(per_label, random)
+        spread = float(vectors[:: len(vectors) // 2000 + 1].var(0, correction=0).mean().sqrt())
+        noise = torch.randn(vectors.shape, generator=random, device=vectors.device)
+        return vectors.add_(noise, alpha=jitter * spread), targets
+
+    return draw

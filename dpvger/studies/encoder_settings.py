@@ -68,7 +68,7 @@ class PixelsSettings(EncoderKind):
 
 
 class TableSettings(EncoderKind):
-    code = "dpvger.encoders.curves:Table"
+    code = "dpvger.encoders.columns:Table"
     reads = "table"
 
     kind: Literal["table"] = "table"
@@ -83,7 +83,7 @@ class TableSettings(EncoderKind):
 
 
 class CurvesSettings(EncoderKind):
-    code = "dpvger.encoders.curves:Curves"
+    code = "dpvger.encoders.columns:Curves"
     reads = "table"
 
     kind: Literal["curves"] = "curves"
@@ -124,7 +124,7 @@ class BackboneSettings(EncoderKind):
 class PretrainedSettings(BackboneSettings):
     """The whole model's output, projected on fixed random axes."""
 
-    code = "dpvger.encoders.pretrained:Backbone"
+    code = "dpvger.encoders.backbone:Backbone"
 
     kind: Literal["pretrained"] = "pretrained"
 
@@ -132,7 +132,7 @@ class PretrainedSettings(BackboneSettings):
 class FrozenSettings(BackboneSettings):
     """The model's first `blocks` blocks, pooled on a `grid` x `grid` grid, with its files pinned."""
 
-    code = "dpvger.encoders.pretrained:Frozen"
+    code = "dpvger.encoders.backbone:Frozen"
 
     kind: Literal["frozen"] = "frozen"
     model: str = Field(default=_RESNET["model"], min_length=1, max_length=500)
@@ -154,7 +154,7 @@ class VectorsSettings(EncoderKind):
     They are the columns x0, x1 and so on, unless `data.columns` names others.
     """
 
-    code = "dpvger.encoders.curves:Vectors"
+    code = "dpvger.encoders.columns:Vectors"
     reads = "table"
 
     kind: Literal["vectors"] = "vectors"

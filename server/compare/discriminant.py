@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dpvger.base.devices import CPU
-from dpvger.learning.model import Prediction
 from dpvger.learning.replay import Replay
+from dpvger.models.model import Prediction
 
 SAMPLES = 3000
 RIDGE = 0.1

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from dpvger.base import stopping
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.model import Prediction
+from dpvger.models.model import Prediction
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.masks import noise_part

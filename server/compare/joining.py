@@ -7,9 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.learning.appraisal import Z
-from dpvger.learning.metrics import score
-from dpvger.learning.model import Prediction
+from dpvger.learning.scores import Z, score
+from dpvger.models.model import Prediction
 from server.core.results import Json
 from server.trials.seeds import interval
 

@@ -13,11 +13,11 @@ from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.metrics import scores
-from dpvger.learning.model import Prediction
 from dpvger.learning.replay import Replay
+from dpvger.learning.scores import scores
 from dpvger.learning.training import train_model
-from dpvger.paper.rehearsal import Rehearsal, balanced, resampler
+from dpvger.models.model import Prediction
+from dpvger.paper.learner import Rehearsal, balanced, resampler
 from dpvger.studies.records import Records
 from server.compare.discriminant import discriminant
 from server.compare.fedavg import FedAvg, Knobs, lessons_of, summed

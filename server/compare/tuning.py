@@ -12,7 +12,7 @@ from torch import Tensor
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.metrics import scores
+from dpvger.learning.scores import scores
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 from server.compare.fedavg import EncodedBatch, FedAvg, Knobs, lessons_of, summed

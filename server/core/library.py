@@ -11,10 +11,9 @@ from dpvger.base.disk import remove_partial_files
 from dpvger.errors import InputError
 from dpvger.federation.protocol import Held
 from dpvger.federation.study_file import StudyFile
-from dpvger.fitting.opening import open_sum
-from dpvger.generators.gaussian.summing import Hinter
-from dpvger.learning.recency import recent_replay
-from dpvger.learning.replay import Replay
+from dpvger.generators.gaussian.hints import Hinter
+from dpvger.generators.gaussian.opening import open_sum
+from dpvger.learning.replay import Replay, recent_replay
 from dpvger.release import Header, Release, load_release, parse_release
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.evaluation import Evaluation

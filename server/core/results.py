@@ -10,7 +10,7 @@ from typing import Any
 
 import dpvger
 from dpvger.base.disk import write_atomically
-from dpvger.learning.metrics import forgetting
+from dpvger.learning.scores import forgetting
 from dpvger.release import Header
 from dpvger.studies.aggregation import Aggregation
 from server.core.findings import findings_of

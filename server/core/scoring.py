@@ -8,9 +8,8 @@ import numpy as np
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.appraisal import appraisal
-from dpvger.learning.metrics import scores
-from dpvger.learning.model import Model, Prediction
+from dpvger.learning.scores import scores, with_intervals
+from dpvger.models.model import Model, Prediction
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 
@@ -38,4 +37,4 @@ class Scorer:
 
 
 def _scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
-    return appraisal(prediction, truth, scores(prediction, truth))
+    return with_intervals(prediction, truth, scores(prediction, truth))

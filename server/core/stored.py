@@ -4,8 +4,8 @@ from pathlib import Path
 
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
-from dpvger.learning.model import load_model
 from dpvger.learning.replay import Replay
+from dpvger.models.model import load_model
 from dpvger.release import Header, load_release, study_for
 from server.core.withdrawn import Withdrawn
 

@@ -12,11 +12,10 @@ from dpvger.base.console import working
 from dpvger.base.disk import remove_partial_files, sync_folder, write_atomically
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
-from dpvger.fitting.held_model import held_model
-from dpvger.learning.log_odds import usual_log_odds
-from dpvger.learning.model import Model, load_model, parse_model
 from dpvger.learning.settings import ClassifierSettings
-from dpvger.learning.training import train_model
+from dpvger.learning.training import train_model, usual_log_odds
+from dpvger.measure.held_model import held_model
+from dpvger.models.model import Model, load_model, parse_model
 from server.core.library import Library
 from server.core.withdrawn import Withdrawn
 

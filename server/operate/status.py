@@ -15,7 +15,7 @@ from dpvger.errors import InputError
 from dpvger.federation import health
 from dpvger.federation.alerts import Alert, listed
 from dpvger.federation.credentials import expiries
-from dpvger.learning.model import parse_model
+from dpvger.models.model import parse_model
 from dpvger.studies.calendar import written
 from server.core import standing
 from server.core.results import FILE as RESULTS
@@ -24,8 +24,7 @@ from server.core.sums import ROSTER_FILE, PendingSum
 from server.core.trainer import History, round_of
 from server.core.withdrawn import Withdrawn, is_sum, shelved
 from server.operate.holdings import SumsHeld
-from server.service.config import LOCK, ServerAlert, ServerConfig
-from server.service.state import State
+from server.service.config import LOCK, ServerAlert, ServerConfig, State
 
 FORMAT = 1
 SILENCE_SECONDS = 900.0

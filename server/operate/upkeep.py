@@ -19,8 +19,7 @@ from dpvger.release import load_release
 from server.core.withdrawn import Withdrawn, is_sum, shelved
 from server.operate.holdings import Holding, SumsHeld
 from server.operate.status import status
-from server.service.config import ADMIN_LOCK, LOCK, ServerConfig
-from server.service.state import State
+from server.service.config import ADMIN_LOCK, LOCK, ServerConfig, State
 
 
 @contextmanager

@@ -11,9 +11,8 @@ from itertools import pairwise
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.learning.appraisal import share
-from dpvger.learning.metrics import BINS, auc, forecasts
-from dpvger.learning.model import Prediction
+from dpvger.learning.scores import BINS, auc, forecasts, share
+from dpvger.models.model import Prediction
 from dpvger.studies.schema import Column, Schema
 from server.core.results import Json
 from server.core.scoring import Scorer

@@ -9,13 +9,13 @@ import numpy as np
 
 from dpvger.base.devices import CPU
 from dpvger.base.files import MODEL_FILE, Array
-from dpvger.explain.pools import SitePools
-from dpvger.explain.whole import explanation
+from dpvger.explain.characteristics import SitePools
+from dpvger.explain.explanation import explanation
 from dpvger.generators.gaussian.cohort.pooling import CohortPool
-from dpvger.learning.appraisal import Z
-from dpvger.learning.model import Model, load_model
 from dpvger.learning.replay import Replay
+from dpvger.learning.scores import Z
 from dpvger.learning.synthesis import synthetic_records
+from dpvger.models.model import Model, load_model
 from dpvger.release import load_release
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema

@@ -7,7 +7,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.errors import InputError
-from dpvger.generators.settings import GeneratorSettings
+from dpvger.measure.settings import GeneratorSettings
 from dpvger.privacy.budget import Budget
 from server.scenarios.arrivals import Arrivals
 from server.scenarios.scenario import Scenario, SiteSettings

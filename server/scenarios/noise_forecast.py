@@ -10,7 +10,7 @@ import numpy as np
 from dpvger.base.console import say
 from dpvger.base.files import Array
 from dpvger.generators.gaussian import MAX_NOISE_RATIO, noise_ratio
-from dpvger.generators.gaussian.summing import unhinted_noise
+from dpvger.generators.gaussian.hints import unhinted_noise
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.masks import noise_part
 from dpvger.studies.study import Study

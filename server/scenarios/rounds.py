@@ -13,8 +13,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from dpvger.base.files import Array
 from dpvger.base.settings import Settings, problem_at
 from dpvger.data.cells import each
-from dpvger.data.source import Data
-from dpvger.data.tables.dates import ORDERS, date_readings
+from dpvger.data.source import ORDERS, Data, date_readings
 from dpvger.errors import InputError
 from dpvger.studies.schema import Texts
 from dpvger.studies.spelling import Lookup, captured, tidy

@@ -11,8 +11,8 @@ from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.base.yaml_file import load_settings
 from dpvger.data.source import Data
 from dpvger.errors import InputError, suggest
-from dpvger.generators.settings import GaussianSettings, GeneratorSettings
 from dpvger.learning.settings import ClassifierSettings, HalfLife
+from dpvger.measure.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.studies.aggregation import Aggregation
 from dpvger.studies.card import Card

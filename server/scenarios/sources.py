@@ -7,9 +7,8 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
-from dpvger.data.notes import notes_on, rows_in_words
-from dpvger.data.reading import Reading, read_records
-from dpvger.data.source import Source, find_source, has_test_part, labels_hint, study_of
+from dpvger.data.reading import Reading, notes_on, read_records, rows_in_words
+from dpvger.data.source import Source, find_source, has_test_part, study_of
 from dpvger.errors import InputError
 from dpvger.learning.training import classifier_kind
 from dpvger.studies.records import Records, joined
@@ -58,7 +57,7 @@ def load_stream(scenario: Scenario, path: Path) -> Stream:
     test = loader.scored(loader.joined(loader.test), train.records, public)
     if not ((train.sites != NO_SITE) & (train.rounds > 0)).any():
         problem = f"{path}: no record reaches a site. Check the keys under `data`, `rounds` and `sites`."
-        raise InputError("\n".join([problem, *loader.notes, *labels_hint(loader.notes)]))
+        raise InputError("\n".join([problem, *loader.notes]))
     if not len(test.records):
         problem = f"{path}: no record is left to test on. Raise `data.test_share`, or check `data.test`."
         raise InputError("\n".join([problem, *loader.notes]))

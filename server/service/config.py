@@ -4,22 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
 
+from dpvger.base.disk import write_atomically
 from dpvger.base.plugins import OwnFile
 from dpvger.base.scaffolding import beside, tidy_address
+from dpvger.base.settings import Settings
 from dpvger.base.yaml_file import load_settings
 from dpvger.errors import InputError
 from dpvger.federation.credentials import load_public_key, on_the_wire
 from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.learning.settings import ClassifierSettings, HalfLife
 from dpvger.studies.calendar import Seconds
+from server.core.withdrawn import Withdrawn
 
 FILE = "server.yaml"
 LOCK = "server.lock"
 ADMIN_LOCK = "admin.lock"
+STATE_FILE = "state.json"
 
 
 class ServerAlert(StrEnum):
@@ -113,3 +117,29 @@ def load_config(path: Path) -> ServerConfig:
     path = path / FILE if path.is_dir() else path
     settings = load_settings(path, ServerFile)
     return ServerConfig(path, settings, load_study(beside(path, settings.study)))
+
+
+class State(Settings):
+    """The model and the results were made with `training`, and without what `withdrawn` lists."""
+
+    format: Literal[1] = 1
+    terms: dict[str, Any] | None = None
+    training: dict[str, Any] | None = None
+    withdrawn: Withdrawn = Withdrawn()
+    rounds: list[dict[str, Any]] = Field(default_factory=list)
+    sites: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate_json((folder / STATE_FILE).read_bytes())
+        except FileNotFoundError:
+            return cls()
+        except ValueError:
+            raise InputError(
+                f"{folder / STATE_FILE}: is damaged, or of a later format. Upgrade dpvger, or delete "
+                "the file: the earlier scores are lost, and the resumptions of sites that have left."
+            ) from None
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / STATE_FILE, self.model_dump_json(indent=1).encode())

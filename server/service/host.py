@@ -13,12 +13,11 @@ from flwr.serverapp import Grid
 from dpvger.base import stopping
 from dpvger.base.devices import pick_device
 from dpvger.base.disk import remove_partial_files
-from dpvger.data.notes import notes_on
-from dpvger.data.reading import read_records
+from dpvger.data.reading import notes_on, read_records
 from dpvger.federation.study_file import check_unchanged
-from dpvger.learning.model import Model
 from dpvger.learning.replay import Replay
 from dpvger.learning.training import classifier_kind, train_model
+from dpvger.models.model import Model
 from dpvger.privacy.accounting import after_resumptions
 from dpvger.release import load_release
 from server.core import results
@@ -29,8 +28,7 @@ from server.core.standing import Standing
 from server.core.trainer import History, Trainer
 from server.report import write_report
 from server.report.tabular import explained
-from server.service.config import ServerConfig
-from server.service.state import State
+from server.service.config import ServerConfig, State
 
 Admit = Callable[[dict[bytes, str]], None]
 log = logging.getLogger(__name__)

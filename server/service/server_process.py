@@ -24,9 +24,9 @@ from dpvger.federation.invitation import sum_keys
 from dpvger.studies.calendar import written
 from server.service.config import LOCK, ServerAlert, ServerConfig
 from server.service.host import RealHost
-from server.service.janitor import janitor
 from server.service.link.gateway import Gateway
 from server.service.link.superlink import Session, SuperLink
+from server.service.reaper import reaper
 
 MAX_FAILED_STARTS = 5
 PULSE_SECONDS = 1.0
@@ -58,7 +58,7 @@ def run_server(config: ServerConfig) -> None:
     with _locked(config), pulsing(HealthWriter(config.folder / health.FILE), checks) as record:
         record.report(ServerAlert.STARTING, "the server is starting, and has not finished a turn yet.")
         host = RealHost(config)
-        with _listen(config) as listener, janitor() as (scratch, mark):
+        with _listen(config) as listener, reaper() as (scratch, mark):
             link = SuperLink(scratch, mark, partial(record.report, ServerAlert.SUPERLINK_DOWN))
             gateway = Gateway(link.trust, host.library.terms)
             gateway.cohort = partial(sum_keys, config.folder / "keys")

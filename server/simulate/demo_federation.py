@@ -23,8 +23,8 @@ from dpvger.base.devices import CPU
 from dpvger.base.disk import exclusive
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import Failure, InputError
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
 from dpvger.studies.calendar import written
 from dpvger.studies.records import Records
 from server.core import results
@@ -34,9 +34,9 @@ from server.operate.new_server import create_server, create_study
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
 from server.service import config as server_config
+from server.service.config import State
 from server.service.host import RealHost
-from server.service.janitor import janitor
-from server.service.state import State
+from server.service.reaper import reaper
 from sites.core.ledger import Ledger
 from sites.operate import cohort, officer
 from sites.operate.new_site import PUBLIC_KEY, create_site
@@ -91,7 +91,7 @@ class DemoFederation:
                 shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
             with ExitStack() as running:
                 closing_sites = running.enter_context(ExitStack())
-                scratch, mark = running.enter_context(janitor())
+                scratch, mark = running.enter_context(reaper())
                 server, sites = self._set_up(scratch, period)
                 closing_sites.callback(_close, sites)
                 running.callback(self._stop)
@@ -172,7 +172,7 @@ class DemoFederation:
             )
 
     def _stop(self) -> None:
-        """What does not stop when asked is left to the janitor."""
+        """What does not stop when asked is left to the reaper."""
         with stopping.shielded():
             for process in self._processes.values():
                 process.terminate()

@@ -24,10 +24,8 @@ from server.core.trainer import Trainer
 from server.report import write_report
 from server.scenarios.scenario import Resources, Scenario
 from server.scenarios.sources import Stream
-from server.simulate.backend import Backend, LocalBackend, check_gpus
+from server.simulate.backend import Backend, LocalBackend, RayBackend, check_gpus, joined_ray, private_ray
 from server.simulate.consortium import Consortium
-from server.simulate.ray_backend import RayBackend
-from server.simulate.ray_session import joined_ray, private_ray
 
 FORMAT = 1
 FILE = "run.json"

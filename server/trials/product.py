@@ -8,12 +8,11 @@ from dataclasses import replace
 from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
-from dpvger.generators.settings import split_for
-from dpvger.learning.recency import recent_replay
-from dpvger.learning.replay import Replay
+from dpvger.learning.replay import Replay, recent_replay
 from dpvger.learning.training import train_model
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.settings import split_for
 from dpvger.release import Release, parse_release
 from server.core.results import Json
 from server.core.scoring import Scorer

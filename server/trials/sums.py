@@ -7,10 +7,10 @@ from dataclasses import replace
 from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob
-from dpvger.fitting.opening import open_sum
-from dpvger.generators.gaussian.summing import Hinter
+from dpvger.generators.gaussian.hints import Hinter
+from dpvger.generators.gaussian.opening import open_sum
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob
 from dpvger.privacy.masks import noise_part
 from dpvger.release import Release
 from dpvger.studies.evaluation import Binning

@@ -10,7 +10,7 @@ import torch
 from dpvger.base import stopping
 from dpvger.base.console import say
 from dpvger.errors import Failure, InputError
-from server.simulate.ray_session import private_ray
+from server.simulate.backend import private_ray
 
 T = TypeVar("T")
 

@@ -16,16 +16,15 @@ from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.fitting import batch as fitting
-from dpvger.fitting.batch import CuratorFor
-from dpvger.fitting.held_model import HeldModel, held_model
-from dpvger.fitting.job import FitJob, Plan
-from dpvger.generators.gaussian.statistics import contribute
-from dpvger.generators.kinds import fit_of
-from dpvger.generators.settings import GENERATORS
-from dpvger.learning.model import Model
-from dpvger.learning.network import Network
-from dpvger.learning.subspaces import Subspaces
+from dpvger.measure import batch as fitting
+from dpvger.measure.batch import CuratorFor
+from dpvger.measure.held_model import HeldModel, held_model
+from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.kinds import fit_of
+from dpvger.measure.settings import GENERATORS
+from dpvger.measure.statistics import contribute
+from dpvger.models.classifiers import Network, Subspaces
+from dpvger.models.model import Model
 from dpvger.privacy.randomness import Randomness
 from dpvger.studies.encoder_settings import ENCODERS
 from dpvger.studies.records import Records

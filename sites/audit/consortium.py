@@ -16,8 +16,8 @@ from flwr.app import ConfigRecord, Context, Message, Metadata, RecordDict
 from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.federation import protocol
-from dpvger.fitting import batch as fitting
-from dpvger.fitting.job import FitJob
+from dpvger.measure import batch as fitting
+from dpvger.measure.job import FitJob
 from dpvger.privacy.curator import Curator
 from dpvger.studies.records import Records
 from dpvger.studies.timetable import Moment

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dpvger.base import stopping
-from dpvger.fitting.batch import CuratorFor
+from dpvger.measure.batch import CuratorFor
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness

@@ -9,7 +9,7 @@ import torch
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
-from dpvger.fitting import batch as fitting
+from dpvger.measure import batch as fitting
 from dpvger.release import parse_release
 from sites.audit.accountant import LEVEL, Finding, allowed_mu, cost, sigma_of, unsampled_mu
 from sites.audit.cases import BATCH_ROWS, LABELS, Case, FoldCase, with_patient

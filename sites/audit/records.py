@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from dpvger.base.files import Array
+from dpvger.encoders.backbone import BATCH
 from dpvger.encoders.choice import encoder_of
-from dpvger.encoders.pretrained import BATCH
 from dpvger.errors import InputError
-from dpvger.fitting.batch import CuratorFor
+from dpvger.measure.batch import CuratorFor
 from dpvger.privacy.calibration import SCORES
 from dpvger.studies.records import NO_LABEL, Records, joined
 from sites.audit.accountant import Finding

@@ -7,7 +7,7 @@ from typing import Any
 
 from dpvger.base import console
 from dpvger.base.devices import pick_device
-from dpvger.generators.settings import GENERATORS
+from dpvger.measure.settings import GENERATORS
 from sites.audit.accountant import Finding
 from sites.audit.cases import Case, FoldCase, all_cases, cases_of, fold_cases
 from sites.audit.noise import check_key, check_large_draws, check_noise, check_processes, check_samples

@@ -19,7 +19,7 @@ from scipy.stats import poisson
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.errors import InputError
-from dpvger.fitting import opening
+from dpvger.generators.gaussian import opening
 from dpvger.privacy import masks
 from dpvger.privacy.masks import KeyPair, public_key
 from dpvger.privacy.shares import step_of

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from dpvger.base.settings import Name, Settings, problem_at
-from dpvger.generators.settings import GaussianSettings, GeneratorSettings
+from dpvger.measure.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.studies.timetable import Moment
 

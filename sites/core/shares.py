@@ -15,8 +15,8 @@ from pydantic import TypeAdapter
 
 from dpvger.base.files import Array
 from dpvger.errors import Failure
-from dpvger.fitting.held_model import HeldModel
-from dpvger.fitting.job import Plan
+from dpvger.measure.held_model import HeldModel
+from dpvger.measure.job import Plan
 from dpvger.summing.member import Member
 from dpvger.summing.roster import FromMember, ToMember, parse_masked
 from dpvger.summing.share import Share, parse_term

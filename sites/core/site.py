@@ -13,8 +13,8 @@ from dpvger.base.disk import read_limited, remove_partial_files, sync_folder
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
 from dpvger.federation.study_file import check_unchanged
-from dpvger.fitting.held_model import MAX_MODEL_BYTES, HeldModel, held_model
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.held_model import MAX_MODEL_BYTES, HeldModel, held_model
+from dpvger.measure.job import FitJob, Plan
 from dpvger.privacy.masks import noise_part
 from dpvger.release import MAX_ROUND, parse_release
 from dpvger.studies.aggregation import Aggregation

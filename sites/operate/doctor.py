@@ -14,7 +14,7 @@ from dpvger.base import stopping
 from dpvger.base.scaffolding import check_owner
 from dpvger.errors import Failure, InputError
 from dpvger.federation import credentials, protocol
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.job import FitJob, Plan
 from dpvger.studies.calendar import written
 from dpvger.studies.records import joined
 from dpvger.studies.study import disagreement

@@ -23,7 +23,7 @@ from sites.service.inbox import INBOX, REJECTED, rejected_in, remove
 from sites.service.watermarks import Clock, Watermarks
 
 if TYPE_CHECKING:
-    from dpvger.learning.model import Model
+    from dpvger.models.model import Model
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def resumptions(folder: Path) -> list[bytes]:
 
 def own_model(config: SiteConfig) -> "Model":
     """The latest model, set to read files as this site spells them, which may not be the server's way."""
-    from dpvger.learning.model import load_model
+    from dpvger.models.model import load_model
 
     if not (config.folder / MODEL_FILE).exists():
         raise InputError(f"{config.folder}: has no model yet. One comes after the first release.")

@@ -21,7 +21,7 @@ from dpvger.base.disk import read_limited
 from dpvger.base.files import MODEL_FILE, Array
 from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import REFERENCE_BYTES
-from dpvger.fitting.held_model import MAX_MODEL_BYTES, held_model
+from dpvger.measure.held_model import MAX_MODEL_BYTES, held_model
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column
 from dpvger.studies.study import Study
@@ -142,8 +142,8 @@ def _rounded(value: Any) -> str:
 
 def _unlike_model(folder: Path, study: Study, records: Records) -> Iterator[str]:
     """Labels that were swapped, or a column that was reversed, make a model rank worse than chance."""
-    from dpvger.learning.metrics import auc
-    from dpvger.learning.model import parse_model
+    from dpvger.learning.scores import auc
+    from dpvger.models.model import parse_model
 
     if held := held_model(read_limited(folder / MODEL_FILE, MAX_MODEL_BYTES), study):
         probabilities, areas = (

@@ -9,8 +9,8 @@ import numpy as np
 
 from dpvger.base import files
 from dpvger.base.files import Array
-from dpvger.fitting.held_model import HeldModel
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.held_model import HeldModel
+from dpvger.measure.job import FitJob, Plan
 from dpvger.studies.evaluation import Binning
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Schema
@@ -46,17 +46,16 @@ def compare_request(folder: Path, study: Study, records: Records) -> bytes:
 def perform(request: bytes) -> bytes:
     """Runs in the child."""
     from dpvger.base.devices import pick_device
-    from dpvger.data.reading import read_records
+    from dpvger.data.reading import read_records, suspect_causes
     from dpvger.encoders.choice import encoder_of
-    from dpvger.fitting.batch import fit_batch
+    from dpvger.measure.batch import fit_batch
     from sites.service.comparison import differences
-    from sites.service.doubts import doubts_on
 
     header, parts = _unpack(request)
     if "read" in header:
         reading = read_records(Path(header["read"]), Schema.model_validate(header["schema"]))
         return _pack(
-            {"tally": dict(reading.tally), "doubts": doubts_on(reading)}, {"records": reading.records}
+            {"tally": dict(reading.tally), "doubts": suspect_causes(reading)}, {"records": reading.records}
         )
     if "compare" in header:
         study = Study.model_validate(header["study"])

@@ -5,7 +5,7 @@ import sqlite3
 import time
 from dataclasses import replace
 
-from dpvger.fitting.job import FitJob
+from dpvger.measure.job import FitJob
 from dpvger.release import MAX_ROUND
 from dpvger.studies.records import Records
 from dpvger.studies.timetable import Moment

@@ -132,8 +132,8 @@ def _receive(channel: socket.socket) -> bytes:
 def _help(kind: str, *plugins: str) -> NoReturn:
     allow_plugins(*plugins)
     import_module("dpvger.data.reading")
-    import_module("dpvger.fitting.batch")
-    import_module("dpvger.generators.kinds").kind_of(kind)
+    import_module("dpvger.measure.batch")
+    import_module("dpvger.measure.kinds").kind_of(kind)
     control = socket.socket(fileno=os.dup(0))
     children: dict[int, int] = {}
     while True:

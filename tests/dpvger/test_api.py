@@ -12,7 +12,7 @@ from safetensors import safe_open
 import dpvger
 from dpvger import InputError, Study
 from dpvger.base import files
-from dpvger.learning.model import parse_model
+from dpvger.models.model import parse_model
 from dpvger.release import parse_release
 from tests.support import toy
 from tests.support.commands import ROOT

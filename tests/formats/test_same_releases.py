@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from dpvger.base.devices import CPU
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.held_model import held_model
-from dpvger.fitting.job import FitJob, Plan
-from dpvger.fitting.opening import open_sum
-from dpvger.generators.gaussian.summing import Hinter
+from dpvger.generators.gaussian.hints import Hinter
+from dpvger.generators.gaussian.opening import open_sum
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.held_model import held_model
+from dpvger.measure.job import FitJob, Plan
 from dpvger.release import load_release
 from dpvger.summing.layout import Fold
 from dpvger.summing.roster import Roster, parse_masked

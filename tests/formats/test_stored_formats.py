@@ -9,7 +9,7 @@ import pytest
 import dpvger
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.metrics import auc
+from dpvger.learning.scores import auc
 from server.core.findings import findings_of
 from server.core.library import Library
 from tests.server.simulate.test_simulation import committed, releases, results, simulate

@@ -15,7 +15,7 @@ from dpvger.summing.roster import Offer, Roster, parse_masked
 from dpvger.summing.share import public_of
 from server.core.exchange import Exchange
 from server.core.library import Library
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 from sites.core.policy import Policy
 from sites.core.site import Setup, Site
 from tests.support.hospital import Fits, pass_round

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from dpvger.learning.model import load_model
+from dpvger.models.model import load_model
 from dpvger.release import load_release
 from sites.core.ledger import Ledger
 from sites.operate.cohort import introduce

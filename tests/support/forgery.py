@@ -5,8 +5,8 @@ import numpy as np
 from dpvger.base import files
 from dpvger.base.devices import CPU
 from dpvger.federation.study_file import StudyFile
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
 from dpvger.studies.records import Records
 from tests.support import toy
 from tests.support.rig import STUDY

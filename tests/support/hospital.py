@@ -1,7 +1,7 @@
 """A site whose fits the test can see and hold up."""
 
 from dpvger.base.devices import CPU
-from dpvger.fitting.batch import fit_batch
+from dpvger.measure.batch import fit_batch
 from dpvger.release import parse_release
 from dpvger.studies.timetable import Moment, Timetable
 from sites.core.policy import Policy

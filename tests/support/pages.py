@@ -6,10 +6,10 @@ from html.parser import HTMLParser
 import numpy as np
 
 from dpvger.base.devices import CPU
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import train_model
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
 from dpvger.studies.records import Records
 from server.core.library import Library
 from server.core.results import results_of

@@ -4,8 +4,8 @@ import numpy as np
 
 from dpvger import Budget, Study
 from dpvger.base.devices import CPU
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
 from dpvger.release import parse_release
 from dpvger.studies.records import Records
 

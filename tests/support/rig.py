@@ -24,7 +24,7 @@ from dpvger.errors import InputError
 from server.operate import upkeep
 from server.operate.new_server import create_server, create_study
 from server.service import config as server_config
-from server.service.janitor import janitor
+from server.service.reaper import reaper
 from sites.core.ledger import Ledger
 from sites.operate.new_site import create_site
 from sites.service import config as site_config
@@ -221,7 +221,7 @@ class Rig(ExitStack):
     def __init__(self, folder, small_disks=False, aggregation=None, rounds=None, **study):
         super().__init__()
         self.folder, self._small_disks = folder, small_disks
-        self.mark = self.enter_context(janitor())[1]
+        self.mark = self.enter_context(reaper())[1]
         self.relay = self.enter_context(closing(Relay()))
         self.address, self.sites, self.behind = self.relay.address, {}, 0.0
         create_study(folder / "study.yaml", {**STUDY, "aggregation": aggregation, "rounds": rounds, **study})

@@ -14,9 +14,9 @@ from dpvger.federation import credentials, protocol
 from server.core.exchange import Exchange
 from server.core.standing import Standing
 from server.core.withdrawn import Withdrawn
-from server.service.janitor import janitor
 from server.service.link.gateway import Gateway
 from server.service.link.superlink import SuperLink
+from server.service.reaper import reaper
 from sites.service.link import Fleet, Link
 from tests.support.rig import Relay, wait
 
@@ -33,7 +33,7 @@ class Line(ExitStack):
         credentials.write_site_key(folder / "site.key", folder / "site.pub")
         key = credentials.load_private_key(folder / "site.key")
         self.fleet = Fleet(self.relay.address, credentials.trusting(certificate), key, self.relay.url)
-        superlink = SuperLink(*self.enter_context(janitor()))
+        superlink = SuperLink(*self.enter_context(reaper()))
         gateway, (host, port) = Gateway(superlink.trust), self.relay.address.split(":")
         listener = self.enter_context(socket.create_server((host, int(port))))
         self.enter_context(gateway.serving(listener, certificate, secret))

@@ -6,7 +6,7 @@ from server.core.exchange import Exchange
 from server.operate.status import status
 from server.service.config import load_config
 from server.service.host import RealHost
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 from tests.support.rig import rows
 from tests.support.ward import Ward
 

@@ -6,7 +6,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from dpvger.federation import credentials, protocol
 from server.operate.new_server import create_study
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 from sites.core.ledger import Ledger
 from sites.operate.new_site import create_site
 from sites.operate.status import status

@@ -18,7 +18,7 @@ import sys
 from pathlib import Path
 from flwr.app import Context, RecordDict
 import server.service.flower_app as bundled
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 
 class Grid(LocalGrid):
     turns = 0

@@ -17,8 +17,8 @@ from tests.support.rig import Rig, rows
 LISTED = [name for name in (ROOT / "requirements-site.txt").read_text().splitlines() if name[0] != "#"]
 ALL_OF_A_SITE = """
 import pkgutil, sys
-import sites, dpvger.data.reading, dpvger.fitting.batch, dpvger.learning.predictions, opacus.accountants
-from dpvger.generators.settings import GENERATORS
+import sites, dpvger.data.reading, dpvger.measure.batch, dpvger.learning.predictions, opacus.accountants
+from dpvger.measure.settings import GENERATORS
 from dpvger.studies.encoder_settings import ENCODERS
 
 for name in (each.name for each in pkgutil.walk_packages(sites.__path__, "sites.")):
@@ -56,7 +56,7 @@ def environment_of(packages, folder):
 
 
 def test_the_list_has_whatever_a_sites_code_may_import():
-    elsewhere = ("dpvger/paper", "dpvger/export", "dpvger/data/named.py", "dpvger/encoders/pretrained.py")
+    elsewhere = ("dpvger/paper", "dpvger/export", "dpvger/data/named.py", "dpvger/encoders/backbone.py")
     files = [path for name in ("dpvger", "sites") for path in (ROOT / name).rglob("*.py")]
     imported = set()
     for path in (path for path in files if not str(path.relative_to(ROOT)).startswith(elsewhere)):

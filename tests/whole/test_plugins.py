@@ -11,7 +11,7 @@ import torch
 
 import dpvger
 from dpvger.federation import protocol
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.job import FitJob, Plan
 from dpvger.release import Generator, parse_release
 from server.core.library import Library
 from server.operate.new_server import create_study

@@ -8,7 +8,7 @@ import pytest
 from dpvger.federation import protocol
 from server.core import exchange
 from server.service.link import gateway
-from server.service.link.pieces import Pieces
+from server.service.link.gateway import Pieces
 from sites.service import link
 from tests.support.slow_line import Line
 

@@ -11,10 +11,9 @@ import psutil
 import pytest
 
 from dpvger.federation.study_file import StudyFile
-from server.service.config import ServerFile
+from server.service.config import ServerFile, State
 from server.service.config import load_config as server_config
-from server.service.janitor import janitor
-from server.service.state import State
+from server.service.reaper import reaper
 from sites.core.ledger import Ledger
 from sites.service.config import SiteFile
 from sites.service.config import load_config as site_config
@@ -81,7 +80,7 @@ class Reader(ExitStack):
 
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.mark = folder, self.enter_context(janitor())[1]
+        self.folder, self.mark = folder, self.enter_context(reaper())[1]
 
     def run(self, words):
         if words[0] != "dpvger":

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from dpvger.base.files import check_arrays
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.dp_gan.network import MAX_WEIGHT, GeneratorNetwork, layer_shapes
-from dpvger.generators.kinds import Sampler
-from dpvger.generators.settings import MAX_LAYERS, MAX_WIDTH
+from dpvger.measure.dp_gan.network import MAX_WEIGHT, GeneratorNetwork, layer_shapes
+from dpvger.measure.kinds import Sampler
+from dpvger.measure.settings import MAX_LAYERS, MAX_WIDTH
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 

@@ -7,8 +7,8 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.cohort.pooling import CohortPool, CurvesPool
 from dpvger.generators.gaussian.denoising import Gaussian
 from dpvger.generators.gaussian.pooling import GaussianPool
-from dpvger.generators.gaussian.recipe import MAX_NOISE_RATIO, clip_norm, noise_ratio
-from dpvger.generators.gaussian.statistics import FURTHER, Ball, fit
+from dpvger.measure.recipe import MAX_NOISE_RATIO, clip_norm, noise_ratio
+from dpvger.measure.statistics import FURTHER, Ball, fit
 from dpvger.release import MAX_COUNT, Generator
 from dpvger.studies.encoder_settings import CURVES_LIMITS
 from dpvger.studies.study import Study

@@ -38,7 +38,6 @@ from starlette.routing import Route
 
 from dpvger.federation import protocol
 from dpvger.federation.health import PROCESS_HEADER
-from server.service.link.pieces import Pieces
 
 SMALL = 64 << 10
 LIMITS = {
@@ -57,6 +56,39 @@ RETURNS, RETURN_SECONDS = 3, 60.0
 _SIGNED = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_HEADER)
 Forward = Callable[[str, bytes], Awaitable[bytes]]
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Pieces:
+    """Large objects on their way to or from one site, by their hashes, so that a repeat finds what is left.
+
+    Flower limits a request's age, a push session and the silence between heartbeats to minutes. So the
+    SuperLink only ever sees whole objects, over loopback, and each request on the real line is short.
+    """
+
+    arriving: dict[str, bytearray] = field(default_factory=dict)
+    leaving: dict[str, bytes] = field(default_factory=dict)
+
+    def add(self, name: str, offset: int, piece: bytes) -> int:
+        """Returns the offset at which the site should go on. Older objects make room, up to the limits."""
+        held = self.arriving[name] = self.arriving.pop(name, bytearray())
+        if offset == len(held):
+            held += piece
+        while (
+            len(self.arriving) > protocol.MAX_OBJECTS
+            or sum(map(len, self.arriving.values())) > protocol.OBJECT_BYTES
+        ):
+            del self.arriving[next(iter(self.arriving))]
+        if name not in self.arriving:
+            raise ValueError("The object is too large.")
+        return len(held)
+
+    def cut(self, name: str, offset: int, size: int) -> bytes:
+        """The object is let go with its last piece."""
+        whole = self.leaving[name]
+        if offset + size >= len(whole):
+            del self.leaving[name]
+        return whole[offset : offset + size]
 
 
 @dataclass
@@ -85,7 +117,7 @@ class _Callers:
 
 
 class Gateway:
-    """Its owner keeps `upstream` (the SuperLink's URL, or None), `admitted`, `nodes` and `cohort` up to date."""
+    """Its owner sets `upstream` (the SuperLink's URL, or None), `admitted`, `nodes` and `cohort`."""
 
     def __init__(self, trust: ssl.SSLContext, terms: dict[str, Any] | None = None) -> None:
         self._public = {"version": protocol.VERSION, "study": terms}

@@ -5,10 +5,10 @@ from dpvger import Study
 from dpvger.base.devices import CPU, full_precision, pick_device, usable_gpus
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
 from server.scenarios.scenario import Resources
-from server.simulate import ray_backend, simulation
+from server.simulate import backend, simulation
 from tests.support import toy
 from tests.support.pages import loaded
 
@@ -39,8 +39,8 @@ def test_a_gpu_that_is_counted_but_unusable_is_passed_over_unless_it_is_named(br
 def test_a_simulation_does_not_count_on_an_unusable_gpu(broken_gpu, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="0 GPUs were found"):
         simulation.backend_for(loaded(tmp_path, resources={"gpus": 1})[0], "ray")
-    monkeypatch.setattr(ray_backend, "fit_batch", lambda job, device: device)
-    assert ray_backend.fit_on_worker(None, Resources(), ray_backend.dpvger.__version__) == CPU
+    monkeypatch.setattr(backend, "fit_batch", lambda job, device: device)
+    assert backend.fit_on_worker(None, Resources(), backend.dpvger.__version__) == CPU
 
 
 def precisions():

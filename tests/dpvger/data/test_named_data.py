@@ -11,7 +11,7 @@ import pytest
 
 from dpvger import InputError
 from dpvger.data import named
-from dpvger.data.catalogue import ADULT_HEADER, DATA_SETS, DataSet, File
+from dpvger.data.named import ADULT_HEADER, DATA_SETS, DataSet, File
 from dpvger.data.reading import read_records
 from dpvger.studies.schema import Schema
 

@@ -5,7 +5,7 @@ import torch
 from dpvger import Study
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.encoders.images import upright
+from dpvger.encoders.images import deskewed
 
 COLUMNS = {"age": {"min": 20, "max": 80, "typical": 60}, "ward": {"values": ["east", "west", "day"]}}
 
@@ -105,7 +105,7 @@ def test_slant_and_position_are_removed():
         return torch.cosine_similarity(first.flatten(), second.flatten(), 0)
 
     assert likeness(bar(), bar(0.5, 0.2)) < 0.6
-    assert likeness(upright(bar()), upright(bar(0.5, 0.2))) > 0.97
+    assert likeness(deskewed(bar()), deskewed(bar(0.5, 0.2))) > 0.97
 
 
 @pytest.mark.parametrize("shape", [(28, 28, 1), (64, 48, 3)])

@@ -10,7 +10,7 @@ from rich.console import Console
 import dpvger
 from dpvger.base import console
 from dpvger.base.devices import CPU
-from dpvger.encoders import pretrained
+from dpvger.encoders import backbone
 from dpvger.encoders.choice import encoder_of
 from tests.support import toy
 
@@ -57,7 +57,7 @@ def folder(tmp_path_factory):
 )
 def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, name, expected):
     together = encoder(folder / name).encode(images(40), CPU)
-    pretrained._load.cache_clear()
+    backbone._load.cache_clear()
     alone = encoder(folder / name).encode(images(40)[35:36], CPU)
     torch.testing.assert_close(alone[0], together[35], atol=1e-4, rtol=0)
     torch.testing.assert_close(together.norm(dim=1), torch.ones(40))
@@ -67,11 +67,11 @@ def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, n
 
 def test_the_reduction_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
     rows = torch.randn(60, 30, generator=torch.Generator().manual_seed(0)).double()
-    usual, eigh = pretrained._reduction(rows, 10), torch.linalg.eigh
+    usual, eigh = backbone._reduction(rows, 10), torch.linalg.eigh
     monkeypatch.setattr(
         torch.linalg, "eigh", lambda it: (eigh(it)[0], eigh(it)[1] * (-1) ** torch.arange(60))
     )
-    torch.testing.assert_close(pretrained._reduction(rows, 10), usual)
+    torch.testing.assert_close(backbone._reduction(rows, 10), usual)
 
 
 def test_large_scans_go_in_batches_with_a_bar_on_a_terminal(folder, monkeypatch, capsys):

@@ -11,8 +11,8 @@ from dpvger import InputError, Study, train
 from dpvger.encoders.choice import encoder_of
 from dpvger.export.images import IMAGE_ENCODERS
 from dpvger.export.whole import as_onnx
-from dpvger.learning.model import Model
-from dpvger.learning.network import Network
+from dpvger.models.classifiers import Network
+from dpvger.models.model import Model
 from tests.support import patients
 from tests.support.commands import run_here
 

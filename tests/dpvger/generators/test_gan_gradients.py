@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 
 from dpvger.base.devices import full_precision
-from dpvger.generators.dp_gan import standard
-from dpvger.generators.dp_gan.critic import CriticBatch
-from dpvger.generators.dp_gan.groups import Groups, cluster, group_sensitivity
-from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
+from dpvger.measure.dp_gan import standard
+from dpvger.measure.dp_gan.critic import CriticBatch
+from dpvger.measure.dp_gan.groups import Groups, cluster, group_sensitivity
+from dpvger.measure.dp_gan.wasserstein import WassersteinCritic
 from dpvger.studies.schema import ImageShape
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")

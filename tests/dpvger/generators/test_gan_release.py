@@ -9,13 +9,13 @@ import torch
 import dpvger
 from dpvger import Budget, InputError, Study
 from dpvger.data.reading import as_records
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob, Plan
 from dpvger.generators import dp_gan
-from dpvger.generators.dp_gan.fitting import schedule
-from dpvger.generators.dp_gan.network import GeneratorNetwork
-from dpvger.generators.kinds import Task
-from dpvger.generators.settings import DpGanSettings
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.dp_gan.fitting import schedule
+from dpvger.measure.dp_gan.network import GeneratorNetwork
+from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.kinds import Task
+from dpvger.measure.settings import DpGanSettings
 from dpvger.privacy import accounting
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator

@@ -5,9 +5,9 @@ from torch.distributions import Normal, kl_divergence
 
 import dpvger
 from dpvger.base.devices import CPU
-from dpvger.learning.network import Layer
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.variational import train_network
+from dpvger.models.classifiers import Layer
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import load_stream
 from server.trials.product import final_scores

@@ -7,8 +7,7 @@ import pytest
 import dpvger
 from dpvger.base.yaml_file import validated
 from dpvger.federation.study_file import StudyFile, load_study
-from dpvger.learning.predictions import with_threshold
-from dpvger.learning.prevalence import with_prevalence
+from dpvger.learning.predictions import with_prevalence, with_threshold
 from dpvger.studies.records import Records
 from tests.support.commands import run_here
 from tests.support.patients import releases

@@ -12,12 +12,12 @@ import dpvger
 from dpvger.base import files
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.cohort.pooling import CurvesPool
-from dpvger.generators.gaussian.recipe import clip_norm
-from dpvger.generators.gaussian.statistics import contribute, lay_out
-from dpvger.generators.gaussian.summing import generator_of
-from dpvger.learning.model import parse_model
-from dpvger.learning.network import Network
+from dpvger.generators.gaussian.hints import generator_of
 from dpvger.learning.regression import regression_of
+from dpvger.measure.recipe import clip_norm
+from dpvger.measure.statistics import contribute, lay_out
+from dpvger.models.classifiers import Network
+from dpvger.models.model import parse_model
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from tests.support.patients import patients, releases, study

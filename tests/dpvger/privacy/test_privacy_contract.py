@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dpvger.base.devices import CPU
-from dpvger.fitting.batch import fit_batch
-from dpvger.fitting.job import FitJob
-from dpvger.generators.kinds import fit_of, kind_of
-from dpvger.generators.settings import GENERATORS
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob
+from dpvger.measure.kinds import fit_of, kind_of
+from dpvger.measure.settings import GENERATORS
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.calibration import share_of
 from dpvger.privacy.curator import Curator

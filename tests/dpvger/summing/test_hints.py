@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from dpvger.generators.gaussian.denoising import sharpened
-from dpvger.generators.gaussian.recipe import clip_norm
-from dpvger.generators.gaussian.summing import Hinter, lay_out
+from dpvger.generators.gaussian.hints import Hinter, lay_out
+from dpvger.measure.recipe import clip_norm
 from dpvger.release import Generator
 from tests.support import toy
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dpvger.learning.metrics import auc
+from dpvger.learning.scores import auc
 from server.compare.fedavg import summed
 from server.compare.joining import resampled, with_sampling_error
 from server.compare.rivals import PRODUCT, WITH_SUM, last_held

@@ -11,7 +11,7 @@ from dpvger import InputError, Study
 from dpvger.federation import protocol
 from server.core.exchange import Exchange
 from server.core.library import Library
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 from sites.core.ledger import Ledger
 from tests.support import toy
 from tests.support.hospital import Fits, open_site, pass_round, rounds_released

@@ -8,9 +8,9 @@ import pytest
 from scipy.special import expit
 
 from dpvger import Budget
-from dpvger.learning.metrics import auc, scores
-from dpvger.learning.model import parse_model
 from dpvger.learning.replay import Replay
+from dpvger.learning.scores import auc, scores
+from dpvger.models.model import parse_model
 from dpvger.studies.evaluation import Binning
 from dpvger.studies.records import joined
 from server.core.findings import estimates, findings_of

@@ -9,7 +9,7 @@ import dpvger
 from dpvger import Budget, InputError, Study
 from dpvger.base import files
 from dpvger.errors import Failure
-from dpvger.generators.gaussian.summing import lay_out
+from dpvger.generators.gaussian.hints import lay_out
 from dpvger.studies.timetable import Moment
 from dpvger.summing.cohort import COHORT_FILE
 from dpvger.summing.roster import pack_masked

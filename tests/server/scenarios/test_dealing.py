@@ -8,8 +8,7 @@ import yaml
 from PIL import Image
 
 from dpvger import InputError
-from dpvger.data.catalogue import DATA_SETS
-from dpvger.data.named import local_folder
+from dpvger.data.named import DATA_SETS, local_folder
 from dpvger.studies.records import Records, joined
 from server.scenarios.arrivals import Lots
 from server.scenarios.scenario import find_scenario, load_scenario

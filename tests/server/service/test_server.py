@@ -26,7 +26,7 @@ from server.operate import upkeep
 from server.operate.new_server import create_server
 from server.service.config import load_config
 from server.service.host import RealHost
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 from tests.support import toy
 from tests.support.commands import ROOT, run_here
 from tests.support.forgery import altered, release

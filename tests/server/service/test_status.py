@@ -21,7 +21,7 @@ from server.service import server_process
 from server.service.config import LOCK, load_config
 from server.service.host import RealHost
 from server.service.link.gateway import _Callers
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 from sites.operate import officer
 from tests.support.commands import run_here, wait_until
 from tests.support.rig import rows

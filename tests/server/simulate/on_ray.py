@@ -14,13 +14,12 @@ import psutil
 
 from dpvger import InputError
 from dpvger.errors import Failure
-from dpvger.fitting.job import FitJob, Plan
+from dpvger.measure.job import FitJob, Plan
 from server.scenarios.scenario import Resources, load_scenario
 from server.scenarios.sources import load_stream
-from server.service.janitor import janitor
+from server.service.reaper import reaper
+from server.simulate.backend import RayBackend, fit_on_worker, joined_ray, private_ray
 from server.simulate.consortium import Consortium
-from server.simulate.ray_backend import RayBackend, fit_on_worker
-from server.simulate.ray_session import joined_ray, private_ray
 from server.simulate.simulation import simulate
 from tests.support import toy
 from tests.support.commands import wait_until
@@ -103,7 +102,7 @@ def lose_a_node(path, python):
             os.kill(os.getpid(), signal.SIGKILL)
         return fit_on_worker(job, resources, version)
 
-    with janitor() as (home, mark):
+    with reaper() as (home, mark):
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         settings = {
             "HOME": str(home),

@@ -10,7 +10,7 @@ from scipy import stats
 
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError
-from dpvger.generators.settings import GENERATORS
+from dpvger.measure.settings import GENERATORS
 from dpvger.privacy.accounting import spent_epsilon
 from dpvger.privacy.budget import Mechanism
 from dpvger.studies.encoder_settings import ENCODERS
@@ -122,7 +122,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
 
 PLUGIN = """
 from dpvger.encoders.base import Encoder
-from dpvger.generators.settings import GeneratorKind
+from dpvger.measure.settings import GeneratorKind
 from dpvger.privacy.calibration import share_of
 from dpvger.release import Generator
 from dpvger.studies.encoder_settings import EncoderKind

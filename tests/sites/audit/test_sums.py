@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dpvger.fitting import held_model, histograms
-from dpvger.generators.gaussian import statistics
+from dpvger.measure import held_model, histograms, statistics
 from dpvger.privacy import calibration, masks
 from dpvger.studies.evaluation import Evaluation
 from dpvger.summing import member, share

@@ -7,7 +7,7 @@ import pytest
 
 from dpvger import release
 from dpvger.errors import InputError
-from dpvger.fitting import batch
+from dpvger.measure import batch
 from dpvger.privacy.randomness import Randomness
 from dpvger.summing import cohort, share
 from dpvger.summing.share import Share

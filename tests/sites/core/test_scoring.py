@@ -11,13 +11,13 @@ from dpvger import Budget, load_release
 from dpvger.base.devices import CPU
 from dpvger.base.files import MODEL_FILE
 from dpvger.federation import protocol
-from dpvger.fitting.held_model import held_model
-from dpvger.fitting.histograms import histograms
+from dpvger.measure.held_model import held_model
+from dpvger.measure.histograms import histograms
 from dpvger.privacy.calibration import composed_mu, gaussian_mu
 from dpvger.privacy.shares import step_of
 from dpvger.studies.records import joined
 from dpvger.studies.timetable import Timetable
-from server.simulate.grid import LocalGrid
+from server.simulate.consortium import LocalGrid
 from sites.core.app import app
 from sites.core.policy import Policy
 from sites.core.site import Setup, Site

@@ -4,12 +4,11 @@ import pytest
 
 from dpvger import InputError
 from dpvger.base.disk import exclusive
-from dpvger.data.reading import read_records
+from dpvger.data.reading import read_records, suspect_causes
 from sites.core.ledger import Ledger
 from sites.operate import erasure, officer
 from sites.operate.status import acknowledge, status_lines
 from sites.service.config import CLIENT_LOCK
-from sites.service.doubts import doubts_on
 from tests.support.commands import run_here
 from tests.support.rig import rows
 from tests.support.ward import MARKER, holders
@@ -90,7 +89,7 @@ def test_a_suspect_export_is_released_on_time_and_then_cannot_be_taken_back(ward
 )
 def test_an_export_is_suspect_when_one_fault_touches_many_rows(ward, tmp_path, row, bad, good, suspect):
     (tmp_path / "a.csv").write_text(rows(range(good)) + "".join(f"{row.format(n)}\n" for n in range(bad)))
-    assert bool(doubts_on(read_records(tmp_path / "a.csv", ward.config.study.data))) == suspect
+    assert bool(suspect_causes(read_records(tmp_path / "a.csv", ward.config.study.data))) == suspect
 
 
 def test_the_rest_of_a_file_written_in_parts_is_rejected_for_that_cause_with_one_alert(ward):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.encoders.curves import Term
+from dpvger.encoders.columns import Term
 from dpvger.generators.gaussian.cohort.covariance import (
     Pair,
     between_columns,

@@ -15,8 +15,8 @@ from dpvger.generators.gaussian.cohort.marginals import NEGLIGIBLE_VARIANCE, Pop
 from dpvger.generators.gaussian.cohort.moments import Clipping, Moments, power
 from dpvger.generators.gaussian.denoising import Gaussian
 from dpvger.generators.gaussian.pooling import GaussianPool, weight_of
-from dpvger.generators.gaussian.statistics import SMALLEST_CLIP
-from dpvger.generators.kinds import Sampler
+from dpvger.measure.kinds import Sampler
+from dpvger.measure.statistics import SMALLEST_CLIP
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 

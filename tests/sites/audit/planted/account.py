@@ -1,8 +1,8 @@
 """Bugs in calibration, accounting and receipts."""
 
 from dpvger import release
-from dpvger.fitting import batch as fitting
-from dpvger.generators.gaussian import recipe
+from dpvger.measure import batch as fitting
+from dpvger.measure import recipe
 from dpvger.privacy import accounting, calibration
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from dpvger.encoders.base import Encoder
-from dpvger.fitting import batch as fitting
-from dpvger.generators.dp_gan import fitting as gan_fitting
-from dpvger.generators.dp_gan import groups
-from dpvger.generators.dp_gan.wasserstein import WassersteinCritic
+from dpvger.measure import batch as fitting
+from dpvger.measure.dp_gan import fitting as gan_fitting
+from dpvger.measure.dp_gan import groups
+from dpvger.measure.dp_gan.wasserstein import WassersteinCritic
 from dpvger.privacy import accounting, calibration, query
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness

@@ -3,7 +3,7 @@
 import os
 import time
 
-from dpvger.fitting import batch as fitting
+from dpvger.measure import batch as fitting
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from tests.sites.audit.planted.tools import wrap

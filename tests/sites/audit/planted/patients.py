@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpvger.fitting import batch as fitting
+from dpvger.measure import batch as fitting
 from dpvger.studies.records import Records
 from tests.sites.audit.planted.tools import wrap
 

@@ -7,9 +7,9 @@ import torch
 
 from dpvger.base import devices
 from dpvger.encoders.base import Encoder
-from dpvger.fitting import batch as fitting
-from dpvger.generators.dp_gan.standard import StandardCritic
-from dpvger.generators.gaussian import statistics
+from dpvger.measure import batch as fitting
+from dpvger.measure import statistics
+from dpvger.measure.dp_gan.standard import StandardCritic
 from dpvger.privacy import query
 from dpvger.studies import records
 from dpvger.studies.records import Records

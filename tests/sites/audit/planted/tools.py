@@ -5,8 +5,8 @@ import os
 import sys
 from functools import partial
 
-from dpvger.generators.kinds import fit_of, kind_of
-from dpvger.generators.settings import GENERATORS
+from dpvger.measure.kinds import fit_of, kind_of
+from dpvger.measure.settings import GENERATORS
 from dpvger.privacy.curator import Curator
 
 

@@ -1,0 +1,286 @@
+"""A public image model as a backbone, with two read-outs. Needs the `pretrained` extra.
+
+Only JSON and safetensors files are fetched or loaded: a model can bring neither code nor a pickle.
+"""
+
+import hashlib
+import inspect
+import json
+import math
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dpvger.base import stopping
+from dpvger.base.console import progress_bar
+from dpvger.base.data_folder import VARIABLE, own_folder
+from dpvger.base.devices import full_precision, on_spare_threads
+from dpvger.base.files import Array
+from dpvger.base.offline import forbid_calls_home
+from dpvger.encoders.base import Encoder, chunks_of, image_of
+from dpvger.encoders.images import resized, synthetic_scans
+from dpvger.errors import InputError
+from dpvger.studies.encoder_settings import BackboneSettings, FrozenSettings
+from dpvger.studies.schema import ImageShape
+from dpvger.studies.study import Study
+
+FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json"]
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_BLOCK = re.compile(r".*?\b(layers?|blocks)\.\d+")
+
+BATCH = 16  # Images at a time under `pretrained`. The rest are for `frozen`.
+FROZEN_BATCH, BATCH_PIXELS = 32, 1 << 19
+SCANS, LARGEST_SCAN = 384, 112
+WHITENING, FLOOR = 0.35, 0.1
+
+Map = Callable[[Tensor], Tensor]
+"""From images to a row for each."""
+
+
+class Backbone(Encoder):
+    """Unit vectors. As `pretrained`, they are the whole model's output, projected on fixed random axes."""
+
+    def __init__(self, study: Study) -> None:
+        assert isinstance(study.encoder, BackboneSettings)
+        self._settings, self._shape = study.encoder, image_of(study)
+        self.dimension = study.encoder.dimension
+
+    def encode(self, values: Array, device: torch.device) -> Tensor:
+        with full_precision(device), on_spare_threads():
+            device = torch.empty(0, device=device).device  # With its index, as a chunk's has.
+            # Loads even for no records. Otherwise a missing model would fail just the fits that have some.
+            _load(self._settings, self._shape, device)
+            return self._in_batches(values, device)
+
+    def _in_batches(self, values: Array, device: torch.device) -> Tensor:
+        return super().encode(values, device)
+
+    def _encode(self, chunk: Tensor) -> Tensor:
+        return functional.normalize(_load(self._settings, self._shape, chunk.device)(chunk), dim=1)
+
+
+class Frozen(Backbone):
+    """The output of the first blocks, reduced to the directions in which synthetic scans vary most."""
+
+    def _in_batches(self, values: Array, device: torch.device) -> Tensor:
+        """Each image shrinks before it joins a batch, so large scans fill batches in little memory."""
+        side, vectors = self._settings.side, torch.empty(len(values), self.dimension, device=device)
+        for rows in progress_bar("Encoding images", len(values), _batch(side)):
+            small = [resized(chunk, side, side) for _, chunk in chunks_of(values[rows], device)]
+            vectors[rows] = self._encode(torch.cat(small))
+        return vectors
+
+
+def _batch(side: int) -> int:
+    return min(FROZEN_BATCH, math.ceil(BATCH_PIXELS / side**2))
+
+
+@lru_cache(maxsize=2)
+def _load(settings: BackboneSettings, shape: ImageShape, device: torch.device) -> Map:
+    if not find_spec("transformers"):
+        raise InputError(f"encoder: {settings.kind} needs an extra. Run: pip install 'dpvger[pretrained]'")
+    folder = _local_copy(settings) or _hubs_copy(settings)
+    try:
+        _check_files(folder, settings)
+        if isinstance(settings, FrozenSettings):
+            return _early_read_out(folder, settings, shape, device)
+        return _final_read_out(folder, settings, device)
+    except InputError:
+        raise
+    except Exception as error:  # A model from elsewhere can fail in any way.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"encoder.model: {folder} cannot encode images {settings.side} pixels a side ({cause:.200}). "
+            "Choose an image model with safetensors weights, such as facebook/dinov2-small."
+        ) from None
+
+
+def _local_copy(settings: BackboneSettings) -> Path | None:
+    """Another publisher's model may share a name's last part, so that part will do only with a checksum."""
+    given, own = Path(settings.model).expanduser(), own_folder()
+    places = [given]
+    if own:
+        places += [own / settings.model, own / given.name] if settings.sha256 else [own / settings.model]
+    return next((it for it in map(settings.copy_in, places) if (it / "config.json").is_file()), None)
+
+
+def _hubs_copy(settings: BackboneSettings) -> Path:
+    """From the hub's cache, or else downloaded into it."""
+    forbid_calls_home()
+    from huggingface_hub import snapshot_download
+
+    for cached in (True, False):
+        try:
+            options: Any = {"revision": settings.revision, "allow_patterns": FILES}
+            folder = Path(str(snapshot_download(settings.model, local_files_only=cached, **options)))
+        except Exception as error:  # The hub's client raises errors of three libraries, with no common base.
+            cause = type(error).__name__  # Its text might quote a proxy's password.
+            continue
+        if any(folder.glob("*.safetensors")) or not cached:
+            return folder
+    place = settings.copy_in(Path(f"${VARIABLE}", settings.model))
+    raise InputError(
+        f"encoder.model: {settings.model!r} is in no folder here, and could not be downloaded from the "
+        f"Hugging Face hub ({cause}). Check the name and any proxy; or put its config.json, "
+        f"preprocessor_config.json and model.safetensors in {place}."
+    )
+
+
+def _check_files(folder: Path, settings: BackboneSettings) -> None:
+    if not (settings.sha256 or isinstance(settings, FrozenSettings)):
+        return
+    digest = hashlib.sha256()
+    for file in sorted(file for pattern in FILES for file in folder.glob(pattern)):
+        with file.open("rb") as stream:
+            hashlib.file_digest(stream, lambda: digest)
+    if settings.sha256 is None:
+        raise InputError(
+            f"encoder.sha256: is missing, so parties could hold different weights. If you trust the files in "
+            f"{folder}, add `sha256: {digest.hexdigest()}`."
+        )
+    if settings.sha256 != digest.hexdigest():
+        raise InputError(
+            f"encoder.sha256: the model's files in {folder} have the checksum {digest.hexdigest()}, and the "
+            f"study pins {settings.sha256}. Replace them with the study's, at its `revision`."
+        )
+
+
+def _network_in(folder: Path) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    network, report = transformers.AutoModel.from_pretrained(
+        folder, use_safetensors=True, trust_remote_code=False, local_files_only=True, output_loading_info=True
+    )
+    if any("pooler" not in key for key in report["missing_keys"]):
+        raise ValueError("some weights are missing, and would be random")
+    return getattr(network, "vision_model", network).float().eval()
+
+
+def _runner(network: Any, folder: Path, side: int, device: torch.device) -> Callable[[Tensor], Any]:
+    """Runs the network on images of any size, scaled as it expects."""
+    file = folder / "preprocessor_config.json"
+    stated = {**_IMAGENET, **(json.loads(file.read_bytes()) if file.is_file() else {})}
+    mean, spread = (torch.tensor(stated[key], device=device).view(-1, 1, 1) for key in _IMAGENET)
+    options = dict.fromkeys(
+        {"interpolate_pos_encoding"} & set(inspect.signature(network.forward).parameters), True
+    )
+
+    @torch.no_grad()
+    def run(images: Tensor) -> Any:
+        stopping.check()
+        images = functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
+        return network(pixel_values=(images.expand(-1, 3, -1, -1) - mean) / spread, **options)
+
+    return run
+
+
+def _probed_width(features: Map, device: torch.device) -> int:
+    """Refuses a model in which one record could change the vectors of others, as random masking does."""
+    probes = torch.arange(128.0, device=device).sin().abs().view(2, 1, 8, 8)
+    together, alone = features(probes)[1], features(probes[1:])[0]
+    if not (together - alone).norm() < 1e-3:
+        raise ValueError("its features are random, or depend on the other images of a batch")
+    return len(alone)
+
+
+def _final_read_out(folder: Path, settings: BackboneSettings, device: torch.device) -> Map:
+    run = _runner(_network_in(folder).to(device), folder, settings.side, device)
+
+    def features(images: Tensor) -> Tensor:
+        hidden = run(images).last_hidden_state
+        pooled = [hidden.mean((2, 3))] if hidden.ndim == 4 else [hidden[:, 0], hidden[:, 1:].mean(1)]
+        return torch.cat([functional.normalize(part, dim=1) for part in pooled], 1)
+
+    projection = _projection(_probed_width(features, device), settings.dimension).to(device)
+    return lambda images: torch.cat([features(batch) for batch in images.split(BATCH)]) @ projection
+
+
+def _projection(width: int, dimension: int) -> Tensor:
+    """Orthonormal, and the same everywhere: NumPy promises never to change RandomState's stream."""
+    size = max(width, dimension)
+    basis, triangle = np.linalg.qr(np.random.RandomState(0).standard_normal((size, dimension)))
+    return torch.from_numpy(basis * np.sign(triangle.diagonal()))[:width].float()
+
+
+def _early_read_out(folder: Path, settings: FrozenSettings, shape: ImageShape, device: torch.device) -> Map:
+    features = _first_blocks(folder, settings, device)
+    if (width := _probed_width(features, device)) < settings.dimension:
+        raise InputError(
+            f"encoder.dimension: is more than the {width} features that the model gives. Lower it."
+        )
+    side = min(shape.height, shape.width, settings.side, LARGEST_SCAN)
+    scans = synthetic_scans(SCANS, side, shape.channels).to(device)
+    parts = progress_bar("Encoding synthetic scans", SCANS, _batch(settings.side))
+    rows = torch.cat([features(scans[part]) for part in parts])
+    centre, reduction = rows.mean(0), _reduction(rows.cpu().double(), settings.dimension).to(rows)
+    return lambda images: (features(images) - centre) @ reduction
+
+
+class _Reached(Exception):
+    """Ends a pass through a model at the last block that is wanted, and carries its output."""
+
+
+def _stop(_block: Any, _inputs: Any, output: Any) -> None:
+    raise _Reached(output[0] if isinstance(output, tuple) else output)
+
+
+def _first_blocks(folder: Path, settings: FrozenSettings, device: torch.device) -> Map:
+    network = _fused(_network_in(folder)).to(device, memory_format=torch.channels_last)
+    names = list(dict.fromkeys(it[0] for name, _ in network.named_modules() if (it := _BLOCK.match(name))))
+    if len(names) < settings.blocks:
+        raise InputError(f"encoder.blocks: is {settings.blocks}, but {folder} has {len(names)}. Lower it.")
+    network.get_submodule(names[settings.blocks - 1]).register_forward_hook(_stop)
+    run = _runner(network, folder, settings.side, device)
+
+    def features(images: Tensor) -> Tensor:
+        try:
+            run(images)
+        except _Reached as reached:
+            return functional.normalize(_pooled(reached.args[0], settings.grid).flatten(1), dim=1)
+        raise ValueError("it skips some of its blocks")
+
+    return features
+
+
+def _fused(network: Any) -> Any:
+    """Folds each batch normalisation into its convolution, and spares a copy after it."""
+    for part in list(network.modules()):
+        if hasattr(part, "convolution") and isinstance(getattr(part, "normalization", None), nn.BatchNorm2d):
+            part.convolution = nn.utils.fuse_conv_bn_eval(part.convolution, part.normalization)
+            part.normalization = nn.Identity()
+            if isinstance(getattr(part, "activation", None), nn.ReLU):
+                part.activation = nn.ReLU(inplace=True)
+    return network
+
+
+def _pooled(hidden: Tensor, grid: int) -> Tensor:
+    """A convolution gives maps. A transformer gives a square of patches, after a few other tokens."""
+    if hidden.ndim == 4:
+        means = functional.adaptive_avg_pool2d(hidden, grid)
+        return means / (means.abs() + 1e-3).sqrt()
+    side = math.isqrt(hidden.shape[1])
+    patches = functional.layer_norm(hidden[:, -(side**2) :], hidden.shape[2:])
+    return functional.adaptive_avg_pool2d(patches.mT.unflatten(2, (side, side)), grid)
+
+
+def _reduction(rows: Tensor, dimension: int) -> Tensor:
+    """Onto the principal components of these rows, partly whitened.
+
+    Machines differ in the signs and order of eigenvectors. The last rotation makes the result unique.
+    """
+    rows = rows - rows.mean(0)
+    values, mixes = (each[..., -dimension:] for each in torch.linalg.eigh(rows @ rows.T))
+    gains = (values / values.mean() + FLOOR) ** -WHITENING / (values + 1e-9 * values[-1]).abs().sqrt()
+    left, _, right = torch.linalg.svd(mixes[:dimension].T)
+    reduction: Tensor = rows.T @ (mixes * gains) @ left @ right
+    return reduction

@@ -1,3 +1,0 @@
-from dpvger.encoders.pretrained import Frozen
-
-__all__ = ["Frozen"]

@@ -1,1 +1,0 @@
-"""From a batch of records to a release. `job` needs no PyTorch; `batch` does the work."""

@@ -1,0 +1,195 @@
+"""From a batch of records to a release, or to a term of a share. Records feed nothing else."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpvger.base.devices import full_precision
+from dpvger.base.files import Array
+from dpvger.encoders.choice import encoder_of
+from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.kinds import Task, fit_of
+from dpvger.measure.settings import split_for
+from dpvger.measure.statistics import contribute, lay_out, portable
+from dpvger.privacy.accounting import spent_epsilon
+from dpvger.privacy.budget import Budget
+from dpvger.privacy.calibration import SCORES
+from dpvger.privacy.curator import Curator
+from dpvger.privacy.query import Query
+from dpvger.privacy.randomness import Randomness
+from dpvger.privacy.shares import in_steps
+from dpvger.release import Generator, ScoreReceipt, pack_release
+from dpvger.studies.evaluation import Evaluation
+from dpvger.studies.records import Records
+from dpvger.summing.layout import Fold, Layout, Statistic
+from dpvger.summing.share import Term
+
+CuratorFor = Callable[[Randomness, float | None], Curator]
+
+
+def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curator) -> bytes:
+    """The bytes of a release, or with a `fold` those of a `Term`, for a worker to hand to its site.
+
+    A release is (epsilon, delta)-DP for adding or removing one record, or all rows of one id. So is a term,
+    once it has all of its noise.
+
+    Each id gives its first row, whatever its label, and labels partition the rows. So one id reaches one
+    generator, and each generator may spend the whole budget. Rows of undeclared labels are left out.
+    Where a model is scored, a label's generator and its histograms share that budget.
+    """
+    plan, study = job.plan, job.plan.study
+    if study.data.unit == "patient" and job.records.ids is None and len(job.records):
+        raise ValueError("A study that protects patients needs a patient id on every record.")
+    records = job.records.first_per_id()
+    randomness = _randomness(plan)
+    output = _Term(job, plan.fold) if plan.fold else _Release(job, device)
+    scores = output.scoring and _scores(job, records, *output.scoring, device)
+    for label in output.labels:
+        index, curator = study.labels.index(label), curator_for(randomness, output.part)
+        rows = (records.labels == index) & (label in plan.labels)
+        vectors = encoder_of(study).encode(records.values[rows], device)
+        with full_precision(device):
+            output.measure(label, vectors, curator, scores[index] if scores else None)
+    return output.to_bytes(randomness.private)
+
+
+class _Scores(Query):
+    """One label's histograms. All labels' records were scored at once, as that takes fewer products."""
+
+    name = SCORES
+
+    def __init__(self, cells: Array, sensitivity: float) -> None:
+        self._cells, self.size, self.sensitivity = cells, cells.size, sensitivity
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        return torch.from_numpy(self._cells)
+
+
+def _scores(
+    job: FitJob, records: Records, evaluation: Evaluation, labels: int, device: torch.device
+) -> list[Query]:
+    """For each of the study's labels. They are empty unless the job has a model for so many `labels`."""
+    study = job.plan.study
+    cells = np.zeros((len(study.labels), *evaluation.shape(study.data, labels)))
+    if job.held and job.held.binning.labels == labels:
+        from dpvger.measure.histograms import histograms  # Nothing else needs a model's code.
+
+        cells = histograms(study, evaluation, job.held, records, device)
+    return [
+        _Scores(own * (label in job.plan.labels), evaluation.sensitivity(labels))
+        for label, own in zip(study.labels, cells, strict=True)
+    ]
+
+
+def _check_cost(curator: Curator, budget: Budget) -> None:
+    if not curator.mechanisms:
+        raise RuntimeError("The fit drew no noise through its curator. Nothing was released.")
+    if not spent_epsilon(curator.mechanisms, budget.delta) <= budget.epsilon:
+        raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
+
+
+class _Release:
+    """A generator for each declared label, with the whole noise."""
+
+    part = None
+
+    def __init__(self, job: FitJob, device: torch.device) -> None:
+        plan, published = job.plan, job.public if job.plan.generator.uses_public_data else None
+        self.labels, self._job = plan.labels, job
+        self.scoring = plan.evaluation and job.held and (plan.evaluation, job.held.binning.labels)
+        self._public = None if published is None else encoder_of(plan.study).encode(published.values, device)
+        self._generators, self._cells = dict[str, Generator](), dict[str, Array]()
+        self._receipt: ScoreReceipt | None = None
+        if plan.evaluation and job.held:
+            binning = job.held.binning
+            mechanism = split_for(plan.generator, plan.budget, plan.evaluation, binning.labels).scores
+            self._receipt = ScoreReceipt(
+                evaluation=plan.evaluation, binning=binning, mechanism=mechanism, sites=(plan.site,)
+            )
+
+    def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
+        plan = self._job.plan
+        task = task_of(self._job, plan.study.labels.index(label), self._public)
+        generator = fit_of(plan.generator.kind)(vectors, task, curator)
+        _check_cost(curator, task.budget)  # The scores have the rest.
+        if scores and self._receipt:
+            self._cells[label] = curator.measure(scores, vectors, self._receipt.mechanism).value
+        self._generators[label] = replace(generator, mechanisms=curator.mechanisms)
+
+    def to_bytes(self, private: bool) -> bytes:
+        plan = self._job.plan
+        return pack_release(
+            plan.study,
+            plan.budget,
+            self._generators,
+            self._cells,
+            "the new release",
+            site=plan.site,
+            round=plan.round,
+            generator=plan.generator.kind,
+            private=private,
+            public_data=self._public is not None,
+            outside_code=tuple(filter(None, (plan.study.encoder.outside_code, plan.generator.outside_code))),
+            scores=self._receipt,
+        )
+
+
+class _Term:
+    """Words for every label of the share's layout, declared or not, with `part` of the noise."""
+
+    def __init__(self, job: FitJob, fold: Fold) -> None:
+        self._layout = layout = fold.layout or _layout(job.plan, fold)
+        self.labels, self.part = tuple(layout.labels), fold.part
+        self.scoring = layout.evaluation and (layout.evaluation, len(layout.labels))
+        self._budget, self._words = job.plan.budget, list[Array]()
+
+    def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
+        own = self._layout.labels[label]
+        measured = contribute(vectors, own, curator)
+        if scores:
+            measured.append(curator.measure(scores, vectors, own.statistics[-1].mechanism))
+        _check_cost(curator, self._budget)
+        self._words += [
+            in_steps(it.mechanism, each.value) for it, each in zip(own.statistics, measured, strict=True)
+        ]
+
+    def to_bytes(self, private: bool) -> bytes:
+        return Term(self._layout, np.concatenate(self._words)).to_bytes()
+
+
+def _layout(plan: Plan, fold: Fold) -> Layout:
+    study, budget, scores = plan.study, plan.budget, list[Statistic]()
+    if evaluation := plan.evaluation:
+        split = split_for(plan.generator, budget, evaluation, len(study.labels))
+        size = math.prod(evaluation.shape(study.data, len(study.labels)))
+        budget, scores = split.generator, [Statistic(mechanism=portable(split.scores), size=size)]
+    labels = {label: lay_out(study, budget, fold.hints.get(label)) for label in study.labels}
+    labels = {
+        it: own.model_copy(update={"statistics": (*own.statistics, *scores)}) for it, own in labels.items()
+    }
+    return Layout(budget=plan.budget, labels=labels, evaluation=evaluation)
+
+
+def _generator_budget(job: FitJob) -> Budget:
+    plan = job.plan
+    if plan.evaluation and job.held:
+        return split_for(plan.generator, plan.budget, plan.evaluation, job.held.binning.labels).generator
+    return plan.budget
+
+
+def _randomness(plan: Plan) -> Randomness:
+    return Randomness.seeded(plan.seed, plan.site, plan.round) if plan.reproducible else Randomness.secret()
+
+
+def task_of(job: FitJob, label: int, public: torch.Tensor | None) -> Task:
+    """The public side of one label's fit. `public` holds the vectors of `job.public`."""
+    plan, budget = job.plan, _generator_budget(job)
+    seed = int(np.random.SeedSequence([plan.seed, plan.round, label]).generate_state(1)[0])
+    if job.public is None or public is None:
+        return Task(plan.study, plan.generator, budget, seed)
+    own = torch.from_numpy(job.public.labels == label).to(public.device)
+    return Task(plan.study, plan.generator, budget, seed, public[own], public[~own])

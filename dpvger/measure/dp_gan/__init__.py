@@ -1,0 +1,1 @@
+"""The fit of `dp-gan`: DP-SGD on a GAN's critic."""

@@ -1,0 +1,211 @@
+"""At the site: the queries of the `gaussian` generator, and their plans for a release and for a share.
+
+Each mechanism's share and sensitivity may depend on earlier noisy outputs. That is sound because the shares
+of mu^2 sum to one on every path, and Gaussian DP composes fully adaptively (Smith and Thakurta, 2022).
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dpvger.base.files import MAX_BYTES, Array
+from dpvger.encoders.choice import encoder_of
+from dpvger.measure.kinds import Task
+from dpvger.measure.recipe import COUNT_SHARE, PILOT_SHARE, Shares, clip_norm, recipe_of
+from dpvger.privacy.budget import Budget, Measurement, Mechanism
+from dpvger.privacy.calibration import SCORES
+from dpvger.privacy.curator import Curator
+from dpvger.privacy.query import Query, clip_rows
+from dpvger.release import MAX_COUNT, Generator
+from dpvger.studies.study import Study
+from dpvger.summing.layout import Hint, LabelLayout, Statistic
+
+CHUNK_VALUES = 1 << 17
+SMALLEST_CLIP = 0.05
+RADIUS_SHARE = 0.02  # In a sum, where the radius serves later hints.
+MOST_BYTES = MAX_BYTES * 7 // 8  # A share that second moments would make too large to send goes without them.
+POOLING = 4  # Later sums are pooled with a share's own, so a second moment pays from a smaller count.
+
+
+@dataclass(frozen=True)
+class Ball:
+    """Vectors count as residuals from `centre`, in float64, and at most `clip` long."""
+
+    centre: Tensor
+    clip: float
+
+    def residuals(self, vectors: Tensor) -> Iterator[Tensor]:
+        return (clip_rows(chunk - self.centre, self.clip) for chunk in _chunks(vectors))
+
+
+def _chunks(vectors: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(vectors, max(CHUNK_VALUES // vectors.shape[1], 256))
+
+
+class Count(Query):
+    def __init__(self, name: str) -> None:
+        self.name, self.size, self.sensitivity = name, 1, 1
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        return torch.tensor([len(vectors)], dtype=torch.float64)
+
+
+class Sum(Query):
+    """Of the residuals."""
+
+    def __init__(self, ball: Ball, name: str = "sum") -> None:
+        self.ball, self.name, self.size, self.sensitivity = ball, name, len(ball.centre), ball.clip
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        total = torch.zeros_like(self.ball.centre)
+        for residuals in self.ball.residuals(vectors):
+            total += residuals.sum(0)
+        return total
+
+
+class Radius(Query):
+    """The sum of the distances from the centre, each at most the clip."""
+
+    name = "radius"
+
+    def __init__(self, ball: Ball) -> None:
+        self.ball, self.size, self.sensitivity = ball, 1, ball.clip
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        total = self.ball.centre.new_zeros(1)
+        for chunk in _chunks(vectors):
+            lengths = torch.linalg.vector_norm(chunk - self.ball.centre, dim=1, keepdim=True)
+            total += clip_rows(lengths, self.ball.clip).sum()
+        return total
+
+
+class Further(Query):
+    """A statistic of the residuals that a release or a share may hold beside their sum. See FURTHER."""
+
+    @abstractmethod
+    def __init__(self, ball: Ball) -> None: ...
+
+    @abstractmethod
+    def share(self, shares: Shares) -> float:
+        """Of mu^2, which the sum gives up. With none, it is not measured."""
+
+
+class Moment(Further):
+    """The sum of the residuals' outer products, `packed`."""
+
+    name = "moment"
+
+    def __init__(self, ball: Ball) -> None:
+        self.ball, self.size, self.sensitivity = ball, math.comb(len(ball.centre) + 1, 2), ball.clip**2
+
+    def share(self, shares: Shares) -> float:
+        return shares.moment
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        moment = self.ball.centre.new_zeros(vectors.shape[1], vectors.shape[1])
+        for residuals in self.ball.residuals(vectors):
+            moment.addmm_(residuals.T, residuals)
+        return packed(moment)
+
+
+# The pilot also sets a release's weight in a pool. Dividing by it too would bias the pooled mean.
+COUNTS = ((Count("pilot count"), PILOT_SHARE), (Count("count"), COUNT_SHARE))
+FURTHER: list[type[Further]] = [Moment]
+"""A class that is listed here is measured in plain releases and in sums, and meets the audit."""
+
+
+def planned(ball: Ball, shares: Shares) -> list[tuple[Query, float]]:
+    """The queries whose measurements are a generator's arrays, each with its share of mu^2."""
+    further = [(query, query.share(shares)) for query in (kind(ball) for kind in FURTHER)]
+    left = shares.left - sum(share for _, share in further)
+    return [(Sum(ball), left), *((query, share) for query, share in further if share)]
+
+
+def _triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = torch.triu_indices(size, size, device=device)
+    return rows, columns, (2 - (rows == columns).double()).sqrt()
+
+
+def packed(matrix: Tensor) -> Tensor:
+    """A symmetric matrix's upper triangle, scaled so that its L2 norm is the matrix's Frobenius norm."""
+    rows, columns, scale = _triangle(len(matrix), matrix.device)
+    return matrix[rows, columns] * scale
+
+
+def unpacked(triangle: Tensor) -> Tensor:
+    size = math.isqrt(2 * len(triangle))
+    rows, columns, scale = _triangle(size, triangle.device)
+    matrix = triangle.new_empty(size, size)
+    matrix[rows, columns] = matrix[columns, rows] = triangle / scale
+    return matrix
+
+
+def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
+    """DP for adding or removing one vector.
+
+    A pilot count picks the shares. A large batch first finds a rough centre and radius, so that its sum and
+    second moment are of tightly clipped residuals. A small one works about the origin.
+    """
+
+    def measure(query: Query, share: float) -> Measurement:
+        return curator.measure(query, vectors, query.priced(task.budget, share))
+
+    pilot, count = (curator.count(query.priced(task.budget, share), len(vectors)) for query, share in COUNTS)
+    origin = vectors.new_zeros(vectors.shape[1], dtype=torch.float64)
+    shares = recipe_of(task.study).shares(pilot, len(origin), task.budget)
+    ball, arrays = Ball(origin, clip_norm(task.study)), dict[str, Array]()
+    if shares.centre:
+        divisor, bound = max((pilot + count) / 2, 1), shares.reach * ball.clip
+        centre = _shrunk(measure(Sum(Ball(origin, bound), "centre"), shares.centre), divisor).to(origin)
+        radius = measure(Radius(Ball(centre, bound)), shares.radius).value.item() / divisor
+        ball = Ball(centre, min(max(shares.slack * radius, SMALLEST_CLIP * bound), bound))
+        arrays["centre"] = centre.cpu().numpy()
+    arrays |= {query.name: measure(query, share).value for query, share in planned(ball, shares)}
+    return Generator(count, {name: each.astype("<f4") for name, each in arrays.items()}, {"pilot": pilot})
+
+
+def _shrunk(measured: Measurement, divisor: float) -> Tensor:
+    """A rough mean in float32, shrunk by the part of its length that is expected to be noise."""
+    total = torch.from_numpy(measured.value)
+    noise = len(total) * measured.sigma**2
+    kept = 1 - noise / total.square().sum().clamp(min=noise)
+    return (total * kept / divisor).float()
+
+
+def lay_out(study: Study, budget: Budget, hint: Hint | None) -> LabelLayout:
+    """In a secure sum all sites use one centre and clip, so the server's hint stands for the first stage.
+
+    Without a hint within the study's bounds, it works about the origin and expects many records.
+    """
+    bound, size = clip_norm(study), encoder_of(study).dimension
+    if hint is None or len(hint.centre) not in (0, size) or math.hypot(*hint.centre) > bound:
+        hint = Hint(centre=(), clip=bound, count=MAX_COUNT)
+    clip = min(max(hint.clip, SMALLEST_CLIP * bound), bound)
+    moment = recipe_of(study).shares(POOLING * hint.count, size, budget).moment
+    if len(study.labels) * size * (4 * size + 40) > MOST_BYTES:  # The words, and the centre as text.
+        moment = 0
+    centre, shares = torch.zeros(size), Shares(radius=RADIUS_SHARE, moment=moment)
+    plan = (*COUNTS, (Radius(Ball(centre, bound)), shares.radius), *planned(Ball(centre, clip), shares))
+    statistics = (Statistic(mechanism=portable(it.priced(budget, share)), size=it.size) for it, share in plan)
+    return LabelLayout(centre=hint.centre, statistics=tuple(statistics))
+
+
+def portable(mechanism: Mechanism) -> Mechanism:
+    """Rounds the noise up to 20 bits, so that sites whose libraries differ in the last bit still agree."""
+    fraction, exponent = math.frexp(mechanism.noise_multiplier)
+    multiplier = math.ldexp(math.ceil(fraction * 2**20), exponent - 20)
+    return mechanism.model_copy(update={"noise_multiplier": multiplier})
+
+
+def contribute(vectors: Tensor, layout: LabelLayout, curator: Curator) -> list[Measurement]:
+    """Measures what a share's layout lists, in its order, but for the scores at its end."""
+    listed = {each.mechanism.name: each.mechanism for each in layout.statistics}
+    centre = vectors.new_tensor(layout.centre or [0] * vectors.shape[1], dtype=torch.float64)
+    wide, ball = (Ball(centre, listed[name].sensitivity) for name in ("radius", "sum"))
+    known = (*(query for query, _ in COUNTS), Radius(wide), Sum(ball), *(kind(ball) for kind in FURTHER))
+    queries = {query.name: query for query in known}
+    return [curator.measure(queries[name], vectors, each) for name, each in listed.items() if name != SCORES]

@@ -1,0 +1,1 @@
+"""Inference alone: a stored model and its classifier. Sites load this, and nothing that trains."""

@@ -1,0 +1,189 @@
+"""A trained classifier with its study: predicts, saves and loads."""
+
+import math
+import os
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from dpvger.base import files
+from dpvger.base.devices import CPU, pick_device
+from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.files import MAX_BYTES, MODEL_FILE, MODEL_FORMAT, Array
+from dpvger.base.yaml_file import validated
+from dpvger.encoders.choice import encoder_of
+from dpvger.errors import InputError
+from dpvger.models.classifiers import CLASSIFIERS, Classifier, Shape
+from dpvger.studies.study import Study
+
+CHUNK_ROWS = 16384
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`probabilities` has a row per record and a column per label; a label yet to arrive has 0.
+
+    `outcome` is the label that scores such as sensitivity are about, if there is one. With a `threshold`, it
+    is predicted from that probability.
+    """
+
+    labels: tuple[str, ...]
+    probabilities: Array
+    outcome: str | None = None
+    threshold: float | None = None
+
+    def take(self, rows: Array | slice) -> Self:
+        return replace(self, probabilities=self.probabilities[rows])
+
+    @property
+    def choices(self) -> Array:
+        """The position in `labels` of each row's prediction."""
+        probabilities = self.probabilities
+        if self.outcome is not None and self.threshold is not None:
+            probabilities, index = probabilities.copy(), self.labels.index(self.outcome)
+            probabilities[:, index] = np.where(probabilities[:, index] >= self.threshold, 2, -1)
+        places: Array = probabilities.argmax(1)
+        return places
+
+    @property
+    def predictions(self) -> Array:
+        """The name of each row's most probable label, unless `threshold` decides otherwise."""
+        names: Array = np.array(self.labels)[self.choices]
+        return names
+
+    @property
+    def uncertainty(self) -> Array:
+        """Predictive entropy, from 0 (certain) to 1 (all labels equally likely)."""
+        logs = np.log(self.probabilities.clip(min=1e-30))
+        entropy: Array = -(self.probabilities * logs).sum(1) / math.log(len(self.labels))
+        return np.abs(entropy).clip(max=1)
+
+
+class _Header(Shape):
+    study: Study
+    counts: dict[str, Annotated[int, Field(ge=1, le=10**15)]]
+    private: bool
+    releases: tuple[tuple[str, int, str], ...]
+    log_odds: tuple[float, float] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_kind(cls, given: Any) -> Any:
+        """Formats 1 and 2 name none: their keys tell it."""
+        if not isinstance(given, dict):
+            return given
+        return {
+            "kind": "regression" if "pairs" in given else "subspaces" if "rank" in given else "network"
+        } | given
+
+
+@dataclass(frozen=True)
+class Model:
+    """`counts` holds the noisy count of each label that has arrived, in the order of the network's outputs.
+
+    `releases` maps (site, round) to the SHA-256 of each release that the model was trained on. With
+    private scores, `log_odds` is the mean and deviation that sites should expect of the model's.
+    """
+
+    study: Study
+    network: Classifier = field(repr=False)
+    counts: dict[str, int]
+    private: bool
+    releases: dict[tuple[str, int], str] = field(repr=False)
+    log_odds: tuple[float, float] | None = field(default=None, repr=False)
+
+    @property
+    def outcome(self) -> str | None:
+        """The label that scores such as sensitivity are about, if the study has one."""
+        return self.study.outcome
+
+    def _prediction(self, probabilities: Array) -> Prediction:
+        threshold = next(iter((self.study.cutoff or {}).values()), None)
+        return Prediction(self.study.labels, probabilities, self.outcome, threshold)
+
+    def predict(self, records: Any) -> Prediction:
+        """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
+        # Not at the top: a site's trusted code scores models, and must load no reader to do so.
+        from dpvger.data.reading import as_records, warn_of_changes
+
+        reading = as_records(self.study.data, records)
+        warn_of_changes(reading)
+        return self.predict_values(reading.records.values)
+
+    def predict_values(self, values: Array) -> Prediction:
+        """A table's row with no value at all gets the labels' prevalence, not that of a typical row."""
+        encoder, device = encoder_of(self.study), self.network.centre.device
+        parts = [
+            self.predict_vectors(encoder.encode(values[start : start + CHUNK_ROWS], device)).probabilities
+            for start in range(0, max(len(values), 1), CHUNK_ROWS)
+        ]
+        probabilities = np.concatenate(parts)
+        if self.study.data.columns:
+            counts = np.array([self.counts.get(label, 0) for label in self.study.labels])
+            probabilities[np.isnan(values).all(1)] = counts / counts.sum()
+        return self._prediction(probabilities)
+
+    def predict_vectors(self, vectors: Tensor) -> Prediction:
+        device = self.network.centre.device
+        log_prior = torch.tensor(list(self.counts.values()), dtype=torch.float32, device=device).log()
+        parts = [self.network.probabilities(part.to(device), log_prior) for part in vectors.split(CHUNK_ROWS)]
+        probabilities = np.zeros((len(vectors), len(self.study.labels)))
+        probabilities[:, [self.study.labels.index(label) for label in self.counts]] = torch.cat(parts).cpu()
+        return self._prediction(probabilities / probabilities.sum(1, keepdims=True))
+
+    def to_bytes(self) -> bytes:
+        shape, arrays = self.network.state()
+        header = _Header(
+            **dict(shape),
+            study=self.study,
+            counts=self.counts,
+            private=self.private,
+            releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
+            log_odds=self.log_odds,
+        )
+        return files.pack("model", MODEL_FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self.to_bytes())
+
+
+def evened(model: Model, probabilities: Array) -> Array:
+    """The probabilities that the model would give if the labels that it has met were equally common."""
+    ratios = probabilities / [model.counts.get(label, 1) for label in model.study.labels]
+    even: Array = ratios / ratios.sum(1, keepdims=True)
+    return even
+
+
+def load_model(path: str | os.PathLike[str], device: str = "cpu") -> Model:
+    """Opens a model file, or the one in a run's folder. Raises InputError if it is damaged or foreign."""
+    file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
+    return parse_model(read_limited(file, MAX_BYTES), str(file), pick_device(device))
+
+
+def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
+    contents = files.unpack(data, "model", MODEL_FORMAT, source)
+    header = validated(_Header, contents.header, source)
+    study, sizes = header.study, header.sizes
+    try:
+        ends = (encoder_of(study).dimension, len(header.counts))
+        known = set(header.counts) <= set(study.labels)
+        if contents.digest != study.digest or (sizes[0], sizes[-1]) != ends or not known:
+            raise ValueError("it does not agree with the study that it names")
+        if sum(a * b for a, b in pairwise(sizes)) > len(data):
+            raise ValueError("it is too short for the network that it describes")
+        if header.kind not in CLASSIFIERS:
+            raise ValueError("its classifier is of no known kind")
+        network = CLASSIFIERS[header.kind].blank(header)
+        shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+        files.check_arrays(contents.arrays, shapes, 1e12)
+    except ValueError as error:
+        raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
+    network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
+    releases = {(site, number): sha256 for site, number, sha256 in header.releases}
+    return Model(study, network.to(device), dict(header.counts), header.private, releases, header.log_odds)
