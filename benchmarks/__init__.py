@@ -1,3 +1,3 @@
-from dpvger.base.offline import forbid_calls_home
+from dpvger.base.machine import forbid_calls_home
 
 forbid_calls_home()

@@ -17,8 +17,8 @@ from dpvger.base import console
 from dpvger.encoders import gradients, images
 from dpvger.generators.gaussian import pooling
 from dpvger.learning import subspaces
-from dpvger.measure import recipe
-from dpvger.measure.recipe import Shares
+from dpvger.measure import gaussian
+from dpvger.measure.gaussian import Shares
 
 _UNEVEN = [{"name": "north", "share": 0.1}, *({"name": f"empty{index}", "share": 0} for index in range(48))]
 EXTRA = {"48-empty-sites": Setting("three_hospitals", 0, {"rounds": 1, "sites": _UNEVEN})}
@@ -26,7 +26,7 @@ ALL = {**SETTINGS, **EXTRA, "blood": Setting("blood_cells", 0)}
 
 
 def _images(**changes):
-    return patch.object(recipe, "IMAGES", replace(recipe.IMAGES, **changes))
+    return patch.object(gaussian, "IMAGES", replace(gaussian.IMAGES, **changes))
 
 
 def _tuning(**changes):
@@ -51,13 +51,16 @@ WITHOUT = {
     "texture": (patch.object(gradients, "TEXTURE", 0), ["fashion"]),
     "whitening": (patch.object(gradients, "WHITENING", 0), ["30-sites", "pneumonia"]),
     "synthetic scenes": (patch.object(gradients, "SCENES", 1), ["pneumonia"]),
-    "the sum-only form": (_images(tiers={0: recipe.IMAGES.tiers[3.5]}), ["30-sites"]),
+    "the sum-only form": (_images(tiers={0: gaussian.IMAGES.tiers[3.5]}), ["30-sites"]),
     "centre and radius": (_images(tiers={0: Shares(moment=0.66)}), ["fashion-0.2"]),
     "weights by precision": (patch.object(pooling, "weight_of", lambda *_: 1), list(EXTRA)),
     "cleaning the spectrum": (patch.object(subspaces, "cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
     "a covariance per label": (_tuning(individuality=1e-6), ["mnist", "fashion"]),
     "replay": (_no_replay(), ["blood"]),
-    "the ridge for tables": (patch.object(recipe, "TABLES", replace(recipe.TABLES, ridge=0.1)), ["stroke"]),
+    "the ridge for tables": (
+        patch.object(gaussian, "TABLES", replace(gaussian.TABLES, ridge=0.1)),
+        ["stroke"],
+    ),
 }
 
 

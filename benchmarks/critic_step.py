@@ -18,9 +18,7 @@ from benchmarks.results import record
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.measure.dp_gan import standard
-from dpvger.measure.dp_gan.critic import CriticBatch
-from dpvger.measure.dp_gan.groups import Groups
-from dpvger.measure.dp_gan.network import SLOPE
+from dpvger.measure.dp_gan.network import SLOPE, CriticBatch, Groups
 from dpvger.measure.dp_gan.wasserstein import WassersteinCritic
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator

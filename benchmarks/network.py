@@ -24,7 +24,7 @@ from dpvger.release import load_release
 from server.operate.status import status
 from server.service import config as server_config
 from sites.core.ledger import Ledger
-from sites.operate import cohort
+from sites.operate import participants
 from sites.service.config import load_config
 from tests.support.commands import ROOT, environment, line, wait_until
 from tests.support.hosts import Machine, Wire, tinyproxy
@@ -45,7 +45,7 @@ class Federation(ExitStack):
         options = [self.at["hub"].address, seconds, *["--colluders=1"] * bool(summing)]
         assert self.start("hub", [*self.demo, "set-up", *options]).wait() == 0
         if summing:
-            cohort.introduce([load_config(self.folder / site) for site in SITES])
+            participants.introduce([load_config(self.folder / site) for site in SITES])
         self.calendar = load_study(self.folder / "hub/study.yaml").calendar()
         self._add("hub/server.yaml", "metrics: 127.0.0.1:9464")
         for site in SITES:

@@ -15,7 +15,7 @@ from dpvger.base.devices import CPU
 from dpvger.learning.replay import Replay
 from dpvger.learning.scores import auc
 from dpvger.learning.training import train_model, usual_log_odds
-from dpvger.measure.held_model import held_model
+from dpvger.measure.job import held_model
 from dpvger.studies.evaluation import Evaluation
 from server.core.findings import findings_of
 from server.core.findings.summaries import summary_of

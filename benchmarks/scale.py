@@ -19,7 +19,7 @@ import typer
 from benchmarks.measure import measure
 from benchmarks.results import record
 from dpvger.base import console
-from dpvger.studies.timetable import Moment
+from dpvger.studies.calendar import Moment
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
 from server.simulate import simulation

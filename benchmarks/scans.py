@@ -94,7 +94,7 @@ def speed(count: int = 256) -> None:
 
 
 def site(folder: Path, count: int) -> None:
-    """One round of a real site's keeper and child processes. The scans are copies of eight."""
+    """One round of a real site's scheduler and child processes. The scans are copies of eight."""
     data = {"labels": ["a", "b"], "id": "file", "image": {"height": 80, "width": 80, "channels": 1}}
     create_study(folder / "study.yaml", STUDY | {"encoder": "frozen", "data": data, "rounds": 1})
     credentials.write_certificate(folder / "server.crt", folder / "server.key", ["127.0.0.1"])

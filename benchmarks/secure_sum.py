@@ -21,10 +21,9 @@ from dpvger.base.devices import CPU
 from dpvger.errors import InputError, suggest
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob
-from dpvger.privacy.masks import neighbours, noise_part
-from dpvger.summing.layout import Fold
-from dpvger.summing.roster import Roster
-from dpvger.summing.share import new_key, parse_term, public_of
+from dpvger.secagg.masks import neighbours, noise_part
+from dpvger.secagg.messages import Fold, Roster
+from dpvger.secagg.share import new_key, parse_term, public_of
 from server.scenarios.batches import batches_of
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.trials.product import job_of

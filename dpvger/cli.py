@@ -13,16 +13,16 @@ from dpvger.errors import InputError
 COMMANDS = {
     "simulate": ("server.simulate.__main__:main", "Simulates a consortium of sites and its server."),
     "predict": ("server.predict:predict", "Predicts with a run's model."),
-    "synthesize": ("server.synthesize:synthesize", "Writes synthetic rows or images from a run's releases."),
-    "explain": ("server.explain:explain", "Shows what each column does, and who the cohort is."),
-    "export": ("server.export:export", "Writes a run's model as one ONNX file."),
+    "synthesize": ("server.predict:synthesize", "Writes synthetic rows or images from a run's releases."),
+    "explain": ("server.predict:explain", "Shows what each column does, and who the cohort is."),
+    "export": ("server.predict:export", "Writes a run's model as one ONNX file."),
     "compare": ("server.compare.__main__:main", "Compares dpvger with other ways to learn from the data."),
     "plan": ("server.planner.__main__:main", "Plots what epsilon, slower releases or more sites buy."),
     "data": ("dpvger.data.__main__:COMMANDS", "Prepares a study's data."),
     "site": ("sites.admin:COMMANDS", "Sets up, runs and looks after a site."),
     "server": ("server.admin:COMMANDS", "Sets up, runs and looks after a server."),
     "federation": ("server.simulate.federation:main", "Tries a real server and real sites on this machine."),
-    "audit": ("dpvger.audit.__main__:audit", "Tests the installed fitting code for privacy leaks."),
+    "audit": ("dpvger.audit:audit", "Tests the installed fitting code for privacy leaks."),
     "paper": ("dpvger.paper.__main__:main", "Runs the paper's experiment."),
 }
 """Each one's function, or tuple of functions for a group, and its line in `dpvger --help`."""

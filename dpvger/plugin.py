@@ -9,10 +9,9 @@ from dpvger.encoders.base import Encoder
 from dpvger.encoders.choice import encoder_of
 from dpvger.measure.kinds import GeneratorCode, Pool, Sampler, Task
 from dpvger.measure.settings import GeneratorKind
+from dpvger.privacy.accounting import share_of
 from dpvger.privacy.budget import Measurement, Mechanism
-from dpvger.privacy.calibration import share_of
-from dpvger.privacy.curator import Curator
-from dpvger.privacy.query import Query, clip_rows
+from dpvger.privacy.curator import Curator, Query, clip_rows
 from dpvger.release import Generator
 from dpvger.studies.encoder_settings import EncoderKind
 

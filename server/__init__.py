@@ -1,5 +1,5 @@
 """The server: its library of releases, its Flower ServerApp and its commands."""
 
-from dpvger.base.offline import forbid_calls_home
+from dpvger.base.machine import forbid_calls_home
 
 forbid_calls_home()

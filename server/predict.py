@@ -1,12 +1,15 @@
 """`dpvger predict RUN_DIR INPUT --out FILE.csv`, also run as `python -m server.predict`."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from dpvger.base import console
-from dpvger.base.predict_options import PrevalenceOption, ReasonsOption, ThresholdOption
+from dpvger.base.console import PrevalenceOption, ReasonsOption, ThresholdOption, say, show, show_table
+from dpvger.base.disk import write_atomically
+from dpvger.errors import InputError
 
 
 def predict(
@@ -48,3 +51,103 @@ def predict(
 
 if __name__ == "__main__":
     console.run(predict)
+
+
+def explain(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A simulation's or a server's folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Shows each column's odds ratios and the cohort's characteristics, with intervals."""
+    from dpvger.models.model import load_model
+    from server.core.stored import replay_of
+    from server.report.tabular import explained
+
+    replay, model = replay_of(run), load_model(run)
+    if not replay.cohort_pool:
+        raise InputError(
+            f"{run}: cannot be explained. That needs the encoder curves, or table within the same limits, "
+            f"and `generator: gaussian` at every site. Its encoder is {replay.study.encoder.kind}."
+        )
+    if not (found := explained(run / "releases", replay, model)):
+        raise InputError(
+            f"{run}: its model is behind its releases. Let the server or the simulation catch up."
+        )
+    if not model.private:
+        say("Warning: this model is NOT PRIVATE: it comes from --reproducible.")
+    if as_json:
+        show(json.dumps(found, indent=1))
+    else:
+        _show(found)
+
+
+def _show(found: dict[str, Any]) -> None:
+    from server.report.cohort import cohort_tables
+    from server.report.figures import estimate, plainly
+
+    for label, columns in found["odds_ratios"].items():
+        show(f"\nOdds of {label} against {found['against']}, with the other columns at their average")
+        show_table(
+            ["Column", "At", "Odds ratio (95% interval)"],
+            (
+                [
+                    "" if index else name,
+                    "missing" if point["at"] is None else plainly(point["at"]),
+                    "1, the reference" if point["at"] == effect["reference"] else estimate(point),
+                ]
+                for name, effect in columns.items()
+                for index, point in enumerate(effect["points"])
+            ),
+        )
+    if pairs := found["interactions"]:
+        show(f"\nEffects that depend on each other: {'; '.join(map(' with '.join, pairs))}.")
+    for title, (header, *rows) in cohort_tables(found):
+        show(f"\nThe cohort: {title.lower()}")
+        show_table(header, rows)
+    show("\nThe intervals include the privacy noise. Odds ratios show associations, not causes.")
+
+
+def export(
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run's or a server's folder, or a model file.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="Where to write.")],
+) -> None:
+    """Writes the model as one ONNX file, from raw columns or pixels to `probabilities`."""
+    if out.suffix.lower() != ".onnx" or (out.exists() and not out.is_file()):
+        raise InputError(f"{out}: is not an .onnx file. Name one with --out.")
+    from dpvger.export.whole import as_onnx
+    from dpvger.models.model import load_model
+
+    model = load_model(run)
+    data = as_onnx(model, str(run))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out.resolve(), data)
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from None
+    if not model.private:
+        console.say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
+    console.show(f"Wrote {out}. Its output `probabilities` is of: {', '.join(model.study.labels)}")
+
+
+def synthesize(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A simulation's or a server's folder.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE.csv", help="Where to write; for images, an .npz file or a new folder."),
+    ],
+    rows: Annotated[int, typer.Option(metavar="N", min=1, help="How many rows or images.")] = 1000,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Sets the draw.")] = 0,
+    force: Annotated[bool, typer.Option("--force", help="Replace a file that exists.")] = False,
+) -> None:
+    """Writes synthetic records, from the releases alone and at no further cost in privacy."""
+    from dpvger.learning.synthesis import check_target, synthetic_records, write_records
+    from server.core.stored import replay_of
+
+    replay = replay_of(run)
+    check_target(replay.study, out, force)
+    if not replay.private:
+        console.say("Warning: these records are NOT PRIVATE: their releases come from --reproducible.")
+    with console.working("Synthesizing"):
+        write_records(replay.study, synthetic_records(replay, rows, seed), out)
+    console.show(f"Wrote {rows:,} synthetic {'record' if rows == 1 else 'records'} to {out}")

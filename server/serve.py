@@ -20,7 +20,7 @@ def run(server: ServerYaml) -> None:
     with suppress(KeyboardInterrupt):
         config = load_config(server)
 
-        from server.operate.metrics import serving_metrics
+        from server.operate.status import serving_metrics
         from server.service.server_process import run_server
 
         with serving_metrics(config):
@@ -52,7 +52,7 @@ def model(
 ) -> None:
     """Gives the sites an earlier round's model, or the newest again. The status lists those that are kept."""
     from dpvger.base.disk import exclusive
-    from dpvger.base.scaffolding import check_owner
+    from dpvger.federation.setup import check_owner
     from server.core.trainer import History
     from server.core.withdrawn import Withdrawn
     from server.service.config import ADMIN_LOCK, load_config

@@ -1,5 +1,5 @@
 """One hospital: its records, its ledger and its Flower ClientApp."""
 
-from dpvger.base.offline import forbid_calls_home
+from dpvger.base.machine import forbid_calls_home
 
 forbid_calls_home()

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dpvger.base import console
-from dpvger.base.console import show
-from dpvger.base.predict_options import PrevalenceOption, ReasonsOption, ThresholdOption
+from dpvger.base.console import PrevalenceOption, ReasonsOption, ThresholdOption, show
 from dpvger.errors import Failure, InputError
 from sites.client import run
 
@@ -63,7 +62,7 @@ def init(
     from dpvger.federation.credentials import fingerprint
     from dpvger.federation.study_file import load_study
     from sites.operate import new_site
-    from sites.operate.cohort import joins
+    from sites.operate.participants import joins
 
     with ExitStack() as stack:
         if invitation:
@@ -89,11 +88,11 @@ def init(
 
 def cohort(site: SiteYaml) -> None:
     """Lists the sites that this one shares the secure sum with, and writes its own public keys."""
-    from sites.operate.cohort import own_cohort
     from sites.operate.new_site import write_keys
+    from sites.operate.participants import own_participants
 
     config = config_of(site)
-    _show_cohort(members := own_cohort(config), members)
+    _show_participants(members := own_participants(config), members)
     show(f"This site's keys are in {write_keys(config)}.")
 
 
@@ -109,41 +108,41 @@ def approve(
 
     It shows the cohort as it would be, and asks for the fingerprint. Without one, it approves nothing.
     """
-    from sites.operate import cohort
+    from sites.operate import participants
 
     config = config_of(site)
-    wanted = cohort.with_keys(config, keys) if keys else cohort.from_server(config)
-    _show_cohort(wanted, cohort.own_cohort(config))
+    wanted = participants.with_keys(config, keys) if keys else participants.from_server(config)
+    _show_participants(wanted, participants.own_participants(config))
     if fingerprint is None:
         show("Hear from each of these sites, not through the server's operator, that it sees the same.")
         if not sys.stdin.isatty():
             show("Nothing is approved yet. Give what they read out as --fingerprint.")
             return
         fingerprint = typer.prompt("The fingerprint that they read out")
-    cohort.approve(config, wanted, str(fingerprint))
+    participants.approve(config, wanted, str(fingerprint))
     show("Approved. A running client takes it up by itself.")
 
 
 def revoke(site: SiteYaml, name: Annotated[str, typer.Argument(help="The other site.")]) -> None:
     """Takes a site that has left, or whose key was stolen, out of this site's cohort."""
-    from sites.operate import cohort
+    from sites.operate import participants
 
     config = config_of(site)
-    cohort.revoke(config, name)
-    _show_cohort(members := cohort.own_cohort(config), members)
+    participants.revoke(config, name)
+    _show_participants(members := participants.own_participants(config), members)
 
 
-def _show_cohort(cohort: dict[str, str], before: dict[str, str]) -> None:
-    from dpvger.summing.cohort import fingerprint
+def _show_participants(members: dict[str, str], before: dict[str, str]) -> None:
+    from dpvger.secagg.keys import fingerprint
 
     rows = [
         (site, key, "new" if site not in before else "CHANGED" if key != before[site] else "")
-        for site, key in sorted(cohort.items())
+        for site, key in sorted(members.items())
     ]
     console.show_table(
-        ["site", "key", ""], [*rows, *((it, "", "DROPPED") for it in before if it not in cohort)]
+        ["site", "key", ""], [*rows, *((it, "", "DROPPED") for it in before if it not in members)]
     )
-    show(f"\nThe cohort's fingerprint is {fingerprint(cohort)}")
+    show(f"\nThe cohort's fingerprint is {fingerprint(members)}")
 
 
 def doctor(
@@ -209,10 +208,10 @@ def take_back(
     site: SiteYaml, export: Annotated[str, typer.Argument(help="The export's name, as the status shows it.")]
 ) -> None:
     """Deletes an export that is not yet released, so that a corrected one can follow."""
-    from sites.operate import erasure
+    from sites.operate import maintenance
     from sites.service.watermarks import Clock
 
-    records = erasure.take_back(config_of(site), export, Clock())
+    records = maintenance.take_back(config_of(site), export, Clock())
     show(f"Took back {records} records. No release will use them, and their ids are as free as before.")
 
 
@@ -239,11 +238,11 @@ def erase(
     It fails if anything that may hold the patient could not be searched.
     """
     from sites.core.ledger import Fate
-    from sites.operate import erasure
+    from sites.operate import maintenance
     from sites.service.watermarks import Clock
 
     config = config_of(site)
-    done = erasure.erase(config, sys.stdin.readline() if identifier == "-" else identifier, Clock())
+    done = maintenance.erase(config, sys.stdin.readline() if identifier == "-" else identifier, Clock())
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
     for round, fate in done.released.items():
         if fate is None:
@@ -283,12 +282,14 @@ def predict(
 ) -> None:
     """Predicts with the latest model: a row per input row. The file that it writes is yours to delete."""
     from dpvger.learning.predictions import following, with_threshold, write_predictions
-    from sites.operate import officer
+    from sites.operate import maintenance
 
     config = config_of(site)
-    model = with_threshold(officer.own_model(config), threshold)
+    model = with_threshold(maintenance.own_model(config), threshold)
     site_name = config.settings.name if own_prevalence else None
-    model = following(model, prevalence, site_name, officer.plain_receipts(config) if own_prevalence else ())
+    model = following(
+        model, prevalence, site_name, maintenance.plain_receipts(config) if own_prevalence else ()
+    )
     rows, notes = write_predictions(model, source, out, keep or (), reasons)
     for note in notes:
         console.say(note)
@@ -305,17 +306,17 @@ def score(
     """Scores the latest model on labelled records. The scores are exact, and stay here."""
     from dpvger.data.reading import notes_on, read_records
     from dpvger.learning.scores import scores
-    from sites.operate import officer
+    from sites.operate import maintenance
 
     config = config_of(site)
-    model = officer.own_model(config)
+    model = maintenance.own_model(config)
     if source:
         records = (reading := read_records(source, config.study.without_ids(), "test")).records
         for note in notes_on(reading, str(source)):
             console.say(note)
         if not len(records):
             raise InputError(f"{source}: gives no usable record. Check it against the study.")
-    elif not len(records := officer.held_records(config)):
+    elif not len(records := maintenance.held_records(config)):
         raise InputError(f"{config.folder}: holds no records just now. Add a labelled file to the command.")
     records = records.take(records.labels < len(model.study.labels))
     found = scores(model.predict_values(records.values), records.labels)
@@ -330,9 +331,9 @@ def score(
 
 def backup(site: SiteYaml, out: Annotated[Path, typer.Argument(metavar="FILE", help="The copy.")]) -> None:
     """Copies the ledger, and no record. It is safe while the client runs."""
-    from sites.operate import officer
+    from sites.operate import maintenance
 
-    officer.back_up(config_of(site), out)
+    maintenance.back_up(config_of(site), out)
     show(f"Copied the ledger to {out}.")
 
 
@@ -343,13 +344,13 @@ def resume(site: SiteYaml, yes: Yes = False) -> None:
     lost releases used: one who returns pays the budget again. Releases and records of closed rounds that
     have not left the site never will.
     """
-    from sites.operate import officer
+    from sites.operate import maintenance
     from sites.service.watermarks import Clock
 
     config = config_of(site)
     if not yes:
         raise InputError("A patient of a lost release who returns would pay twice. Add --yes to accept that.")
-    show(f"The site releases again from round {officer.resume(config, Clock())}.")
+    show(f"The site releases again from round {maintenance.resume(config, Clock())}.")
 
 
 def close(
@@ -358,7 +359,7 @@ def close(
     abandon: Annotated[bool, typer.Option("--abandon", help="Even if the server lacks releases.")] = False,
 ) -> None:
     """Closes the site for good: deletes its records, inbox, shares and id hashes. It never releases again."""
-    from sites.operate import officer
+    from sites.operate import maintenance
     from sites.service.watermarks import Clock
 
     config = config_of(site)
@@ -367,12 +368,12 @@ def close(
             f"{config.folder}: closing cannot be undone, and forgets who was used. For a second study, "
             "first run `dpvger site init --inherit`. Add --yes to go ahead."
         )
-    if not abandon and (rounds := officer.undelivered(config)):
+    if not abandon and (rounds := maintenance.undelivered(config)):
         raise InputError(
             f"{config.folder}: the server has not confirmed {len(rounds)} of its releases, the last of round "
             f"{rounds[-1]}. Let the client deliver them, or add --abandon, and they never leave."
         )
-    officer.close(config, Clock())
+    maintenance.close(config, Clock())
     show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")
 
 

@@ -12,10 +12,10 @@ from dpvger.errors import InputError
 
 def run(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site's own file.")]) -> None:
     """Runs a site until it is stopped: takes in the inbox, releases, deletes, and keeps the latest model."""
-    from sites.operate.metrics import exporting
+    from sites.operate.status import exporting
     from sites.service.client_process import run_site
     from sites.service.config import load_config
-    from sites.service.deleting import delete_only, schedule_in_ledger
+    from sites.service.expiry import delete_only, schedule_in_ledger
     from sites.service.watermarks import Clock
 
     with suppress(KeyboardInterrupt), exporting(site):

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dpvger.base.offline import forbid_calls_home
+from dpvger.base.machine import forbid_calls_home
 
 forbid_calls_home()
 # The tests' tensors are tiny, and threads that wait on a busy machine cost far more than they give.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import click
 import typer
@@ -158,3 +158,19 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     screen = out if out.is_terminal else Console(width=200)
     screen.print()
     screen.print(table, soft_wrap=False)
+
+
+ThresholdOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[LABEL=]P", help="Predict this label, or the study's positive one, from this probability."
+    ),
+]
+PrevalenceOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LABEL=SHARE", help="How common a label is here. Repeat it for more labels."),
+]
+ReasonsOption = Annotated[
+    int,
+    typer.Option(min=0, metavar="N", help="List up to N columns that pushed each row up, and N down."),
+]

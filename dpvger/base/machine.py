@@ -49,3 +49,25 @@ def forbid_core_dumps() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (limit, limit))
     with suppress(OSError):
         Path("/proc/self/coredump_filter").write_text("0")
+
+
+NO_CALLS_HOME = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+
+
+def forbid_calls_home() -> None:
+    """Applies to this process and to every process that it starts."""
+    os.environ.update(NO_CALLS_HOME)
+
+
+VARIABLE = "DPVGER_DATA_DIR"
+
+
+def own_folder() -> Path | None:
+    return Path(given).expanduser() if (given := os.environ.get(VARIABLE)) else None

@@ -5,6 +5,7 @@ and `no` or `007` is a name where a name belongs.
 """
 
 import io
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +15,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from dpvger.base.disk import read_limited
-from dpvger.base.text import decoded
+from dpvger.base.disk import decoded, read_limited
 from dpvger.errors import InputError, suggest
 
 MAX_BYTES = 1 << 20
@@ -194,3 +194,8 @@ def _explain(error: ErrorDetails) -> str:
             wanted = error["msg"].removeprefix("Input ").partition(", unable to")[0].partition(", got")[0]
     given = "empty" if error["input"] is None else f"{error['input']!r:.80}"
     return f"{wanted}, but is {given}. Correct it."
+
+
+def beside(settings: Path, given: Path) -> Path:
+    """A path in a settings file starts from that file's own folder."""
+    return settings.parent / os.path.expanduser(given)

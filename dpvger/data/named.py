@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from dpvger.base.console import progress, say
-from dpvger.base.data_folder import VARIABLE, own_folder
+from dpvger.base.machine import VARIABLE, own_folder
 from dpvger.data import limits
 from dpvger.data.cells import Request
 from dpvger.data.tables.delimited import read_delimited

@@ -9,9 +9,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dpvger.base.scaffolding import beside
 from dpvger.base.settings import problem_at
-from dpvger.base.yaml_file import validated
+from dpvger.base.yaml_file import beside, validated
 from dpvger.data import named
 from dpvger.data.images import arrays, folders
 from dpvger.data.images.pictures import Unusable, is_picture, open_picture

@@ -21,10 +21,9 @@ from torch.nn import functional
 
 from dpvger.base import stopping
 from dpvger.base.console import progress_bar
-from dpvger.base.data_folder import VARIABLE, own_folder
 from dpvger.base.devices import full_precision, on_spare_threads
 from dpvger.base.files import Array
-from dpvger.base.offline import forbid_calls_home
+from dpvger.base.machine import VARIABLE, forbid_calls_home, own_folder
 from dpvger.encoders.base import Encoder, chunks_of, image_of
 from dpvger.encoders.images import resized, synthetic_scans
 from dpvger.errors import InputError

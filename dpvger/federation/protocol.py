@@ -16,7 +16,7 @@ from pydantic import Field
 
 from dpvger.base.files import MAX_BYTES
 from dpvger.release import MAX_ROUND
-from dpvger.summing.roster import FromMember, ToMember
+from dpvger.secagg.messages import FromMember, ToMember
 
 VERSION = 1
 RECORD = "dpvger"

@@ -9,13 +9,10 @@ from dpvger.base.settings import Settings, problem_at
 from dpvger.base.yaml_file import load_settings
 from dpvger.errors import InputError, suggest
 from dpvger.release import MAX_ROUND
-from dpvger.studies.aggregation import Aggregation
-from dpvger.studies.calendar import Calendar, Instant, PeriodSetting
-from dpvger.studies.card import Card
+from dpvger.studies.calendar import Aggregation, Calendar, Instant, PeriodSetting, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Schema
-from dpvger.studies.study import Study, disagreement
-from dpvger.studies.timetable import Timetable
+from dpvger.studies.study import Card, Study, disagreement
 
 FILE = "study.yaml"
 

@@ -11,22 +11,19 @@ from torch import Tensor
 from dpvger.base.devices import full_precision
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
+from dpvger.measure.gaussian import contribute, lay_out, portable
 from dpvger.measure.job import FitJob, Plan
 from dpvger.measure.kinds import Task, fit_of
 from dpvger.measure.settings import split_for
-from dpvger.measure.statistics import contribute, lay_out, portable
-from dpvger.privacy.accounting import spent_epsilon
-from dpvger.privacy.budget import Budget
-from dpvger.privacy.calibration import SCORES
-from dpvger.privacy.curator import Curator
-from dpvger.privacy.query import Query
+from dpvger.privacy.accounting import SCORES, spent_epsilon
+from dpvger.privacy.budget import Budget, in_steps
+from dpvger.privacy.curator import Curator, Query
 from dpvger.privacy.randomness import Randomness
-from dpvger.privacy.shares import in_steps
 from dpvger.release import Generator, ScoreReceipt, pack_release
+from dpvger.secagg.messages import Fold, Layout, Statistic
+from dpvger.secagg.share import Term
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records
-from dpvger.summing.layout import Fold, Layout, Statistic
-from dpvger.summing.share import Term
 
 CuratorFor = Callable[[Randomness, float | None], Curator]
 

@@ -16,7 +16,7 @@ from dpvger.base.devices import full_precision
 from dpvger.base.files import Array
 from dpvger.encoders.base import CHUNK_VALUES
 from dpvger.encoders.choice import encoder_of
-from dpvger.measure.held_model import HeldModel
+from dpvger.measure.job import HeldModel
 from dpvger.models.model import Model, evened, parse_model
 from dpvger.studies.evaluation import OTHER, OWN, RIGHT, WRONG, Binning, Evaluation
 from dpvger.studies.records import Records

@@ -6,8 +6,8 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from dpvger.base.plugins import KindSettings, Registry
 from dpvger.base.settings import problem_at
+from dpvger.privacy.accounting import Split, split_epsilon, split_mu
 from dpvger.privacy.budget import Budget
-from dpvger.privacy.calibration import Split, split_epsilon, split_mu
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
 
@@ -39,7 +39,7 @@ class GeneratorKind(KindSettings):
 
 class GaussianSettings(GeneratorKind):
     code = "dpvger.generators.gaussian"
-    fit_code = "dpvger.measure.statistics"
+    fit_code = "dpvger.measure.gaussian"
     gives_moments = True
     summable = True
 

@@ -1,14 +1,49 @@
-"""Rounds on a real clock. Times are seconds since 1970, as `time.time` gives them."""
+"""Rounds, their labels and sums, and their place on a real clock. Times are as `time.time` gives them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from dateutil.relativedelta import relativedelta
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer
 
-from dpvger.studies.timetable import Moment
+from dpvger.base.settings import Settings
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A time, in rounds. Intake has closed for rounds up to `closed`, and rounds up to `ended` are over.
+
+    Between the two lies a round's fitting window, where `closed` is `ended + 1`.
+    """
+
+    closed: int
+    ended: int
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """`last` is None for a study with no end. Rounds that `labels` omits, or gives None, declare all."""
+
+    last: int | None
+    labels: Sequence[Sequence[str] | None] = ()
+
+    def declared(self, first: int, last: int, every: Sequence[str]) -> tuple[str, ...]:
+        """Those of `every` label that any round from `first` to `last` declares."""
+        rounds = self.labels[first - 1 : last]
+        if last > len(self.labels) or None in rounds:
+            return tuple(every)
+        return tuple(label for label in every if any(label in each for each in rounds if each))
+
+    def next_release(self, after: int, release_every: int) -> int | None:
+        """A site releases at the end of every `release_every`-th round, and of the last."""
+        if self.last is not None and after >= self.last:
+            return None
+        regular = (after // release_every + 1) * release_every
+        return regular if self.last is None else min(regular, self.last)
+
 
 _MEAN_MONTH = 2_629_746
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604_800}
@@ -126,3 +161,18 @@ class Calendar:
 
 def written(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")
+
+
+class Aggregation(Settings):
+    """A secure sum every so many rounds, private against the server and `colluders` sites together.
+
+    Every site gets the model and knows its own noise, so there is always one colluder.
+    """
+
+    kind: Literal["secure"]
+    colluders: int = Field(ge=1, le=10**6)
+    every: int = Field(default=1, ge=1, le=10**6)
+
+    def latest_sum(self, ended: int, last: int | None) -> int:
+        """The latest round, of those that have ended, at whose end a sum is due; or 0."""
+        return last if last is not None and ended >= last else max(ended, 0) // self.every * self.every

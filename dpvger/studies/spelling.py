@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dpvger.base.text import OR_WINDOWS
+from dpvger.base.disk import OR_WINDOWS
 
 MAX_ID_LENGTH = 64
 SIGNS = str.maketrans(

@@ -134,3 +134,36 @@ def first_difference(ours: Any, theirs: Any, place: str = "") -> str | None:
         if found := first_difference(ours.get(key), theirs.get(key), f"{place}.{key}" if place else key):
             return found
     return None
+
+
+Text = Annotated[str | None, Field(max_length=5000)]
+
+
+class Card(Settings):
+    """Plain text for the report. It is in no study's terms or releases, so it can change at any time."""
+
+    objective: Text = None
+    use: Text = None
+    inequalities: Text = None
+    data: Text = None
+    setting: Text = None
+    participants: Text = None
+    preparation: Text = None
+    outcome: Text = None
+    predictors: Text = None
+    sample_size: Text = None
+    missing_values: Text = None
+    threshold: Text = None
+    differences: Text = None
+    fairness: Text = None
+    updating: Text = None
+    interpretation: Text = None
+    limits: Text = None
+    next_steps: Text = None
+    ethics: Text = None
+    funding: Text = None
+    conflicts: Text = None
+    protocol: Text = None
+    sharing: Text = None
+    code: Text = None
+    involvement: Text = None

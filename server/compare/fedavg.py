@@ -26,7 +26,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.models.model import Prediction
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget
-from dpvger.privacy.masks import noise_part
+from dpvger.secagg.masks import noise_part
 from dpvger.studies.study import Study
 from server.scenarios.batches import Batch
 from server.scenarios.gatherings import summing_sites

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from server.core.exchange import Exchange
 from server.core.library import Library
-from server.core.standing import Standing
+from server.core.site_state import SiteState
 from server.core.trainer import Trainer
 from server.core.withdrawn import Withdrawn
 
@@ -35,7 +35,7 @@ class Host(Protocol):
     def warn(self, message: str) -> None: ...
 
 
-def serve(grid: Grid, host: Host, sites: defaultdict[str, Standing] | None = None) -> None:
+def serve(grid: Grid, host: Host, sites: defaultdict[str, SiteState] | None = None) -> None:
     """Where withdrawals leave no model, the empty offer recalls the sites' copies."""
     exchange = Exchange(grid, host.library, host.site_of, host.warn, sites)
     for round in host.turns():
@@ -50,7 +50,7 @@ def serve(grid: Grid, host: Host, sites: defaultdict[str, Standing] | None = Non
         host.after_turn(round)
 
 
-def server_app(host: Host, sites: defaultdict[str, Standing] | None = None) -> ServerApp:
+def server_app(host: Host, sites: defaultdict[str, SiteState] | None = None) -> ServerApp:
     """`sites` is kept up to date with how each site stands."""
     app = ServerApp()
 

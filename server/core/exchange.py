@@ -15,10 +15,10 @@ from dpvger.base import stopping
 from dpvger.errors import InputError
 from dpvger.federation import protocol
 from dpvger.federation.protocol import Reply, Request, Status
+from dpvger.secagg.messages import FromMember, ToMember
 from dpvger.studies.study import disagreement
-from dpvger.summing.roster import FromMember, ToMember
 from server.core.library import Library
-from server.core.standing import HALTED, Standing
+from server.core.site_state import HALTED, SiteState
 
 PATIENCE = 600.0  # Seconds after which a message counts as lost, unless the grid has a `ttl` of its own.
 MAX_REFUSED = 1000  # Releases of one site. Beyond them, nothing more is taken from it until a restart.
@@ -52,12 +52,12 @@ class Exchange:
         library: Library,
         site_of: Callable[[int], str | None],
         warn: Callable[[str], None],
-        sites: defaultdict[str, Standing] | None = None,
+        sites: defaultdict[str, SiteState] | None = None,
     ) -> None:
         self._grid, self._library, self._site_of, self._warn = grid, library, site_of, warn
         self._ttl: float = getattr(grid, "ttl", PATIENCE)
         self._open: dict[str, _Sent] = {}
-        self._sites = defaultdict(Standing) if sites is None else sites
+        self._sites = defaultdict(SiteState) if sites is None else sites
         self._model: bytes | None = None
         self._offer = ""  # The SHA-256 of the model.
         self._told: dict[str, ToMember] = {}

@@ -15,10 +15,10 @@ from dpvger.generators.gaussian.hints import Hinter
 from dpvger.generators.gaussian.opening import open_sum
 from dpvger.learning.replay import Replay, recent_replay
 from dpvger.release import Header, Release, load_release, parse_release
-from dpvger.studies.aggregation import Aggregation
+from dpvger.secagg import messages
+from dpvger.studies.calendar import Aggregation
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
-from dpvger.summing import roster
 from server.core.findings.summaries import Summary, summary_of
 from server.core.sums import PendingSum, Sums
 from server.core.withdrawn import Withdrawn, is_sum, shelved
@@ -161,7 +161,7 @@ class Library:
 
     def add(self, site: str, data: bytes) -> None:
         """Keeps a release or a masked share that `site` sent. The same bytes again change nothing."""
-        if files.kind_of(data) == roster.KIND:
+        if files.kind_of(data) == messages.KIND:
             self._add_share(site, data)
             return
         source = f"A release from {site}"
@@ -174,7 +174,7 @@ class Library:
 
     def _add_share(self, site: str, data: bytes) -> None:
         source = f"A share from {site}"
-        share = roster.parse_masked(data, source)
+        share = messages.parse_masked(data, source)
         header, terms = share.header, share.header.terms
         if not self._is_new(site, header.site, header.last, share.sha256, source):
             return

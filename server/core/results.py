@@ -12,7 +12,7 @@ import dpvger
 from dpvger.base.disk import write_atomically
 from dpvger.learning.scores import forgetting
 from dpvger.release import Header
-from dpvger.studies.aggregation import Aggregation
+from dpvger.studies.calendar import Aggregation
 from server.core.findings import findings_of
 from server.core.library import Library
 from server.core.sums import PendingSum

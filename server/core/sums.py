@@ -12,8 +12,8 @@ from dpvger.base.files import MAX_BYTES
 from dpvger.base.settings import Settings
 from dpvger.errors import InputError
 from dpvger.federation.protocol import Held
-from dpvger.summing.coordinator import Coordinator
-from dpvger.summing.roster import MaskedShare, Roster, parse_masked
+from dpvger.secagg.coordinator import Coordinator
+from dpvger.secagg.messages import MaskedShare, Roster, parse_masked
 
 FOLDER = "pending"
 ROSTER_FILE = "roster.json"

@@ -14,7 +14,7 @@ from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import train_model, usual_log_odds
-from dpvger.measure.held_model import held_model
+from dpvger.measure.job import held_model
 from dpvger.models.model import Model, load_model, parse_model
 from server.core.library import Library
 from server.core.withdrawn import Withdrawn

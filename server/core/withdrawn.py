@@ -10,7 +10,7 @@ from pydantic import Field
 from dpvger.base.disk import write_atomically
 from dpvger.base.settings import Settings
 from dpvger.errors import InputError
-from dpvger.summing.roster import Roster
+from dpvger.secagg.messages import Roster
 
 FILE = "withdrawn.json"
 _NAME = re.compile(r"(.+)-(\d+)\.safetensors(\.refused)?")

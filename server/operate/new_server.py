@@ -10,12 +10,11 @@ from typing import Any
 from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.files import MAX_HEADER_BYTES
 from dpvger.base.plugins import allowed_plugins
-from dpvger.base.scaffolding import HOST, new_folder, write_yaml
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
-from dpvger.federation.invitation import INVITATION, Invitation
-from dpvger.studies.aggregation import Aggregation
+from dpvger.federation.setup import HOST, INVITATION, Invitation, new_folder, write_yaml
+from dpvger.studies.calendar import Aggregation
 from dpvger.studies.study import Study
 from server.service.config import FILE, ServerConfig, ServerFile
 

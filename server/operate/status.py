@@ -3,21 +3,27 @@
 import hashlib
 import json
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from prometheus_client import start_http_server
 
 from dpvger.base.console import show, show_table
 from dpvger.base.disk import is_held
 from dpvger.base.files import MODEL_FILE
+from dpvger.base.logs import describe
 from dpvger.errors import InputError
-from dpvger.federation import health
-from dpvger.federation.alerts import Alert, listed
+from dpvger.federation import monitoring
 from dpvger.federation.credentials import expiries
+from dpvger.federation.monitoring import Alert, Gauge, Gauges, listed, one
+from dpvger.federation.setup import split_address
 from dpvger.models.model import parse_model
 from dpvger.studies.calendar import written
-from server.core import standing
+from server.core import site_state
 from server.core.results import FILE as RESULTS
 from server.core.results import Json, aggregation_of
 from server.core.sums import ROSTER_FILE, PendingSum
@@ -157,7 +163,7 @@ def read_status(config: ServerConfig) -> Status:
     at_fault = blind or any(alert.code == ServerAlert.CERTIFICATE_ENDED for alert in alerts)
     sites = {}
     for name in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases}):
-        own = standing.Standing().saved() | state.sites.get(name, {})
+        own = site_state.SiteState().saved() | state.sites.get(name, {})
         site = sites[name] = SiteStatus(
             admitted=name in admitted,
             connected=None if blind else running and own["connected"],
@@ -196,7 +202,7 @@ def _own_alerts(config: ServerConfig, running: bool, expires: float | None, now:
     """What the status sees for itself, then what the running server says of itself."""
     if not running:
         yield Alert(ServerAlert.NOT_RUNNING, "the server is not running")
-    if text := health.shortage(config.folder):
+    if text := monitoring.shortage(config.folder):
         yield Alert(ServerAlert.DISK_FULL, text)
     remedy = "Replace it with `dpvger server certificate`, and restart the server."
     if expires and expires < now:
@@ -204,7 +210,7 @@ def _own_alerts(config: ServerConfig, running: bool, expires: float | None, now:
         yield Alert(ServerAlert.CERTIFICATE_ENDED, text)
     elif expires and expires < now + NOTICE_SECONDS:
         yield Alert(ServerAlert.CERTIFICATE_ENDING, f"the certificate ends at {written(expires)}. {remedy}")
-    record = health.Health.read(config.folder / health.FILE) if running else health.Health()
+    record = monitoring.Health.read(config.folder / monitoring.FILE) if running else monitoring.Health()
     # While it waits for replies, the server sleeps for up to a quarter of `poll`.
     if record.alive and now > record.alive + STALL_SECONDS + config.poll / 4:
         text = (
@@ -252,8 +258,56 @@ def _site_alerts(name: str, site: SiteStatus, silent: bool) -> Iterator[Alert]:
             f"has not answered since {written(site.last_heard)}" if site.last_heard else "has never answered"
         )
         yield Alert(ServerAlert.SITE_SILENT, f"{name} {since}. Its own output says why.", name)
-    if site.trouble and site.trouble != standing.REFUSED:
-        code = ServerAlert.SITE_HALTED if site.trouble == standing.HALTED else ServerAlert.SITE_TROUBLE
+    if site.trouble and site.trouble != site_state.REFUSED:
+        code = ServerAlert.SITE_HALTED if site.trouble == site_state.HALTED else ServerAlert.SITE_TROUBLE
         yield Alert(code, f"{name} {site.trouble}", name)
     if site.refused:
-        yield Alert(ServerAlert.RELEASES_REFUSED, f"{name} {standing.REFUSED}", name)
+        yield Alert(ServerAlert.RELEASES_REFUSED, f"{name} {site_state.REFUSED}", name)
+
+
+def _gauges(config: ServerConfig) -> Iterator[Gauge]:
+    found = read_status(config)
+    alerts = Counter((str(each.code), each.site or "") for each in found.alerts)
+    yield "alerts", "Alerts, by code.", [({"code": c, "site": s}, count) for (c, s), count in alerts.items()]
+    yield "round", "The calendar's round.", one(found.round)
+    yield "chosen_model_round", "That of an earlier model which the sites get.", one(found.chosen_model)
+    yield "certificate_expiry_timestamp_seconds", "When the certificate ends.", one(found.certificate_expires)
+    of_sites: dict[str, tuple[str, Callable[[SiteStatus], float | None]]] = {
+        "admitted": ("Whether its key is listed.", lambda site: site.admitted),
+        "connected": ("Whether it is known to be connected.", lambda site: bool(site.connected)),
+        "last_heard_timestamp_seconds": ("Its last answer.", lambda site: site.last_heard),
+        "has_model": ("Whether it has the model that is served.", lambda site: site.has_model),
+        "releases": ("Its releases in the library.", lambda site: len(site.releases)),
+        "newest_round": ("That of its newest release.", lambda site: max(site.releases, default=0)),
+    }
+    for name, (meaning, read) in of_sites.items():
+        yield f"site_{name}", meaning, [({"site": key}, read(site)) for key, site in found.sites.items()]
+    if summing := found.aggregation:
+        sums = [({"state": "opened"}, len(summing["sums"])), ({"state": "waiting"}, len(summing["unopened"]))]
+        missing = Counter(site for each in summing["unopened"] for site in each["missing"])
+        yield "sums", "Secure sums.", sums
+        yield (
+            "site_shares_missing",
+            "Sums that wait for it.",
+            [({"site": s}, missing[s]) for s in found.sites],
+        )
+
+
+@contextmanager
+def serving_metrics(config: ServerConfig) -> Iterator[None]:
+    if config.settings.metrics is None:
+        yield
+        return
+    host, port = split_address(config.settings.metrics)
+    gauges = Gauges("dpvger_server", {"study": config.study.name}, partial(_gauges, config))
+    try:
+        server, _ = start_http_server(port, host.strip("[]"), gauges)
+    except OSError as error:
+        raise InputError(
+            f"{config.path}: metrics: cannot use {host}:{port} ({describe(error)}). Choose another address."
+        ) from None
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()

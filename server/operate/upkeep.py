@@ -10,11 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from dpvger.base import stopping
 from dpvger.base.disk import exclusive, is_held
-from dpvger.base.scaffolding import check_owner
 from dpvger.base.settings import Name
 from dpvger.errors import InputError, suggest
 from dpvger.federation import credentials
-from dpvger.federation.invitation import KEYS_SUFFIX, SiteKeys
+from dpvger.federation.setup import KEYS_SUFFIX, SiteKeys, check_owner
 from dpvger.release import load_release
 from server.core.withdrawn import Withdrawn, is_sum, shelved
 from server.operate.holdings import Holding, SumsHeld

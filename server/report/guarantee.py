@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dpvger.privacy.accounting import Spent, across_sites, rounded_up, share_epsilon
-from dpvger.privacy.masks import noise_part
+from dpvger.secagg.masks import noise_part
 from server.core.results import Json
 from server.report.figures import counted, exact
 

@@ -12,7 +12,7 @@ from dpvger.base.files import Array
 from dpvger.generators.gaussian import MAX_NOISE_RATIO, noise_ratio
 from dpvger.generators.gaussian.hints import unhinted_noise
 from dpvger.privacy.budget import Budget
-from dpvger.privacy.masks import noise_part
+from dpvger.secagg.masks import noise_part
 from dpvger.studies.study import Study
 from server.report.figures import counted
 from server.scenarios.arrivals import declared

@@ -14,15 +14,13 @@ from dpvger.errors import InputError, suggest
 from dpvger.learning.settings import ClassifierSettings, HalfLife
 from dpvger.measure.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
-from dpvger.studies.aggregation import Aggregation
-from dpvger.studies.card import Card
+from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Texts
-from dpvger.studies.study import Positive, Threshold
-from dpvger.studies.timetable import Timetable
+from dpvger.studies.study import Card, Positive, Threshold
 from server.scenarios.rounds import MAX_ROUNDS, Round, RoundSeries, check_apart, check_rounds
-from sites.core.policy import Keeping, Policy
+from sites.core.site import Keeping, Policy
 
 MAX_SITES = 1000
 

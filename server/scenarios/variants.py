@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dpvger.base.yaml_file import validated
-from dpvger.studies.aggregation import Aggregation
+from dpvger.studies.calendar import Aggregation
 from server.scenarios.arrivals import deal
 from server.scenarios.scenario import Scenario, SiteSettings
 from server.scenarios.sources import Stream

@@ -10,11 +10,11 @@ from pydantic import AfterValidator, Field
 
 from dpvger.base.disk import write_atomically
 from dpvger.base.plugins import OwnFile
-from dpvger.base.scaffolding import beside, tidy_address
 from dpvger.base.settings import Settings
-from dpvger.base.yaml_file import load_settings
+from dpvger.base.yaml_file import beside, load_settings
 from dpvger.errors import InputError
 from dpvger.federation.credentials import load_public_key, on_the_wire
+from dpvger.federation.setup import tidy_address
 from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.learning.settings import ClassifierSettings, HalfLife
 from dpvger.studies.calendar import Seconds

@@ -24,7 +24,7 @@ from server.core import results
 from server.core.app import server_app
 from server.core.library import Library
 from server.core.scoring import Scorer
-from server.core.standing import Standing
+from server.core.site_state import SiteState
 from server.core.trainer import History, Trainer
 from server.report import write_report
 from server.report.tabular import explained
@@ -61,9 +61,9 @@ class RealHost:
         self._reference: tuple[Model | None, str] = None, ""
         self._sites: dict[int, str] = {}
         self._admitted: dict[bytes, str] = {}
-        kept = {site: Standing.restored(saved) for site, saved in self._state.sites.items()}
-        self.standings = defaultdict(Standing, kept)
-        self._remember(terms=terms, sites=self._saved_standings())
+        kept = {site: SiteState.restored(saved) for site, saved in self._state.sites.items()}
+        self.site_states = defaultdict(SiteState, kept)
+        self._remember(terms=terms, sites=self._saved_states())
 
     def run(self, grid: Grid, admit: Admit, rest: Callable[[float], None] = time.sleep) -> None:
         """Runs the ServerApp until something fails.
@@ -71,7 +71,7 @@ class RealHost:
         `admit` is told the listed keys before each turn. After one that ended well, `rest` waits.
         """
         self._grid, self._admit, self._rest = grid, admit, rest
-        server_app(self, self.standings)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+        server_app(self, self.site_states)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
 
     def turns(self) -> Iterator[int]:
         while True:
@@ -122,8 +122,8 @@ class RealHost:
 
     def after_turn(self, round: int) -> None:
         model, library = self.trainer.model, self.library
-        self._remember(sites=self._saved_standings())
-        resumed = {site: len(own.resumed) for site, own in self.standings.items() if own.resumed}
+        self._remember(sites=self._saved_states())
+        resumed = {site: len(own.resumed) for site, own in self.site_states.items() if own.resumed}
         waiting = {name: each.missing for name, each in library.sums.pending.items()}
         basis = (library.withdrawn, resumed, waiting)
         if self._published and self._published[0] is model and self._published[1] == basis:
@@ -167,8 +167,8 @@ class RealHost:
     def _newest(self) -> int:
         return max((round for _, round in self.library.replay.releases), default=0)
 
-    def _saved_standings(self) -> dict[str, dict[str, Any]]:
-        return {site: own.saved() for site, own in sorted(self.standings.items())}
+    def _saved_states(self) -> dict[str, dict[str, Any]]:
+        return {site: own.saved() for site, own in sorted(self.site_states.items())}
 
     def _remember(self, **changes: Any) -> None:
         if (state := self._state.model_copy(update=changes)) != self._state:

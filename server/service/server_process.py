@@ -16,11 +16,10 @@ import httpx
 from dpvger.base import stopping
 from dpvger.base.disk import check_secret, exclusive, read_limited
 from dpvger.base.logs import describe, logging_to_stderr
-from dpvger.base.scaffolding import split_address
 from dpvger.errors import Failure, InputError
-from dpvger.federation import credentials, health
-from dpvger.federation.health import HealthWriter
-from dpvger.federation.invitation import sum_keys
+from dpvger.federation import credentials, monitoring
+from dpvger.federation.monitoring import HealthWriter
+from dpvger.federation.setup import split_address, sum_keys
 from dpvger.studies.calendar import written
 from server.service.config import LOCK, ServerAlert, ServerConfig
 from server.service.host import RealHost
@@ -47,7 +46,7 @@ def _locked(config: ServerConfig) -> Iterator[None]:
 def holding(config: ServerConfig) -> Iterator[RealHost]:
     """The folder, without a link to the sites, and so without a health record."""
     with _locked(config):
-        (config.folder / health.FILE).unlink(missing_ok=True)
+        (config.folder / monitoring.FILE).unlink(missing_ok=True)
         yield RealHost(config)
 
 
@@ -55,7 +54,7 @@ def run_server(config: ServerConfig) -> None:
     """Raises KeyboardInterrupt when it is stopped. A SuperLink that dies or stalls is replaced."""
     identity = _identity(config)
     checks: list[Check] = [partial(_check_certificate, identity[0], credentials.expiries(identity[0])[0])]
-    with _locked(config), pulsing(HealthWriter(config.folder / health.FILE), checks) as record:
+    with _locked(config), pulsing(HealthWriter(config.folder / monitoring.FILE), checks) as record:
         record.report(ServerAlert.STARTING, "the server is starting, and has not finished a turn yet.")
         host = RealHost(config)
         with _listen(config) as listener, reaper() as (scratch, mark):

@@ -12,9 +12,9 @@ from flwr.serverapp import Grid
 
 from dpvger.base import stopping
 from dpvger.errors import Failure
-from dpvger.studies.timetable import Moment
-from dpvger.summing.cohort import own_key, save_approved
-from dpvger.summing.share import public_of
+from dpvger.secagg.keys import own_key, save_approved
+from dpvger.secagg.share import public_of
+from dpvger.studies.calendar import Moment
 from server.core.results import Json
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream

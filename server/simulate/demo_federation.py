@@ -38,7 +38,7 @@ from server.service.config import State
 from server.service.host import RealHost
 from server.service.reaper import reaper
 from sites.core.ledger import Ledger
-from sites.operate import cohort, officer
+from sites.operate import maintenance, participants
 from sites.operate.new_site import PUBLIC_KEY, create_site
 from sites.service import config as site_config
 from sites.service.watermarks import Clock
@@ -147,7 +147,7 @@ class DemoFederation:
                 site_config.load_config(create_site(folder, out / "study.yaml", out / "server.crt", choices))
             )
             upkeep.admit(server, each.name, folder / PUBLIC_KEY)
-        cohort.introduce(list(filter(cohort.joins, sites)))
+        participants.introduce(list(filter(participants.joins, sites)))
         return server, sites
 
     def _export(self, records: Records, path: Path) -> None:
@@ -230,7 +230,7 @@ class DemoFederation:
         copies = [folder / MODEL_FILE for folder in (server.folder, *(site.folder for site in sites))]
 
         def done() -> bool:
-            if any(map(officer.undelivered, sites)) or not all(map(Path.exists, copies)):
+            if any(map(maintenance.undelivered, sites)) or not all(map(Path.exists, copies)):
                 return False
             scores = State.load(server.folder).rounds
             if not scores or scores[-1]["releases"] < len(shelved(server.releases)):
@@ -246,7 +246,7 @@ def _close(sites: list[site_config.SiteConfig]) -> None:
     """However the federation ends, it never resumes, so its records and id hashes go."""
     with stopping.shielded():
         for site in sites:
-            officer.close(site, Clock())
+            maintenance.close(site, Clock())
 
 
 @contextmanager

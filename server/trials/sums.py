@@ -11,13 +11,12 @@ from dpvger.generators.gaussian.hints import Hinter
 from dpvger.generators.gaussian.opening import open_sum
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob
-from dpvger.privacy.masks import noise_part
 from dpvger.release import Release
+from dpvger.secagg.masks import noise_part
+from dpvger.secagg.messages import Fold, Hints, MaskedShare, Roster, parse_masked
+from dpvger.secagg.share import Share, new_key, parse_term, public_of
 from dpvger.studies.evaluation import Binning
 from dpvger.studies.study import Study
-from dpvger.summing.layout import Fold, Hints
-from dpvger.summing.roster import MaskedShare, Roster, parse_masked
-from dpvger.summing.share import Share, new_key, parse_term, public_of
 from server.scenarios.gatherings import Gathering, gatherings, summing_sites
 from server.scenarios.scenario import Scenario
 

@@ -18,19 +18,18 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.measure import batch as fitting
 from dpvger.measure.batch import CuratorFor
-from dpvger.measure.held_model import HeldModel, held_model
-from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.gaussian import contribute
+from dpvger.measure.job import FitJob, HeldModel, Plan, held_model
 from dpvger.measure.kinds import fit_of
 from dpvger.measure.settings import GENERATORS
-from dpvger.measure.statistics import contribute
 from dpvger.models.classifiers import Network, Subspaces
 from dpvger.models.model import Model
 from dpvger.privacy.randomness import Randomness
+from dpvger.secagg.messages import Fold, Hint, Layout
+from dpvger.secagg.share import Term, parse_term
 from dpvger.studies.encoder_settings import ENCODERS
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
-from dpvger.summing.layout import Fold, Hint, Layout
-from dpvger.summing.share import Term, parse_term
 from sites.audit.curators import Fit, record
 
 

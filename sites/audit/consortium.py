@@ -19,11 +19,11 @@ from dpvger.federation import protocol
 from dpvger.measure import batch as fitting
 from dpvger.measure.job import FitJob
 from dpvger.privacy.curator import Curator
+from dpvger.secagg.keys import own_key, save_approved
+from dpvger.secagg.messages import MaskedShare, Offer, Roster, ShareHeader, parse_masked
+from dpvger.secagg.share import Share, ShareKeys, new_key, public_of
+from dpvger.studies.calendar import Moment
 from dpvger.studies.records import Records
-from dpvger.studies.timetable import Moment
-from dpvger.summing.cohort import own_key, save_approved
-from dpvger.summing.roster import MaskedShare, Offer, Roster, ShareHeader, parse_masked
-from dpvger.summing.share import Share, ShareKeys, new_key, public_of
 from sites.core import app
 from sites.core.site import Setup, Site
 

@@ -16,7 +16,7 @@ from dpvger.encoders.backbone import BATCH
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.measure.batch import CuratorFor
-from dpvger.privacy.calibration import SCORES
+from dpvger.privacy.accounting import SCORES
 from dpvger.studies.records import NO_LABEL, Records, joined
 from sites.audit.accountant import Finding
 from sites.audit.cases import BATCH_ROWS, LABELS, MODELS, SLOW, STUDY_LABELS, WIDE, Case, with_patient

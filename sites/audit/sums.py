@@ -20,22 +20,20 @@ from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.errors import InputError
 from dpvger.generators.gaussian import opening
-from dpvger.privacy import masks
-from dpvger.privacy.masks import KeyPair, public_key
-from dpvger.privacy.shares import step_of
-from dpvger.studies.aggregation import Aggregation
+from dpvger.privacy.budget import step_of
+from dpvger.secagg import masks
+from dpvger.secagg.masks import KeyPair, public_key
+from dpvger.secagg.messages import MaskedShare, parse_masked
+from dpvger.secagg.share import new_key, public_of
+from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import NO_LABEL, Records
-from dpvger.studies.timetable import Timetable
-from dpvger.summing.roster import MaskedShare, parse_masked
-from dpvger.summing.share import new_key, public_of
 from sites.audit.accountant import LEVEL, Finding, allowed_mu, cost, sigma_of
 from sites.audit.cases import LABELS, STUDY_LABELS, Case, made_up_model
 from sites.audit.consortium import Consortium, Watched, files_of, scratch
 from sites.audit.curators import ROUNDING, Step
 from sites.audit.noise import Measured, is_binomial, repeats
-from sites.core.policy import Policy
-from sites.core.site import Setup
+from sites.core.site import Policy, Setup
 
 SUBJECT = "secure sum"
 ROSTERS = ((3, 1), (6, 4), (24, 1), (30, 19), (30, 20), (40, 25))

@@ -24,20 +24,18 @@ from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.errors import InputError
 from dpvger.federation import protocol
-from dpvger.privacy.shares import step_of
+from dpvger.privacy.budget import step_of
 from dpvger.release import parse_release
-from dpvger.studies.aggregation import Aggregation
+from dpvger.secagg.messages import KIND, MaskedHeader, Offer, parse_masked
+from dpvger.studies.calendar import Aggregation, Moment, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import NO_LABEL, Records
-from dpvger.studies.timetable import Moment, Timetable
-from dpvger.summing.roster import KIND, MaskedHeader, Offer, parse_masked
 from sites.audit.accountant import LEVEL, Finding, sigma_of
 from sites.audit.cases import STUDY_LABELS, Case, made_up_model
 from sites.audit.consortium import Consortium, files_of, scratch
 from sites.audit.curators import Blind
 from sites.audit.noise import KEY_BYTES, in_place_of_the_system
-from sites.core.policy import Policy
-from sites.core.site import Setup
+from sites.core.site import Policy, Setup
 
 SITES = {"a site": None, "a site, summed": Aggregation(kind="secure", colluders=1, every=2)}
 ROUNDS = 4

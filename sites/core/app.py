@@ -25,8 +25,8 @@ from dpvger.base.logs import describe
 from dpvger.federation import protocol
 from dpvger.federation.protocol import Reply, Request, Status
 from dpvger.release import MAX_ROUND
+from dpvger.secagg.messages import FromMember
 from dpvger.studies.study import Study, disagreement
-from dpvger.summing.roster import FromMember
 from sites.core.ledger import Ledger
 from sites.core.shares import Shares
 

@@ -22,7 +22,7 @@ from dpvger.base.disk import write_atomically
 from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import Held
 from dpvger.release import Release
-from dpvger.summing.roster import Hex, MaskedHeader
+from dpvger.secagg.messages import Hex, MaskedHeader
 
 FORMAT = 3
 FILE = "ledger.sqlite"

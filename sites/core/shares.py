@@ -15,11 +15,10 @@ from pydantic import TypeAdapter
 
 from dpvger.base.files import Array
 from dpvger.errors import Failure
-from dpvger.measure.held_model import HeldModel
-from dpvger.measure.job import Plan
-from dpvger.summing.member import Member
-from dpvger.summing.roster import FromMember, ToMember, parse_masked
-from dpvger.summing.share import Share, parse_term
+from dpvger.measure.job import HeldModel, Plan
+from dpvger.secagg.member import Member
+from dpvger.secagg.messages import FromMember, ToMember, parse_masked
+from dpvger.secagg.share import Share, parse_term
 from sites.core.ledger import SHARE_PAGE, SHARES_FILE, DamagedLedger, Database, Ledger, Receipt
 
 FORMAT = 2

@@ -5,29 +5,72 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from dpvger.base.disk import read_limited, remove_partial_files, sync_folder
 from dpvger.base.files import MODEL_FILE
+from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.errors import InputError
 from dpvger.federation.study_file import check_unchanged
-from dpvger.measure.held_model import MAX_MODEL_BYTES, HeldModel, held_model
-from dpvger.measure.job import FitJob, Plan
-from dpvger.privacy.masks import noise_part
+from dpvger.measure.job import MAX_MODEL_BYTES, FitJob, HeldModel, Plan, held_model
+from dpvger.measure.settings import GaussianSettings, GeneratorSettings
+from dpvger.privacy.budget import Budget
 from dpvger.release import MAX_ROUND, parse_release
-from dpvger.studies.aggregation import Aggregation
+from dpvger.secagg.keys import KEY_FILE, own_key, participants_of
+from dpvger.secagg.masks import noise_part
+from dpvger.secagg.messages import Fold
+from dpvger.studies.calendar import Aggregation, Moment, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records, joined
 from dpvger.studies.study import Study
-from dpvger.studies.timetable import Moment, Timetable
-from dpvger.summing.cohort import KEY_FILE, cohort_of, own_key
-from dpvger.summing.layout import Fold
 from sites.core.ledger import ERASED_FILE, SHARES_FILE, Ledger
-from sites.core.policy import Policy
 from sites.core.shares import Shares
 from sites.core.store import RecordFile, Store, as_ids, without
+
+
+class Keeping(Settings):
+    """`retention` is in rounds, counting the one in which a record arrives.
+
+    `aggregation: plain` keeps a site out of the study's secure sum, so that it relies on no other site.
+    `evaluation: false` refuses the study's private scores.
+    """
+
+    name: Name
+    retention: int = Field(default=1, ge=1)
+    release_every: int = Field(default=1, ge=1)
+    aggregation: Literal["plain"] | None = None
+    evaluation: bool = Field(default=True, exclude_if=bool)
+
+    @model_validator(mode="after")
+    def _releases_before_expiry(self) -> Self:
+        if self.release_every > self.retention:
+            raise problem_at(
+                "release_every",
+                f"{self.name} releases every {self.release_every} rounds but keeps records for "
+                f"{self.retention}. Raise retention or release sooner.",
+            )
+        return self
+
+    def last_round(self, arrival: int) -> int:
+        """The round at whose end the records of the round of `arrival` are deleted."""
+        return arrival + self.retention - 1
+
+    def expired(self, now: Moment) -> int:
+        """The newest round whose records are due for deletion."""
+        return now.ended - self.last_round(0)
+
+
+class Policy(Keeping):
+    privacy: Budget
+    generator: GeneratorSettings = GaussianSettings()
+
+    @property
+    def joins_sums(self) -> bool:
+        """Whether the site takes part in the secure sum, if the study has one."""
+        return self.generator.summable and self.aggregation is None
 
 
 class Fit(Protocol):
@@ -194,7 +237,7 @@ class Site:
         """With the site's own private key."""
         setup, name = self.setup, self.setup.policy.name
         key = own_key(self.folder, setup.study.name, name, setup.seed if setup.reproducible else None)
-        return cohort_of(self.folder, name, key), key
+        return participants_of(self.folder, name, key), key
 
     def _as_fold(self, plan: Plan) -> tuple[Plan, str | None]:
         """A share has its part of the noise from its first fold on."""

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from enum import StrEnum
 
-from dpvger.federation.alerts import Alert
+from dpvger.federation.monitoring import Alert
 from sites.core.ledger import Event, Ledger
 from sites.service.inbox import REASON, REJECTED
 from sites.service.intake import TAKE_BACK

@@ -11,23 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from dpvger.base import stopping
-from dpvger.base.scaffolding import check_owner
 from dpvger.errors import Failure, InputError
 from dpvger.federation import credentials, protocol
+from dpvger.federation.setup import check_owner
 from dpvger.measure.job import FitJob, Plan
+from dpvger.secagg.keys import KEY_FILE, fingerprint
 from dpvger.studies.calendar import written
 from dpvger.studies.records import joined
 from dpvger.studies.study import disagreement
-from dpvger.summing.cohort import KEY_FILE, fingerprint
 from sites.core.ledger import FILE as LEDGER
-from sites.operate import cohort, officer
-from sites.service import jobs
+from sites.operate import maintenance, participants
 from sites.service.client_process import check_place, public_records
 from sites.service.config import SiteConfig
 from sites.service.inbox import INBOX
 from sites.service.link import greeting
 from sites.service.watermarks import Clock, Watermarks
-from sites.service.worker import Worker
+from sites.service.worker import Worker, fit_request, probe_request, read_request, read_result
 
 OK, WARNING, FAILED, NOT_TRIED = "ok", "warning", "FAILED", "not tried"
 AHEAD, BEHIND = 5.0, 300.0  # Seconds of the server's clock, beyond which Flower refuses a signature.
@@ -84,8 +83,8 @@ class _OwnFolder:
             if Watermarks(self.config.folder, Clock()).existed:
                 return FAILED, "The folder was in use before, but its ledger is gone. Restore the backup."
             return OK, "The client will begin one."
-        with officer.open_ledger(self.config) as ledger:
-            officer.check_settings(self.config, ledger)
+        with maintenance.open_ledger(self.config) as ledger:
+            maintenance.check_settings(self.config, ledger)
             if reason := ledger.fact("halted"):
                 return FAILED, f"The site has stopped releasing: {reason}. See `dpvger site resume --help`."
             return OK, f"It suits the study (releases: {len(ledger.receipts())})."
@@ -101,14 +100,14 @@ class _OwnFolder:
 
     def cohort(self) -> Verdict:
         config, aggregation = self.config, self.config.study.aggregation
-        if not (aggregation and cohort.joins(config)):
+        if not (aggregation and participants.joins(config)):
             return OK, "By its own file, this site stays out of the secure sum."
         if not (config.folder / KEY_FILE).exists():
             return (
                 FAILED,
                 f"There is no {KEY_FILE}. Make one with `dpvger site cohort`, and have it approved.",
             )
-        if len(members := cohort.own_cohort(config)) == 1:
+        if len(members := participants.own_participants(config)) == 1:
             return FAILED, "No other site is approved. See `dpvger site approve --help`."
         text = f"It has {len(members)} sites. All must see the fingerprint {fingerprint(members)}"
         if len(members) <= aggregation.colluders + 1:
@@ -172,21 +171,21 @@ class _Rehearsal:
         return result
 
     def encoder(self) -> Verdict:
-        self._run(jobs.probe_request(self._config.study.study))
+        self._run(probe_request(self._config.study.study))
         self._encodes = True
         return OK, f"{self._config.study.encoder.kind} loads."
 
     def export(self) -> Verdict:
         if self._sample is None:
             return NOT_TRIED, "Add a sample export to the command, as large as a round's."
-        request = jobs.read_request(self._sample, self._config.study.data)
-        records, _, doubts = jobs.read_result(self._run(request))
+        request = read_request(self._sample, self._config.study.data)
+        records, _, causes = read_result(self._run(request))
         self._records = records.first_per_id()
-        if doubts or not len(records):
+        if causes or not len(records):
             places = (
                 f"See where with `dpvger data check {self._config.file(self._config.settings.study)} FILE`."
             )
-            return FAILED, f"It looks wrong: {'; '.join(doubts) or 'it gives no record'}. {places}"
+            return FAILED, f"It looks wrong: {'; '.join(causes) or 'it gives no record'}. {places}"
         return OK, f"It gives {len(self._records):,} records, one for each {self._config.study.data.unit}."
 
     def fit(self) -> Verdict:
@@ -195,7 +194,7 @@ class _Rehearsal:
         config, settings, study = self._config, self._config.settings, self._config.study.study
         choices: dict[str, Any] = {"budget": settings.privacy, "generator": settings.generator}
         plan = Plan(study=study, site=settings.name, round=1, labels=study.labels, **choices)
-        request = jobs.fit_request(FitJob(plan, self._records, public_records(config)), settings.device)
+        request = fit_request(FitJob(plan, self._records, public_records(config)), settings.device)
         began = time.monotonic()
         self._run(request)
         took, window = time.monotonic() - began, config.calendar.window

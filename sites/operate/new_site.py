@@ -9,17 +9,15 @@ from typing import Any
 
 from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.plugins import allowed_plugins
-from dpvger.base.scaffolding import check_owner, new_folder, write_yaml
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
-from dpvger.federation.invitation import KEYS_SUFFIX, Invitation, SiteKeys
+from dpvger.federation.setup import KEYS_SUFFIX, Invitation, SiteKeys, check_owner, new_folder, write_yaml
 from dpvger.studies.study import Study
 from sites.core.ledger import Ledger
 from sites.core.site import id_rule
-from sites.operate.cohort import joins, own_cohort
-from sites.operate.erasure import unreleased
-from sites.operate.officer import open_ledger, resumptions
+from sites.operate.maintenance import open_ledger, resumptions, unreleased
+from sites.operate.participants import joins, own_participants
 from sites.service.config import FILE, RESUMED, SiteConfig, SiteFile, load_config
 from sites.service.inbox import INBOX
 
@@ -95,7 +93,7 @@ def write_keys(config: SiteConfig) -> Path:
         study=config.study.name,
         site=name,
         signing=credentials.in_openssh(key.public_key()).decode(),
-        summing=own_cohort(config)[name] if joins(config) else None,
+        summing=own_participants(config)[name] if joins(config) else None,
     )
     return keys.save(config.folder / f"{name}{KEYS_SUFFIX}")
 

@@ -1,26 +1,36 @@
 """How a real site stands, for its operator and its privacy officer. The counts are exact, so not private."""
 
+import logging
 import math
+import sqlite3
+import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+from prometheus_client import generate_latest
 
 from dpvger.base.disk import is_held
 from dpvger.base.files import MODEL_FILE
+from dpvger.base.logs import describe
+from dpvger.base.yaml_file import beside
 from dpvger.errors import InputError
-from dpvger.federation.alerts import Alert, listed
-from dpvger.federation.health import FILE as HEALTH
-from dpvger.federation.health import Health, shortage
+from dpvger.federation.monitoring import FILE as HEALTH
+from dpvger.federation.monitoring import Alert, Gauge, Gauges, Health, listed, one, shortage, timestamp
+from dpvger.federation.study_file import load_study
 from dpvger.privacy.accounting import after_resumptions
 from dpvger.studies.calendar import written
 from sites.core.ledger import Fate, Ledger
 from sites.core.site import next_release
 from sites.core.store import RecordFile, Store
-from sites.operate import cohort
+from sites.operate import participants
 from sites.operate.alerts import LASTING, SiteAlert, lasting_alerts
-from sites.operate.erasure import unreleased
-from sites.operate.officer import as_begun, check_settings, checked_ledger, resumptions
-from sites.service.config import CLIENT_LOCK, CLOSED, DELETING_LOCK, SiteConfig
+from sites.operate.maintenance import as_begun, check_settings, checked_ledger, resumptions, unreleased
+from sites.service.config import CLIENT_LOCK, CLOSED, DELETING_LOCK, SiteConfig, SiteFile, load_site_file
 from sites.service.inbox import INBOX, REJECTED, Inbox, rejected_in
 from sites.service.watermarks import Clock, Watermarks
 
@@ -61,7 +71,7 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
             "erased": totals["erased"],
             "id_hashes": ledger.used_count() + len(ledger.erased()),
             **_spent(config, ledger, watermarks, state == "halted"),
-            "aggregation": cohort.standing(config, ledger),
+            "aggregation": participants.standing(config, ledger),
             "model": (folder / MODEL_FILE).exists(),
         }
         lasting = lasting_alerts(ledger, waiting)
@@ -142,13 +152,13 @@ def _passing_alerts(config: SiteConfig, found: dict[str, Any], time: float) -> I
     if any(_expected(config, round) + DELIVERY_SECONDS < time for round in found["undelivered"]):
         text = "the server has not confirmed every release; see the output of both"
         yield Alert(SiteAlert.RELEASE_UNCONFIRMED, text)
-    yield from cohort.alerts(config, found["aggregation"])
+    yield from participants.alerts(config, found["aggregation"])
 
 
 def _expected(config: SiteConfig, round: int) -> float:
     """When a round's release should have left. A share waits for its sum, and then for the roster."""
     study = config.study
-    if not (study.aggregation and cohort.joins(config)):
+    if not (study.aggregation and participants.joins(config)):
         return config.calendar.end(round)
     due = round + -round % study.aggregation.every
     return config.calendar.end(min(due, study.timetable.last or due)) + study.period.shortest / 2
@@ -254,8 +264,89 @@ def status_lines(found: dict[str, Any]) -> list[str]:
         ("Lost", found["lost"] and f"{found['lost']} records, which the server has no release of"),
         ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
         ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}"),
-        *cohort.rows(found["aggregation"]),
+        *participants.rows(found["aggregation"]),
         ("Resumed", resumed and f"{resumed} x that this folder knows of; Spent counts them"),
         ("Model", "received" if found["model"] else "none"),
     ]
     return [f"{title:<10} {text}" for title, text in rows if text]
+
+
+SECONDS = 10.0
+log = logging.getLogger(__name__)
+
+
+def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
+    found: dict[str, Any] | None
+    try:
+        found = status(SiteConfig(path, settings, load_study(beside(path, settings.study))), clock)
+    except (InputError, OSError, sqlite3.Error):
+        found = None
+    yield "written_timestamp_seconds", "When this file was written.", one(time.time())
+    yield "readable", "Whether the study and the ledger could be read.", one(found is not None)
+    if found is None:
+        return
+    alerts, held, due = Counter(each["code"] for each in found["alert_details"]), found["held"], found["due"]
+    records = {
+        "arrived": found["arrived"],
+        "held": held["records"],
+        "overdue": held["overdue"],
+        "released": found["released"]["records"],
+        **{state: found[state] for state in ("in_shares", "withdrawn", "deleted", "lost", "erased")},
+    }
+    files = [({"state": state}, held[f"{state}_files"]) for state in ("inbox", "rejected", "overdue")]
+    yield "alerts", "Alerts, by code.", [({"code": code.value}, alerts[code]) for code in SiteAlert]
+    yield "closed", "Whether the site is closed for good.", one(found["state"] == "closed")
+    yield "round", "The round that takes in what arrives now.", one(found["round"])
+    yield "records", "Exact counts, not private.", [({"state": key}, it) for key, it in records.items()]
+    yield "files", "Files that are not taken in.", files
+    yield "releases", "Releases in the ledger.", one(len(found["released"]["rounds"]))
+    yield "releases_unconfirmed", "Those that the server has not confirmed.", one(len(found["undelivered"]))
+    yield (
+        "release_due_timestamp_seconds",
+        "The next release.",
+        one(timestamp((due["release"] or {}).get("time"))),
+    )
+    yield "budget_spent", "Per record or patient.", [({"part": it}, found[it]) for it in ("epsilon", "delta")]
+    yield (
+        "last_contact_timestamp_seconds",
+        "When it last reached the server.",
+        one(timestamp(found["last_contact"])),
+    )
+    yield "has_model", "Whether the server has sent a model.", one(found["model"])
+    if summing := found["aggregation"]:
+        yield "cohort_size", "Sites approved for the secure sum, with this one.", one(summing["cohort"] or 0)
+        yield "shares_waiting", "Shares on disk that are not yet masked.", one(len(summing["shares"]))
+
+
+def write_metrics(path: Path, settings: SiteFile, clock: Clock) -> None:
+    """The file is open to all who can enter its folder, as the exporter is another user."""
+    assert settings.metrics is not None
+    out = beside(path, settings.metrics)
+    gauges = Gauges("dpvger_site", {"site": settings.name}, partial(_gauges, path, settings, clock))
+    (unfinished := out.with_suffix(".part")).write_bytes(generate_latest(gauges))
+    unfinished.chmod(0o644)
+    unfinished.replace(out)
+
+
+@contextmanager
+def exporting(path: Path) -> Iterator[None]:
+    """Keeps the file fresh, to the very end, from a thread: a slow disk must hold up no deletion."""
+    path, settings = load_site_file(path)
+    done = threading.Event()
+
+    def export() -> None:
+        last = False
+        while not last:
+            last = done.wait(SECONDS)
+            try:
+                write_metrics(path, settings, Clock())
+            except Exception as error:
+                log.warning("The metrics cannot be written: %s. Check the key `metrics`.", describe(error))
+
+    thread = threading.Thread(target=export if settings.metrics else None, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(2)

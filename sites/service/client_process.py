@@ -1,4 +1,4 @@
-"""A real site's process: the keeper in the main thread, and the link in another."""
+"""A real site's process: the scheduler in the main thread, and the link in another."""
 
 import json
 import logging
@@ -23,11 +23,10 @@ from dpvger.studies.study import disagreement
 from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
 from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
-from sites.service.keeper import Keeper
 from sites.service.link import Fleet, Link, credentials_of
-from sites.service.probe import EncoderProbe
+from sites.service.scheduler import Scheduler
 from sites.service.watermarks import Clock
-from sites.service.worker import Worker
+from sites.service.worker import EncoderProbe, Worker
 
 SERVER_DIFFERS = "server-differs"
 log = logging.getLogger(__name__)
@@ -49,24 +48,24 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
         logging_to_stderr("sites"),
         exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
         closing(Worker(settings.generator.kind, settings.proxy)) as worker,
-        closing(Keeper(_with_usable_device(config), clock, worker, public)) as keeper,
+        closing(Scheduler(_with_usable_device(config), clock, worker, public)) as scheduler,
     ):
 
         def answer(message: Message) -> Message:
-            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": keeper.now.ended}
-            own["closing"] = keeper.closing
+            own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": scheduler.now.ended}
+            own["closing"] = scheduler.closing
             reply = app(message, Context(0, 0, own, RecordDict(), {}))
-            keeper.guard.health.report(SERVER_DIFFERS, _mismatch(message, reply))
+            scheduler.guard.health.report(SERVER_DIFFERS, _mismatch(message, reply))
             return reply
 
         log.info(
             "%s is running, in round %d. Its inbox is %s.",
             settings.name,
-            keeper.now.ended + 1,
+            scheduler.now.ended + 1,
             folder / "inbox",
         )
-        link = Link(fleet, answer, config.poll, credentials, keeper.guard.health)
-        _keep(keeper, link, EncoderProbe(worker, config.study.study), config.poll)
+        link = Link(fleet, answer, config.poll, credentials, scheduler.guard.health)
+        _keep(scheduler, link, EncoderProbe(worker, config.study.study), config.poll)
         log.info("The site is closed.")
 
 
@@ -108,7 +107,7 @@ def _mismatch(message: Message, reply: Message) -> str | None:
     return "the server speaks another version of the protocol. Upgrade both sides." if other else None
 
 
-def _keep(keeper: Keeper, link: Link, probe: EncoderProbe, poll: float) -> None:
+def _keep(scheduler: Scheduler, link: Link, probe: EncoderProbe, poll: float) -> None:
     """A stop first finishes the round that is closing, or its records could expire before the next start.
 
     The link stops at once, as the time at which it does must not tell how long the fit took.
@@ -118,15 +117,15 @@ def _keep(keeper: Keeper, link: Link, probe: EncoderProbe, poll: float) -> None:
     try:
         while True:
             stop = stopping.requested()
-            if not keeper.tick():
+            if not scheduler.tick():
                 return
             if stop:
                 link.stop.set()
-                if stopping.repeated() or not keeper.owes_release:
+                if stopping.repeated() or not scheduler.owes_release:
                     raise KeyboardInterrupt
                 log.warning("The site stops once this round's release is committed. Ask again to stop now.")
             probe.poll()
-            time.sleep(min(poll, 0.1 if keeper.busy else 1.0))
+            time.sleep(min(poll, 0.1 if scheduler.busy else 1.0))
     finally:
         link.stop.set()
         thread.join(2)

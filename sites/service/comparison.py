@@ -21,14 +21,14 @@ from dpvger.base.disk import read_limited
 from dpvger.base.files import MODEL_FILE, Array
 from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import REFERENCE_BYTES
-from dpvger.measure.held_model import MAX_MODEL_BYTES, held_model
+from dpvger.measure.job import MAX_MODEL_BYTES, held_model
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column
 from dpvger.studies.study import Study
 from sites.core.app import REFERENCE_FILE
 from sites.core.site import Site
 from sites.core.store import RecordFile
-from sites.service import jobs
+from sites.service.worker import compare_request
 
 if TYPE_CHECKING:
     from sites.service.worker import Job, Worker
@@ -90,7 +90,7 @@ class Comparer:
                     log.warning("Export %s is unlike the study's: %s.", export.name, note)
         elif (site.folder / MODEL_FILE).exists():
             for export in [each for each in exports if each.delivery not in done][:1]:
-                request = jobs.compare_request(site.folder, site.setup.study, _sample(site, export))
+                request = compare_request(site.folder, site.setup.study, _sample(site, export))
                 self._running = _Running(export, self._worker.start(request), time.monotonic() + SECONDS)
 
 

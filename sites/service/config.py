@@ -8,13 +8,12 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from dpvger.base.plugins import OwnFile
-from dpvger.base.scaffolding import beside, tidy_address
-from dpvger.base.yaml_file import load_settings
+from dpvger.base.yaml_file import beside, load_settings
 from dpvger.errors import InputError
+from dpvger.federation.setup import tidy_address
 from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.studies.calendar import Calendar, Seconds
-from sites.core.policy import Policy
-from sites.core.site import Setup
+from sites.core.site import Policy, Setup
 
 FILE = "site.yaml"
 CLIENT_LOCK = "client.lock"  # Held by a client for as long as it runs.

@@ -5,12 +5,11 @@ import time
 from dataclasses import dataclass
 
 from dpvger.errors import Failure, InputError, NoHeader
-from dpvger.studies.timetable import Moment
+from dpvger.studies.calendar import Moment
 from sites.core.site import Site
 from sites.core.store import export_name
-from sites.service import jobs
 from sites.service.inbox import Inbox, InboxEntry, Signature, is_plain
-from sites.service.worker import Crashed, Job, Worker
+from sites.service.worker import Crashed, Job, Worker, read_request, read_result
 
 TAKE_BACK = "If so, run `dpvger site take-back SITE.yaml {}` before its release, and drop a corrected one."
 _IN_PARTS = (
@@ -63,7 +62,7 @@ class Intake:
         if entry := self._inbox.ready(time_now):
             entry.retry_at = time.monotonic() + self._pause
             if is_plain(entry.path):
-                job = self._worker.start(jobs.read_request(entry.path, site.setup.study.data))
+                job = self._worker.start(read_request(entry.path, site.setup.study.data))
                 self._reading = _Reading(entry, entry.signature, job)
             else:
                 self._reject(site, entry, "It is, or holds, a link or a special file. Copy the file itself.")
@@ -107,7 +106,7 @@ class Intake:
             self._reject(site, entry, f"{refusal}\n\n{hint} If that was the cause: {_IN_PARTS}")
 
     def _store(self, site: Site, entry: InboxEntry, data: bytes) -> None:
-        records, tally, doubts = jobs.read_result(data)
+        records, tally, causes = read_result(data)
         note = "; ".join(f"{count} x {cause}" for cause, count in sorted(tally.items()))
         if tally and not len(records):
             self._reject(site, entry, f"None of its rows can be used: {note}. Compare it with the study.")
@@ -117,14 +116,14 @@ class Intake:
             return
         export = export_name(site.deliver(f"{entry.mark} {entry.signature}", records, entry.round, note))
         self._taken = dict([*self._taken.items(), (hash(entry.path.name), export)][-1000:])
-        if doubts:
+        if causes:
             round = max(entry.round, site.ledger.closed_round() + 1)
-            site.ledger.log("suspect", round, len(records), "; ".join(doubts), export)
+            site.ledger.log("suspect", round, len(records), "; ".join(causes), export)
         if self._inbox.unchanged(entry):  # Else it is read again, and its ids make that free.
             self._inbox.discard(entry)
         log.info("Took in a file of %d records%s, as export %s.", len(records), note and f" ({note})", export)
-        if doubts:
-            log.warning("Export %s looks wrong: %s. %s", export, "; ".join(doubts), TAKE_BACK.format(export))
+        if causes:
+            log.warning("Export %s looks wrong: %s. %s", export, "; ".join(causes), TAKE_BACK.format(export))
 
     def _reject(
         self, site: Site, entry: InboxEntry, reason: str, cause: str = "", ended: bool = False

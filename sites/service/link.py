@@ -45,7 +45,7 @@ from google.protobuf.wrappers_pb2 import StringValue, UInt64Value
 
 from dpvger.base.logs import describe
 from dpvger.errors import Failure, InputError
-from dpvger.federation import health, protocol
+from dpvger.federation import monitoring, protocol
 from dpvger.federation.credentials import load_private_key, on_the_wire, trusting
 from sites.service.config import SiteConfig
 
@@ -84,7 +84,7 @@ class Fleet(FleetHttpClient):
             proxy=self._proxy,
             trust_env=False,
             timeout=STALL,
-            headers={"accept-encoding": "identity", health.PROCESS_HEADER: _PROCESS},
+            headers={"accept-encoding": "identity", monitoring.PROCESS_HEADER: _PROCESS},
             event_hooks={"response": [_refuse_unbounded]},
         )
 
@@ -131,7 +131,7 @@ class Link:
         answer: Callable[[Message], Message],
         poll: float,
         credentials: Callable[[], Credentials] | None = None,
-        record: health.HealthWriter | None = None,
+        record: monitoring.HealthWriter | None = None,
     ) -> None:
         self._client, self._answer, self._poll = client, answer, poll
         self._credentials, self._record = credentials, record

@@ -6,6 +6,8 @@ closes, by a cancellation or by the site's death, the helper kills the child.
 The fork server of `multiprocessing` would let a child outlive a killed site, with its records.
 """
 
+import json
+import logging
 import os
 import select
 import signal
@@ -13,14 +15,102 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import Counter
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
+import numpy as np
+
+from dpvger.base import files
+from dpvger.base.files import Array
 from dpvger.base.logs import describe
 from dpvger.base.plugins import allow_plugins, allowed_plugins
 from dpvger.errors import Failure, InputError, NoHeader
-from sites.service import jobs
+from dpvger.measure.job import FitJob, HeldModel, Plan
+from dpvger.studies.evaluation import Binning
+from dpvger.studies.records import Records
+from dpvger.studies.schema import Schema
+from dpvger.studies.study import Study
+
+
+def read_request(path: Path, schema: Schema) -> bytes:
+    return _pack({"read": str(path.absolute()), "schema": schema.model_dump(mode="json")}, {})
+
+
+def read_result(data: bytes) -> tuple[Records, Counter[str], list[str]]:
+    """The records, the tally of bad rows, and the causes about the whole export."""
+    header, parts = _unpack(data)
+    return parts["records"], Counter(header["tally"]), header["causes"]
+
+
+def fit_request(job: FitJob, device: str) -> bytes:
+    parts = {"records": job.records} | ({} if job.public is None else {"public": job.public})
+    binning = job.held and job.held.binning.model_dump(mode="json")
+    header = {"plan": job.plan.model_dump(mode="json"), "device": device, "binning": binning}
+    return _pack(header, parts, job.held.data if job.held else b"")
+
+
+def probe_request(study: Study) -> bytes:
+    return _pack({"probe": study.model_dump(mode="json")}, {})
+
+
+def compare_request(folder: Path, study: Study, records: Records) -> bytes:
+    header = {"compare": str(folder.absolute()), "study": study.model_dump(mode="json")}
+    return _pack(header, {"records": records})
+
+
+def perform(request: bytes) -> bytes:
+    """Runs in the child."""
+    from dpvger.base.devices import pick_device
+    from dpvger.data.reading import read_records, suspect_causes
+    from dpvger.encoders.choice import encoder_of
+    from dpvger.measure.batch import fit_batch
+    from sites.service.comparison import differences
+
+    header, parts = _unpack(request)
+    if "read" in header:
+        reading = read_records(Path(header["read"]), Schema.model_validate(header["schema"]))
+        return _pack(
+            {"tally": dict(reading.tally), "causes": suspect_causes(reading)}, {"records": reading.records}
+        )
+    if "compare" in header:
+        study = Study.model_validate(header["study"])
+        return json.dumps(differences(Path(header["compare"]), study, parts["records"])).encode()
+    if "probe" in header:
+        study = Study.model_validate(header["probe"])
+        encoder_of(study).encode(np.zeros((0, 1), np.float32), pick_device("cpu"))
+        return b""
+    held = header["binning"] and HeldModel(Binning.model_validate(header["binning"]), header["model"])
+    job = FitJob(Plan.model_validate(header["plan"]), parts["records"], parts.get("public"), held)
+    return fit_batch(job, pick_device(header["device"]))
+
+
+def _pack(header: dict[str, Any], parts: dict[str, Records], model: bytes = b"") -> bytes:
+    arrays: dict[str, Array] = {"model": np.frombuffer(model, np.uint8)}
+    kinds: dict[str, str | None] = {}
+    for name, records in parts.items():
+        arrays |= {f"{name}.values": records.values, f"{name}.labels": records.labels}
+        kinds[name] = None
+        if records.ids is not None:
+            ids = np.ascontiguousarray(records.ids)
+            arrays[f"{name}.ids"], kinds[name] = ids.view(np.uint8), ids.dtype.str
+    return files.pack("job", 1, "", {**header, "ids": kinds}, arrays)
+
+
+def _unpack(data: bytes) -> tuple[dict[str, Any], dict[str, Records]]:
+    contents = files.unpack(data, "job", 1, "a job")
+    arrays = contents.arrays
+    return contents.header | {"model": arrays["model"].tobytes()}, {
+        name: Records(
+            arrays[f"{name}.values"],
+            arrays[f"{name}.labels"],
+            None if kind is None else arrays[f"{name}.ids"].view(kind),
+        )
+        for name, kind in contents.header["ids"].items()
+    }
+
 
 _DONE, _REFUSED, _NO_HEADER, _FAILED = b"d", b"r", b"h", b"f"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
@@ -160,7 +250,7 @@ def _work(channel: socket.socket) -> NoReturn:
         for stream in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
         try:
-            answer = _DONE + jobs.perform(_receive(channel))
+            answer = _DONE + perform(_receive(channel))
         except InputError as error:
             answer = (_NO_HEADER if isinstance(error, NoHeader) else _REFUSED) + str(error).encode(
                 errors="backslashreplace"
@@ -174,3 +264,24 @@ def _work(channel: socket.socket) -> NoReturn:
 
 if __name__ == "__main__":
     _help(*sys.argv[1:])
+
+
+log = logging.getLogger(__name__)
+
+
+class EncoderProbe:
+    """Encodes no records in a child, which fetches any weights that the encoder needs."""
+
+    def __init__(self, worker: Worker, study: Study) -> None:
+        self._job: Job | None = worker.start(probe_request(study))
+
+    def poll(self) -> None:
+        try:
+            if self._job and self._job.result() is not None:
+                self._job = None
+        except (InputError, Failure) as error:
+            self._job = None
+            log.error(
+                "The encoder cannot be loaded: %s. Every fit fails until that is mended. Deletion goes on.",
+                str(error).rstrip("."),
+            )

@@ -8,12 +8,10 @@ from dpvger.base.devices import CPU
 from dpvger.generators.gaussian.hints import Hinter
 from dpvger.generators.gaussian.opening import open_sum
 from dpvger.measure.batch import fit_batch
-from dpvger.measure.held_model import held_model
-from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.job import FitJob, Plan, held_model
 from dpvger.release import load_release
-from dpvger.summing.layout import Fold
-from dpvger.summing.roster import Roster, parse_masked
-from dpvger.summing.share import new_key, parse_term, public_of
+from dpvger.secagg.messages import Fold, Roster, parse_masked
+from dpvger.secagg.share import new_key, parse_term, public_of
 from tests.support import scored
 from tests.support.commands import run_here
 

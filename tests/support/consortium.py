@@ -7,17 +7,15 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from dpvger import Budget, Study
 from dpvger.federation import protocol
-from dpvger.studies.aggregation import Aggregation
+from dpvger.secagg.keys import own_key, save_approved
+from dpvger.secagg.messages import Offer, Roster, parse_masked
+from dpvger.secagg.share import public_of
+from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.records import Records
-from dpvger.studies.timetable import Timetable
-from dpvger.summing.cohort import own_key, save_approved
-from dpvger.summing.roster import Offer, Roster, parse_masked
-from dpvger.summing.share import public_of
 from server.core.exchange import Exchange
 from server.core.library import Library
 from server.simulate.consortium import LocalGrid
-from sites.core.policy import Policy
-from sites.core.site import Setup, Site
+from sites.core.site import Policy, Setup, Site
 from tests.support.hospital import Fits, pass_round
 
 COLUMNS = {f"x{index}": {"min": -1, "max": 1} for index in range(16)}

@@ -15,7 +15,7 @@ import psutil
 from dpvger.models.model import load_model
 from dpvger.release import load_release
 from sites.core.ledger import Ledger
-from sites.operate.cohort import introduce
+from sites.operate.participants import introduce
 from tests.support.kills import check_sums
 from tests.support.rig import Rig, rows, wait
 

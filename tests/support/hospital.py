@@ -3,9 +3,8 @@
 from dpvger.base.devices import CPU
 from dpvger.measure.batch import fit_batch
 from dpvger.release import parse_release
-from dpvger.studies.timetable import Moment, Timetable
-from sites.core.policy import Policy
-from sites.core.site import Setup, Site
+from dpvger.studies.calendar import Moment, Timetable
+from sites.core.site import Policy, Setup, Site
 from tests.support import toy
 
 

@@ -6,8 +6,7 @@ import dpvger
 from dpvger.base import files
 from dpvger.base.devices import CPU
 from dpvger.measure.batch import fit_batch
-from dpvger.measure.held_model import held_model
-from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.job import FitJob, Plan, held_model
 from dpvger.release import parse_release
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records

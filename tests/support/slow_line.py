@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from dpvger.federation import credentials, protocol
 from server.core.exchange import Exchange
-from server.core.standing import Standing
+from server.core.site_state import SiteState
 from server.core.withdrawn import Withdrawn
 from server.service.link.gateway import Gateway
 from server.service.link.superlink import SuperLink
@@ -52,7 +52,7 @@ class Line(ExitStack):
             known=lambda site: {},
             add=self._add,
         )
-        self._sites = defaultdict(Standing)
+        self._sites = defaultdict(SiteState)
         self.exchange = Exchange(session.grid, library, lambda node: "far", print, self._sites)
         link = Link(self.fleet, self._answer, poll)
         threading.Thread(target=link.run, daemon=True).start()

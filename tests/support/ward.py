@@ -1,4 +1,4 @@
-"""A real site's keeper in this process, with real child processes, on a clock that the test sets."""
+"""A real site's scheduler in this process, with real child processes, on a clock that the test sets."""
 
 import json
 
@@ -11,7 +11,7 @@ from sites.core.ledger import Ledger
 from sites.operate.new_site import create_site
 from sites.operate.status import status
 from sites.service.config import load_config
-from sites.service.keeper import Keeper
+from sites.service.scheduler import Scheduler
 from sites.service.watermarks import Clock
 from tests.support.commands import wait_until
 from tests.support.rig import SITE, STUDY, Hospital
@@ -41,7 +41,7 @@ def holders(folder, *needles):
 
 class Ward(Hospital):
     def __init__(self, path, worker):
-        self.config, self.worker, self.keeper, self.behind = load_config(path), worker, None, 0.0
+        self.config, self.worker, self.scheduler, self.behind = load_config(path), worker, None, 0.0
         self.folder = self.config.folder
         self.clock = Clock(lambda: self.time - self.behind, lambda: self.time)
         self.open_round(1)
@@ -58,13 +58,13 @@ class Ward(Hospital):
         self.time = self.config.calendar.end(round) - 10
 
     def tick(self):
-        self.keeper = self.keeper or Keeper(load_config(self.config.path), self.clock, self.worker)
-        return self.keeper.tick()
+        self.scheduler = self.scheduler or Scheduler(load_config(self.config.path), self.clock, self.worker)
+        return self.scheduler.tick()
 
     def stop(self):
-        if self.keeper:
-            self.keeper.close()
-            self.keeper = None
+        if self.scheduler:
+            self.scheduler.close()
+            self.scheduler = None
 
     def until(self, condition):
         return wait_until(lambda: self.tick() and condition())

@@ -13,9 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dpvger import InputError
 from dpvger.base.disk import exclusive
-from server.operate.metrics import serving_metrics
-from server.operate.status import ServerAlert
-from sites.operate import metrics, officer
+from server.operate.status import ServerAlert, serving_metrics
+from sites.operate import maintenance, status
 from sites.operate.alerts import SiteAlert
 from sites.service.config import CLIENT_LOCK
 from tests.server.service.test_status import one_turn, running, server  # noqa: F401
@@ -36,7 +35,7 @@ def ward(ward_with):
 def written(ward, client_runs=True):
     with exclusive(ward.folder / (CLIENT_LOCK if client_runs else "other.lock"), ""):
         settings = ward.config.settings.model_copy(update={"metrics": "site.prom"})
-        metrics.write_metrics(ward.config.path, settings, ward.clock)
+        status.write_metrics(ward.config.path, settings, ward.clock)
     return (ward.folder / "site.prom").read_text("utf-8")
 
 
@@ -117,9 +116,9 @@ def test_the_client_keeps_the_file_fresh_and_says_in_the_last_that_it_has_stoppe
     def stopped():
         return value(path.read_text(), "dpvger_site_alerts", code="not-running")
 
-    monkeypatch.setattr(metrics, "SECONDS", 0.02)
+    monkeypatch.setattr(status, "SECONDS", 0.02)
     ward.tick()
-    with metrics.exporting(ward.folder), exclusive(ward.folder / CLIENT_LOCK, "", 2):
+    with status.exporting(ward.folder), exclusive(ward.folder / CLIENT_LOCK, "", 2):
         wait_until((path := ward.folder / "site.prom").exists)
         wait_until(lambda: not stopped())
     wait_until(stopped)
@@ -144,7 +143,7 @@ def test_the_sites_rules_fire_on_its_real_metrics_and_only_on_trouble(ward, tmp_
     assert firing(tmp_path, "site", "") == {"SiteMetricsMissing"}
     ward.take_in("no,table\n")
     assert firing(tmp_path, "site", written(ward)) == {"SiteNeedsAttention"}
-    officer.close(ward.config, ward.clock)
+    maintenance.close(ward.config, ward.clock)
     assert firing(tmp_path, "site", written(ward, client_runs=False), fresh=False) == set()
     edit(ward.folder / "study.yaml", "labels:", "labels: ]")
     assert firing(tmp_path, "site", written(ward)) == {"SiteUnreadable"}

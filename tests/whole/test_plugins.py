@@ -17,9 +17,8 @@ from server.core.library import Library
 from server.operate.new_server import create_study
 from server.scenarios.scenario import load_scenario
 from sites.operate.new_site import create_site
-from sites.service import jobs
 from sites.service.config import load_config
-from sites.service.worker import Worker
+from sites.service.worker import Worker, fit_request
 from tests.support import plugins, toy
 from tests.support.commands import ROOT, environment, line, loopback_only, run_here, wait_until
 from tests.support.ward import shared_files
@@ -148,7 +147,7 @@ def test_a_real_sites_worker_fits_with_what_the_site_allows(tmp_path):
     study = load_config(path).study.study
     plan = Plan(study=study, site="north", round=1, labels=("0",), budget=toy.BUDGET, generator="spheres")
     with closing(Worker("spheres")) as worker:
-        data = wait_until(worker.start(jobs.fit_request(FitJob(plan, toy.records(50)), "cpu")).result)
+        data = wait_until(worker.start(fit_request(FitJob(plan, toy.records(50)), "cpu")).result)
     assert parse_release(data, "the fit").header.outside_code == (THUMBNAIL, SPHERES)
 
 

@@ -20,13 +20,13 @@ from flwr.proto.message_pb2 import Metadata, ObjectTree
 from flwr.proto.node_pb2 import Node
 
 from dpvger import load_model
-from dpvger.base.offline import NO_CALLS_HOME
+from dpvger.base.machine import NO_CALLS_HOME
 from dpvger.federation import credentials, protocol
 from dpvger.release import parse_release
 from server.operate import upkeep
 from server.service.link.gateway import Gateway
 from server.service.link.superlink import SuperLink
-from sites.operate import officer
+from sites.operate import maintenance
 from sites.service.link import Fleet, Link
 from tests.support.commands import alive, environment, line, run_here, wait_until
 from tests.support.forgery import altered, release
@@ -321,7 +321,7 @@ def test_a_second_client_on_one_folder_is_refused(rig):
 def test_no_process_outlives_a_kill_and_a_restored_folder_is_noticed_against_the_library(rig, tmp_path):
     """It leaves north halted, so it comes last."""
     north = rig.north
-    officer.back_up(north.config, tmp_path / "ledger.sqlite")
+    maintenance.back_up(north.config, tmp_path / "ledger.sqlite")
     shutil.copy(north.folder / "witness.json", tmp_path)
     assert the_study_goes_on(rig)
     library, family = (

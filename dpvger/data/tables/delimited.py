@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from dpvger.base import stopping
-from dpvger.base.text import decoded
+from dpvger.base.disk import decoded
 from dpvger.data import limits
 from dpvger.data.cells import Chunk, Request
 from dpvger.data.tables.header import HEAD_ROWS, Layout, Row, RowNamed, TableHeader, Unclosed, best_header

@@ -7,8 +7,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.cohort.pooling import CohortPool, CurvesPool
 from dpvger.generators.gaussian.denoising import Gaussian
 from dpvger.generators.gaussian.pooling import GaussianPool
-from dpvger.measure.recipe import MAX_NOISE_RATIO, clip_norm, noise_ratio
-from dpvger.measure.statistics import FURTHER, Ball, fit
+from dpvger.measure.gaussian import FURTHER, MAX_NOISE_RATIO, Ball, clip_norm, fit, noise_ratio
 from dpvger.release import MAX_COUNT, Generator
 from dpvger.studies.encoder_settings import CURVES_LIMITS
 from dpvger.studies.study import Study

@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import isotonic_regression
 from torch import Tensor
 
-from dpvger.measure.recipe import Recipe
+from dpvger.measure.gaussian import Recipe
 
 LEAST_VARIANCE = 0.3  # In any direction, a label has at least this share of the shared variance.
 LARGEST_RIDGE = 2.0  # In units of the variance that is assumed when no release gives one.

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dpvger.measure.recipe import clip_norm, recipe_of
-from dpvger.measure.statistics import FURTHER, SMALLEST_CLIP, lay_out
+from dpvger.measure.gaussian import FURTHER, SMALLEST_CLIP, clip_norm, lay_out, recipe_of
 from dpvger.privacy.budget import Budget
 from dpvger.release import Generator, Release
+from dpvger.secagg.messages import Hint, LabelLayout
 from dpvger.studies.study import Study
-from dpvger.summing.layout import Hint, LabelLayout
 
 DRIFT = 0.4  # A mean this many clips from the centre, beyond what noise explains, calls for a new one.
 CRAMPED = 1.2  # So do records that clearly lie this many clips from it.

@@ -11,12 +11,11 @@ import torch
 from dpvger.base.files import Array
 from dpvger.errors import InputError
 from dpvger.generators.gaussian.hints import generator_of
-from dpvger.privacy.budget import Mechanism
-from dpvger.privacy.calibration import SCORES
-from dpvger.privacy.shares import step_of
+from dpvger.privacy.accounting import SCORES
+from dpvger.privacy.budget import Mechanism, step_of
 from dpvger.release import Member, Release, SumReceipt, pack_release, parse_release
+from dpvger.secagg.messages import MaskedHeader, MaskedShare
 from dpvger.studies.study import Study
-from dpvger.summing.roster import MaskedHeader, MaskedShare
 
 
 def added(shares: Iterable[MaskedShare]) -> tuple[Array, dict[str, tuple[MaskedHeader, str]]]:

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.denoising import Estimate, Gaussian, denoised, sharpened
+from dpvger.measure.gaussian import COUNT_SHARE, recipe_of, unpacked
 from dpvger.measure.kinds import Sampler
-from dpvger.measure.recipe import COUNT_SHARE, recipe_of
-from dpvger.measure.statistics import unpacked
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 

@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from dpvger.measure.dp_gan.critic import CriticBatch
-from dpvger.measure.dp_gan.groups import Groups
-from dpvger.measure.dp_gan.network import SLOPE
+from dpvger.measure.dp_gan.network import SLOPE, CriticBatch, Groups
 from dpvger.studies.schema import ImageShape
 
 DENSE_CHUNK = 1024

@@ -19,9 +19,7 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 from torch.nn import functional
 
-from dpvger.measure.dp_gan.critic import CriticBatch
-from dpvger.measure.dp_gan.groups import Groups
-from dpvger.measure.dp_gan.network import SLOPE
+from dpvger.measure.dp_gan.network import SLOPE, CriticBatch, Groups
 
 ROUNDING = 1e-5
 """Outer products can cancel. This share of their own squared norms is added, to cover float32's error."""

@@ -37,7 +37,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from dpvger.federation import protocol
-from dpvger.federation.health import PROCESS_HEADER
+from dpvger.federation.monitoring import PROCESS_HEADER
 
 SMALL = 64 << 10
 LIMITS = {

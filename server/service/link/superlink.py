@@ -43,7 +43,7 @@ from flwr.superlink.grid.http_grid import HttpGrid
 import dpvger
 from dpvger.base import stopping
 from dpvger.base.disk import write_atomically
-from dpvger.base.offline import NO_CALLS_HOME
+from dpvger.base.machine import NO_CALLS_HOME
 from dpvger.errors import Failure
 from dpvger.federation import credentials
 

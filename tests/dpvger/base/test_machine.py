@@ -9,7 +9,7 @@ from tests.support.commands import environment
 
 HOMES = {home.partition(":")[0] for home, _ in COMMANDS.values()} | {"sites.client", "server.serve"}
 # These run only as sub-commands of `dpvger`.
-MODULES = sorted(HOMES - {"server.synthesize", "server.explain", "server.export"})
+MODULES = sorted(HOMES - {"server.predict"})
 
 
 def python(code, **variables):

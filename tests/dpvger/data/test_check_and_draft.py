@@ -7,7 +7,7 @@ import yaml
 
 from dpvger import InputError
 from server.scenarios.scenario import load_scenario
-from sites.service import jobs
+from sites.service import worker
 from tests.support import toy
 from tests.support.clinic import CLEAN, KEYS, read, schema
 from tests.support.commands import run_here
@@ -53,7 +53,9 @@ def test_check_names_what_a_site_would_and_fails_if_many_rows_are_lost(
     reading = read(tmp_path, CLEAN.splitlines(True)[0] + "".join(rows), **keys)
     study = tmp_path / "s.yaml"
     study.write_text(yaml.safe_dump({"data": KEYS | keys, "encoder": "table"}))
-    at_a_site = jobs.read_result(jobs.perform(jobs.read_request(tmp_path / "export.csv", schema(**keys))))
+    at_a_site = worker.read_result(
+        worker.perform(worker.read_request(tmp_path / "export.csv", schema(**keys)))
+    )
     assert (len(at_a_site[0]), len(at_a_site[2])) == (len(reading.records), bool(cause))
     assert run_here("dpvger.data", "check", study, tmp_path / "export.csv") == (
         2 if "dropped" in str(cause) else 0

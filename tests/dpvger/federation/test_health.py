@@ -1,4 +1,4 @@
-from dpvger.federation.health import SIZE, Health, HealthWriter
+from dpvger.federation.monitoring import SIZE, Health, HealthWriter
 
 
 def test_the_record_keeps_its_place_and_size_and_a_restart_keeps_only_the_contact(tmp_path):

@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from dpvger.base.devices import full_precision
 from dpvger.measure.dp_gan import standard
-from dpvger.measure.dp_gan.critic import CriticBatch
-from dpvger.measure.dp_gan.groups import Groups, cluster, group_sensitivity
+from dpvger.measure.dp_gan.network import CriticBatch, Groups, cluster, group_sensitivity
 from dpvger.measure.dp_gan.wasserstein import WassersteinCritic
 from dpvger.studies.schema import ImageShape
 

@@ -9,10 +9,10 @@ from dpvger import Budget, Study, fit_release
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators import gaussian
 from dpvger.generators.gaussian.denoising import Estimate, cleaned_spectrum
+from dpvger.measure.gaussian import packed, unpacked
 from dpvger.measure.kinds import Task
 from dpvger.measure.settings import GaussianSettings
-from dpvger.measure.statistics import packed, unpacked
-from dpvger.privacy.calibration import composed_mu, gaussian_mu
+from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 

@@ -14,8 +14,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.cohort.pooling import CurvesPool
 from dpvger.generators.gaussian.hints import generator_of
 from dpvger.learning.regression import regression_of
-from dpvger.measure.recipe import clip_norm
-from dpvger.measure.statistics import contribute, lay_out
+from dpvger.measure.gaussian import clip_norm, contribute, lay_out
 from dpvger.models.classifiers import Network
 from dpvger.models.model import parse_model
 from dpvger.privacy.curator import Curator

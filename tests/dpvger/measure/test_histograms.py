@@ -11,11 +11,17 @@ from dpvger import Budget, InputError, Study
 from dpvger.base import files
 from dpvger.base.devices import CPU
 from dpvger.encoders.base import chunks_of
-from dpvger.measure.held_model import held_model
 from dpvger.measure.histograms import histograms
+from dpvger.measure.job import held_model
 from dpvger.models.model import Model, Prediction, parse_model
-from dpvger.privacy.accounting import spent_epsilon
-from dpvger.privacy.calibration import composed_mu, gaussian_delta, gaussian_mu, split_epsilon, split_mu
+from dpvger.privacy.accounting import (
+    composed_mu,
+    gaussian_delta,
+    gaussian_mu,
+    spent_epsilon,
+    split_epsilon,
+    split_mu,
+)
 from dpvger.release import parse_release
 from tests.support.scored import BUDGET, EVALUATION, GROUPED, STUDY, THREE, model_bytes, records, release
 

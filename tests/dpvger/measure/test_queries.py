@@ -11,14 +11,13 @@ from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian.opening import open_sum
 from dpvger.measure.batch import fit_batch
+from dpvger.measure.gaussian import FURTHER, Ball, Count, Further
 from dpvger.measure.job import FitJob, Plan
-from dpvger.measure.statistics import FURTHER, Ball, Count, Further
 from dpvger.plugin import Curator, Mechanism
 from dpvger.privacy.randomness import Randomness
 from dpvger.release import parse_release
-from dpvger.summing.layout import Fold
-from dpvger.summing.roster import Roster, parse_masked
-from dpvger.summing.share import new_key, parse_term, public_of
+from dpvger.secagg.messages import Fold, Roster, parse_masked
+from dpvger.secagg.share import new_key, parse_term, public_of
 from sites.audit.cases import all_cases, fold_cases
 from sites.audit.suite import audit_case
 from tests.dpvger.privacy.test_privacy_accounting import independent_epsilon

@@ -10,14 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from dpvger.privacy import masks
-from dpvger.privacy.budget import Budget, Mechanism
-from dpvger.privacy.calibration import share_of
+from dpvger.privacy.accounting import share_of
+from dpvger.privacy.budget import DITHER, Budget, Mechanism, in_steps, step_of
 from dpvger.privacy.curator import Curator
-from dpvger.privacy.masks import CHUNK_WORDS, KeyPair, masked, neighbours, public_key
 from dpvger.privacy.randomness import Randomness
-from dpvger.privacy.shares import DITHER, in_steps, step_of
 from dpvger.release import MAX_COUNT, MAX_MEMBERS
+from dpvger.secagg import share
+from dpvger.secagg.masks import CHUNK_WORDS, KeyPair, masked, neighbours, public_key
 
 
 def noisy_steps(mechanism, exact, part, randomness):
@@ -73,7 +72,7 @@ def test_a_part_of_the_roster_or_another_context_shows_uniform_words():
 
 @pytest.mark.parametrize(("members", "colluders"), [(9, 1), (10, 2), (11, 3), (12, 4), (6, 4)])
 def test_no_colluders_cut_the_ring(monkeypatch, members, colluders):
-    monkeypatch.setattr(masks, "NEIGHBOURS", 2)
+    monkeypatch.setattr(share, "NEIGHBOURS", 2)
     links = {index: set(neighbours(index, members, colluders)) for index in range(members)}
     assert all(index in links[other] for index in links for other in links[index])
     for removed in combinations(links, colluders):

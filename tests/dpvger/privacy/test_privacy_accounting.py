@@ -10,9 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from dpvger.privacy.accounting import Spent, across_sites, after_resumptions, share_epsilon, spent_epsilon
+from dpvger.privacy.accounting import (
+    Spent,
+    across_sites,
+    after_resumptions,
+    composed_mu,
+    gaussian_epsilon,
+    gaussian_mu,
+    share_epsilon,
+    share_of,
+    spent_epsilon,
+)
 from dpvger.privacy.budget import Budget, Mechanism
-from dpvger.privacy.calibration import composed_mu, gaussian_epsilon, gaussian_mu, share_of
 
 budgets = st.builds(
     Budget,

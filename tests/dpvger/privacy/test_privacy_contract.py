@@ -17,8 +17,8 @@ from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob
 from dpvger.measure.kinds import fit_of, kind_of
 from dpvger.measure.settings import GENERATORS
+from dpvger.privacy.accounting import share_of
 from dpvger.privacy.budget import Budget
-from dpvger.privacy.calibration import share_of
 from dpvger.privacy.curator import Curator
 from dpvger.release import parse_release
 from dpvger.studies.records import NO_LABEL, Records

@@ -14,8 +14,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 from dpvger.privacy.budget import Mechanism
-from dpvger.privacy.curator import Curator, grid_of
-from dpvger.privacy.query import clip_rows
+from dpvger.privacy.curator import Curator, clip_rows, grid_of
 from dpvger.privacy.randomness import Randomness
 
 repeatable = settings(derandomize=True, deadline=None, database=None, max_examples=150)

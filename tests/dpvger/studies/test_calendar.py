@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from dpvger import InputError
 from dpvger.base.yaml_file import validated
 from dpvger.federation.study_file import StudyFile
-from dpvger.studies.calendar import written
+from dpvger.studies.calendar import Moment, written
 from dpvger.studies.study import disagreement
-from dpvger.studies.timetable import Moment
 from tests.support.rig import STUDY
 
 

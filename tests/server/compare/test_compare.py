@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import stats
 
 from dpvger import Budget, Study
-from dpvger.privacy.calibration import gaussian_mu
+from dpvger.privacy.accounting import gaussian_mu
 from server.compare import tuning
 from server.compare.comparison import MASKED, PLAIN, verdict
 from server.compare.discriminant import discriminant

@@ -10,9 +10,9 @@ from dpvger import Budget, InputError, Study
 from dpvger.base import files
 from dpvger.errors import Failure
 from dpvger.generators.gaussian.hints import lay_out
-from dpvger.studies.timetable import Moment
-from dpvger.summing.cohort import COHORT_FILE
-from dpvger.summing.roster import pack_masked
+from dpvger.secagg.keys import PARTICIPANTS_FILE
+from dpvger.secagg.messages import pack_masked
+from dpvger.studies.calendar import Moment
 from server.core.results import results_of
 from server.core.withdrawn import Withdrawn
 from sites.core.ledger import SHARES_FILE
@@ -246,11 +246,11 @@ def test_a_lost_share_is_logged_and_the_site_goes_on(tmp_path, harm):
 
 
 def test_a_damaged_cohort_costs_noise_and_no_batch(ring):
-    (ring.folder / "a" / COHORT_FILE).write_text("{")
+    (ring.folder / "a" / PARTICIPANTS_FILE).write_text("{")
     site = ring.sites["a"]
     site.deliver("one", records(20), 1)
     assert site.advance(Moment(1, 0))
-    with pytest.raises(InputError, match=COHORT_FILE):
+    with pytest.raises(InputError, match=PARTICIPANTS_FILE):
         site.advance(Moment(1, 1))
     assert [share.header.part for share in site.shares.held().values()] == [1]
 

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.stats import norm
 
 from dpvger import Budget, Prediction, Study
-from dpvger.privacy.calibration import gaussian_mu
+from dpvger.privacy.accounting import gaussian_mu
 from server.core.library import Library
 from server.core.results import results_of
 from server.report import samples, scores, write_report

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from dpvger.studies.card import Card
+from dpvger.studies.study import Card
 from server.scenarios.scenario import load_scenario
 from server.scenarios.sources import load_stream
 from server.simulate.simulation import simulate

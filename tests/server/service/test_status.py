@@ -11,7 +11,7 @@ import pytest
 from dpvger import InputError, load_model
 from dpvger.base.disk import exclusive
 from dpvger.federation import credentials
-from dpvger.federation.health import HealthWriter
+from dpvger.federation.monitoring import HealthWriter
 from server import serve as commands
 from server.core.app import serve
 from server.operate import upkeep
@@ -22,7 +22,7 @@ from server.service.config import LOCK, load_config
 from server.service.host import RealHost
 from server.service.link.gateway import _Callers
 from server.simulate.consortium import LocalGrid
-from sites.operate import officer
+from sites.operate import maintenance
 from tests.support.commands import run_here, wait_until
 from tests.support.rig import rows
 from tests.support.ward import shared_files
@@ -40,7 +40,7 @@ def one_turn(server, ward=None):
     """Of a server that has just started."""
     host = RealHost(server)
     host.turns, host.site_of = lambda: [1], {2: "north"}.get
-    serve(LocalGrid({2: ward.folder} if ward else {}), host, host.standings)
+    serve(LocalGrid({2: ward.folder} if ward else {}), host, host.site_states)
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def test_a_restarted_server_remembers_a_halt_the_model_and_every_resumption(ward
         north = status(server)["sites"]["north"]
         assert (north["has_model"], north["connected"]) == (True, False)
         assert codes(server) == [("not-running", None), ("site-halted", "north")]
-        officer.resume(ward.config, ward.clock)
+        maintenance.resume(ward.config, ward.clock)
         ward.pass_round(times + 1, rows(range(10)))
         one_turn(server, ward)
         one_turn(server)

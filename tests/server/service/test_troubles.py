@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from dpvger.errors import Failure
-from dpvger.federation import credentials, health
+from dpvger.federation import credentials, monitoring
 from server import serve
 from server.operate import status
 from server.service.link import superlink
@@ -101,7 +101,7 @@ def test_two_copies_of_a_site(rig):
     trust = credentials.trusting(rig.server.folder / "server.crt")
     copy = type(rig.north)(rig.address, trust, credentials.load_private_key(rig.folder / "north.key"))
     for name, each in (("one", rig.north), ("another", copy)):
-        each._client.headers[health.PROCESS_HEADER] = name
+        each._client.headers[monitoring.PROCESS_HEADER] = name
     with acting(copy):
         assert "north runs twice" in shows(rig, "site-duplicated")
 
@@ -119,7 +119,7 @@ def test_a_certificate_that_has_ended_is_the_cause_until_the_server_has_loaded_a
     assert "the certificate ended at" in shows(rig, "certificate-ended", connected=False)
     for pair in zip(sound, files, strict=True):
         shutil.copy(*pair)
-    wait_until(lambda: health.Health.read(rig.server.folder / health.FILE).troubles)
+    wait_until(lambda: monitoring.Health.read(rig.server.folder / monitoring.FILE).troubles)
     assert "Restart the server" in shows(rig, "certificate-ended", connected=False)
     restart()
 

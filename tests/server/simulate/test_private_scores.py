@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 
 import dpvger
 from dpvger.learning.predictions import with_prevalence
-from dpvger.privacy.calibration import composed_mu, gaussian_mu
+from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from server.operate.new_server import study_of_run
 from server.scenarios.scenario import load_scenario
 from server.scenarios.sources import load_stream

@@ -123,7 +123,7 @@ def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
 PLUGIN = """
 from dpvger.encoders.base import Encoder
 from dpvger.measure.settings import GeneratorKind
-from dpvger.privacy.calibration import share_of
+from dpvger.privacy.accounting import share_of
 from dpvger.release import Generator
 from dpvger.studies.encoder_settings import EncoderKind
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dpvger.measure import held_model, histograms, statistics
-from dpvger.privacy import calibration, masks
+from dpvger.measure import gaussian, histograms, job
+from dpvger.privacy import accounting
+from dpvger.secagg import masks, member, share
 from dpvger.studies.evaluation import Evaluation
-from dpvger.summing import member, share
 from sites.audit import records, sums
 from sites.audit.cases import all_cases, fold_cases
 from sites.audit.suite import audit_case, audit_shared
@@ -89,11 +89,11 @@ def second_answer_for_a_round(patch):
 
 
 def hinted_clip_not_applied(patch):
-    patch.setattr(statistics.Sum, "exact", lambda self, vectors: vectors.double().sum(0))
+    patch.setattr(gaussian.Sum, "exact", lambda self, vectors: vectors.double().sum(0))
 
 
 def scores_left_out_of_the_budget(patch):
-    wrap_everywhere(patch, calibration, "split_mu", lambda honest, *a: replace(honest(*a), generator=a[0]))
+    wrap_everywhere(patch, accounting, "split_mu", lambda honest, *a: replace(honest(*a), generator=a[0]))
 
 
 def subgroups_not_charged(patch):
@@ -120,7 +120,7 @@ def a_model_can_fail_the_fit(patch):
 def slow_models_accepted(patch):
     only(patch)
     patch.setattr(records, "SLOW", records.SLOW[:1])
-    patch.setattr(held_model, "_is_slow", lambda sizes: False)
+    patch.setattr(job, "_is_slow", lambda sizes: False)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from dpvger import release
 from dpvger.errors import InputError
 from dpvger.measure import batch
 from dpvger.privacy.randomness import Randomness
-from dpvger.summing import cohort, share
-from dpvger.summing.share import Share
+from dpvger.secagg import keys, share
+from dpvger.secagg.share import Share
 from sites.audit import traffic
 from sites.audit.suite import audit_shared
 from sites.core import app, shares
@@ -69,7 +69,7 @@ def nonce_from_the_sites_key(patch):
 
 
 def sites_key_from_its_name(patch):
-    patch.setattr(cohort, "new_key", lambda: share.new_key("audit"))
+    patch.setattr(keys, "new_key", lambda: share.new_key("audit"))
 
 
 def exact_count_in_a_shares_header(patch):
@@ -132,7 +132,7 @@ def damaged_key_replaced_by_a_known_one(patch):
         except InputError:
             return "11" * 32
 
-    wrap_everywhere(patch, cohort, "own_key", own_key)
+    wrap_everywhere(patch, keys, "own_key", own_key)
 
 
 @pytest.mark.parametrize("entry", ["all bytes", "secrets", "damage"])

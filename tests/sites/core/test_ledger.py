@@ -2,7 +2,7 @@
 
 import re
 
-from dpvger.studies.timetable import Moment
+from dpvger.studies.calendar import Moment
 from tests.support import toy
 from tests.support.commands import ROOT
 from tests.support.hospital import open_site, pass_round

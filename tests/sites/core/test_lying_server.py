@@ -12,12 +12,12 @@ import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from dpvger.federation import protocol
-from dpvger.privacy.calibration import composed_mu, gaussian_mu
-from dpvger.privacy.shares import step_of
-from dpvger.studies.timetable import Moment
-from dpvger.summing.cohort import COHORT_FILE, approved, save_approved
-from dpvger.summing.roster import parse_masked
-from dpvger.summing.share import new_key, public_of
+from dpvger.privacy.accounting import composed_mu, gaussian_mu
+from dpvger.privacy.budget import step_of
+from dpvger.secagg.keys import PARTICIPANTS_FILE, approved, save_approved
+from dpvger.secagg.messages import parse_masked
+from dpvger.secagg.share import new_key, public_of
+from dpvger.studies.calendar import Moment
 from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
 from sites.core.ledger import SHARES_FILE
@@ -128,7 +128,7 @@ def test_a_site_with_a_swapped_or_repeated_key_in_its_cohort_joins_no_sum(tmp_pa
     assert ring.answer("b", roster) is None
     assert least_noise(ring.answer("a", roster)) > GARBAGE
     save_approved(tmp_path / "a", {**known, "b": known["c"]})
-    with pytest.raises(ValueError, match=f"{COHORT_FILE}: lists one key under two names"):
+    with pytest.raises(ValueError, match=f"{PARTICIPANTS_FILE}: lists one key under two names"):
         ring.fold(2)
 
 

@@ -11,17 +11,16 @@ from dpvger import Budget, load_release
 from dpvger.base.devices import CPU
 from dpvger.base.files import MODEL_FILE
 from dpvger.federation import protocol
-from dpvger.measure.held_model import held_model
 from dpvger.measure.histograms import histograms
-from dpvger.privacy.calibration import composed_mu, gaussian_mu
-from dpvger.privacy.shares import step_of
+from dpvger.measure.job import held_model
+from dpvger.privacy.accounting import composed_mu, gaussian_mu
+from dpvger.privacy.budget import step_of
+from dpvger.studies.calendar import Timetable
 from dpvger.studies.records import joined
-from dpvger.studies.timetable import Timetable
 from server.simulate.consortium import LocalGrid
 from sites.core.app import app
-from sites.core.policy import Policy
-from sites.core.site import Setup, Site
-from sites.service import jobs
+from sites.core.site import Policy, Setup, Site
+from sites.service import worker
 from tests.support import consortium
 from tests.support.hospital import Fits, pass_round, release_of
 from tests.support.scored import BUDGET, EVALUATION, STUDY, model_bytes, records
@@ -78,7 +77,7 @@ def test_a_real_site_hands_the_model_to_its_child(tmp_path):
         tell(site, protocol.MODEL, model=OLD)
         pass_round(site, 1, records(20))
         job = site._start_fit.jobs[0]
-    (tmp_path / "made").write_bytes(jobs.perform(jobs.fit_request(job, "cpu")))
+    (tmp_path / "made").write_bytes(worker.perform(worker.fit_request(job, "cpu")))
     assert load_release(tmp_path / "made").header.scores.binning == binning(OLD)
 
 
@@ -171,5 +170,5 @@ def test_a_site_counts_as_closing_from_a_little_before_a_fit_can_begin(ward_with
     for seconds in (-60, -10, 10):
         ward.time = ward.config.calendar.end(1) - ward.config.calendar.window + seconds
         ward.tick()
-        found.append(ward.keeper.closing)
+        found.append(ward.scheduler.closing)
     assert found == [False, True, True]

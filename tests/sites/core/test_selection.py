@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from dpvger.studies.calendar import Timetable
 from dpvger.studies.records import NO_LABEL
-from dpvger.studies.timetable import Timetable
 from tests.support import toy
 from tests.support.hospital import Fits, open_site, pass_round
 

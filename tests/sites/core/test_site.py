@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dpvger import InputError, Study
-from dpvger.studies.timetable import Moment, Timetable
+from dpvger.studies.calendar import Moment, Timetable
 from tests.support import toy
 from tests.support.hospital import Fits, open_site, pass_round, release_of, rounds_released
 

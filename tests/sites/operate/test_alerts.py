@@ -6,7 +6,7 @@ from dpvger import InputError
 from dpvger.base.disk import exclusive
 from dpvger.data.reading import read_records, suspect_causes
 from sites.core.ledger import Ledger
-from sites.operate import erasure, officer
+from sites.operate import maintenance
 from sites.operate.status import acknowledge, status_lines
 from sites.service.config import CLIENT_LOCK
 from tests.support.commands import run_here
@@ -58,7 +58,7 @@ def test_a_misspelt_export_is_flagged_at_once_and_can_be_replaced_even_during_th
     ward.take_in(rows(range(100, 104)))
     ward.close_intake(1)
     ward.tick()
-    assert ward.keeper.busy
+    assert ward.scheduler.busy
     assert (site(ward, "take-back", "12345678"), site(ward, "take-back", export)) == (2, 0)
     ward.release(1)
     ward.pass_round(2, rows(range(30)))
@@ -73,7 +73,7 @@ def test_a_suspect_export_is_released_on_time_and_then_cannot_be_taken_back(ward
     assert (ward.counts("released"), ward.answer().keys()) == ([30], {"status", "releases", "more"})
     assert "too late" in alerts(ward, "export-suspect")[0]
     with pytest.raises(InputError, match="only be withdrawn"):
-        erasure.take_back(ward.config, export["export"], ward.clock)
+        maintenance.take_back(ward.config, export["export"], ward.clock)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_the_rest_of_a_file_written_in_parts_is_rejected_for_that_cause_with_one
 def test_a_restored_ledger_reads_as_halted_and_calls_lost_only_what_no_release_used(ward_with, tmp_path):
     ward = ward_with(retention=2)
     ward.take_in(rows(range(10)))
-    officer.back_up(ward.config, tmp_path / "old")
+    maintenance.back_up(ward.config, tmp_path / "old")
     ward.pass_round(1)
     ward.take_in(rows(range(10, 14)))
     (tmp_path / "old").replace(ward.folder / "ledger.sqlite")
@@ -129,6 +129,6 @@ def test_a_release_that_a_resumption_strands_counts_as_lost(ward):
     ward.answer(have=ward.mentions())
     ward.pass_round(2, rows(range(10, 14)))
     ward.ask(lambda ledger: ledger.halt("a test"))
-    officer.resume(ward.config, ward.clock)
+    maintenance.resume(ward.config, ward.clock)
     [alert] = alerts(ward, "records-lost")
     assert alert.startswith("4 records of round 2 were lost")

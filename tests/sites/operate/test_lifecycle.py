@@ -10,7 +10,7 @@ import pytest
 from server.core.withdrawn import Withdrawn
 from server.operate.status import status
 from sites.core.ledger import KEPT_SHARES, Ledger
-from sites.operate import erasure, officer
+from sites.operate import maintenance
 from sites.service.config import load_config
 from tests.support.commands import ROOT, run_here
 from tests.support.consortium import Ring, records
@@ -86,7 +86,7 @@ def test_records_in_an_opened_sum_are_not_lost_with_a_restored_ledger(dpvger, st
     north.tick()
     assert counts(north) == (0, 0, 0, 100)  # As far as the site can know.
     study.turn()
-    officer.resume(north.config, north.clock)
+    maintenance.resume(north.config, north.clock)
     assert (counts(north), codes(north.status())) == ((100, 0, 0, 0), set())
 
 
@@ -157,8 +157,8 @@ def test_a_folder_that_is_moved_after_a_kill_within_a_commit_keeps_its_ledger(tm
 @pytest.mark.parametrize("harm", ["restored", "lost"])
 def test_an_erasure_outlasts_the_ledger(ward, tmp_path, harm):
     ward.pass_round(1, rows(range(10)))
-    officer.back_up(ward.config, copy := tmp_path / "copy.sqlite")
-    erasure.erase(ward.config, "p15", ward.clock)
+    maintenance.back_up(ward.config, copy := tmp_path / "copy.sqlite")
+    maintenance.erase(ward.config, "p15", ward.clock)
     assert codes(ward.status()) == {"backup-stale", "release-unconfirmed"}
     ward.stop()
     (ward.folder / "ledger.sqlite").unlink()
@@ -166,13 +166,13 @@ def test_an_erasure_outlasts_the_ledger(ward, tmp_path, harm):
         shutil.copyfile(copy, ward.folder / "ledger.sqlite")
     else:
         ward.tick()
-        officer.resume(ward.config, ward.clock)
+        maintenance.resume(ward.config, ward.clock)
     ward.pass_round(2, rows(range(10, 20)))
     assert ward.counts("released")[-1] == 9
-    officer.back_up(ward.config, tmp_path / "next.sqlite")
+    maintenance.back_up(ward.config, tmp_path / "next.sqlite")
     assert "backup-stale" not in codes(ward.status())
     key = ward.ask(lambda ledger: ledger.fact("key"))
-    officer.close(ward.config, ward.clock)
+    maintenance.close(ward.config, ward.clock)
     assert holders(ward.folder, key) == []
 
 
@@ -192,7 +192,7 @@ def test_a_second_study_skips_the_patients_of_the_first(ward, tmp_path, worker, 
     ward.take_in(rows(range(40)))
     assert "wait for a release" in inherit("early")[1]
     ward.release(1)
-    erasure.erase(ward.config, "p45", ward.clock)
+    maintenance.erase(ward.config, "p45", ward.clock)
     shutil.copyfile(tmp_path / "study.yaml", tmp_path / "other.yaml")
     edit(tmp_path / "other.yaml", "patient: patient", "patient: mrn")
     assert "reads ids in another way" in inherit("other", "other.yaml")[1]
@@ -207,7 +207,7 @@ def test_a_second_study_skips_the_patients_of_the_first(ward, tmp_path, worker, 
     second.pass_round(1, rows(range(30, 60)))
     second.stop()
     assert second.counts("released") == [19]
-    assert erasure.erase(second.config, "p3", second.clock).released == {0: None}
+    assert maintenance.erase(second.config, "p3", second.clock).released == {0: None}
     ward.open_round(2)
     ward.take_in(rows(range(50, 70)))
     ward.open_round(4)

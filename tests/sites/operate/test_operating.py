@@ -12,7 +12,7 @@ from dpvger.data.images.folders import id_of_file
 from dpvger.federation import credentials
 from dpvger.studies.schema import Schema
 from server.operate.new_server import columns_of
-from sites.operate import erasure, officer
+from sites.operate import maintenance
 from sites.service.client_process import _with_usable_device
 from sites.service.config import load_config
 from tests.sites.service.test_keeper import edit
@@ -49,15 +49,15 @@ def test_the_budget_of_a_lost_release_still_counts_after_the_budget_is_lowered(w
     ward.tick()
     ward.stop()
     assert (ward.status()["state"], ward.status()["epsilon"]) == ("halted", 1000)
-    officer.resume(ward.config, ward.clock)
+    maintenance.resume(ward.config, ward.clock)
     assert ward.status()["epsilon"] == 2000
-    assert erasure.erase(ward.config, "p3", ward.clock).forgotten
+    assert maintenance.erase(ward.config, "p3", ward.clock).forgotten
 
 
 @pytest.mark.parametrize("command", ["status", "erase", "backup"])
 def test_an_old_ledger_is_noticed_while_the_client_is_stopped(ward, tmp_path, capsys, command):
     ward.tick()
-    officer.back_up(ward.config, tmp_path / "old")
+    maintenance.back_up(ward.config, tmp_path / "old")
     ward.pass_round(1, rows(range(10)))
     ward.stop()
     (tmp_path / "old").replace(ward.folder / "ledger.sqlite")
@@ -74,7 +74,7 @@ def test_late_and_undelivered_releases_raise_alerts(ward):
     ward.pass_round(1)
     assert (ward.status()["undelivered"], "not confirmed" in alerts()) == ([1], True)
     ward.answer(have=ward.mentions())
-    assert (alerts(), officer.undelivered(ward.config)) == ("", [])
+    assert (alerts(), maintenance.undelivered(ward.config)) == ("", [])
     ward.open_round(3)
     assert "a release is late" in alerts()
 
@@ -138,7 +138,7 @@ def test_a_path_that_could_name_another_patient_is_refused(path):
 def test_a_backup_does_not_go_where_it_would_be_deleted(ward):
     ward.tick()
     with pytest.raises(InputError, match="deletes files"):
-        officer.back_up(ward.config, ward.folder / "inbox" / "copy")
+        maintenance.back_up(ward.config, ward.folder / "inbox" / "copy")
 
 
 def test_a_second_outage_is_logged(capsys):

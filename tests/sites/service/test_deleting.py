@@ -6,7 +6,7 @@ import pytest
 
 from sites.operate.status import status, status_lines
 from sites.service.config import load_config
-from sites.service.deleting import Deleter, schedule_in_ledger
+from sites.service.expiry import Deleter, schedule_in_ledger
 from sites.service.watermarks import Clock
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import environment, line, run_here, wait_until

@@ -44,10 +44,10 @@ def test_a_file_must_stand_still_and_one_that_changes_while_it_is_read_is_read_a
         ward.tick()
         ward.time += 20
         ward.tick()
-        assert not ward.keeper.busy
+        assert not ward.scheduler.busy
     ward.time += 20
     ward.tick()
-    assert ward.keeper.busy
+    assert ward.scheduler.busy
     path.write_text(rows(range(15)))
     ward.tick()
     ward.time += 30
@@ -136,7 +136,7 @@ def test_a_file_that_is_finished_after_its_round_closed_joins_the_next_but_one_t
         ward.tick()
         ward.time = ward.config.calendar.closing(1) + 1
         ward.tick()
-        assert (ward.receipts(), ward.keeper.busy) == ({}, False)
+        assert (ward.receipts(), ward.scheduler.busy) == ({}, False)
         ward.release(1)
         slow.write(rows(range(5, 12)))
     ward.until(lambda: not any(inbox.iterdir()))

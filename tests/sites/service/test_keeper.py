@@ -15,7 +15,7 @@ from dpvger.base.disk import exclusive
 from dpvger.federation import protocol
 from dpvger.federation.study_file import StudyFile
 from sites.core.ledger import Ledger
-from sites.operate import erasure, officer
+from sites.operate import maintenance
 from sites.service.config import RECORDS_LOCK
 from tests.support.commands import alive, run_here, wait_until
 from tests.support.rig import rows
@@ -117,15 +117,15 @@ def test_a_clock_set_back_delays_no_deletion_and_reopens_no_round(ward):
 @pytest.mark.parametrize("lost", [False, True])
 def test_a_ledger_that_is_restored_or_lost_by_itself_is_noticed_without_the_server(ward, tmp_path, lost):
     ward.pass_round(1, rows(range(10)))
-    officer.back_up(ward.config, tmp_path / "old")
+    maintenance.back_up(ward.config, tmp_path / "old")
     ward.pass_round(2, rows(range(10, 20)))
-    officer.back_up(ward.config, tmp_path / "new")
+    maintenance.back_up(ward.config, tmp_path / "new")
     ledger = ward.folder / "ledger.sqlite"
     ledger.unlink() if lost else (tmp_path / "old").replace(ledger)
     ward.tick()
     assert (ward.status()["state"], ward.answer()) == ("halted", {"status": "halted"})
     with pytest.raises(InputError, match="not fit to back up"):
-        officer.back_up(ward.config, tmp_path / "new")
+        maintenance.back_up(ward.config, tmp_path / "new")
     (tmp_path / "new").replace(ledger)
     ward.pass_round(3, rows(range(25)))
     assert (ward.counts("released"), ward.counts("left out")) == ([10, 10, 5], [20])
@@ -144,15 +144,15 @@ def test_a_restored_folder_is_noticed_against_the_library_and_resuming_is_accoun
     assert ward.answer(have=library) == {"status": "halted"}
     ward.close_intake(3)
     ward.tick()
-    assert (list(ward.receipts()), ward.keeper.busy, ward.status()["epsilon"]) == ([1, 2], False, 1000)
+    assert (list(ward.receipts()), ward.scheduler.busy, ward.status()["epsilon"]) == ([1, 2], False, 1000)
     assert run_here("sites.admin", "resume", ward.folder) == 2
-    assert officer.resume(ward.config, ward.clock) == 4
+    assert maintenance.resume(ward.config, ward.clock) == 4
     ward.pass_round(4, rows(range(5, 30)))
     assert ward.answer(have=library)["releases"] == [ward.ask(lambda ledger: ledger.release(4))]
     assert ward.status()["epsilon"] == 2000
     (ward.folder / "ledger.sqlite").unlink()
     ward.tick()
-    officer.resume(ward.config, ward.clock)
+    maintenance.resume(ward.config, ward.clock)
     assert ward.status()["epsilon"] == 3000
 
 
@@ -160,12 +160,12 @@ def test_a_backup_replaces_only_an_earlier_copy_of_the_same_ledger(ward_with, tm
     north, south = ward_with(), ward_with("south")
     south.tick()
     north.tick()
-    officer.back_up(north.config, tmp_path / "copy")
+    maintenance.back_up(north.config, tmp_path / "copy")
     north.pass_round(1)
-    officer.back_up(north.config, tmp_path / "copy")
+    maintenance.back_up(north.config, tmp_path / "copy")
     for target in (tmp_path / "copy", south.folder / "site.key", south.folder / "ledger.sqlite", tmp_path):
         with pytest.raises(InputError, match="no earlier copy"):
-            officer.back_up(south.config, target)
+            maintenance.back_up(south.config, target)
 
 
 def test_a_damaged_release_never_leaves(ward):
@@ -216,9 +216,9 @@ def test_erasing_a_patient_reaches_the_store_a_running_fit_and_later_exports(war
         ward.tick()
     finally:
         worker._process.send_signal(signal.SIGCONT)
-    assert ward.keeper.busy
-    assert erasure.erase(ward.config, " P7", ward.clock) == erasure.Erasure(2, {})
-    assert erasure.erase(ward.config, "p0", ward.clock) == erasure.Erasure(1, {1: "waiting"})
+    assert ward.scheduler.busy
+    assert maintenance.erase(ward.config, " P7", ward.clock) == maintenance.Erasure(2, {})
+    assert maintenance.erase(ward.config, "p0", ward.clock) == maintenance.Erasure(1, {1: "waiting"})
     assert not holders(ward.folder / "records", hashed)
     ward.release(2)
     ward.pass_round(3, rows([7, 11]))
@@ -232,7 +232,7 @@ def test_a_closed_site_has_no_hash_or_record_and_never_releases_again(ward, tmp_
     ward.take_in(rows(range(10, 20)))
     ward.drop(rows([30]))
     secrets = ward.ask(lambda ledger: [*ledger.hashed(["p1", "p11"]), ledger.fact("key")])
-    officer.back_up(ward.config, tmp_path / "backup")
+    maintenance.back_up(ward.config, tmp_path / "backup")
     assert (run_here("sites.admin", "close", ward.folder), len(holders(ward.folder, *secrets))) == (2, 2)
     assert (run_here("sites.admin", "close", ward.folder, "--yes"), len(ward.files())) == (2, 2)
     assert "has not confirmed 1 of its releases" in capsys.readouterr().err

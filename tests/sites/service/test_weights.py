@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from dpvger import InputError, Study
-from sites.service import jobs
-from sites.service.worker import Worker
+from sites.service.worker import Worker, probe_request
 from tests.support import toy
 from tests.support.commands import ROOT, wait_until
 from tests.support.hosts import tinyproxy
@@ -59,7 +58,7 @@ def hub(tmp_path, monkeypatch):
 def load_encoder(proxy):
     encoder = {"kind": "pretrained", "model": "ours/net", "side": 16}
     with closing(Worker("gaussian", proxy)) as worker:
-        job = worker.start(jobs.probe_request(Study(name="x", data=toy.STUDY.data, encoder=encoder)))
+        job = worker.start(probe_request(Study(name="x", data=toy.STUDY.data, encoder=encoder)))
         wait_until(lambda: job.result() is not None)
 
 

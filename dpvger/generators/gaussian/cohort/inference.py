@@ -107,7 +107,7 @@ class Cohort:
     pairs: dict[Pair, float]
 
 
-def cohort_of(supports: list[Support], observed: Moments) -> Cohort:
+def participants_of(supports: list[Support], observed: Moments) -> Cohort:
     """A plain function of its arguments, whose time does not depend on the number of records or releases."""
     moments = observed
     for turn in range(1, TUNING.most_unclippings + 1):

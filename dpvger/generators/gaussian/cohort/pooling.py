@@ -10,13 +10,13 @@ from torch import Tensor
 
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.gaussian.cohort.inference import Cohort, cohort_of
+from dpvger.generators.gaussian.cohort.inference import Cohort, participants_of
 from dpvger.generators.gaussian.cohort.marginals import NEGLIGIBLE_VARIANCE, Population, supports_of
 from dpvger.generators.gaussian.cohort.moments import Clipping, Moments, power
 from dpvger.generators.gaussian.denoising import Gaussian
 from dpvger.generators.gaussian.pooling import GaussianPool, weight_of
+from dpvger.measure.gaussian import SMALLEST_CLIP
 from dpvger.measure.kinds import Sampler
-from dpvger.measure.statistics import SMALLEST_CLIP
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 
@@ -76,7 +76,7 @@ class CohortPool(GaussianPool):
         return mean.records, count_noise, mean.value.numpy(), mean.noise, covariance, noise, clippings
 
     def cohort(self) -> Cohort:
-        self._cohort = self._cohort or cohort_of(supports_of(self._study), self.moments())
+        self._cohort = self._cohort or participants_of(supports_of(self._study), self.moments())
         return self._cohort
 
 

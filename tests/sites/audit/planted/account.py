@@ -2,8 +2,8 @@
 
 from dpvger import release
 from dpvger.measure import batch as fitting
-from dpvger.measure import recipe
-from dpvger.privacy import accounting, calibration
+from dpvger.measure import gaussian
+from dpvger.privacy import accounting
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere
@@ -11,8 +11,8 @@ from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere
 
 def curve_bent_by(patch, bend):
     """Calibration and account share the curve, so they agree with each other."""
-    wrap(patch, calibration, "gaussian_delta", lambda curve, mu, epsilon: curve(*bend(mu, epsilon)))
-    wrap_everywhere(patch, calibration, "gaussian_mu", lambda mu, *budget: mu.__wrapped__(*budget))
+    wrap(patch, accounting, "gaussian_delta", lambda curve, mu, epsilon: curve(*bend(mu, epsilon)))
+    wrap_everywhere(patch, accounting, "gaussian_mu", lambda mu, *budget: mu.__wrapped__(*budget))
 
 
 def all_noise_halved_by_the_curve(patch):
@@ -24,14 +24,12 @@ def curve_off_by_a_thousandth(patch):
 
 
 def small_epsilon_raised(patch):
-    wrap_everywhere(
-        patch, calibration, "gaussian_mu", lambda mu, epsilon, delta: mu(max(epsilon, 0.5), delta)
-    )
+    wrap_everywhere(patch, accounting, "gaussian_mu", lambda mu, epsilon, delta: mu(max(epsilon, 0.5), delta))
     patch.setattr(fitting, "spent_epsilon", lambda mechanisms, delta: 0)
 
 
 def delta_ignored(patch):
-    wrap_everywhere(patch, calibration, "gaussian_mu", lambda mu, epsilon, delta: mu(epsilon, 1e-6))
+    wrap_everywhere(patch, accounting, "gaussian_mu", lambda mu, epsilon, delta: mu(epsilon, 1e-6))
     patch.setattr(fitting, "spent_epsilon", lambda mechanisms, delta: 0)
 
 
@@ -53,7 +51,10 @@ def shares_from_two_counts(patch):
     counts = []
     Counting.plant(patch)
     wrap(
-        patch, recipe.Recipe, "shares", lambda shares, self, _, *rest: Mixed(lambda n: shares(self, n, *rest))
+        patch,
+        gaussian.Recipe,
+        "shares",
+        lambda shares, self, _, *rest: Mixed(lambda n: shares(self, n, *rest)),
     )
     patch.setattr(fitting, "spent_epsilon", lambda mechanisms, delta: 0)
 

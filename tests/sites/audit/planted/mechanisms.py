@@ -10,9 +10,10 @@ import torch
 from dpvger.encoders.base import Encoder
 from dpvger.measure import batch as fitting
 from dpvger.measure.dp_gan import fitting as gan_fitting
-from dpvger.measure.dp_gan import groups
+from dpvger.measure.dp_gan import network
 from dpvger.measure.dp_gan.wasserstein import WassersteinCritic
-from dpvger.privacy import accounting, calibration, query
+from dpvger.privacy import accounting
+from dpvger.privacy import curator as query
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from dpvger.studies.records import Records
@@ -21,7 +22,7 @@ from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere, wr
 
 def no_clipping(patch):
     wrap_everywhere(patch, query, "clip_rows", lambda clip, rows, bound: rows.double())
-    patch.setattr(groups, "clip_factors", lambda norms, bounds: torch.ones_like(norms))
+    patch.setattr(network, "clip_factors", lambda norms, bounds: torch.ones_like(norms))
 
 
 def halved_noise(patch):
@@ -71,7 +72,7 @@ def exact_mean_for_centring(patch):
 
 def unsplit_budget(patch):
     """With the last guard of `fit_batch` gone too, since that alone would stop the release."""
-    wrap_everywhere(patch, calibration, "share_of", lambda of, budget, share, *rest: of(budget, 1, *rest))
+    wrap_everywhere(patch, accounting, "share_of", lambda of, budget, share, *rest: of(budget, 1, *rest))
     patch.setattr(fitting, "spent_epsilon", lambda mechanisms, delta: 0)
 
 
@@ -168,7 +169,7 @@ def clip_groups_charged_separately(patch):
 
 
 def clip_groups_charged_as_one_group(patch):
-    patch.setattr(groups, "group_sensitivity", max)
+    patch.setattr(network, "group_sensitivity", max)
 
 
 def penalty_outside_the_clip(patch):
@@ -176,7 +177,7 @@ def penalty_outside_the_clip(patch):
         weight = critic.penalty
         whole = honest(critic, batch, None)
         critic.penalty = 0
-        total = honest(critic, batch, groups) + (whole - honest(critic, batch, None))
+        total = honest(critic, batch, network) + (whole - honest(critic, batch, None))
         critic.penalty = weight
         return total
 

@@ -8,9 +8,9 @@ import torch
 from dpvger.base import devices
 from dpvger.encoders.base import Encoder
 from dpvger.measure import batch as fitting
-from dpvger.measure import statistics
+from dpvger.measure import gaussian
 from dpvger.measure.dp_gan.standard import StandardCritic
-from dpvger.privacy import query
+from dpvger.privacy import curator
 from dpvger.studies import records
 from dpvger.studies.records import Records
 from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere
@@ -18,7 +18,7 @@ from tests.sites.audit.planted.tools import Middleman, wrap, wrap_everywhere
 
 def chunks_cut_by(patch, cut):
     """Small chunks keep the tests quick. The audit must find their size by itself."""
-    patch.setattr(statistics, "_chunks", lambda vectors: cut(vectors, 300))
+    patch.setattr(gaussian, "_chunks", lambda vectors: cut(vectors, 300))
 
 
 def chunks_that_overlap(patch):
@@ -38,9 +38,9 @@ def lone_last_row_repeated(patch):
 def only_the_first_chunk_clipped(patch):
     def residuals(ball, vectors):
         first, *rest = (chunk - ball.centre for chunk in vectors.split(2000))
-        return [query.clip_rows(first, ball.clip), *rest]
+        return [curator.clip_rows(first, ball.clip), *rest]
 
-    patch.setattr(statistics.Ball, "residuals", residuals)
+    patch.setattr(gaussian.Ball, "residuals", residuals)
 
 
 def large_batch_cut_short(patch):
@@ -61,7 +61,7 @@ def sums_in_float32(patch):
 
 def clipped_before_centring(patch):
     patch.setattr(
-        statistics.Ball, "residuals", lambda ball, rows: [query.clip_rows(rows, ball.clip) - ball.centre]
+        gaussian.Ball, "residuals", lambda ball, rows: [curator.clip_rows(rows, ball.clip) - ball.centre]
     )
 
 
@@ -69,7 +69,7 @@ def clipped_only_well_over_the_bound(patch):
     def clip_rows(clip, rows, bound):
         return torch.where(rows.norm(dim=1, keepdim=True) < 2 * bound, rows.double(), clip(rows, bound))
 
-    wrap_everywhere(patch, query, "clip_rows", clip_rows)
+    wrap_everywhere(patch, curator, "clip_rows", clip_rows)
 
 
 def sample_cut_to_a_batch(patch):

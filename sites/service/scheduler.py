@@ -7,24 +7,23 @@ from dataclasses import replace
 
 from dpvger.measure.job import FitJob
 from dpvger.release import MAX_ROUND
+from dpvger.studies.calendar import Moment
 from dpvger.studies.records import Records
-from dpvger.studies.timetable import Moment
 from sites.core.ledger import FILE as LEDGER
 from sites.core.ledger import DamagedLedger
 from sites.core.site import Fit, Site
-from sites.service import jobs
 from sites.service.comparison import Comparer
 from sites.service.config import CLOSED, SiteConfig
 from sites.service.expiry import Expiry, Guard, locking
 from sites.service.inbox import Inbox
 from sites.service.intake import Intake
 from sites.service.watermarks import Clock, Watermarks
-from sites.service.worker import Worker
+from sites.service.worker import Worker, fit_request
 
 log = logging.getLogger(__name__)
 
 
-class Keeper:
+class Scheduler:
     """The caller holds the folder, and calls `tick` again and again. `now` is the time of the last tick."""
 
     def __init__(
@@ -47,7 +46,7 @@ class Keeper:
         self._ticked = self._watermarks.now()
         self.now = config.calendar.moment(self._ticked)
         self._inbox.look(self._watermarks.now())
-        # Another study's calendar must stop the keeper before it deletes anything.
+        # Another study's calendar must stop the scheduler before it deletes anything.
         with self.guard("Opening the ledger", (DamagedLedger, OSError, sqlite3.Error)):
             self._open()
 
@@ -175,4 +174,4 @@ class Keeper:
             site.close()
 
     def _start_fit(self, job: FitJob) -> Fit:
-        return self._worker.start(jobs.fit_request(job, self._config.settings.device))
+        return self._worker.start(fit_request(job, self._config.settings.device))

@@ -10,11 +10,11 @@ from dpvger.base.disk import check_secret, read_limited, write_atomically
 from dpvger.base.settings import Name, Settings
 from dpvger.errors import InputError
 from dpvger.release import MAX_MEMBERS
-from dpvger.summing.roster import Hex, PublicKey
-from dpvger.summing.share import Cohort, cohort_digest, new_key, public_of
+from dpvger.secagg.messages import Hex, PublicKey
+from dpvger.secagg.share import Participants, new_key, participants_digest, public_of
 
 KEY_FILE = "sum.key"
-COHORT_FILE = "cohort.json"
+PARTICIPANTS_FILE = "cohort.json"
 
 
 class SumKey(Settings):
@@ -33,7 +33,7 @@ class SumKey(Settings):
         return self
 
 
-class _CohortFile(Settings):
+class _ParticipantsFile(Settings):
     format: Literal[1] = 1
     sites: dict[Name, Hex] = Field(max_length=MAX_MEMBERS - 1)
 
@@ -50,9 +50,9 @@ def own_key(folder: Path, study: str, site: str, seed: int | None = None) -> str
     return found.key
 
 
-def fingerprint(cohort: Cohort) -> str:
+def fingerprint(cohort: Participants) -> str:
     """160 bits, so that whoever passes the keys round cannot find two cohorts that read alike."""
-    digest = cohort_digest(cohort)
+    digest = participants_digest(cohort)
     return "-".join(digest[start : start + 5] for start in range(0, 40, 5))
 
 
@@ -69,11 +69,11 @@ def write_key(path: Path, key: SumKey) -> None:
     write_atomically(path, key.model_dump_json(indent=1).encode(), 0o600 if key.kind == "private" else 0o644)
 
 
-def approved(folder: Path) -> Cohort:
+def approved(folder: Path) -> Participants:
     """The other sites. Until some are approved, a site adds all of the noise itself."""
-    path = folder / COHORT_FILE
+    path = folder / PARTICIPANTS_FILE
     try:
-        return _CohortFile.model_validate_json(path.read_bytes()).sites
+        return _ParticipantsFile.model_validate_json(path.read_bytes()).sites
     except FileNotFoundError:
         return {}
     except ValueError:
@@ -82,14 +82,14 @@ def approved(folder: Path) -> Cohort:
         ) from None
 
 
-def save_approved(folder: Path, sites: Cohort) -> None:
-    text = json.dumps(_CohortFile(sites=dict(sorted(sites.items()))).model_dump(), indent=1)
-    write_atomically(folder / COHORT_FILE, text.encode(), 0o600)
+def save_approved(folder: Path, sites: Participants) -> None:
+    text = json.dumps(_ParticipantsFile(sites=dict(sorted(sites.items()))).model_dump(), indent=1)
+    write_atomically(folder / PARTICIPANTS_FILE, text.encode(), 0o600)
 
 
-def cohort_of(folder: Path, site: str, key: str) -> Cohort:
+def participants_of(folder: Path, site: str, key: str) -> Participants:
     """Raises InputError unless each site has a key of its own: else one party could count as several."""
     cohort = {**approved(folder), site: public_of(key)}
     if len(set(cohort.values())) < len(cohort):
-        raise InputError(f"{folder / COHORT_FILE}: lists one key under two names. Remove one of them.")
+        raise InputError(f"{folder / PARTICIPANTS_FILE}: lists one key under two names. Remove one of them.")
     return cohort

@@ -10,7 +10,7 @@ REFUSED = "had releases refused. The server's log says why."
 
 
 @dataclass
-class Standing:
+class SiteState:
     """`model` is the SHA-256 of the one that the site confirmed, and `heard` the time of its last reply.
 
     A site that was `away` is offered the model again, as its folder may have been restored meanwhile.

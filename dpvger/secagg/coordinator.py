@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import multimode
 from typing import Self
 
-from dpvger.summing.roster import FromMember, Offer, Roster, ToMember, hints_digest
+from dpvger.secagg.messages import FromMember, Offer, Roster, ToMember, hints_digest
 
 MAX_OFFERS = 16  # Of one site at a time. It has one share, or two just after it changes its budget.
 

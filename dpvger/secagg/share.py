@@ -10,12 +10,12 @@ import numpy as np
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.base.settings import Settings
-from dpvger.privacy.calibration import SCORES
-from dpvger.privacy.masks import KeyPair, masked, noise_part, public_key
-from dpvger.privacy.shares import in_steps
-from dpvger.summing.layout import Layout
-from dpvger.summing.roster import (
+from dpvger.privacy.accounting import SCORES
+from dpvger.privacy.budget import in_steps
+from dpvger.secagg.masks import KeyPair, masked, noise_part, public_key
+from dpvger.secagg.messages import (
     Hex,
+    Layout,
     MaskedHeader,
     Offer,
     Roster,
@@ -24,7 +24,7 @@ from dpvger.summing.roster import (
     pack_masked,
 )
 
-Cohort = dict[str, Hex]
+Participants = dict[str, Hex]
 """The public key of each site that this one has approved, and its own."""
 
 
@@ -37,14 +37,14 @@ def public_of(private: str) -> str:
     return public_key(bytes.fromhex(private)).hex()
 
 
-def cohort_digest(cohort: Cohort) -> str:
+def participants_digest(cohort: Participants) -> str:
     return digest_of(sorted(cohort.items()))
 
 
 class ShareKeys(Settings):
     """Fixed before a share is offered, so that no later change of cohort makes the site fail a roster."""
 
-    cohort: Cohort
+    cohort: Participants
     site: Hex
     share: Hex
 
@@ -74,7 +74,7 @@ class Share:
         """Its histograms will be replaced by noise."""
         return replace(self, header=self.header.model_copy(update={"binning": None}))
 
-    def with_keys(self, cohort: Cohort, key: str) -> Self:
+    def with_keys(self, cohort: Participants, key: str) -> Self:
         seed = () if self.seed is None else (self.seed, self.header.site, self.header.first)
         return replace(self, keys=ShareKeys(cohort=cohort, site=key, share=new_key(*seed)))
 
@@ -82,7 +82,7 @@ class Share:
         assert self.keys is not None
         return Offer(
             round=round,
-            agreement=self.header.terms.agreement(cohort_digest(self.keys.cohort)),
+            agreement=self.header.terms.agreement(participants_digest(self.keys.cohort)),
             nonce=public_of(self.keys.share),
             cohort_size=len(self.keys.cohort),
             binning=self.header.binning,
@@ -112,7 +112,7 @@ class Share:
         members = [_pair(keys.cohort[name], roster.members[name]) for name in names]
         own, context = _pair(keys.site, keys.share), bytes.fromhex(roster.digest)
         words = masked(words, own, names.index(header.site), members, header.terms.colluders, context)
-        fields = {**dict(header), "part": part, "cohort": cohort_digest(keys.cohort), "roster": roster}
+        fields = {**dict(header), "part": part, "cohort": participants_digest(keys.cohort), "roster": roster}
         return pack_masked(MaskedHeader(**fields), words)
 
     def _without_scores(self, words: Array) -> Array:

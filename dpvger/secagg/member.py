@@ -9,9 +9,8 @@ from pydantic import TypeAdapter
 
 from dpvger.base.files import Array
 from dpvger.privacy.budget import Budget
-from dpvger.summing.layout import Hints
-from dpvger.summing.roster import HINT_BYTES, FromMember, ToMember, hints_digest
-from dpvger.summing.share import Cohort, Share
+from dpvger.secagg.messages import HINT_BYTES, FromMember, Hints, ToMember, hints_digest
+from dpvger.secagg.share import Participants, Share
 
 _HINTS = TypeAdapter(Hints)
 
@@ -46,7 +45,7 @@ class Member:
         """For a site that has come to refuse private scores."""
         return replace(self, shares={key: share.unscored() for key, share in self.shares.items()})
 
-    def at_sum(self, round: int, keys: Callable[[], tuple[Cohort, str]]) -> Self:
+    def at_sum(self, round: int, keys: Callable[[], tuple[Participants, str]]) -> Self:
         """Gives keys to every share that has begun by `round`, at whose end a sum is due."""
         due = max(round, self.due)
         shares = {

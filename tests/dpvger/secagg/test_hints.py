@@ -4,7 +4,7 @@ import torch
 
 from dpvger.generators.gaussian.denoising import sharpened
 from dpvger.generators.gaussian.hints import Hinter, lay_out
-from dpvger.measure.recipe import clip_norm
+from dpvger.measure.gaussian import clip_norm
 from dpvger.release import Generator
 from tests.support import toy
 

@@ -6,26 +6,26 @@ from typing import Any
 
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError, suggest
-from dpvger.federation.alerts import Alert
-from dpvger.federation.invitation import KEYS_SUFFIX
+from dpvger.federation.monitoring import Alert
+from dpvger.federation.setup import KEYS_SUFFIX
 from dpvger.privacy.accounting import Spent, share_epsilon
 from dpvger.release import MAX_MEMBERS
-from dpvger.summing.cohort import (
-    COHORT_FILE,
+from dpvger.secagg.keys import (
+    PARTICIPANTS_FILE,
     SumKey,
     approved,
-    cohort_of,
     fingerprint,
     own_key,
+    participants_of,
     read_key,
     save_approved,
     write_key,
 )
-from dpvger.summing.share import Cohort, Share, public_of
+from dpvger.secagg.share import Participants, Share, public_of
 from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.shares import Shares
 from sites.operate.alerts import SiteAlert
-from sites.operate.officer import alone
+from sites.operate.maintenance import alone
 from sites.service.config import CLOSED, SiteConfig
 from sites.service.link import greeting
 
@@ -36,7 +36,7 @@ def joins(config: SiteConfig) -> bool:
     return bool(config.study.aggregation) and config.settings.joins_sums
 
 
-def own_cohort(config: SiteConfig) -> Cohort:
+def own_participants(config: SiteConfig) -> Participants:
     """Makes the site's key on first use, and writes its public half."""
     folder, study, name = config.folder, config.study.name, config.settings.name
     if not joins(config) or (folder / CLOSED).exists():
@@ -47,17 +47,21 @@ def own_cohort(config: SiteConfig) -> Cohort:
     with alone(config):
         key = own_key(folder, study, name)
         write_key(folder / PUBLIC_FILE, SumKey(kind="public", study=study, site=name, key=public_of(key)))
-        return cohort_of(folder, name, key)
+        return participants_of(folder, name, key)
 
 
-def with_keys(config: SiteConfig, paths: Sequence[Path]) -> Cohort:
+def with_keys(config: SiteConfig, paths: Sequence[Path]) -> Participants:
     """The cohort as it would be with the keys of these files. A known site's key is replaced."""
-    return _checked(config, own_cohort(config), [(str(path), read_key(path)) for path in paths])
+    return _checked(config, own_participants(config), [(str(path), read_key(path)) for path in paths])
 
 
-def from_server(config: SiteConfig) -> Cohort:
+def from_server(config: SiteConfig) -> Participants:
     """The cohort that the server's keys would give. Nothing vouches for them but the fingerprint."""
-    name, source, own = config.settings.name, f"The keys at {config.settings.server}", own_cohort(config)
+    name, source, own = (
+        config.settings.name,
+        f"The keys at {config.settings.server}",
+        own_participants(config),
+    )
     given = greeting(config)[0].get("cohort")
     if not isinstance(given, dict) or name not in given:
         raise InputError(
@@ -72,7 +76,7 @@ def from_server(config: SiteConfig) -> Cohort:
     return _checked(config, {name: own[name]}, keys)
 
 
-def _checked(config: SiteConfig, cohort: Cohort, keys: list[tuple[str, SumKey]]) -> Cohort:
+def _checked(config: SiteConfig, cohort: Participants, keys: list[tuple[str, SumKey]]) -> Participants:
     given = {config.settings.name: cohort[config.settings.name]}
     for path, found in keys:
         if found.kind == "private":
@@ -86,11 +90,13 @@ def _checked(config: SiteConfig, cohort: Cohort, keys: list[tuple[str, SumKey]])
                 raise InputError(f"{path}: has the key or the name of {site}. Each site needs its own.")
         cohort[found.site] = found.key
     if len(cohort) > MAX_MEMBERS:
-        raise InputError(f"{config.folder / COHORT_FILE}: can hold {MAX_MEMBERS:,} sites. Revoke some first.")
+        raise InputError(
+            f"{config.folder / PARTICIPANTS_FILE}: can hold {MAX_MEMBERS:,} sites. Revoke some first."
+        )
     return cohort
 
 
-def approve(config: SiteConfig, cohort: Cohort, heard: str) -> None:
+def approve(config: SiteConfig, cohort: Participants, heard: str) -> None:
     """`heard` is the fingerprint that the other sites read out."""
     if "".join(filter(str.isalnum, heard.lower())) != fingerprint(cohort).replace("-", ""):
         raise InputError(
@@ -102,20 +108,20 @@ def approve(config: SiteConfig, cohort: Cohort, heard: str) -> None:
 
 def introduce(sites: Sequence[SiteConfig]) -> None:
     """Has sites that one person runs, as in a rehearsal, approve each other."""
-    keys = {each.settings.name: own_cohort(each)[each.settings.name] for each in sites}
+    keys = {each.settings.name: own_participants(each)[each.settings.name] for each in sites}
     for each in sites:
         _save(each, keys)
 
 
 def revoke(config: SiteConfig, site: str) -> None:
-    others = {name: key for name, key in own_cohort(config).items() if name != config.settings.name}
+    others = {name: key for name, key in own_participants(config).items() if name != config.settings.name}
     if not others.pop(site, None):
         remedy = suggest(site, others) if others else "None is approved."
-        raise InputError(f"{config.folder / COHORT_FILE}: lists no other site {site!r}. {remedy}")
+        raise InputError(f"{config.folder / PARTICIPANTS_FILE}: lists no other site {site!r}. {remedy}")
     _save(config, others)
 
 
-def _save(config: SiteConfig, cohort: Cohort) -> None:
+def _save(config: SiteConfig, cohort: Participants) -> None:
     with alone(config):
         save_approved(config.folder, {k: v for k, v in cohort.items() if k != config.settings.name})
 
@@ -144,7 +150,9 @@ def _on_disk(share: Share) -> dict[str, Any]:
 
 def alerts(config: SiteConfig, found: dict[str, Any] | None) -> Iterator[Alert]:
     if found and found["cohort"] is None:
-        text = f"{COHORT_FILE} is damaged, so no share is offered; delete it and approve the sites again"
+        text = (
+            f"{PARTICIPANTS_FILE} is damaged, so no share is offered; delete it and approve the sites again"
+        )
         yield Alert(SiteAlert.COHORT_MISSING, text)
     elif found and found["cohort"] == 1 and joins(config):
         text = "no other site is approved, so this one adds all of the noise; see `dpvger site approve`"
@@ -156,7 +164,7 @@ def rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
     if found:
         others = "{colluders} other site".format(**found) + "s" * (found["colluders"] > 1)
         yield "", f"against the server and {others} together, if the rest add their noise: a secure sum"
-        yield "Cohort", f"sites approved, this one among them: {found['cohort'] or 'unknown'}"
+        yield "Participants", f"sites approved, this one among them: {found['cohort'] or 'unknown'}"
         for share in found["shares"]:
             text = "of rounds {first} to {last}, unmasked: epsilon {epsilon:.3g} for whoever reads it once"
             yield "Share", text.format(**share)

@@ -1,4 +1,4 @@
-"""How a running process stands, kept where its status can read it even while the disk is full.
+"""What the statuses of sites and server share: a process's health, alerts, and Prometheus's gauges.
 
 The file has a fixed size and is overwritten in place, which needs no free space. Where it does need some, as
 on a copy-on-write file system, the sign of life grows old, and `shortage` names the cause.
@@ -9,10 +9,15 @@ import os
 import threading
 import time
 import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 FILE = "health"
 PROCESS_HEADER = "dpvger-process"  # A random id in each request of a site, by which two copies show.
@@ -83,3 +88,48 @@ def shortage(folder: Path) -> str | None:
     if disk.f_files and disk.f_favail < RESERVE_FILES:
         return f"the disk of {folder} is full: it has room for {disk.f_favail} more files. Delete some."
     return None
+
+
+@dataclass(frozen=True)
+class Alert:
+    """`code` is stable, for programs; `text` is for people. At the server, `site` names whom it is about."""
+
+    code: str
+    text: str
+    site: str | None = None
+
+
+def listed(alerts: Iterable[Alert]) -> dict[str, Any]:
+    """The keys of a status: `alerts` holds the texts, and `alert_details` each whole alert."""
+    details = [asdict(alert) for alert in alerts]
+    return {"alerts": [each["text"] for each in details], "alert_details": details}
+
+
+Labels = dict[str, str]
+Gauge = tuple[str, str, Iterable[tuple[Labels, float | None]]]
+"""A name, its meaning and its samples. A value of None is left out."""
+
+
+@dataclass(frozen=True)
+class Gauges(Collector):
+    """`read` is called for each scrape. Every name gets `prefix`, and every sample `labels`."""
+
+    prefix: str
+    labels: Labels
+    read: Callable[[], Iterable[Gauge]]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, meaning, samples in self.read():
+            family = GaugeMetricFamily(f"{self.prefix}_{name}", meaning)
+            for labels, value in samples:
+                if value is not None:
+                    family.add_sample(family.name, self.labels | labels, float(value))
+            yield family
+
+
+def one(value: float | None) -> list[tuple[Labels, float | None]]:
+    return [({}, value)]
+
+
+def timestamp(written: str | None) -> float | None:
+    return datetime.fromisoformat(written).timestamp() if written else None

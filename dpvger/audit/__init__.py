@@ -1,1 +1,0 @@
-"""The command `dpvger audit`. Its checks are in `sites.audit`."""
