@@ -43,14 +43,27 @@ class Shares(Database):
                 f"{self.path}: has format {version}; this dpvger reads up to {FORMAT}. Upgrade dpvger."
             )
         if version < FORMAT:
-            with self.transaction():
+            self._migrate()
+
+    def _migrate(self) -> None:
+        with self.transaction():
+            if self.version < FORMAT:
                 for table, columns in _TABLES.items():
                     self.execute(f"CREATE TABLE IF NOT EXISTS {table} (id TEXT PRIMARY KEY, {columns})")
+                for key, text in self.execute("SELECT id, share FROM shares").fetchall():
+                    self._save(key, _SHARE.validate_json(text))
                 self.execute(f"PRAGMA user_version = {FORMAT}")
 
     def _stored(self) -> dict[str, Share]:
-        rows = self.execute("SELECT id, share FROM shares ORDER BY rowid")
-        return {key: _SHARE.validate_json(text) for key, text in rows}
+        """A damaged one is left out: one changed digit could take away its noise."""
+        rows = self.execute("SELECT id, CAST(share AS BLOB) FROM shares ORDER BY rowid")
+        return {
+            key: _SHARE.validate_json(it[64:]) for key, it in rows if _sha256(it[64:]).encode() == it[:64]
+        }
+
+    def _save(self, key: str, share: Share) -> None:
+        query = "INSERT INTO shares VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET share = excluded.share"
+        self.execute(query, key, _sha256(text := _SHARE.dump_json(share)).encode() + text)
 
     def held(self) -> dict[str, Share]:
         """Oldest first. Only those count that the ledger knows as unmasked, with just the same rounds."""
@@ -68,7 +81,7 @@ class Shares(Database):
             if changed := {key: it for key, it in after.shares.items() if it != before.shares[key]}:
                 with self.transaction():
                     for key, share in changed.items():
-                        self.execute("UPDATE shares SET share = ? WHERE id = ?", _SHARE.dump_json(share), key)
+                        self._save(key, share)
             if after.due != before.due:
                 self._ledger.set_fact("sum", after.due)
             if after.hints != before.hints:
@@ -101,10 +114,13 @@ class Shares(Database):
             rolled_back = newest > ledger.closed_round()
             if not (rolled_back or ledger.fact("halted")):
                 held = self.held()
-                if staged or len(held) < len(stored):
+                spent = {
+                    key for (key,) in self.execute("SELECT id FROM shares UNION SELECT id FROM words")
+                } - held.keys()
+                if staged or spent:
                     with self.transaction():
                         self.execute("DELETE FROM staged")
-                        self._destroy(stored.keys() - held.keys())
+                        self._destroy(spent)
                 for key in ledger.open_shares().keys() - held.keys():
                     ledger.note_lost_share(key)
         if rolled_back:
@@ -140,7 +156,7 @@ class Shares(Database):
             ledger.log("released", plan.round, records, "into the site's share of the secure sum")
             with self.transaction():
                 self.execute("INSERT INTO staged VALUES (?, ?)", new, plan.round)
-                self.execute("INSERT INTO shares VALUES (?, ?)", new, _SHARE.dump_json(share))
+                self._save(new, share)
                 self.execute(
                     "INSERT INTO words VALUES (?, ?, ?)", new, _sha256(data := words.tobytes()), data
                 )

@@ -15,7 +15,7 @@ from dpvger.privacy.budget import DITHER, Budget, Mechanism, in_steps, step_of
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from dpvger.release import MAX_COUNT, MAX_MEMBERS
-from dpvger.secagg import share
+from dpvger.secagg import masks
 from dpvger.secagg.masks import CHUNK_WORDS, KeyPair, masked, neighbours, public_key
 
 
@@ -72,7 +72,7 @@ def test_a_part_of_the_roster_or_another_context_shows_uniform_words():
 
 @pytest.mark.parametrize(("members", "colluders"), [(9, 1), (10, 2), (11, 3), (12, 4), (6, 4)])
 def test_no_colluders_cut_the_ring(monkeypatch, members, colluders):
-    monkeypatch.setattr(share, "NEIGHBOURS", 2)
+    monkeypatch.setattr(masks, "NEIGHBOURS", 2)
     links = {index: set(neighbours(index, members, colluders)) for index in range(members)}
     assert all(index in links[other] for index in links for other in links[index])
     for removed in combinations(links, colluders):

@@ -229,13 +229,17 @@ def test_a_masked_share_leaves_no_trace_on_disk_or_in_a_backup(ring):
         assert not any(each in path.read_bytes() for each in secrets)
 
 
-@pytest.mark.parametrize("harm", ["gone", "damaged"])
+@pytest.mark.parametrize("harm", ["gone", "damaged", "less noise"])
 def test_a_lost_share_is_logged_and_the_site_goes_on(tmp_path, harm):
     ring = Ring(tmp_path, every=2)
     ring.fold(1, 70)
     if harm == "gone":
         (tmp_path / "a" / SHARES_FILE).unlink()
         ring.reopen("a")
+    elif harm == "less noise":
+        ring.sites["a"].shares.execute(
+            """UPDATE shares SET share = replace(share, '"part":0.3', '"part":0.9')"""
+        )
     else:
         ring.sites["a"].shares.execute("UPDATE words SET words = zeroblob(length(words))")
         with pytest.raises(Failure, match="damaged"):
