@@ -24,26 +24,25 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.learning.replay import Replay
 from dpvger.learning.scores import scores
 from dpvger.learning.training import train_model
-from server.compare.fedavg import FedAvg, Knobs, lessons_of
-from server.compare.tuning import Search, split_of
+from server.compare.fedavg import FedAvg, Hyperparameters, Search, encoded, split_of
 from server.core.scoring import Scorer
 from server.scenarios.batches import batches_of
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
 from server.simulate.simulation import simulate
-from server.trials.product import releases_of
+from server.simulate.trial import releases_of
 
 LEVEL = 0.003
 # From an earlier search; --tune searches on from here.
-START = Knobs(mask="zero", scale=24, exchanges=16, steps=4, hidden=(256,))
+START = Hyperparameters(mask="zero", scale=24, exchanges=16, steps=4, hidden=(256,))
 
 
-def levelled_fedavg(scenario: Scenario, stream: Stream, tune: bool) -> Knobs:
+def levelled_fedavg(scenario: Scenario, stream: Stream, tune: bool) -> Hyperparameters:
     """Masked, which is its stronger form, and with its learning rate tuned again at each length."""
     search = Search(partial(split_of(scenario, stream).score, metric="accuracy"))
-    best = search.climb(replace(search.best([START]), steps=START.steps) if tune else START, "reach")
+    best = search.climb(replace(search.best([START]), steps=START.steps) if tune else START, "learning_rate")
     while True:
-        longer = search.climb(replace(best, steps=2 * best.steps), "reach")
+        longer = search.climb(replace(best, steps=2 * best.steps), "learning_rate")
         console.say(f"DP-FedAvg, {longer.steps} steps: {search.score(longer):.2%} on the validation split")
         if search.score(longer) < search.score(best) + LEVEL:
             return best
@@ -65,14 +64,14 @@ def run_simulation(scenario: Scenario, stream: Stream) -> float:
         return simulate(scenario, stream, Path(folder))["final"]["accuracy"]
 
 
-def run_fedavg(scenario: Scenario, stream: Stream, knobs: Knobs, ghost: bool) -> float:
+def run_fedavg(scenario: Scenario, stream: Stream, settings: Hyperparameters, ghost: bool) -> float:
     """Training and scoring alone: no ledger, no messages, no secret noise."""
     encoder, records = encoder_of(stream.study), stream.arrivals.records
-    vectors, questions = encoder.encode(records.values, CPU), encoder.encode(stream.test.values, CPU)
+    vectors, inputs = encoder.encode(records.values, CPU), encoder.encode(stream.test.values, CPU)
     batches = batches_of(scenario, stream.arrivals)
-    model = FedAvg(stream.study, knobs, scenario.seed, ghost)
-    rounds = model.rounds(lessons_of(batches, vectors, torch.tensor(records.labels), stream.study))
-    return [scores(model.predict_vectors(questions), stream.test.labels) for _ in rounds][-1]["accuracy"]
+    model = FedAvg(stream.study, settings, scenario.seed, ghost)
+    rounds = model.rounds(encoded(batches, vectors, torch.tensor(records.labels), stream.study))
+    return [scores(model.predict_vectors(inputs), stream.test.labels) for _ in rounds][-1]["accuracy"]
 
 
 def main(tune: bool = False, default_mode: bool = False, turns: int = 3) -> None:
@@ -81,16 +80,16 @@ def main(tune: bool = False, default_mode: bool = False, turns: int = 3) -> None
     path = find_scenario("three_hospitals")
     scenario = load_scenario(path)
     stream = load_stream(scenario, path)
-    knobs = levelled_fedavg(scenario, stream, tune)
-    console.say(f"DP-FedAvg takes {knobs}")
+    settings = levelled_fedavg(scenario, stream, tune)
+    console.say(f"DP-FedAvg takes {settings}")
     peer = "DP-FedAvg, ghost clipping"
     runs = {
         "dpvger": run_product,
         "dpvger, with ledgers, messages and report": run_simulation,
-        peer: partial(run_fedavg, knobs=knobs, ghost=True),
+        peer: partial(run_fedavg, settings=settings, ghost=True),
     }
     if default_mode:
-        runs["DP-FedAvg, Opacus's default mode"] = partial(run_fedavg, knobs=knobs, ghost=False)
+        runs["DP-FedAvg, Opacus's default mode"] = partial(run_fedavg, settings=settings, ghost=False)
     accuracies, seconds = defaultdict(list), defaultdict(list)
     for name in [*runs] * turns:
         start = time.process_time()

@@ -21,7 +21,7 @@ from dpvger.learning.replay import Replay
 from dpvger.learning.training import train_model
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import load_stream
-from server.trials.product import releases_of
+from server.simulate.trial import releases_of
 
 SETTINGS = [
     *((name, "curves", rounds) for name in ("stroke_trial", "sepsis", "adult") for rounds in (1, 12)),

@@ -25,10 +25,9 @@ from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
 from dpvger.learning.synthesis import synthetic_records
 from dpvger.studies.records import Records
-from server.compare.fedavg import FedAvg, Knobs, lessons_of
-from server.compare.tuning import split_of, tune
+from server.compare.fedavg import FedAvg, Hyperparameters, encoded, split_of, tune
 from server.scenarios.batches import batches_of
-from server.trials.product import replay_of
+from server.simulate.trial import replay_of
 
 BINS = 16
 MST = """
@@ -70,11 +69,11 @@ def _ebm(table: Table) -> Array:
     return model.fit(inputs(table.train), table.train.labels).predict_proba(inputs(table.stream.test))[:, 1]
 
 
-def _fedavg(table: Table, knobs: Knobs) -> Array:
+def _fedavg(table: Table, settings: Hyperparameters) -> Array:
     study, encode = table.stream.study, encoder_of(table.stream.study).encode
     batches, labels = batches_of(table.scenario, table.stream.arrivals), torch.tensor(table.train.labels)
-    model = FedAvg(study, knobs, table.scenario.seed)
-    model.fit(lessons_of(batches, encode(table.train.values, CPU), labels, study))
+    model = FedAvg(study, settings, table.scenario.seed)
+    model.fit(encoded(batches, encode(table.train.values, CPU), labels, study))
     return model.predict_vectors(encode(table.stream.test.values, CPU)).probabilities[:, 1]
 
 
@@ -82,8 +81,8 @@ def models(names: Annotated[list[str] | None, typer.Argument()] = None, runs: in
     """DP-FedAvg gets the vectors of `curves`, and is tuned at no charge on one validation split."""
     for name in names or TABLES:
         tables = [table_of(name, seed) for seed in range(runs)]
-        knobs, _ = tune(split_of(tables[0].scenario, tables[0].stream), False, (), "auc")
-        found = [[it.auc(risks) for risks in (it.risks(), _ebm(it), _fedavg(it, knobs))] for it in tables]
+        settings, _ = tune(split_of(tables[0].scenario, tables[0].stream), False, (), "auc")
+        found = [[it.auc(risks) for risks in (it.risks(), _ebm(it), _fedavg(it, settings))] for it in tables]
         record("peers", name, *np.mean(found, 0)[1:])
         console.show("{}: dpvger {:.3f}, DP-EBM {:.3f}, DP-FedAvg {:.3f}".format(name, *np.mean(found, 0)))
 
@@ -124,9 +123,9 @@ def rows(python: Path, name: str = "adult", runs: int = 5) -> None:
             (theirs[:, :-1], theirs, _binned(table, test)[0][:, :-1], their_time),
             (table.train.values, real, test.values, 0),
         ]
-        for values, cells, questions, seconds in trials:
+        for values, cells, inputs, seconds in trials:
             trees = HistGradientBoostingClassifier(categorical_features=kinds).fit(values, cells[:, -1])
-            found.append([table.auc(trees.predict_proba(questions)[:, 1]), _pair_error(real, cells), seconds])
+            found.append([table.auc(trees.predict_proba(inputs)[:, 1]), _pair_error(real, cells), seconds])
     means = dict(
         zip(("dpvger", "MST", "the real rows"), np.reshape(found, (runs, 3, 3)).mean(0), strict=True)
     )

@@ -19,11 +19,11 @@ from dpvger.measure.job import held_model
 from dpvger.studies.evaluation import Evaluation
 from server.core.findings import findings_of
 from server.core.findings.summaries import summary_of
-from server.scenarios.arrivals import deal
+from server.scenarios.arrivals import assign
 from server.scenarios.batches import batches_of
-from server.scenarios.rounds import Round
-from server.trials.product import job_of
-from server.trials.sums import TrialSums
+from server.scenarios.scenario import Round
+from server.simulate.trial import job_of
+from server.simulate.trial_sums import TrialSums
 
 EVALUATION, SITES = Evaluation(share=0.1), 6
 OTHER_UNITS = {
@@ -35,7 +35,7 @@ OTHER_UNITS = {
 def study_of(name: str, seed: int, rounds: int) -> Table:
     table = table_of(name, seed).split(SITES, secure=True)
     scenario = table.scenario.model_copy(update={"rounds": (Round(),) * rounds})
-    return Table(scenario, replace(table.stream, arrivals=deal(scenario, table.train)))
+    return Table(scenario, replace(table.stream, arrivals=assign(scenario, table.train)))
 
 
 def played(table: Table, last: int, changed: int | None = None, name: str = "") -> tuple[dict, float, float]:

@@ -23,6 +23,7 @@ from dpvger.studies.calendar import Moment
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
 from server.simulate import simulation
+from server.simulate.backend import backend_for
 from server.simulate.consortium import Consortium
 
 
@@ -37,7 +38,7 @@ def consortium(backend: str, *changes: str) -> Iterator[Consortium]:
     scenario, stream = mnist(*changes)
     with (
         tempfile.TemporaryDirectory() as folder,
-        simulation.backend_for(scenario, backend) as fits,
+        backend_for(scenario, backend) as fits,
         closing(Consortium(Path(folder), scenario, stream, fits, reproducible=False)) as opened,
     ):
         yield opened
@@ -58,7 +59,7 @@ def timed_run(out: Path, count: int, rounds: int) -> None:
 
     scenario, stream = mnist(f"sites={count}", f"rounds={rounds}")
     with mock.patch.object(simulation._SimulatedHost, "turns", timed):
-        simulation.simulate(scenario, stream, out / "run", simulation.backend_for(scenario, "ray"))
+        simulation.simulate(scenario, stream, out / "run", backend_for(scenario, "ray"))
     (out / "times.json").write_text(json.dumps(times))
 
 

@@ -26,7 +26,7 @@ from dpvger.secagg.messages import Fold, Roster
 from dpvger.secagg.share import new_key, parse_term, public_of
 from server.scenarios.batches import batches_of
 from server.scenarios.scenario import find_scenario, load_scenario
-from server.trials.product import job_of
+from server.simulate.trial import job_of
 
 TARGETS = {"mnist-20": (0.977, 0.983), "mnist-100": (0.977, 0.983), "fashion_mnist-20": (0.84, 0.865)}
 GAP = 0.005

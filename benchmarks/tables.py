@@ -24,13 +24,19 @@ from dpvger.errors import InputError, suggest
 from dpvger.learning.scores import auc
 from dpvger.learning.training import train_model
 from dpvger.studies.records import Records
-from server.compare.tuning import validation_rows
-from server.scenarios.arrivals import deal
-from server.scenarios.rounds import Round
-from server.scenarios.scenario import Scenario, find_scenario, load_scenario
+from server.compare.fedavg import validation_rows
+from server.scenarios.arrivals import assign
+from server.scenarios.scenario import (
+    Round,
+    Scenario,
+    find_scenario,
+    load_scenario,
+    with_sites,
+    with_sum,
+    without_sum,
+)
 from server.scenarios.sources import Stream, load_stream
-from server.scenarios.variants import with_sites, with_sum, without_sum
-from server.trials.product import replay_of
+from server.simulate.trial import replay_of
 
 TABLES = ("adult", "sepsis", "stroke_countries", "diabetes", "heart_disease")
 RELEASES = (1, 12, 240)
@@ -49,7 +55,7 @@ class Table:
 
     def split(self, releases: int, secure: bool = False) -> Self:
         scenario = with_sites(self.scenario, releases, releases)
-        stream = replace(self.stream, arrivals=deal(scenario, self.train))
+        stream = replace(self.stream, arrivals=assign(scenario, self.train))
         return type(self)(with_sum(scenario) if secure else scenario, stream)
 
     def under(self, encoder: str) -> Self:
@@ -85,7 +91,7 @@ def table_of(name: str, seed: int, validation: bool = False) -> Table:
         held = validation_rows(scenario, train)
         train, test = train.take(~held), train.take(held)
     scenario = with_sites(without_sum(scenario), 1, 1).model_copy(update={"rounds": (Round(),)})
-    stream = replace(stream, arrivals=deal(scenario, train), test=test, test_sites=np.full(len(test), -1))
+    stream = replace(stream, arrivals=assign(scenario, train), test=test, test_sites=np.full(len(test), -1))
     return Table(scenario, stream).under("curves")
 
 

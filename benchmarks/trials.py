@@ -13,7 +13,7 @@ from dpvger.learning.scores import scores
 from dpvger.learning.training import train_model
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
-from server.trials.product import replay_of
+from server.simulate.trial import replay_of
 
 
 @dataclass(frozen=True)

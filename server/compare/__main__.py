@@ -7,7 +7,7 @@ import typer
 
 from dpvger.base import console
 from server.compare.methods import Method, methods_from, sites_from
-from server.trials import options
+from server.simulate import options
 
 
 def main(
@@ -44,20 +44,12 @@ def main(
     asked, chosen = sites_from(site or (), settings), methods_from(methods, bool(site))
     alone = (0 if site else 5) if alone is None else alone
 
-    from server.compare.comparison import compare
-    from server.compare.display import publish
-    from server.scenarios.noise_forecast import warn_of_noise
-    from server.trials.output import filling, folder_for
-    from server.trials.seeds import reseeded
-    from server.trials.workers import workers_on
+    from server.compare.comparison import compare, publish
+    from server.trials import headline, trying
 
-    runs = reseeded(settings, path, seeds)
-    warn_of_noise(*runs[0])
-    out = folder_for(out, f"{settings.name}-comparison")
-    with filling(out), workers_on(backend) as workers:
-        judged_by = options.headline(metric, len(settings.data.labels))
-        results = compare(runs, judged_by, alone, workers, chosen, asked)
-    publish(results, out)
+    with trying(settings, path, seeds, backend, out, "comparison") as (runs, workers, folder):
+        results = compare(runs, headline(metric, settings), alone, workers, chosen, asked)
+    publish(results, folder)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ takes part all the same, and noise comes from a seeded generator.
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby, pairwise
-from typing import Literal, Self
+from statistics import fmean
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -22,32 +23,37 @@ from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import Tensor, nn
 
 from dpvger.base import stopping
+from dpvger.base.devices import CPU
+from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
+from dpvger.learning.scores import scores
 from dpvger.models.model import Prediction
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget
 from dpvger.secagg.masks import noise_part
+from dpvger.studies.records import Records
 from dpvger.studies.study import Study
-from server.scenarios.batches import Batch
-from server.scenarios.gatherings import summing_sites
-from server.scenarios.scenario import Scenario
+from server.core.results import Json
+from server.scenarios.arrivals import HashedSplit
+from server.scenarios.batches import Batch, batches_of
+from server.scenarios.scenario import Scenario, summing_sites, with_sum
+from server.scenarios.sources import Stream
 from server.service.link.in_process import federated_average
 
 State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Knobs:
+class Hyperparameters:
     """What is tuned.
 
     Vectors are stretched to a length of about `scale`, and gradients are clipped to `clip` times that.
-    `reach` sets the learning rate: it is about how far a logit can move in an average round. `steps` are per
-    batch, shared evenly among `exchanges` of weights with the server. Later rounds slow down by the power
-    `decay` of the records seen. `mask` drops the logits of labels that a batch does not declare, or holds
-    them at zero.
+    The `learning_rate` is about how far a logit can move in an average round. `steps` are per batch, shared
+    evenly among `exchanges` of weights with the server. Later rounds slow down by the power `decay` of the
+    records seen. `mask` drops the logits of labels that a batch does not declare, or holds them at zero.
     """
 
-    reach: float = 100
+    learning_rate: float = 100
     clip: float = 0.1
     steps: int = 16
     sample_rate: float = 0.25
@@ -90,9 +96,7 @@ def summed(batches: Sequence[Batch], scenario: Scenario) -> list[Batch]:
     ]
 
 
-def lessons_of(
-    batches: Sequence[Batch], vectors: Tensor, targets: Tensor, study: Study
-) -> list[EncodedBatch]:
+def encoded(batches: Sequence[Batch], vectors: Tensor, targets: Tensor, study: Study) -> list[EncodedBatch]:
     return [
         EncodedBatch(
             batch.round,
@@ -107,12 +111,12 @@ def lessons_of(
     ]
 
 
-def noise_multiplier(budget: Budget, knobs: Knobs) -> float:
+def noise_multiplier(budget: Budget, settings: Hyperparameters) -> float:
     """DP-SGD gets the whole budget, so the share that a noisy count would take is added back."""
     whole = Budget.model_construct(
         epsilon=budget.epsilon / (1 - COUNT_SHARE), delta=budget.delta / (1 - COUNT_SHARE)
     )
-    return training_multiplier(whole, knobs.sample_rate, knobs.steps)
+    return training_multiplier(whole, settings.sample_rate, settings.steps)
 
 
 class FedAvg:
@@ -121,12 +125,12 @@ class FedAvg:
     `ghost` clipping gives the same result as Opacus's default mode, and is far quicker.
     """
 
-    def __init__(self, study: Study, knobs: Knobs, seed: int, ghost: bool = True) -> None:
+    def __init__(self, study: Study, settings: Hyperparameters, seed: int, ghost: bool = True) -> None:
         encoder = encoder_of(study)
-        self._labels, self._knobs, self._scale = study.labels, knobs, knobs.scale / encoder.bound
+        self._labels, self._knobs, self._scale = study.labels, settings, settings.scale / encoder.bound
         self._random = torch.Generator().manual_seed(seed)
-        self._network = _network((encoder.dimension, *knobs.hidden, len(study.labels)), self._random)
-        self._clip = knobs.clip * knobs.scale
+        self._network = _network((encoder.dimension, *settings.hidden, len(study.labels)), self._random)
+        self._clip = settings.clip * settings.scale
         self._seen = torch.zeros(len(study.labels), dtype=torch.bool)
         self._ghost = ghost
         self._module = (
@@ -137,25 +141,27 @@ class FedAvg:
             else GradSampleModule(self._network, loss_reduction="sum")
         )
 
-    def rounds(self, lessons: Sequence[EncodedBatch]) -> Iterator[int]:
-        """Trains on the lessons, which come by round, and yields each round as it ends."""
-        knobs = self._knobs
-        rounds = [list(group) for _, group in groupby(lessons, lambda lesson: lesson.round)]
-        sizes = np.array([sum(len(lesson.targets) for lesson in group) for group in rounds])
+    def rounds(self, batches: Sequence[EncodedBatch]) -> Iterator[int]:
+        """Trains on the batches, which come by round, and yields each round as it ends."""
+        settings = self._knobs
+        rounds = [list(group) for _, group in groupby(batches, lambda batch: batch.round)]
+        sizes = np.array([sum(len(batch.targets) for batch in group) for group in rounds])
         for group, size, seen in zip(rounds, sizes, sizes.cumsum(), strict=True):
             # A small round has noisy gradients and little to teach, so it moves the weights less.
-            reach = knobs.reach * size / sizes.mean() * min(1, sizes.mean() / seen) ** knobs.decay
-            rate = float(reach * (1 - knobs.momentum) / (self._clip * knobs.scale * knobs.steps))
-            for steps in np.array_split(range(knobs.steps), min(knobs.exchanges, knobs.steps)):
+            pace = (
+                settings.learning_rate * size / sizes.mean() * min(1, sizes.mean() / seen) ** settings.decay
+            )
+            rate = float(pace * (1 - settings.momentum) / (self._clip * settings.scale * settings.steps))
+            for steps in np.array_split(range(settings.steps), min(settings.exchanges, settings.steps)):
                 start = self.state()
-                replies = [self._reply(lesson, start, rate, len(steps)) for lesson in group]
+                replies = [self._reply(batch, start, rate, len(steps)) for batch in group]
                 self._network.load_state_dict(federated_average(replies).to_torch_state_dict())
-            for lesson in group:
-                self._seen |= lesson.declared
+            for batch in group:
+                self._seen |= batch.declared
             yield group[0].round
 
-    def fit(self, lessons: Sequence[EncodedBatch]) -> Self:
-        for _ in self.rounds(lessons):
+    def fit(self, batches: Sequence[EncodedBatch]) -> Self:
+        for _ in self.rounds(batches):
             stopping.check()
         return self
 
@@ -169,24 +175,26 @@ class FedAvg:
     def state(self) -> State:
         return {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
 
-    def _reply(self, lesson: EncodedBatch, start: State, rate: float, steps: int) -> RecordDict:
+    def _reply(self, batch: EncodedBatch, start: State, rate: float, steps: int) -> RecordDict:
         self._network.load_state_dict(start)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook")
-            self._descend(lesson, rate, steps)
+            self._descend(batch, rate, steps)
         state = self.state()
         if self._knobs.mask != "none":
             # The outputs of absent labels got nothing but noise.
             for name in list(state)[-2:]:
-                state[name][~lesson.declared] = start[name][~lesson.declared]
-        size = MetricRecord({"num-examples": len(lesson.targets)})
+                state[name][~batch.declared] = start[name][~batch.declared]
+        size = MetricRecord({"num-examples": len(batch.targets)})
         return RecordDict({"arrays": ArrayRecord(state), "metrics": size})
 
-    def _descend(self, lesson: EncodedBatch, rate: float, steps: int) -> None:
-        knobs, size = self._knobs, len(lesson.targets)
+    def _descend(self, batch: EncodedBatch, rate: float, steps: int) -> None:
+        settings, size = self._knobs, len(batch.targets)
         optimiser = (DPOptimizerFastGradientClipping if self._ghost else DPOptimizer)(
-            torch.optim.SGD(self._network.parameters(), rate / (size * knobs.sample_rate), knobs.momentum),
-            noise_multiplier=noise_multiplier(lesson.budget, knobs) * math.sqrt(lesson.variance),
+            torch.optim.SGD(
+                self._network.parameters(), rate / (size * settings.sample_rate), settings.momentum
+            ),
+            noise_multiplier=noise_multiplier(batch.budget, settings) * math.sqrt(batch.variance),
             max_grad_norm=self._clip,
             expected_batch_size=None,
             loss_reduction="sum",
@@ -196,12 +204,12 @@ class FedAvg:
         if self._ghost:
             loss = DPLossFastGradientClipping(self._module, optimiser, loss, "sum")
         for _ in range(steps):
-            rows = (torch.rand(size, generator=self._random) < knobs.sample_rate).nonzero()[:, 0]
+            rows = (torch.rand(size, generator=self._random) < settings.sample_rate).nonzero()[:, 0]
             optimiser.zero_grad()
-            logits = self._module(lesson.vectors.index_select(0, rows).mul_(self._scale))
-            if knobs.mask != "none":
-                logits = logits.masked_fill(~lesson.declared, -1e9 if knobs.mask == "drop" else 0)
-            loss(logits, lesson.targets[rows]).backward()
+            logits = self._module(batch.vectors.index_select(0, rows).mul_(self._scale))
+            if settings.mask != "none":
+                logits = logits.masked_fill(~batch.declared, -1e9 if settings.mask == "drop" else 0)
+            loss(logits, batch.targets[rows]).backward()
             optimiser.step()
 
 
@@ -214,3 +222,109 @@ def _network(sizes: Sequence[int], random: torch.Generator) -> nn.Sequential:
         nn.init.normal_(linear.weight, std=math.sqrt(2 / inputs) * (depth < len(sizes)), generator=random)
         layers += [linear, nn.ReLU()]
     return nn.Sequential(*layers[:-1])
+
+
+# Tuning, on a validation split of the training records. The search is not charged to the budget.
+
+VALIDATION_SHARE = 0.2
+FEW_RECORDS = 20_000
+LEAST_GAIN = 0.001
+PASSES = 2
+SCANNED_RATES = (3, 30, 300)
+LADDERS: dict[str, Sequence[Any]] = {
+    "learning_rate": (0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000),
+    "scale": (1, 3, 8, 24),
+    "clip": (0.01, 0.1, 0.4, 1),
+    "decay": (0, 0.5, 1),
+    "exchanges": (1, 4, 16),
+    "momentum": (0, 0.7),
+    "sample_rate": (0.06, 0.25, 1),
+    "steps": (4, 16, 64, 128),
+}
+
+
+@dataclass(frozen=True)
+class ValidationSplit:
+    """The scenario's batches less the validation records, and those records. No test record is here."""
+
+    study: Study
+    batches: list[EncodedBatch]
+    vectors: Tensor
+    truth: Array
+
+    def score(self, settings: Hyperparameters, metric: str) -> float:
+        """With few records the noise sways a score, and a run is cheap, so three are averaged."""
+        few = sum(len(batch.targets) for batch in self.batches) < FEW_RECORDS
+        models = (FedAvg(self.study, settings, seed).fit(self.batches) for seed in range(3 if few else 1))
+        return fmean(scores(model.predict_vectors(self.vectors), self.truth)[metric] or 0 for model in models)
+
+
+def validation_rows(scenario: Scenario, records: Records) -> Array:
+    """A mask. All rows of one id fall on the same side."""
+    return HashedSplit(records, scenario.seed).draw("validation") < VALIDATION_SHARE
+
+
+def split_of(scenario: Scenario, stream: Stream, in_sums: bool = False) -> ValidationSplit:
+    records, batches = stream.arrivals.records, batches_of(scenario, stream.arrivals)
+    batches = summed(batches, with_sum(scenario)) if in_sums else batches
+    held_out = validation_rows(scenario, records)
+    rows = np.concatenate([batch.rows[held_out[batch.rows]] for batch in batches])
+    rest = [replace(batch, rows=batch.rows[~held_out[batch.rows]]) for batch in batches]
+    vectors = encoder_of(stream.study).encode(records.values, CPU)
+    batches = encoded(rest, vectors, torch.tensor(records.labels), stream.study)
+    return ValidationSplit(stream.study, batches, vectors[rows], records.labels[rows])
+
+
+class Search:
+    """Climbs one hyperparameter's ladder at a time. `tried` holds the score of every setting that was run."""
+
+    def __init__(self, score: Callable[[Hyperparameters], float]) -> None:
+        self._score = score
+        self.tried: dict[Hyperparameters, float] = {}
+
+    def score(self, settings: Hyperparameters) -> float:
+        if settings not in self.tried:
+            self.tried[settings] = self._score(settings)
+        return self.tried[settings]
+
+    def climb(self, best: Hyperparameters, name: str) -> Hyperparameters:
+        """Walks down the ladder, or else up, for as long as each rung gains."""
+        ladder = LADDERS[name]
+        start = ladder.index(getattr(best, name))
+        for rungs in (ladder[:start][::-1], ladder[start + 1 :]):
+            found = best
+            for rung in rungs:
+                if self.score(candidate := replace(found, **{name: rung})) < self.score(found) + LEAST_GAIN:
+                    break
+                found = candidate
+            if found != best:
+                return found
+        return best
+
+    def best(self, starts: Sequence[Hyperparameters]) -> Hyperparameters:
+        """The score can have two peaks in `learning_rate`, so the climb begins with a scan of it."""
+        best = max(
+            (
+                replace(each, learning_rate=learning_rate)
+                for each in starts
+                for learning_rate in SCANNED_RATES
+            ),
+            key=self.score,
+        )
+        for _ in range(PASSES):
+            for name in LADDERS:
+                best = self.climb(best, name)
+        return best
+
+
+def tune(
+    split: ValidationSplit, masked: bool, hidden: tuple[int, ...], metric: str
+) -> tuple[Hyperparameters, Json]:
+    """The best settings and the search's record. A linear model is tuned, then `hidden` layers are tried."""
+    search = Search(lambda settings: split.score(settings, metric))
+    best = search.best(
+        [Hyperparameters(mask="drop"), Hyperparameters(mask="zero")] if masked else [Hyperparameters()]
+    )
+    best = max(best, search.climb(replace(best, hidden=hidden), "learning_rate"), key=search.score)
+    tried = [{**asdict(settings), metric: score} for settings, score in search.tried.items()]
+    return best, {"chosen": asdict(best), "validation_records": len(split.truth), "tried": tried}

@@ -14,23 +14,19 @@ from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
 from dpvger.learning.replay import Replay
-from dpvger.learning.scores import scores
+from dpvger.learning.scores import score, scores
 from dpvger.learning.training import train_model
 from dpvger.models.model import Prediction
 from dpvger.paper.learner import Rehearsal, balanced, resampler
 from dpvger.studies.records import Records
-from server.compare.discriminant import discriminant
-from server.compare.fedavg import FedAvg, Knobs, lessons_of, summed
-from server.compare.joining import resampled
+from server.compare.fedavg import FedAvg, Hyperparameters, encoded, summed
 from server.compare.methods import USUAL, Method
 from server.core.results import Json
 from server.scenarios.arrivals import Arrivals
 from server.scenarios.batches import batches_of
-from server.scenarios.gatherings import summing_sites
-from server.scenarios.scenario import Scenario
+from server.scenarios.scenario import Scenario, summing_sites, with_sum, without_sum
 from server.scenarios.sources import Stream
-from server.scenarios.variants import with_sum, without_sum
-from server.trials.product import replay_of, seen_labels
+from server.simulate.trial import replay_of, seen_labels
 
 PRODUCT = "dpvger"
 WITH_SUM = "dpvger, secure sum"
@@ -40,6 +36,9 @@ FEDAVG_SUM = "DP-FedAvg, secure sum"
 POOLED = "All data pooled"
 TREES = "All data pooled, boosted trees"
 LEAST_EPOCHS = 4
+SAMPLES, RIDGE = 3000, 0.1  # For the discriminant of generators that release no moments.
+RESAMPLES = 300
+FEWEST = 5  # Test records of each of two labels. With fewer, resampling understates the error.
 
 
 def alone(site: str) -> str:
@@ -62,7 +61,7 @@ def sum_would_help(scenario: Scenario) -> bool:
 def run_seed(
     scenario: Scenario,
     stream: Stream,
-    tuned: dict[str, Knobs],
+    tuned: dict[str, Hyperparameters],
     sites: Sequence[int],
     methods: Collection[Method] = USUAL,
     asked: Sequence[int] = (),
@@ -122,18 +121,18 @@ def _replayed(scenario: Scenario, replay: Replay, inputs: Tensor) -> Prediction:
 def _from_records(
     scenario: Scenario,
     stream: Stream,
-    tuned: dict[str, Knobs],
+    tuned: dict[str, Hyperparameters],
     sites: Sequence[int],
     methods: Collection[Method],
     inputs: Tensor,
 ) -> dict[str, Prediction]:
     study, arrivals, predictions = stream.study, stream.arrivals, {}
     vectors, targets = encoder_of(study).encode(arrivals.records.values, CPU), arrivals.records.labels
-    for name, knobs in tuned.items():
+    for name, settings in tuned.items():
         batches = batches_of(scenario, arrivals)
         batches = summed(batches, with_sum(scenario)) if name == FEDAVG_SUM else batches
-        lessons = lessons_of(batches, vectors, torch.tensor(targets), study)
-        predictions[name] = FedAvg(study, knobs, scenario.seed).fit(lessons).predict_vectors(inputs)
+        batches = encoded(batches, vectors, torch.tensor(targets), study)
+        predictions[name] = FedAvg(study, settings, scenario.seed).fit(batches).predict_vectors(inputs)
 
     def trained_on(rows: Array) -> Prediction:
         stopping.check()
@@ -213,3 +212,33 @@ def sites_to_train_alone(stream: Stream, sites: int, most: int) -> list[int]:
     homes = stream.arrivals.sites
     by_size = np.argsort(-np.bincount(homes[homes >= 0], minlength=sites), kind="stable")
     return sorted(by_size[np.linspace(0, sites - 1, min(most, sites)).round().astype(int)].tolist())
+
+
+def discriminant(replay: Replay, vectors: Tensor, all_gaussian: bool) -> Prediction:
+    """Bayes' rule on each label's Gaussian, with no training. Priors come from the noisy counts."""
+    labels = replay.study.labels
+    logits = torch.full((len(vectors), len(labels)), -math.inf, dtype=torch.float64)
+    released = {label: (each.mean, each.covariance) for label, each in replay.gaussians().items()}
+    for label, (mean, covariance) in (released if all_gaussian else _from_samples(replay)).items():
+        density = torch.distributions.MultivariateNormal(mean, covariance, validate_args=False)
+        logits[:, labels.index(label)] = density.log_prob(vectors.double()) + math.log(replay.counts[label])
+    return Prediction(labels, logits.softmax(1).numpy())
+
+
+def _from_samples(replay: Replay) -> dict[str, tuple[Tensor, Tensor]]:
+    """Other kinds of generator release no moments."""
+    samples, targets = replay.sampler(CPU)(SAMPLES, torch.Generator().manual_seed(0))
+    ridge = (RIDGE * samples.var(0).mean() + 1e-9) * torch.eye(samples.shape[1])
+    groups = {label: samples[targets == index].double() for index, label in enumerate(replay.labels)}
+    return {label: (own.mean(0), own.T.cov() + ridge) for label, own in groups.items()}
+
+
+def resampled(metric: str, probabilities: Array, truth: Array) -> Array:
+    """The score, then that of each bootstrap resample; NaN where there is none. All methods share them."""
+    counts = np.bincount(truth)
+    enough = (counts >= FEWEST).sum() >= 2 or (metric == "accuracy" and len(truth) >= 2 * FEWEST)
+    rows: list[Array] = [np.arange(len(truth))]
+    if enough:
+        rows += list(np.random.default_rng(0).integers(len(truth), size=(RESAMPLES, len(truth))))
+    whole = Prediction(tuple(map(str, range(probabilities.shape[1]))), probabilities)
+    return np.array([score(metric, whole.take(each), truth[each]) for each in rows], float)

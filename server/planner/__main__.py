@@ -1,16 +1,13 @@
 """`dpvger plan SCENARIO`, also run as `python -m server.planner`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from dpvger.base import console
 from dpvger.errors import InputError
-from server.trials import options
-
-if TYPE_CHECKING:
-    from server.scenarios.scenario import Scenario
+from server.simulate import options
 
 
 def _values(about: str) -> typer.models.OptionInfo:
@@ -43,8 +40,9 @@ def main(
 
     A sweep uses the records many times and prints exact scores. Run it on public or simulated data.
     """
-    from server.planner.flags import sweeps_from
+    from server.planner.sweeps import check_expected, plan, publish, show_assumptions, sweeps_from
     from server.scenarios.scenario import find_scenario, load_scenario
+    from server.trials import headline, trying
 
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
@@ -53,46 +51,12 @@ def main(
     if expect and (out or any(text is not None for text in given.values())):
         raise InputError("--expect: runs and writes nothing, so it takes no sweep and no --out. Use --set.")
     if expect:
-        return _check(settings, path, expect)
+        return check_expected(settings, path, expect)
     sweeps = sweeps_from(given, settings)
-
-    from server.planner.sweeps import plan, publish, show_assumptions
-    from server.scenarios.noise_forecast import warn_of_noise
-    from server.trials.output import filling, folder_for
-    from server.trials.seeds import reseeded
-    from server.trials.workers import workers_on
-
-    runs = reseeded(settings, path, seeds)
-    warn_of_noise(*runs[0])
-    out = folder_for(out, f"{settings.name}-plan")
-    with filling(out), workers_on(backend) as workers:
-        results = plan(runs, sweeps, options.headline(metric, len(settings.data.labels)), workers)
-    publish(results, out)
+    with trying(settings, path, seeds, backend, out, "plan") as (runs, workers, folder):
+        results = plan(runs, sweeps, headline(metric, settings), workers)
+    publish(results, folder)
     show_assumptions(settings, sweeps)
-
-
-def _check(scenario: "Scenario", path: Path, expect: list[str]) -> None:
-    """Opens the data only to learn the size of its images, and only if the scenario does not give it."""
-    from dpvger.data.source import find_source, study_of
-    from dpvger.generators.gaussian import MAX_NOISE_RATIO
-    from server.planner.flags import totals_from
-    from server.planner.sweeps import show_assumptions
-    from server.scenarios.noise_forecast import noise_ratios, warning
-
-    data = scenario.data
-    totals = totals_from(expect, list(data.labels))
-    needs_size = not data.columns and data.image is None
-    first = find_source(data.source or scenario.sites[0].source or "", path).path if needs_size else path
-    study = study_of(scenario.name, data, scenario.encoder, path, first)
-    if not (ratios := noise_ratios(scenario, study, totals)):
-        raise InputError(f"--expect: no round of {path} declares these labels. Add them to one.")
-    console.show_table(
-        ["Label", "Records expected", "Noise in its mean"],
-        ([label, f"{totals[label]:,.0f}", f"{ratio:.3f}"] for label, ratio in ratios.items()),
-    )
-    fine = f"None of these labels would drown: that takes noise above {MAX_NOISE_RATIO:g}."
-    console.show("\n" + (warning(scenario, study, totals) or fine))
-    show_assumptions(scenario, {})
 
 
 if __name__ == "__main__":

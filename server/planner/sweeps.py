@@ -1,7 +1,8 @@
-"""Runs the scenario at each value of each sweep, and shows what each step buys."""
+"""Reads the planner's sweeps, runs the scenario at each of their values, and shows what each step buys."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +10,84 @@ from matplotlib.figure import Figure
 
 from dpvger.base.console import show, show_table
 from dpvger.base.yaml_file import validated
+from dpvger.data.source import find_source, study_of
+from dpvger.errors import InputError, suggest
+from dpvger.generators.gaussian import MAX_NOISE_RATIO
+from dpvger.privacy.budget import Budget
 from dpvger.studies.study import Study
 from server.core.results import Json
 from server.report.guarantee import SEVERAL_SITES, assumptions
-from server.scenarios.gatherings import summing_sites
-from server.scenarios.noise_forecast import too_noisy, totals_of
-from server.scenarios.scenario import Scenario
+from server.scenarios.arrivals import assign
+from server.scenarios.noise_forecast import noise_ratios, too_noisy, totals_of, warning
+from server.scenarios.scenario import (
+    MAX_SITES,
+    Scenario,
+    summing_sites,
+    with_encoder,
+    with_epsilon,
+    with_release_every,
+    with_sites,
+    with_sum,
+)
 from server.scenarios.sources import Stream
-from server.scenarios.variants import SWEEPS, dealt_again
-from server.trials.output import BLUE, ORANGE, label_scores, save
-from server.trials.product import final_scores
-from server.trials.seeds import METRICS, caption, interval, intervals, written
-from server.trials.workers import Workers
+from server.simulate.backend import Workers
+from server.simulate.trial import final_scores
+from server.trials import (
+    BLUE,
+    METRICS,
+    ORANGE,
+    Runs,
+    caption,
+    intervals,
+    label_scores,
+    over_seeds,
+    save,
+    written,
+)
+
+DEFAULT_EPSILONS = "0.1,0.3,1,3"
 
 
-def run_point(scenario: Scenario, stream: Stream, deals: bool) -> Json:
-    stream = dealt_again(scenario, stream) if deals else stream
+@dataclass(frozen=True)
+class Sweep:
+    """`vary` takes the scenario, a value, and the sweep's largest value. New sites need a new split."""
+
+    title: str
+    vary: Callable[[Scenario, Any, Any], Scenario]
+    splits_again: bool = False
+
+
+SWEEPS = {
+    "epsilon": Sweep("Epsilon", lambda scenario, value, _: with_epsilon(scenario, value)),
+    "encoders": Sweep("Encoder", lambda scenario, value, _: with_encoder(scenario, value)),
+    "release_every": Sweep(
+        "Rounds between releases", lambda scenario, value, _: with_release_every(scenario, int(value))
+    ),
+    "every": Sweep("Rounds to a secure sum", lambda scenario, value, _: with_sum(scenario, every=int(value))),
+    "colluders": Sweep(
+        "Sites that may collude", lambda scenario, value, _: with_sum(scenario, colluders=int(value))
+    ),
+    "sites": Sweep(
+        "Sites that split the same records",
+        lambda scenario, value, _: with_sites(scenario, int(value), int(value)),
+        splits_again=True,
+    ),
+    "joining": Sweep(
+        "Sites that join, each with its own records",
+        lambda scenario, value, most: with_sites(scenario, int(value), int(most)),
+        splits_again=True,
+    ),
+}
+
+
+def split_again(scenario: Scenario, stream: Stream) -> Stream:
+    """The records that reached any site, split among the scenario's sites by hash. They keep their rounds."""
+    taken = stream.arrivals.take(stream.arrivals.sites >= 0)
+    return replace(stream, arrivals=assign(scenario, taken.records, rounds=taken.rounds))
+
+
+def run_point(scenario: Scenario, stream: Stream, splits_again: bool) -> Json:
+    stream = split_again(scenario, stream) if splits_again else stream
     if scenario.encoder.kind != stream.study.encoder.kind:
         keys = dict(stream.study) | {"encoder": scenario.encoder}
         stream = replace(stream, study=validated(Study, keys, f"--encoders {scenario.encoder.kind}"))
@@ -32,13 +95,11 @@ def run_point(scenario: Scenario, stream: Stream, deals: bool) -> Json:
     return {**final_scores(scenario, stream), "drowning": drowning}
 
 
-def plan(
-    runs: Sequence[tuple[Scenario, Stream]], sweeps: dict[str, list[Any]], metric: str, workers: Workers
-) -> Json:
+def plan(runs: Runs, sweeps: dict[str, list[Any]], metric: str, workers: Workers) -> Json:
     """Each sweep changes one thing in the scenario. `runs` holds the scenario under each seed."""
     shared = [(scenario, workers.share(stream)) for scenario, stream in runs]
     trials = [
-        (SWEEPS[key].vary(scenario, value, max(values)), stream, SWEEPS[key].deals)
+        (SWEEPS[key].vary(scenario, value, max(values)), stream, SWEEPS[key].splits_again)
         for key, values in sweeps.items()
         for value in values
         for scenario, stream in shared
@@ -101,7 +162,7 @@ def _gain(metric: str, before: Json | None, point: Json) -> str:
     if before is None:
         return ""
     pairs = zip(before[metric]["runs"], point[metric]["runs"], strict=True)
-    return written(metric, interval([new - old for old, new in pairs if None not in (old, new)]), "+")
+    return written(metric, over_seeds([new - old for old, new in pairs if None not in (old, new)]), "+")
 
 
 def _plot(results: Json) -> Figure:
@@ -129,3 +190,69 @@ def _plot(results: Json) -> Figure:
         axes.label_outer()
     figure.suptitle(f"{results['name']}: {caption(results)}", parse_math=False)
     return figure
+
+
+def sweeps_from(given: dict[str, str | None], scenario: Scenario) -> dict[str, list[Any]]:
+    """With no sweep given, epsilon is swept."""
+    texts = {key: text for key, text in given.items() if text is not None} or {"epsilon": DEFAULT_EPSILONS}
+    return {key: _values(key, text, scenario) for key, text in texts.items()}
+
+
+def _values(key: str, text: str, scenario: Scenario) -> list[Any]:
+    flag = f"--{key.replace('_', '-')} {text}"
+    if key == "encoders":
+        kinds = dict.fromkeys(text.replace(",", " ").split() or [text])
+        return [with_encoder(scenario, kind).encoder.kind for kind in kinds]
+    try:
+        values = sorted({float(part) for part in text.replace(",", " ").split()})
+    except ValueError:
+        values = []
+    if not values:
+        raise InputError(f"{flag}: is not a list of numbers. Write it as in 1,2,4.")
+    if key == "epsilon":
+        return [validated(Budget, {"epsilon": each, "delta": 1e-6}, flag).epsilon for each in values]
+    in_rounds = key in ("release_every", "every")
+    most = len(scenario.rounds) if in_rounds else MAX_SITES
+    if not all(each.is_integer() and 1 <= each <= most for each in values):
+        limit = ", the number of rounds" if in_rounds else ""
+        raise InputError(f"{flag}: is out of range. Use whole numbers from 1 to {most:,}{limit}.")
+    return [int(each) for each in values]
+
+
+def _totals_from(given: Sequence[str], labels: Sequence[str]) -> dict[str, float]:
+    """`LABEL=COUNT` is for one label, and a bare `COUNT` for each label that is not named."""
+    named: dict[str, float] = {}
+    rest: dict[str, float] = {}
+    for text in given:
+        label, equals, number = text.rpartition("=")
+        try:
+            count = float(number.replace(",", ""))
+        except ValueError:
+            count = math.nan
+        if not 0 <= count < 1e12:
+            raise InputError(f"--expect {text}: gives no number of records. Write LABEL=COUNT, or COUNT.")
+        if not equals:
+            rest = dict.fromkeys(labels, count)
+        elif (label := label if label in labels else label.strip()) in labels:
+            named[label] = count
+        else:
+            raise InputError(f"--expect {text}: {label!r} is not one of the labels. {suggest(label, labels)}")
+    return {**rest, **named}
+
+
+def check_expected(scenario: Scenario, path: Path, expect: list[str]) -> None:
+    """Opens the data only to learn the size of its images, and only if the scenario does not give it."""
+    data = scenario.data
+    totals = _totals_from(expect, list(data.labels))
+    needs_size = not data.columns and data.image is None
+    first = find_source(data.source or scenario.sites[0].source or "", path).path if needs_size else path
+    study = study_of(scenario.name, data, scenario.encoder, path, first)
+    if not (ratios := noise_ratios(scenario, study, totals)):
+        raise InputError(f"--expect: no round of {path} declares these labels. Add them to one.")
+    show_table(
+        ["Label", "Records expected", "Noise in its mean"],
+        ([label, f"{totals[label]:,.0f}", f"{ratio:.3f}"] for label, ratio in ratios.items()),
+    )
+    fine = f"None of these labels would drown: that takes noise above {MAX_NOISE_RATIO:g}."
+    show("\n" + (warning(scenario, study, totals) or fine))
+    show_assumptions(scenario, {})

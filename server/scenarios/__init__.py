@@ -1,1 +1,1 @@
-"""Scenario files, and how their records are dealt to sites and rounds."""
+"""Scenario files, and how their records are split among sites and rounds."""

@@ -1,7 +1,7 @@
-"""Deals records to sites and rounds. Each record or patient is dealt independently of all others."""
+"""Splits records among sites and rounds by a hash, so that no record or patient moves any other."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,11 +9,13 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.data.cells import each
+from dpvger.data.source import ORDERS, Data, date_readings
+from dpvger.errors import InputError
 from dpvger.studies.records import Records
-from dpvger.studies.spelling import Lookup
-from server.scenarios.scenario import Scenario
+from dpvger.studies.spelling import Lookup, captured, tidy
+from server.scenarios.scenario import Round, Scenario
 
-NO_SITE = -1
+NO_SITE = UNREADABLE = -1
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Arrivals:
         )
 
 
-class Lots:
+class HashedSplit:
     """Draws that follow a record's id, or else its content, so that adding a record moves no other.
 
     `given` holds the sites and rounds that the data gives. They are part of a record's content.
@@ -79,20 +81,20 @@ def _mixed(numbers: Array) -> Array:
     return np.asarray(numbers ^ (numbers >> np.uint64(31)))
 
 
-def deal(
+def assign(
     scenario: Scenario,
     records: Records,
     sites: Array | None = None,
     rounds: Array | None = None,
-    lots: Lots | None = None,
+    split: HashedSplit | None = None,
 ) -> Arrivals:
-    """Draws lots for the sites and rounds that the data does not give."""
-    lots = lots or Lots(records, scenario.seed, sites, rounds)
+    """Draws the sites and rounds that the data does not give."""
+    split = split or HashedSplit(records, scenario.seed, sites, rounds)
     if sites is None:
-        sites = np.searchsorted(np.cumsum(scenario.shares), lots.draw("site"), side="right")
+        sites = np.searchsorted(np.cumsum(scenario.shares), split.draw("site"), side="right")
         sites[sites == len(scenario.sites)] = NO_SITE
     return Arrivals(
-        records, sites, _rounds_by_lot(scenario, records.labels, lots) if rounds is None else rounds
+        records, sites, _rounds_by_hash(scenario, records.labels, split) if rounds is None else rounds
     )
 
 
@@ -108,11 +110,45 @@ def declared(scenario: Scenario) -> Array:
     return np.array([[False] * len(every), *rows])
 
 
-def _rounds_by_lot(scenario: Scenario, labels: Array, lots: Lots) -> Array:
+def _rounds_by_hash(scenario: Scenario, labels: Array, split: HashedSplit) -> Array:
     """A label that several rounds declare is spread evenly over them."""
-    draws, rounds = lots.draw("round"), np.zeros(len(labels), np.int64)
+    draws, rounds = split.draw("round"), np.zeros(len(labels), np.int64)
     for index, arrives in enumerate(declared(scenario).T):
         if len(when := np.flatnonzero(arrives)):
             own = labels == index
             rounds[own] = when[(draws[own] * len(when)).astype(int)]
     return rounds
+
+
+def rounds_from(texts: Array, rounds: Sequence[Round], data: Data, source: str) -> Array:
+    """Each record's round; 0 for none, and UNREADABLE for a text that is no date."""
+
+    def wanted(text: str) -> str:
+        return captured(data.round_pattern, tidy(text)) if data.round_pattern else text
+
+    if rounds[0].start is None:
+        lookup = Lookup([(), *(round.values or () for round in rounds)])
+        return each(texts.tolist(), lambda text: lookup.find(wanted(text)) or 0, np.int64)
+    near = rounds[len(rounds) // 2].start or rounds[0].start
+
+    def days_of(text: str) -> list[int]:
+        found = date_readings(wanted(text), near.year, data.date_order)
+        return [found[order].toordinal() if order in found else 0 for order in ORDERS]
+
+    days = each(texts.tolist(), days_of, np.int64).reshape(-1, len(ORDERS)).T
+    starts, ends = np.array([[day.toordinal() for day in (it.start, it.end) if day] for it in rounds]).T
+    latest = np.searchsorted(starts, days, side="right")
+    numbers = np.where(days == 0, UNREADABLE, np.where(days <= ends[latest - 1], latest, 0))
+    fits = ((days > 0) == (days > 0).any(0)).all(1)
+    # Year first fits almost any date such as 31-04-21, so one typo must not be able to choose it.
+    possible = numbers[fits & (fits[:2].any() or bool(data.date_order))]
+    if not len(possible) or (possible != possible[0]).any():
+        cause = (
+            "nothing in the file settles which" if len(possible) else "no one order clearly fits all dates"
+        )
+        raise InputError(
+            f"{source}: column {data.round_column!r}: a date such as 03/04/2021 is ambiguous: it may have "
+            f"the day, month or year first, and {cause}. Set `data.date_order` to dmy, mdy or ymd."
+        )
+    chosen: Array = possible[0]
+    return chosen

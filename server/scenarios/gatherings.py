@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from server.scenarios.batches import Window, windows
-from server.scenarios.scenario import Scenario, SiteSettings
+from server.scenarios.scenario import Scenario, summing_sites
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,6 @@ class Gathering:
     due: int
     colluders: int
     shares: dict[str, Window]
-
-
-def summing_sites(scenario: Scenario) -> list[SiteSettings]:
-    return [site for site in scenario.sites if scenario.aggregation and scenario.policy(site).joins_sums]
 
 
 def gatherings(scenario: Scenario) -> Iterator[Gathering]:

@@ -17,10 +17,9 @@ from dpvger.studies.study import Study
 from server.report.figures import counted
 from server.scenarios.arrivals import declared
 from server.scenarios.batches import Window, first_rows, windows
-from server.scenarios.gatherings import gatherings, summing_sites
-from server.scenarios.scenario import Scenario
+from server.scenarios.gatherings import gatherings
+from server.scenarios.scenario import Scenario, summing_sites, with_epsilon, with_release_every, with_sum
 from server.scenarios.sources import Stream
-from server.scenarios.variants import with_epsilon, with_release_every, with_sum
 
 EPSILONS = (0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)  # A remedy never asks for more than the last.
 MOST_NAMED = 8

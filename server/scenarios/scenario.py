@@ -1,28 +1,108 @@
 """A scenario: a study, plus a data set and how it arrives at simulated sites."""
 
 from collections.abc import Sequence
+from datetime import date, timedelta
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+from dateutil.relativedelta import relativedelta
 from pydantic import BeforeValidator, Field, model_validator
 
 from dpvger.base.plugins import OwnFile
 from dpvger.base.settings import Name, Settings, problem_at
-from dpvger.base.yaml_file import load_settings
+from dpvger.base.yaml_file import load_settings, validated
 from dpvger.data.source import Data
 from dpvger.errors import InputError, suggest
 from dpvger.learning.settings import ClassifierSettings, HalfLife
 from dpvger.measure.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
-from dpvger.studies.calendar import Aggregation, Timetable
+from dpvger.studies.calendar import Aggregation, PeriodSetting, Timetable
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Texts
+from dpvger.studies.spelling import tidy
 from dpvger.studies.study import Card, Positive, Threshold
-from server.scenarios.rounds import MAX_ROUNDS, Round, RoundSeries, check_apart, check_rounds
 from sites.core.site import Keeping, Policy
 
+MAX_ROUNDS = 10_000
 MAX_SITES = 1000
+
+
+def _iso(given: Any) -> date:
+    try:
+        return date.fromisoformat(str(given))
+    except ValueError:
+        raise ValueError(f"is {given!r:.40}. Write the date year first, as in 2021-04-03.") from None
+
+
+Day = Annotated[date, BeforeValidator(_iso)]
+
+
+class Round(Settings):
+    """Without `labels`, all of them arrive. `values`, or `start` and `end`, refer to `data.round_column`."""
+
+    labels: Texts | None = None
+    values: Texts | None = None
+    start: Day | None = None
+    end: Day | None = None
+
+    @model_validator(mode="after")
+    def _values_or_dates(self) -> Self:
+        if (self.start is None) != (self.end is None) or (self.start and self.values is not None):
+            raise ValueError("should have both `start` and `end`, or `values`. Keep one of the two forms.")
+        if self.start and self.end and self.end < self.start:
+            raise problem_at("end", "is before `start`. Correct the dates.")
+        return self
+
+
+def _counted(given: Any) -> Any:
+    """`month` is short for `1 month`."""
+    return f"1 {given}" if str(given).isalpha() else given
+
+
+class RoundSeries(Settings):
+    """Short for a list of rounds that follow one another."""
+
+    start: Day
+    period: Annotated[PeriodSetting, BeforeValidator(_counted)]
+    count: int = Field(ge=1, le=MAX_ROUNDS)
+
+    def rounds(self) -> list[Round]:
+        days, rest = divmod(int(self.period.seconds), 86400)
+        if rest:
+            raise problem_at("period", f"is {self.period}. Use whole days, as in 1 year, 3 months or 7 days.")
+        step = relativedelta(months=self.period.months, days=days)
+        try:
+            edges = [self.start + step * number for number in range(self.count + 1)]
+        except (ValueError, OverflowError):
+            raise problem_at("count", "runs past the year 9999. Lower it.") from None
+        return [Round(start=first, end=following - timedelta(1)) for first, following in pairwise(edges)]
+
+
+def _check_rounds(rounds: Sequence[Round], column: str | None) -> None:
+    """For a validator: every round picks its records in the same way, and no two pick the same."""
+    ways = {"dates" if round.start else "hash" if round.values is None else "values" for round in rounds}
+    if not column and ways != {"hash"}:
+        raise problem_at("data.round_column", "is missing. Name the column that the rounds refer to.")
+    if column and ways not in ({"dates"}, {"values"}):
+        raise problem_at(
+            "rounds",
+            "does not say which records each round takes from `data.round_column`. Give every round "
+            "`values`, or write {start: 2021-01-01, period: 1 year, count: 3}.",
+        )
+    for number, (earlier, later) in enumerate(pairwise(rounds), start=1):
+        if earlier.end and later.start and later.start <= earlier.end:
+            raise problem_at(f"rounds.{number}.start", "is not after the round before. Correct the dates.")
+    _check_apart("rounds", [round.values or () for round in rounds])
+
+
+def _check_apart(key: str, groups: Sequence[Sequence[str]]) -> None:
+    first: dict[str, int] = {}
+    for index, group in enumerate(groups):
+        for value in group:
+            if first.setdefault(tidy(value), index) != index:
+                raise problem_at(f"{key}.{index}.values", f"{value!r} is listed earlier too. Keep it in one.")
 
 
 class Resources(Settings):
@@ -135,7 +215,7 @@ class Scenario(OwnFile):
         return self
 
     @model_validator(mode="after")
-    def _one_way_to_deal(self) -> Self:
+    def _one_way_to_split(self) -> Self:
         data = self.data
         for index, site in enumerate(self.sites):
             if bool(site.source) == bool(data.source):
@@ -150,8 +230,8 @@ class Scenario(OwnFile):
             if site.values is not None and not data.site_column:
                 raise problem_at(f"sites.{index}.values", "needs `data.site_column`. Name that column.")
         if data.site_column:
-            check_apart("sites", [site.takes for site in self.sites])
-        check_rounds(self.rounds, data.round_column)
+            _check_apart("sites", [site.takes for site in self.sites])
+        _check_rounds(self.rounds, data.round_column)
         return self
 
     @property
@@ -176,6 +256,10 @@ class Scenario(OwnFile):
         )
 
 
+def summing_sites(scenario: Scenario) -> list[SiteSettings]:
+    return [site for site in scenario.sites if scenario.aggregation and scenario.policy(site).joins_sums]
+
+
 def shipped() -> dict[str, Path]:
     """A wheel carries the scenarios beside this file; a clone has them at its root."""
     here = Path(__file__).parent
@@ -196,3 +280,48 @@ def find_scenario(given: str) -> Path:
 
 def load_scenario(path: Path, overrides: Sequence[str] = ()) -> Scenario:
     return load_settings(path, Scenario, overrides)
+
+
+# The same scenario with one thing changed.
+
+
+def with_epsilon(scenario: Scenario, epsilon: float) -> Scenario:
+    """At every site. Each keeps its delta."""
+    budgets = [
+        scenario.policy(site).privacy.model_copy(update={"epsilon": epsilon}) for site in scenario.sites
+    ]
+    sites = (
+        site.model_copy(update={"privacy": own}) for site, own in zip(scenario.sites, budgets, strict=True)
+    )
+    return scenario.model_copy(update={"sites": tuple(sites)})
+
+
+def with_release_every(scenario: Scenario, rounds: int) -> Scenario:
+    """At every site, with retention raised to match."""
+    sites = (
+        site.model_copy(update={"release_every": rounds, "retention": max(site.retention, rounds)})
+        for site in scenario.sites
+    )
+    return scenario.model_copy(update={"sites": tuple(sites)})
+
+
+def with_sum(scenario: Scenario, **changes: int) -> Scenario:
+    """With these keys of `aggregation` changed. A scenario without one gets a sum against one colluder."""
+    aggregation = scenario.aggregation or Aggregation(kind="secure", colluders=1)
+    return scenario.model_copy(update={"aggregation": aggregation.model_copy(update=changes)})
+
+
+def without_sum(scenario: Scenario) -> Scenario:
+    return scenario.model_copy(update={"aggregation": None})
+
+
+def with_encoder(scenario: Scenario, kind: str) -> Scenario:
+    """With that kind's defaults, unless it is the scenario's own."""
+    keys = {name: getattr(scenario, name) for name in scenario.model_fields_set} | {"encoder": kind}
+    return scenario if kind == scenario.encoder.kind else validated(Scenario, keys, f"--encoders {kind}")
+
+
+def with_sites(scenario: Scenario, count: int, out_of: int) -> Scenario:
+    """`count` new sites with the scenario's budget and generator, each with one part in `out_of`."""
+    sites = tuple(SiteSettings(name=f"site{number + 1}", share=1 / out_of) for number in range(count))
+    return scenario.model_copy(update={"sites": sites})

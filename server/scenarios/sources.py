@@ -14,8 +14,16 @@ from dpvger.learning.training import classifier_kind
 from dpvger.studies.records import Records, joined
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study
-from server.scenarios.arrivals import NO_SITE, Arrivals, Lots, deal, declared, sites_from
-from server.scenarios.rounds import UNREADABLE, rounds_from
+from server.scenarios.arrivals import (
+    NO_SITE,
+    UNREADABLE,
+    Arrivals,
+    HashedSplit,
+    assign,
+    declared,
+    rounds_from,
+    sites_from,
+)
 from server.scenarios.scenario import Scenario
 
 TEST_SHARE = 0.2
@@ -105,16 +113,16 @@ class _Loader:
         if data.round_column:
             texts = reading.extras[data.round_column]
             rounds = rounds_from(texts, self._scenario.rounds, data, str(source.path))
-        lots = Lots(reading.records, self._scenario.seed, sites, rounds)
-        dealt = deal(self._scenario, reading.records, sites, rounds, lots)
-        wanted = self._in_study(source, dealt)
-        held_out = self._held_out(source, site, wanted, lots)
-        public = ~held_out & (lots.draw("public") < data.public_share)
-        self.test.append(dealt.take(wanted & held_out))
-        self.public.append(dealt.take(wanted & public))
-        self.train.append(dealt.take(wanted & ~held_out & ~public))
+        split = HashedSplit(reading.records, self._scenario.seed, sites, rounds)
+        arrivals = assign(self._scenario, reading.records, sites, rounds, split)
+        wanted = self._in_study(source, arrivals)
+        held_out = self._held_out(source, site, wanted, split)
+        public = ~held_out & (split.draw("public") < data.public_share)
+        self.test.append(arrivals.take(wanted & held_out))
+        self.public.append(arrivals.take(wanted & public))
+        self.train.append(arrivals.take(wanted & ~held_out & ~public))
 
-    def _held_out(self, source: Source, site: int | None, wanted: Array, lots: Lots) -> Array:
+    def _held_out(self, source: Source, site: int | None, wanted: Array, split: HashedSplit) -> Array:
         data, nothing = self._data, np.zeros(len(wanted), bool)
         if data.test:
             return nothing
@@ -123,12 +131,12 @@ class _Loader:
             return nothing
         if data.test_share is None and source.test_every and not data.identifier:
             return np.asarray(wanted.cumsum() % source.test_every == 1)
-        return lots.draw("test") < (data.test_share or TEST_SHARE)
+        return split.draw("test") < (data.test_share or TEST_SHARE)
 
     def add_test(self, source: Source, site: int | None) -> None:
         """A test file needs no round column; without the site column, its records belong to no site."""
         reading = self._read(source, "test", (), self._data.site_column)
-        self.test.append(deal(self._scenario, reading.records, self._sites(reading, site)))
+        self.test.append(assign(self._scenario, reading.records, self._sites(reading, site)))
 
     def _read(
         self, source: Source, part: str, extra: tuple[str | None, ...], *optional: str | None
@@ -139,7 +147,7 @@ class _Loader:
         return reading
 
     def _sites(self, reading: Reading, site: int | None) -> Array | None:
-        """None where lots decide."""
+        """None where the hash decides."""
         column = self._data.site_column
         if column in reading.extras:
             return sites_from(reading.extras[column], self._scenario)
@@ -147,15 +155,15 @@ class _Loader:
             return None
         return np.full(len(reading.records), NO_SITE if site is None else site)
 
-    def _in_study(self, source: Source, dealt: Arrivals) -> Array:
+    def _in_study(self, source: Source, arrivals: Arrivals) -> Array:
         """The rows that the site and round columns do not rule out. Counts the others."""
-        causes, data, sites, rounds = {}, self._data, dealt.sites, dealt.rounds
+        causes, data, sites, rounds = {}, self._data, arrivals.sites, arrivals.rounds
         if data.site_column:
             causes[f"{data.site_column} matches no site"] = sites == NO_SITE
         if data.round_column:
             causes[f"{data.round_column} is not a date; see data.round_pattern"] = rounds == UNREADABLE
             causes[f"{data.round_column} falls in no round"] = rounds == 0
-            arrives = declared(self._scenario)[rounds, dealt.records.labels]
+            arrives = declared(self._scenario)[rounds, arrivals.records.labels]
             causes["the row's round does not declare its label"] = ~arrives
         wanted = np.ones(len(sites), bool)
         for cause, rows in causes.items():
@@ -190,13 +198,13 @@ class _Loader:
         return test.take(wanted & fresh)
 
 
-def _first_at_each_site(dealt: Arrivals) -> Array:
-    assert dealt.records.ids is not None
-    people = np.unique(dealt.records.ids, return_inverse=True)[1]
+def _first_at_each_site(arrivals: Arrivals) -> Array:
+    assert arrivals.records.ids is not None
+    people = np.unique(arrivals.records.ids, return_inverse=True)[1]
     first = np.zeros(len(people), bool)
-    first[np.unique((dealt.sites + 1) * len(people) + people, return_index=True)[1]] = True
+    first[np.unique((arrivals.sites + 1) * len(people) + people, return_index=True)[1]] = True
     return first
 
 
-def _repeats(dealt: Arrivals) -> int:
-    return int((~_first_at_each_site(dealt)).sum())
+def _repeats(arrivals: Arrivals) -> int:
+    return int((~_first_at_each_site(arrivals)).sum())

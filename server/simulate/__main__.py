@@ -1,6 +1,5 @@
 """`dpvger simulate SCENARIO`, also run as `python -m server.simulate`."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -8,27 +7,16 @@ import typer
 
 from dpvger.base import console
 from dpvger.errors import InputError
-
-
-class BackendKind(StrEnum):
-    RAY = "ray"
-    LOCAL = "local"
+from server.simulate import options
 
 
 def main(
-    scenario: Annotated[
-        str, typer.Argument(help="A YAML file, or a shipped scenario such as three_hospitals.")
-    ],
+    scenario: options.ScenarioArgument,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run's folder.  [default: runs/NAME]")
     ] = None,
-    backend: Annotated[
-        BackendKind, typer.Option(help="Fit side by side on Ray, or in this process.")
-    ] = BackendKind.RAY,
-    changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in privacy.epsilon=2."),
-    ] = None,
+    backend: options.BackendOption = options.Where.RAY,
+    changes: options.ChangesOption = None,
     reproducible: Annotated[
         bool,
         typer.Option("--reproducible", help="Seed the noise, for public data. The run is then NOT PRIVATE."),
@@ -44,7 +32,7 @@ def main(
     from server.scenarios.scenario import find_scenario, load_scenario
     from server.scenarios.sources import load_stream
 
-    if ray_address and backend == BackendKind.LOCAL:
+    if ray_address and backend == options.Where.LOCAL:
         raise InputError("--ray-address: makes no sense with --backend local. Remove one of the two.")
     path = find_scenario(scenario)
     settings = load_scenario(path, changes or ())
@@ -58,8 +46,8 @@ def main(
         console.say(note)
 
     from server.scenarios.noise_forecast import warn_of_noise
-    from server.simulate.simulation import backend_for, default_folder, identity_of, simulate
-    from server.simulate.summary import show_results
+    from server.simulate.backend import backend_for
+    from server.simulate.simulation import default_folder, identity_of, show_results, simulate
 
     warn_of_noise(settings, stream)
     if check:

@@ -1,34 +1,36 @@
-"""Where the sites' fits run: in this process, or as Ray tasks. Folders and ledgers never travel."""
+"""Where fits and trials run: in this process, or as Ray tasks. Folders and ledgers never travel."""
 
 import logging
 import math
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from site import getsitepackages, getuserbase
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from unittest import mock
 
 import torch
 
 import dpvger
 from dpvger.base import stopping
-from dpvger.base.console import working
-from dpvger.base.devices import CPU, pick_device
+from dpvger.base.console import say, working
+from dpvger.base.devices import CPU, pick_device, usable_gpus
 from dpvger.base.machine import SPARE_THREADS
 from dpvger.errors import Failure, InputError
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob
-from server.scenarios.scenario import Resources
+from server.scenarios.scenario import Resources, Scenario
 from server.service.reaper import reaper
 from sites.core.site import Fit
 
+T = TypeVar("T")
 RETRIES = 3
+_RESUME = "Nothing was spent on it. Run the same command again to resume."
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 _SETTINGS = {
     # Without this, Ray aims a socket at a public address to find its own, and listens beyond loopback.
@@ -140,9 +142,6 @@ class RayBackend:
                     raise Failure(f"No Ray node is left that can run the fit of {site}. {_RESUME}")
 
 
-_RESUME = "Nothing was spent on it. Run the same command again to resume."
-
-
 @dataclass(frozen=True)
 class _RayFit:
     ray: ModuleType
@@ -153,18 +152,22 @@ class _RayFit:
         if not self.ray.wait([self.reference], timeout=0)[0]:
             return None
         site = self.running.pop(self.reference)
-        try:
-            return bytes(self.ray.get(self.reference))
-        except self.ray.exceptions.RayError as error:
-            cause = getattr(error, "cause", None) or error
-            if isinstance(cause, InputError):
-                raise cause from None
-            reason = f"{type(cause).__name__}: {str(cause).strip().splitlines()[-1:]}"
-            raise Failure(f"The fit of {site} failed on Ray ({reason}). {_RESUME}") from None
+        return bytes(_result(self.ray, self.reference, f"The fit of {site}", _RESUME))
 
     def cancel(self) -> None:
         if self.running.pop(self.reference, None) and self.ray.is_initialized():
             self.ray.cancel(self.reference, force=True)
+
+
+def _result(ray: ModuleType, reference: Any, what: str, remedy: str) -> Any:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None) or error
+        if isinstance(cause, InputError):
+            raise cause from None
+        reason = f"{type(cause).__name__}: {str(cause).strip().splitlines()[-1:]}"
+        raise Failure(f"{what} failed on Ray ({reason}). {remedy}") from None
 
 
 def _fits(resources: Resources, node: dict[str, float]) -> bool:
@@ -273,3 +276,63 @@ def _environment(changes: dict[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+class Workers:
+    """Runs independent trials on the CPU. Without `ray`, they run in this process, one by one."""
+
+    def __init__(self, ray: ModuleType | None = None) -> None:
+        self._ray = ray
+
+    def share(self, value: Any) -> Any:
+        """A stand-in for a large argument of many trials, so that it is stored once."""
+        return self._ray.put(value) if self._ray else value
+
+    def run(self, what: str, function: Callable[..., T], trials: Sequence[Sequence[Any]]) -> list[T]:
+        """The result of `function` on each trial's arguments, in order."""
+        results: dict[int, T] = {}
+        say(f"{what}: 0 of {len(trials)} done")
+        for index, result in self._finished(function, trials):
+            results[index] = result
+            say(f"{what}: {len(results)} of {len(trials)} done")
+        return [results[index] for index in range(len(trials))]
+
+    def _finished(
+        self, function: Callable[..., T], trials: Sequence[Sequence[Any]]
+    ) -> Iterator[tuple[int, T]]:
+        if self._ray is None:
+            yield from enumerate(function(*arguments) for arguments in trials)
+            return
+        task = self._ray.remote(num_cpus=1)(_on_one_thread)
+        waiting = {task.remote(function, *arguments): index for index, arguments in enumerate(trials)}
+        while waiting:
+            stopping.check()
+            for done in self._ray.wait(list(waiting), timeout=0.5)[0]:
+                yield waiting.pop(done), _result(self._ray, done, "A trial", "Try --backend local.")
+
+
+def _on_one_thread(function: Callable[..., T], *arguments: Any) -> T:
+    torch.set_num_threads(1)
+    return function(*arguments)
+
+
+@contextmanager
+def workers_on(backend: str) -> Iterator[Workers]:
+    with nullcontext() if backend == "local" else private_ray(gpus=0) as ray:
+        yield Workers(ray)
+
+
+def backend_for(
+    scenario: Scenario, kind: str = "local", address: str | None = None
+) -> AbstractContextManager[Backend]:
+    """Refuses a missing GPU at once. Nothing starts until the result is entered."""
+    wanted = {site.name: site.resources or scenario.resources for site in scenario.sites}
+    if address is None:
+        check_gpus(wanted, usable_gpus())
+    return nullcontext(LocalBackend(wanted)) if kind == "local" else _on_ray(wanted, address)
+
+
+@contextmanager
+def _on_ray(wanted: dict[str, Resources], address: str | None) -> Iterator[Backend]:
+    with joined_ray(address) if address else private_ray(usable_gpus()) as ray:
+        yield RayBackend(ray, wanted)

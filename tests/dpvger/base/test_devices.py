@@ -8,7 +8,7 @@ from dpvger.errors import InputError
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan
 from server.scenarios.scenario import Resources
-from server.simulate import backend, simulation
+from server.simulate import backend
 from tests.support import toy
 from tests.support.pages import loaded
 
@@ -38,7 +38,7 @@ def test_a_gpu_that_is_counted_but_unusable_is_passed_over_unless_it_is_named(br
 
 def test_a_simulation_does_not_count_on_an_unusable_gpu(broken_gpu, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="0 GPUs were found"):
-        simulation.backend_for(loaded(tmp_path, resources={"gpus": 1})[0], "ray")
+        backend.backend_for(loaded(tmp_path, resources={"gpus": 1})[0], "ray")
     monkeypatch.setattr(backend, "fit_batch", lambda job, device: device)
     assert backend.fit_on_worker(None, Resources(), backend.dpvger.__version__) == CPU
 

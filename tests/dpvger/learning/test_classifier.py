@@ -10,7 +10,7 @@ from dpvger.learning.variational import train_network
 from dpvger.models.classifiers import Layer
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import load_stream
-from server.trials.product import final_scores
+from server.simulate.trial import final_scores
 
 
 def seeded(seed=0):

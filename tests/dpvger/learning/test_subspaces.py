@@ -17,10 +17,10 @@ from dpvger.models.classifiers import Subspaces
 from dpvger.models.model import parse_model
 from dpvger.release import parse_release
 from dpvger.studies.records import Records
-from server.compare.discriminant import discriminant
+from server.compare.rivals import discriminant
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import load_stream
-from server.trials.product import replay_of
+from server.simulate.trial import replay_of
 from tests.support import toy
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from dpvger.learning.scores import auc
+from server.compare.comparison import with_sampling_error
 from server.compare.fedavg import summed
-from server.compare.joining import resampled, with_sampling_error
-from server.compare.rivals import PRODUCT, WITH_SUM, last_held
+from server.compare.rivals import PRODUCT, WITH_SUM, last_held, resampled
 from server.scenarios.batches import batches_of
-from tests.server.compare.test_compare import ONE_STEP, lesson, weights
+from tests.server.compare.test_compare import ONE_STEP, batch, weights
 from tests.support import toy
 from tests.support.commands import run_here
 from tests.support.pages import loaded
@@ -25,7 +25,7 @@ def test_summed_dp_fedavg_has_the_records_and_the_noise_of_a_sum(tmp_path):
     total, wary = summed(batches_of(scenario, stream.arrivals), scenario)
     assert (total.variance, wary.variance) == pytest.approx((5 / 3, 1))
     assert sorted(total.rows) == np.flatnonzero(stream.arrivals.sites < 5).tolist()
-    blank = lesson(torch.zeros(10, 64))
+    blank = batch(torch.zeros(10, 64))
     noise = [weights([replace(blank, variance=each)], ONE_STEP)[:-4].std() for each in (1, total.variance)]
     assert noise[1] / noise[0] == pytest.approx(math.sqrt(5 / 3), rel=1e-4)
 

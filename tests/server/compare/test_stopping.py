@@ -1,7 +1,7 @@
 import pytest
 
 from dpvger.base import stopping
-from server.trials.workers import Workers
+from server.simulate.backend import Workers
 from tests.support import toy
 from tests.support.commands import run_here
 

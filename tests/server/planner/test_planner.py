@@ -10,11 +10,12 @@ from PIL import Image
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.generators.gaussian import noise_ratio
+from server.planner.sweeps import SWEEPS, split_again
 from server.scenarios.batches import batches_of
 from server.scenarios.noise_forecast import noise_ratios, too_noisy, warning
-from server.scenarios.variants import SWEEPS, dealt_again, with_epsilon, with_release_every
-from server.trials.output import folder_for
-from server.trials.product import releases_of
+from server.scenarios.scenario import with_epsilon, with_release_every
+from server.simulate.trial import releases_of
+from server.trials import folder_for
 from tests.support import toy
 from tests.support.commands import environment, line, loopback_only, run_here
 from tests.support.pages import loaded
@@ -84,7 +85,9 @@ def test_sweeps_change_what_they_say(tmp_path):
 
     def batches(key, value, most):
         varied = SWEEPS[key].vary(scenario, value, most)
-        return batches_of(varied, (dealt_again(varied, stream) if SWEEPS[key].deals else stream).arrivals)
+        return batches_of(
+            varied, (split_again(varied, stream) if SWEEPS[key].splits_again else stream).arrivals
+        )
 
     budgets = {(each.budget.epsilon, each.budget.delta) for each in batches("epsilon", 0.3, 1)}
     assert budgets == {(0.3, 1e-9), (0.3, 1e-6)}

@@ -18,8 +18,7 @@ from server.report.figures import decimal, estimate, percent
 from server.report.guarantee import Bound, at_most, overlaps
 from server.report.page import timeline
 from server.scenarios.scenario import load_scenario
-from server.simulate.simulation import simulate
-from server.simulate.summary import show_results
+from server.simulate.simulation import show_results, simulate
 from tests.support import toy
 from tests.support.pages import Page, loaded, served, table
 

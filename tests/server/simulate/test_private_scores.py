@@ -13,7 +13,7 @@ from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from server.operate.new_server import study_of_run
 from server.scenarios.scenario import load_scenario
 from server.scenarios.sources import load_stream
-from server.trials.product import releases_of
+from server.simulate.trial import releases_of
 from tests.support.commands import run_here
 from tests.support.pages import Page
 from tests.support.scored import COLUMNS, records

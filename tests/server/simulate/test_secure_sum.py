@@ -8,11 +8,10 @@ import pytest
 
 from dpvger.encoders.choice import encoder_of
 from server.scenarios.noise_forecast import noise_ratios, too_noisy, warning
-from server.scenarios.scenario import load_scenario
+from server.scenarios.scenario import load_scenario, with_sum
 from server.scenarios.sources import load_stream
-from server.scenarios.variants import with_sum
 from server.simulate.simulation import _SimulatedHost
-from server.trials.product import releases_of
+from server.simulate.trial import releases_of
 from tests.support import toy
 from tests.support.commands import run_here
 from tests.support.pages import Page, loaded

@@ -12,7 +12,7 @@ import pytest
 
 import dpvger
 from dpvger.base.disk import exclusive
-from server.scenarios.arrivals import deal
+from server.scenarios.arrivals import assign
 from server.scenarios.scenario import load_scenario
 from server.simulate.demo_federation import DemoFederation
 from sites.core.ledger import Ledger
@@ -244,7 +244,7 @@ def test_asking_for_a_gpu_that_is_not_there_is_an_immediate_error(tmp_path, caps
 def test_removing_a_patient_moves_nobody_else(tmp_path):
     scenario = load_scenario(toy.scenario(tmp_path, rounds=3))
     records = toy.records(3000, ids=[n // 3 for n in range(3000)])
-    whole, less = deal(scenario, records), deal(scenario, records.take(slice(3, None)))
+    whole, less = assign(scenario, records), assign(scenario, records.take(slice(3, None)))
     np.testing.assert_array_equal(whole.sites[3:], less.sites)
     np.testing.assert_array_equal(whole.rounds[3:], less.rounds)
     assert (np.ptp(whole.sites.reshape(-1, 3), axis=1) == 0).all()

@@ -17,8 +17,8 @@ from dpvger.secagg.messages import Fold, Hints, MaskedShare, Roster, parse_maske
 from dpvger.secagg.share import Share, new_key, parse_term, public_of
 from dpvger.studies.evaluation import Binning
 from dpvger.studies.study import Study
-from server.scenarios.gatherings import Gathering, gatherings, summing_sites
-from server.scenarios.scenario import Scenario
+from server.scenarios.gatherings import Gathering, gatherings
+from server.scenarios.scenario import Scenario, summing_sites
 
 
 class TrialSums:

@@ -10,7 +10,7 @@ from PIL import Image
 from dpvger import InputError
 from dpvger.data.named import DATA_SETS, local_folder
 from dpvger.studies.records import Records, joined
-from server.scenarios.arrivals import Lots
+from server.scenarios.arrivals import HashedSplit
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import load_stream
 from server.simulate.simulation import simulate
@@ -76,7 +76,7 @@ def test_adding_a_16_bit_image_moves_no_8_bit_one():
     wide = joined(
         toy.STUDY.data, [narrow, Records(np.full_like(narrow.values[:1], 300, np.uint16), labels[:1])]
     )
-    np.testing.assert_array_equal(Lots(wide, 0).draw("site")[:50], Lots(narrow, 0).draw("site"))
+    np.testing.assert_array_equal(HashedSplit(wide, 0).draw("site")[:50], HashedSplit(narrow, 0).draw("site"))
 
 
 def test_every_split_follows_patients(tmp_path):

@@ -1,4 +1,4 @@
-"""The flags that both commands take. Importing this stays quick, for `--help`."""
+"""The flags that `simulate`, `compare` and `plan` share. Importing this stays quick, for `--help`."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -17,19 +17,15 @@ class Where(StrEnum):
     LOCAL = "local"
 
 
-def headline(chosen: Metric | None, labels: int) -> str:
-    """With two labels one is often rare, and accuracy then says little."""
-    return (chosen or (Metric.AUC if labels == 2 else Metric.ACCURACY)).value
-
-
 ScenarioArgument = Annotated[
     str, typer.Argument(help="A YAML file, or a shipped scenario such as three_hospitals.")
 ]
-SeedsOption = Annotated[int, typer.Option(min=1, max=1000, help="Runs, each with its own deal and noise.")]
+SeedsOption = Annotated[int, typer.Option(min=1, max=1000, help="Runs, each with its own split and noise.")]
 MetricOption = Annotated[
     Metric | None, typer.Option(help="The score to judge by.  [default: auc for two labels, else accuracy]")
 ]
 BackendOption = Annotated[Where, typer.Option(help="Run side by side on Ray, or in this process.")]
 ChangesOption = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in encoder=dct.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in privacy.epsilon=2."),
 ]

@@ -19,7 +19,7 @@ from server.core.scoring import Scorer
 from server.scenarios.batches import Batch, batches_of
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
-from server.trials.sums import TrialSums
+from server.simulate.trial_sums import TrialSums
 
 
 def releases_of(scenario: Scenario, stream: Stream, reproducible: bool = False) -> Iterator[Release]:
