@@ -11,7 +11,7 @@ def test_stopped_trials_say_that_nothing_was_written_and_leave_no_folder(
     command, tmp_path, monkeypatch, capsys
 ):
     def stop(*arguments):
-        monkeypatch.setattr(stopping, "_requested", True)
+        monkeypatch.setattr(stopping, "_requests", 1)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Workers, "run", stop)
