@@ -62,8 +62,8 @@ class Entry(Settings):
         return Generator(self.count, {}, self.form, self.mechanisms).measurements
 
 
-class Member(Settings):
-    """A site's share of a sum: its rounds, its `part` of a release's variance, and its masked bytes' hash."""
+class Contribution(Settings):
+    """A site's rounds in a release, its `part` of a release's variance, and the hash of what it sent."""
 
     first: int = Field(ge=1, le=MAX_ROUND)
     last: int = Field(ge=1, le=MAX_ROUND)
@@ -76,7 +76,7 @@ class SumReceipt(Settings):
 
     round: int = Field(ge=1, le=MAX_ROUND)
     colluders: int = Field(ge=1)
-    members: dict[Name, Member] = Field(min_length=1, max_length=MAX_MEMBERS)
+    members: dict[Name, Contribution] = Field(min_length=1, max_length=MAX_MEMBERS)
 
 
 class ScoreReceipt(Settings):
@@ -97,7 +97,7 @@ class Header(Settings):
     `study` holds the agreed terms alone: see `agreed`.
     `public_data` says that the fit also saw records that count as published, and did not protect them.
     `outside_code` names the plug-ins that saw the records: the guarantee holds only if they kept its rules.
-    The total of a secure sum has a `sum`, a made-up `site`, and mechanisms with all its members' noise.
+    The total of a secure sum has a `sum`, its name under `site`, and mechanisms with all members' noise.
     """
 
     study: Study
@@ -132,6 +132,14 @@ class Release:
     @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
+
+    @property
+    def contributions(self) -> dict[str, Contribution]:
+        """By site. A plain release has one."""
+        header = self.header
+        if header.sum:
+            return header.sum.members
+        return {header.site: Contribution(first=header.round, last=header.round, part=1, sha256=self.sha256)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the release to the file `path`, atomically."""

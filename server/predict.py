@@ -1,4 +1,4 @@
-"""`dpvger predict RUN_DIR INPUT --out FILE.csv`, also run as `python -m server.predict`."""
+"""The commands that use a run's model: `predict`, `explain`, `export` and `synthesize`."""
 
 import json
 from pathlib import Path
@@ -32,14 +32,11 @@ def predict(
     """Writes a row per input row, in order: prediction, p_<label> for each label, and uncertainty."""
     from dpvger.learning.predictions import following, with_threshold, write_predictions
     from dpvger.models.model import load_model
-    from dpvger.release import load_release
-    from server.core.withdrawn import shelved
+    from server.core.index import Index
 
     model = with_threshold(load_model(run), threshold)
-    files = (
-        path for name, _, path in shelved(run / "releases") if name == site and path.suffix != ".refused"
-    )
-    model = following(model, prevalence, site, (load_release(each).header for each in files))
+    releases = Index(run / "releases").load(site) if site else ()
+    model = following(model, prevalence, site, (each.header for each in releases))
     if not model.private:
         console.say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
     with console.working("Predicting"):
@@ -49,17 +46,13 @@ def predict(
     console.show(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}")
 
 
-if __name__ == "__main__":
-    console.run(predict)
-
-
 def explain(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A simulation's or a server's folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Shows each column's odds ratios and the cohort's characteristics, with intervals."""
     from dpvger.models.model import load_model
-    from server.core.stored import replay_of
+    from server.core.library import replay_of
     from server.report.tabular import explained
 
     replay, model = replay_of(run), load_model(run)
@@ -142,7 +135,7 @@ def synthesize(
 ) -> None:
     """Writes synthetic records, from the releases alone and at no further cost in privacy."""
     from dpvger.learning.synthesis import check_target, synthetic_records, write_records
-    from server.core.stored import replay_of
+    from server.core.library import replay_of
 
     replay = replay_of(run)
     check_target(replay.study, out, force)
@@ -151,3 +144,7 @@ def synthesize(
     with console.working("Synthesizing"):
         write_records(replay.study, synthetic_records(replay, rows, seed), out)
     console.show(f"Wrote {rows:,} synthetic {'record' if rows == 1 else 'records'} to {out}")
+
+
+if __name__ == "__main__":
+    console.run(predict)

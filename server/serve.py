@@ -53,8 +53,8 @@ def model(
     """Gives the sites an earlier round's model, or the newest again. The status lists those that are kept."""
     from dpvger.base.disk import exclusive
     from dpvger.federation.setup import check_owner
+    from server.core.index import Withdrawn
     from server.core.trainer import History
-    from server.core.withdrawn import Withdrawn
     from server.service.config import ADMIN_LOCK, load_config
 
     if newest == (round is not None):

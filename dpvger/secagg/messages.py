@@ -15,7 +15,7 @@ from dpvger.base.settings import Name, Settings
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.privacy.budget import Budget, Mechanism
-from dpvger.release import MAX_MEMBERS, MAX_ROUND
+from dpvger.release import MAX_MEMBERS, MAX_ROUND, Contribution
 from dpvger.secagg.masks import shared_secret
 from dpvger.studies.evaluation import Binning, Evaluation
 
@@ -211,6 +211,11 @@ class MaskedShare:
     header: MaskedHeader
     words: Array
     sha256: str
+
+    @property
+    def contribution(self) -> Contribution:
+        header = self.header
+        return Contribution(first=header.first, last=header.last, part=header.part, sha256=self.sha256)
 
 
 def pack_masked(header: MaskedHeader, words: Array) -> bytes:

@@ -8,10 +8,10 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from server.core.exchange import Exchange
+from server.core.index import Withdrawn
 from server.core.library import Library
 from server.core.site_state import SiteState
 from server.core.trainer import Trainer
-from server.core.withdrawn import Withdrawn
 
 
 class Host(Protocol):

@@ -68,14 +68,14 @@ class Exchange:
 
     def advance_sums(self) -> bool:
         """Names the rosters that are due, and tells each site what is new. Returns whether any was told."""
-        sums = self._library.sums
-        idle = self._idle(protocol.RELEASES) if sums.coordinator.hints_held else []
+        library = self._library
+        idle = self._idle(protocol.RELEASES) if library.coordinator.hints_held else []
         self._library.open_sums()
-        sums.name_rosters({site for site, own in self._sites.items() if own.connected})
+        library.name_rosters({site for site, own in self._sites.items() if own.connected})
         news = [
             (site, node)
             for site, node in idle
-            if sums.coordinator.news(site) not in (ToMember(), self._told.get(site))
+            if library.coordinator.news(site) not in (ToMember(), self._told.get(site))
         ]
         for site, node in news:
             self._ask(site, node)
@@ -120,10 +120,10 @@ class Exchange:
         return [(site, node) for site, node in present if node not in busy]
 
     def _ask(self, site: str, node: int) -> None:
-        sums = self._library.sums
-        self._told[site] = sums.coordinator.news(site)
+        library = self._library
+        self._told[site] = library.coordinator.news(site)
         if len(refused := self._sites[site].refused) < MAX_REFUSED:
-            sums.coordinator, message = sums.coordinator.address(site, len(self._sites))
+            library.coordinator, message = library.coordinator.address(site, len(self._sites))
             self._send(
                 site, node, protocol.RELEASES, Request.of(self._library.held(site), refused, message).fields()
             )
@@ -176,7 +176,7 @@ class Exchange:
         return None
 
     def _hear(self, site: str, reply: FromMember) -> None:
-        self._library.sums.coordinator = self._library.sums.coordinator.receive(site, reply)
+        self._library.coordinator = self._library.coordinator.receive(site, reply)
 
     def _shelve(self, sent: _Sent, releases: list[bytes], more: bool) -> None:
         """What is refused is not asked for again, so that later releases get through."""

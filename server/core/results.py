@@ -14,8 +14,8 @@ from dpvger.learning.scores import forgetting
 from dpvger.release import Header
 from dpvger.studies.calendar import Aggregation
 from server.core.findings import findings_of
+from server.core.index import PendingSum
 from server.core.library import Library
-from server.core.sums import PendingSum
 
 FORMAT = 1
 FILE = "results.json"
@@ -38,7 +38,7 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
         "final": {**(rounds[-1] if rounds else {}), "forgetting": forgetting(history), "stopped": stopped},
         "rounds": rounds,
         "sites": {site: _site(library, site) for site in library.sites},
-        **aggregation_of(library.aggregation, library.totals, library.sums.pending),
+        **aggregation_of(library.aggregation, library.totals, library.pending),
         **findings_of(library.replay, library.evaluation, library.summaries),
         "outside_code": sorted({name for header in headers for name in header.outside_code}),
         "noisy_counts": library.replay.counts,

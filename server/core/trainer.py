@@ -16,8 +16,8 @@ from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import train_model, usual_log_odds
 from dpvger.measure.job import held_model
 from dpvger.models.model import Model, load_model, parse_model
+from server.core.index import Withdrawn
 from server.core.library import Library
-from server.core.withdrawn import Withdrawn
 
 
 class History:

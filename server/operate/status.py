@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,12 +24,10 @@ from dpvger.federation.setup import split_address
 from dpvger.models.model import parse_model
 from dpvger.studies.calendar import written
 from server.core import site_state
+from server.core.index import ROSTER_FILE, Index, PendingSum
 from server.core.results import FILE as RESULTS
 from server.core.results import Json, aggregation_of
-from server.core.sums import ROSTER_FILE, PendingSum
 from server.core.trainer import History, round_of
-from server.core.withdrawn import Withdrawn, is_sum, shelved
-from server.operate.holdings import SumsHeld
 from server.service.config import LOCK, ServerAlert, ServerConfig, State
 
 FORMAT = 1
@@ -144,11 +142,12 @@ def status(config: ServerConfig) -> Json:
 def read_status(config: ServerConfig) -> Status:
     """No site is blamed for a silence that the server's own fault explains."""
     now, running = time.time(), config.folder.is_dir() and is_held(config.folder / LOCK)
-    state, withdrawn = State.load(config.folder), Withdrawn.load(config.releases)
+    state, index = State.load(config.folder), Index(config.releases)
+    withdrawn, held = index.withdrawn, defaultdict[str, list[int]](list)
     admitted = set(config.admitted(lambda warning: None).values()) - set(withdrawn.sites)
-    held = [(site, round) for site, round, path in shelved(config.releases) if path.suffix != ".refused"]
-    sums = SumsHeld(config.releases, withdrawn)
-    held = sorted([each for each in held if not is_sum(each[0])] + [(e.site, e.last) for e in sums.opened()])
+    for entry in index.releases:
+        for name, contribution in entry.contributions.items():
+            held[name].append(contribution.last)
     history = History(config.folder, config.settings.keep_models)
     served, chosen, expires = history.served(), None, None
     with suppress(InputError):  # The server names these two faults, and a withdrawal must not wait for them.
@@ -162,7 +161,7 @@ def read_status(config: ServerConfig) -> Status:
     blind = any(alert.code in _BLINDING for alert in alerts)
     at_fault = blind or any(alert.code == ServerAlert.CERTIFICATE_ENDED for alert in alerts)
     sites = {}
-    for name in sorted({*admitted, *(site for site, _ in held), *withdrawn.releases}):
+    for name in sorted({*admitted, *held, *withdrawn.releases}):
         own = site_state.SiteState().saved() | state.sites.get(name, {})
         site = sites[name] = SiteStatus(
             admitted=name in admitted,
@@ -172,7 +171,7 @@ def read_status(config: ServerConfig) -> Status:
             refused=own["refused"],
             trouble=own["trouble"],
             resumed=len(own["resumed"]),
-            releases=[r for site, r in held if site == name and not withdrawn.covers(name, r)],
+            releases=sorted(held[name]),
             withdrawn=sorted(withdrawn.releases.get(name, ())),
         )
         if site.admitted:
@@ -184,7 +183,7 @@ def read_status(config: ServerConfig) -> Status:
             awaited = running and not at_fault and now >= config.study.start.timestamp() and not done
             alerts += _site_alerts(name, site, awaited and (stale or not site.connected))
     if not at_fault:
-        alerts += [alert for each in sums.pending.values() for alert in _sum_alerts(each, now)]
+        alerts += [alert for each in index.pending.values() for alert in _sum_alerts(each, now)]
     return Status(
         study=config.study.name,
         running=running,
@@ -193,7 +192,7 @@ def read_status(config: ServerConfig) -> Status:
         sites=sites,
         models=list(history.paths()),
         chosen_model=chosen,
-        aggregation=aggregation_of(config.study.aggregation, sums.totals, sums.pending).get("aggregation"),
+        aggregation=aggregation_of(config.study.aggregation, index.totals, index.pending).get("aggregation"),
         alerts=alerts + _findings(config),
     )
 
@@ -243,7 +242,7 @@ def _findings(config: ServerConfig) -> list[Alert]:
 def _sum_alerts(pending: PendingSum, now: float) -> Iterator[Alert]:
     name = f"{pending.roster.name}, of round {pending.roster.round},"
     with suppress(FileNotFoundError):  # It has just been opened.
-        if now > (pending.folder / ROSTER_FILE).stat().st_mtime + SILENCE_SECONDS:
+        if now > (pending.shelf.folder / pending.place / ROSTER_FILE).stat().st_mtime + SILENCE_SECONDS:
             for site in pending.missing:
                 text = f"{name} waits for {site}. If that site is lost for good, withdraw the sum."
                 yield Alert(ServerAlert.SUM_WAITING, text, site)

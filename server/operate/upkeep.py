@@ -14,9 +14,8 @@ from dpvger.base.settings import Name
 from dpvger.errors import InputError, suggest
 from dpvger.federation import credentials
 from dpvger.federation.setup import KEYS_SUFFIX, SiteKeys, check_owner
-from dpvger.release import load_release
-from server.core.withdrawn import Withdrawn, is_sum, shelved
-from server.operate.holdings import Holding, SumsHeld
+from dpvger.release import Contribution
+from server.core.index import SUM_NAME, Index, Withdrawn
 from server.operate.status import status
 from server.service.config import ADMIN_LOCK, LOCK, ServerConfig, State
 
@@ -53,7 +52,7 @@ def admit(
         TypeAdapter(Name).validate_python(site)
     except ValidationError as error:
         raise InputError(f"NAME: {error.errors()[0]['ctx']['error']}") from None
-    if is_sum(site):
+    if SUM_NAME.fullmatch(site):
         raise InputError(f"NAME: {site!r} has the form of a secure sum's name. Choose another name.")
     key, path = key or credentials.load_public_key(key_file), config.key_path(site)
     with _tombstones(config) as withdrawn:
@@ -82,31 +81,33 @@ def withdraw(config: ServerConfig, site: str, rounds: Sequence[int], sums: bool 
     A share takes its whole sum with it, which `sums` must allow. `site` may also be the name of a sum.
     """
     with _tombstones(config) as withdrawn:
-        held = SumsHeld(config.releases, withdrawn)
-        names = [*status(config)["sites"], *held.totals, *held.pending]
-        if site not in names:
+        index = Index(config.releases)
+        members = {each.name: each.contributions for each in index.releases if each.header}
+        members |= {name: each.contributions for name, each in index.pending.items()}
+        if site not in (names := [*status(config)["sites"], *members]):
             remedy = suggest(site, names) if names else "No site is admitted yet."
             raise InputError(f"{config.folder}: knows no site {site!r}. {remedy}")
-        shares = [*held.opened(), *held.waiting()]
-        own = [each for each in shares if each.site == site]
-        found = {} if is_sum(site) else _releases(config, site, rounds, withdrawn, own)
-        lost = {site} if is_sum(site) else {each.sum for each in own if each.last in found}
-        lost |= {name for name, each in held.pending.items() if site in each.roster.members and not rounds}
-        if lost and not (sums or is_sum(site)):
-            raise InputError(
-                f"{site} cannot be taken out of a secure sum. Whole sums would go, with the records of every "
-                f"member: {', '.join(sorted(lost))}. Add --sums to accept that."
-            )
         releases = {name: dict(each) for name, each in withdrawn.releases.items()}
-        if not is_sum(site):
+        found, lost = dict[int, str](), {site}
+        if site not in members:
+            shares = {name: each[site] for name, each in members.items() if site in each}
+            found = _releases(index, site, rounds, list(shares.values()))
             releases[site] = releases.get(site, {}) | found
-        for each in (gone := [each for each in shares if each.sum in lost]):
-            releases.setdefault(each.site, {})[each.last] = each.sha256
+            lost = {name for name, each in shares.items() if each.last in found}
+            lost |= {name for name, it in index.pending.items() if site in it.roster.members and not rounds}
+            if lost and not sums:
+                raise InputError(
+                    f"{site} cannot be taken out of a secure sum. Whole sums would go, with the records of "
+                    f"every member: {', '.join(sorted(lost))}. Add --sums to accept that."
+                )
+        gone = [each for name in lost for each in members[name].items()]
+        for name, each in gone:
+            releases.setdefault(name, {})[each.last] = each.sha256
         barred = {*withdrawn.sites, *lost, *([] if rounds else [site])}
         Withdrawn(sites=tuple(sorted(barred)), releases=releases).save(config.releases)
         if not rounds:
             config.key_path(site).unlink(missing_ok=True)
-    return sorted(found or {each.last for each in gone})
+    return sorted(found or {each.last for _, each in gone})
 
 
 def give_up_gone(config: ServerConfig) -> dict[str, list[int]]:
@@ -121,12 +122,10 @@ def give_up_gone(config: ServerConfig) -> dict[str, list[int]]:
     return gone
 
 
-def _releases(
-    config: ServerConfig, site: str, rounds: Sequence[int], withdrawn: Withdrawn, shares: list[Holding]
-) -> dict[int, str]:
+def _releases(index: Index, site: str, rounds: Sequence[int], shares: list[Contribution]) -> dict[int, str]:
     """The SHA-256 of the site's releases and shares of those rounds, or of all. A damaged one has none."""
-    known = withdrawn.releases.get(site, {}) | {each.last: each.sha256 for each in shares}
-    held = {round: path for name, round, path in shelved(config.releases) if name == site}
+    known = index.withdrawn.releases.get(site, {}) | {each.last: each.sha256 for each in shares}
+    held = {each.round: each.file for each in index.entries if each.name == site}
     wanted = {next((e.last for e in shares if e.first <= round <= e.last), round) for round in rounds}
     for round in wanted - held.keys() - known.keys():
         listed = ", ".join(map(str, sorted([*held, *(each.last for each in shares)]))) or "none"
@@ -134,7 +133,7 @@ def _releases(
     for round in (wanted or held.keys()) - known.keys():
         known[round] = ""
         with suppress(InputError):
-            known[round] = load_release(held[round]).sha256
+            known[round] = index.shelf.release(held[round]).sha256
     return {round: known[round] for round in wanted or known}
 
 

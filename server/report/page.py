@@ -175,7 +175,7 @@ def too_noisy(library: Library) -> dict[str, int]:
     As in the forecast before a simulation, a label's total is spread by the sites' sizes, and evenly over
     each site's releases of it: its count in a single release is mostly noise. A sum counts as a site.
     """
-    sites = [list(own.values()) for own in library.headers.values()]
+    sites = [[it for it in library.receipts(site).values() if not it.sum] for site in library.sites]
     sites += [[total] for total in library.totals.values()]
     sizes = [max(sum(entry.count for each in own for entry in each.labels.values()), 1) for own in sites]
     encoder = encoder_of(library.study)

@@ -16,13 +16,12 @@ from dpvger.learning.replay import Replay
 from dpvger.learning.scores import Z
 from dpvger.learning.synthesis import synthetic_records
 from dpvger.models.model import Model, load_model
-from dpvger.release import load_release
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
+from server.core.index import Index
 from server.core.library import Library
 from server.core.results import Json
 from server.core.scoring import Scorer
-from server.core.withdrawn import shelved
 from server.report.charts import Axis, Chart, Line
 from server.report.cohort import MOST_SITES, cohort_tables
 from server.report.scores import grouping
@@ -33,7 +32,7 @@ SYNTHETIC_ROWS = 10_000
 MOST_PAIRED = 30  # Columns.
 
 # A replay only grows, so a server reads each release once.
-_POOLED = WeakKeyDictionary[Replay, tuple[SitePools, set[Path]]]()
+_POOLED = WeakKeyDictionary[Replay, tuple[SitePools, set[str]]]()
 
 
 def explained(releases: Path, replay: Replay, model: Model) -> Json | None:
@@ -41,10 +40,10 @@ def explained(releases: Path, replay: Replay, model: Model) -> Json | None:
     if not replay.cohort_pool or model.releases != replay.releases:
         return None
     pools, read = _POOLED.setdefault(replay, (SitePools(replay.study), set()))
-    for site, round, path in shelved(releases):
-        if (site, round) in replay.releases and path.suffix == ".safetensors" and path not in read:
-            pools.add(load_release(path))
-            read.add(path)
+    for entry in (index := Index(releases)).releases:
+        if (entry.name, entry.round) in replay.releases and entry.file not in read:
+            pools.add(index.shelf.release(entry.file))
+            read.add(entry.file)
     return explanation(model, replay.cohort_pool, pools)
 
 

@@ -18,7 +18,7 @@ from dpvger.federation.setup import tidy_address
 from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.learning.settings import ClassifierSettings, HalfLife
 from dpvger.studies.calendar import Seconds
-from server.core.withdrawn import Withdrawn
+from server.core.index import Withdrawn
 
 FILE = "server.yaml"
 LOCK = "server.lock"

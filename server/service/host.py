@@ -124,7 +124,7 @@ class RealHost:
         model, library = self.trainer.model, self.library
         self._remember(sites=self._saved_states())
         resumed = {site: len(own.resumed) for site, own in self.site_states.items() if own.resumed}
-        waiting = {name: each.missing for name, each in library.sums.pending.items()}
+        waiting = {name: each.missing for name, each in library.pending.items()}
         basis = (library.withdrawn, resumed, waiting)
         if self._published and self._published[0] is model and self._published[1] == basis:
             return

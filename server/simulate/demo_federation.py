@@ -28,7 +28,7 @@ from dpvger.measure.job import FitJob, Plan
 from dpvger.studies.calendar import written
 from dpvger.studies.records import Records
 from server.core import results
-from server.core.withdrawn import shelved
+from server.core.index import Index
 from server.operate import upkeep
 from server.operate.new_server import create_server, create_study
 from server.scenarios.scenario import Scenario
@@ -233,12 +233,12 @@ class DemoFederation:
             if any(map(maintenance.undelivered, sites)) or not all(map(Path.exists, copies)):
                 return False
             scores = State.load(server.folder).rounds
-            if not scores or scores[-1]["releases"] < len(shelved(server.releases)):
+            if not scores or scores[-1]["releases"] < len(Index(server.releases).releases):
                 return False
             return len({copy.read_bytes() for copy in copies}) == 1
 
         self._wait(done, PATIENCE)
-        rounds = {round for _, round, _ in shelved(server.releases)}
+        rounds = {each.round for each in Index(server.releases).releases}
         return rounds == {each["round"] for each in State.load(server.folder).rounds}
 
 

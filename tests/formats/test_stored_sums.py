@@ -20,7 +20,7 @@ def write_sample(folder):
     for round in (3, 4):
         ring.fold(round, 200)
     ring.hear_offers()
-    ring.library.sums.name_rosters("abc")
+    ring.library.name_rosters("abc")
     ring.turn(offline="bc")
     ring.fold(5, 200)
     ring.close()
@@ -31,7 +31,7 @@ def test_a_stored_sum_opens_and_stored_shares_grow(tmp_path):
     for key in folder.glob("*/sum.key"):
         key.chmod(0o600)
     ring = Ring(folder, "abc", every=2)
-    assert [each.missing for each in ring.library.sums.pending.values()] == [["b", "c"]]
+    assert [each.missing for each in ring.library.pending.values()] == [["b", "c"]]
     ring.fold(6, 200)
     ring.turn()
     ring.close()

@@ -5,7 +5,7 @@ import pytest
 import dpvger
 from dpvger.data.reading import read_records
 from dpvger.studies.records import Records
-from server.core.withdrawn import Withdrawn
+from server.core.index import Withdrawn
 from tests.support import toy
 from tests.support.commands import run_here
 from tests.support.patients import patients, releases, study

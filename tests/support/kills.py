@@ -91,6 +91,6 @@ def kill_before_each_write(folder, stride=1):
         }
         assert all(list(each.values()) == [NEW_PATIENTS] * ROUNDS for each in logged.values()), logged
         check_sums(ring.library.folder, logged, NEW_PATIENTS / 4)
-        assert (ring.warnings, ring.library.sums.pending) == ([], {})
+        assert (ring.warnings, ring.library.pending) == ([], {})
         ring.close()
         shutil.rmtree(folder)

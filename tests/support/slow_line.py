@@ -12,8 +12,8 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from dpvger.federation import credentials, protocol
 from server.core.exchange import Exchange
+from server.core.index import Withdrawn
 from server.core.site_state import SiteState
-from server.core.withdrawn import Withdrawn
 from server.service.link.gateway import Gateway
 from server.service.link.superlink import SuperLink
 from server.service.reaper import reaper

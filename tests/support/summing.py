@@ -44,7 +44,7 @@ class Study:
         self.grid.offline = {2 + NAMES.index(name) for name in never}
         self.exchange.ask_for_releases()
         self.exchange.settle(0)
-        self.library.sums.name_rosters(NAMES)
+        self.library.name_rosters(NAMES)
         self.grid.offline |= {2 + NAMES.index(name) for name in away}
         while self.exchange.advance_sums():
             self.exchange.settle(0)

@@ -13,7 +13,7 @@ from dpvger.errors import InputError
 from dpvger.generators.gaussian.hints import generator_of
 from dpvger.privacy.accounting import SCORES
 from dpvger.privacy.budget import Mechanism, step_of
-from dpvger.release import Member, Release, SumReceipt, pack_release, parse_release
+from dpvger.release import Contribution, Release, SumReceipt, pack_release, parse_release
 from dpvger.secagg.messages import MaskedHeader, MaskedShare
 from dpvger.studies.study import Study
 
@@ -63,7 +63,7 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
         round=roster.round,
         colluders=terms.colluders,
         members={
-            site: Member(first=each.first, last=each.last, part=each.part, sha256=sha256)
+            site: Contribution(first=each.first, last=each.last, part=each.part, sha256=sha256)
             for site, (each, sha256) in sorted(members.items())
         },
     )

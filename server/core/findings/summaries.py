@@ -63,7 +63,7 @@ def summary_of(release: Release, study: Study) -> Summary:
             total, sigmas = generator.arrays["sum"], {each.name: each.sigma for each in generator.mechanisms}
             centre = generator.arrays.get("centre", np.zeros_like(total))
             sums[label] = VectorSum(total.astype(float), centre.astype(float), sigmas["sum"] ** 2)
-    sites = frozenset(header.sum.members if header.sum else [header.site])
+    sites = frozenset(release.contributions)
     fault = next(iter(faults), None)
     return Summary(header.round, sites, not header.sum, counts, sums, header.scores, release.scores, fault)
 

@@ -13,8 +13,8 @@ from dpvger.generators.gaussian.hints import lay_out
 from dpvger.secagg.keys import PARTICIPANTS_FILE
 from dpvger.secagg.messages import pack_masked
 from dpvger.studies.calendar import Moment
+from server.core.index import Withdrawn
 from server.core.results import results_of
-from server.core.withdrawn import Withdrawn
 from sites.core.ledger import SHARES_FILE
 from tests.support.consortium import BUDGET, STUDY, Ring, records
 from tests.support.hospital import pass_round
@@ -36,7 +36,7 @@ def lost(site):
 def test_a_sum_enters_the_library_as_one_release_that_trains_a_model(ring):
     ring.fold(1, 500)
     ring.turn()
-    assert (ring.sums(), ring.warnings, ring.library.sums.pending) == ([everyone(1, 1)], [], {})
+    assert (ring.sums(), ring.warnings, ring.library.pending) == ([everyone(1, 1)], [], {})
     [path] = (ring.folder / "releases").glob("*.safetensors")
     release = dpvger.load_release(path)
     assert sum(each.count for each in release.generators.values()) == pytest.approx(2000, abs=50)
@@ -95,7 +95,7 @@ def test_a_roster_waits_out_the_grace_unless_all_are_there(ring):
 def test_a_member_that_is_away_after_the_roster_holds_up_that_sum_alone(ring):
     ring.fold(1)
     ring.hear_offers()
-    ring.library.sums.name_rosters("abcd")
+    ring.library.name_rosters("abcd")
     ring.turn(offline="d")
     ring.fold(2)
     ring.start_server()
@@ -129,9 +129,9 @@ def test_a_server_that_lost_its_folder_gets_every_sum_back(ring):
     for round in (1, 2):
         ring.fold(round, 300)
         ring.turn()
-    before = dict(ring.library.replay.releases), ring.library.sums.coordinator.hints
+    before = dict(ring.library.replay.releases), ring.library.coordinator.hints
     ring.start_server()
-    assert (ring.library.replay.releases, ring.library.sums.coordinator.hints) == before
+    assert (ring.library.replay.releases, ring.library.coordinator.hints) == before
     shutil.rmtree(ring.folder / "releases")
     ring.start_server()
     ring.turn()
@@ -150,7 +150,7 @@ def test_sites_join_and_leave_and_one_stays_plain(tmp_path):
     ring.fold(2)
     ring.turn()
     assert ring.sums() == [everyone(1, 1, "abc"), {**everyone(2, 2, "bc"), "e": (1, 2)}]
-    assert sorted(ring.library.headers["p"]) == [1, 2]
+    assert sorted(ring.library.receipts("p")) == [1, 2]
     assert not ring.sites["p"].ledger.summing
 
 
@@ -297,8 +297,8 @@ def test_a_sum_whose_total_could_not_be_saved_is_opened_in_a_later_turn(ring, mo
 
     ring.fold(1, 50)
     with monkeypatch.context() as patch:
-        patch.setattr(dpvger.Release, "save", full_disk)
+        patch.setattr(ring.library, "_shelve", full_disk)
         with pytest.raises(OSError, match="No space"):
             ring.turn()
     ring.turn()
-    assert (ring.sums(), ring.library.sums.pending) == ([everyone(1, 1)], {})
+    assert (ring.sums(), ring.library.pending) == ([everyone(1, 1)], {})

@@ -56,7 +56,7 @@ def test_a_servers_report_states_the_terms_and_names_a_sum_that_waits(tmp_path):
         ring.turn()
         ring.fold(2, 30)
         ring.hear_offers()
-        ring.library.sums.name_rosters(ring.names)
+        ring.library.name_rosters(ring.names)
         ring.grid.offline = {ring.nodes["d"]}
         while ring.exchange.advance_sums():
             ring.exchange.settle(0)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from server.core.withdrawn import Withdrawn
+from server.core.index import Withdrawn
 from server.operate.status import status
 from sites.core.ledger import KEPT_SHARES, Ledger
 from sites.operate import maintenance
@@ -60,7 +60,7 @@ def test_withdrawing_a_lost_member_names_its_pending_sum_and_leaves_no_alert(dpv
     study.turn(away=["south", "west"])
     [waiting] = study.sums("unopened")
     # South masks, and its reply is still on its way when the sum is withdrawn.
-    [roster] = study.library.sums.coordinator.rosters.values()
+    [roster] = study.library.coordinator.rosters.values()
     assert south.answer(rosters=[roster.model_dump_json()])["releases"]
     assert waiting["name"] in dpvger("server withdraw hub west --yes", status=2)
     dpvger("server withdraw hub west --yes --sums")
