@@ -16,6 +16,7 @@ validation:
 
 markdown_extensions:
   - pymdownx.superfences
+  - pymdownx.snippets: {check_paths: true}
 
 plugins:
   - search
@@ -40,61 +41,43 @@ nav:
       - tutorials/python.md
       - tutorials/deployment.md
   - How-to guides:
-      - how-to/simulate.md
       - how-to/check-data.md
-      - how-to/predict.md
-      - how-to/explain.md
-      - how-to/export.md
-      - how-to/synthesize.md
+      - how-to/simulate.md
+      - how-to/use-a-model.md
       - how-to/compare.md
-      - how-to/plan.md
-      - how-to/clusters.md
       - how-to/one-institution.md
       - how-to/plugins.md
       - how-to/install.md
       - how-to/run-a-site.md
       - how-to/run-the-server.md
-      - how-to/containers.md
       - how-to/secure-sum.md
       - how-to/private-scores.md
       - how-to/oversee-a-site.md
-      - how-to/monitor.md
-      - how-to/wrong-bound.md
       - how-to/back-up.md
-      - how-to/upgrade.md
-      - how-to/audit.md
   - Reference:
       - reference/commands.md
       - reference/scenarios.md
-      - reference/labels-and-ids.md
+      - reference/data.md
       - reference/tables.md
       - reference/images.md
-      - reference/limits.md
       - reference/data-sets.md
       - reference/encoders.md
       - reference/dp-gan.md
-      - reference/study-settings.md
-      - reference/site-settings.md
-      - reference/server-settings.md
-      - reference/alerts.md
-      - reference/metrics.md
+      - reference/settings.md
+      - reference/monitoring.md
       - reference/report.md
       - reference/model-card.md
       - reference/file-formats.md
       - reference/api.md
   - Explanation:
       - explanation/method.md
-      - explanation/gaussian.md
-      - explanation/dp-gan.md
       - explanation/classifier.md
-      - explanation/curves.md
-      - explanation/intervals.md
+      - explanation/tables.md
       - explanation/secure-sum.md
-      - explanation/calendar.md
-      - explanation/threat-model.md
       - explanation/audit.md
   - Results:
       - results/tables.md
       - results/images.md
       - results/paper.md
       - results/cost.md
+  - Changelog: changelog.md

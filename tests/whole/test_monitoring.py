@@ -92,7 +92,7 @@ def test_the_gauges_follow_the_status_and_the_reference_lists_every_code(ward, s
     at_the_server = scraped(server)
     assert value(at_the_server, "dpvger_server_site_releases", site="north", study="wards") == 1
     assert value(at_the_server, "dpvger_server_site_last_heard_timestamp_seconds") > 0
-    page = (ROOT / "docs/reference/alerts.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/monitoring.md").read_text("utf-8")
     assert [code for code in (*SiteAlert, *ServerAlert) if f"`{code}`" not in page] == []
 
 
@@ -108,7 +108,7 @@ def test_the_gauges_follow_a_secure_sum_and_the_reference_lists_every_one(dpvger
     study.turn()
     assert value(written(study.wards[1]), "dpvger_site_shares_waiting") == 0
     assert value(scraped(study.config), "dpvger_server_sums", state="opened") == 1
-    page = (ROOT / "docs/reference/metrics.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/monitoring.md").read_text("utf-8")
     assert [it for it in re.findall(r"# TYPE dpvger_[a-z]+_(\w+)", text) if f"`{it}`" not in page] == []
 
 

@@ -148,7 +148,7 @@ def test_the_guides_commands_work(tmp_path, monkeypatch, capsys):
     for words in (
         "On 50 held records",
         "On 500 records",
-        "500 records; releases: 1",
+        "500 records; batches: 1",
         "epsilon 1, delta 1e-06",
         "records erased: 1",
     ):
@@ -156,7 +156,6 @@ def test_the_guides_commands_work(tmp_path, monkeypatch, capsys):
 
 
 def test_the_guide_names_every_setting():
-    for kind, name in ((StudyFile, "study"), (ServerFile, "server"), (SiteFile, "site")):
-        assert [
-            key for key in kind.model_fields if f"`{key}`" not in page(f"reference/{name}-settings")
-        ] == []
+    common, *sections = page("reference/settings").split("\n## ")
+    for kind, section in zip((StudyFile, SiteFile, ServerFile), sections, strict=True):
+        assert [key for key in kind.model_fields if f"`{key}`" not in common + section] == []
