@@ -60,22 +60,24 @@ def init(
 ) -> None:
     """Sets up a site. Its private keys are made here, and stay here."""
     from dpvger.federation.credentials import fingerprint
-    from dpvger.federation.study_file import load_study
     from sites.operate import new_site
     from sites.operate.participants import joins
 
+    earlier = config_of(inherit) if inherit else None
     with ExitStack() as stack:
         if invitation:
             given = stack.enter_context(new_site.unpacked(invitation))
             server, study, certificate = server or given[0], study or given[1], certificate or given[2]
         if not (server and study and certificate):
             raise InputError("--invitation: is missing. Ask the server's operator for invitation.json.")
-        if inherit:
-            stack.enter_context(new_site.bequeathing(config_of(inherit), load_study(study), folder))
-        choices = {"name": name, "server": server, "privacy": {"epsilon": epsilon, "delta": delta}}
+        choices: dict[str, object] = {
+            "name": name,
+            "server": server,
+            "privacy": {"epsilon": epsilon, "delta": delta},
+        }
         keeping = {"retention": retention, "release_every": release_every, "generator": generator}
         keeping |= ({"aggregation": "plain"} if plain else {}) | ({"proxy": proxy} if proxy else {})
-        config = config_of(new_site.create_site(folder, study, certificate, {**choices, **keeping}))
+        config = config_of(new_site.create_site(folder, study, certificate, choices | keeping, earlier))
     show(f"Wrote {config.path}. Send {new_site.write_keys(config)} to the server's operator.")
     show("Compare these with that operator's, by phone:")
     show(f"  the site's key            {fingerprint(folder / new_site.PUBLIC_KEY)}")
@@ -261,6 +263,10 @@ def erase(
         show("This id was given before.")
     elif not done.records and not done.released and not done.unsearched:
         show("NO MATCH: no stored or released record has this id. If one should, check its spelling.")
+    if done.heir:
+        raise Failure(
+            f"The erasure is INCOMPLETE: the study in {done.heir} has taken over. Run this there too."
+        )
     if done.unsearched:
         raise Failure(
             f"The erasure is INCOMPLETE. Not searched, in the site's folder: {', '.join(done.unsearched)}. "

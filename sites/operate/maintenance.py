@@ -172,6 +172,7 @@ class Erasure:
     unsearched: tuple[str, ...] = ()
     forgotten: bool = False
     repeated: bool = False
+    heir: str | None = None
 
 
 def erase(config: SiteConfig, identifier: str, clock: Clock) -> Erasure:
@@ -207,7 +208,7 @@ def erase(config: SiteConfig, identifier: str, clock: Clock) -> Erasure:
         fates = ledger.fates()
         released = {round: fates.get(round) for round in sorted(ledger.used_among(hashes).values())}
         forgotten = bool(ledger.fact("halted") or ledger.fact("resumed") or resumptions(config.folder))
-        return Erasure(erased, released, tuple(unsearched), forgotten, repeated)
+        return Erasure(erased, released, tuple(unsearched), forgotten, repeated, ledger.fact("heir"))
 
 
 def _spellings(config: SiteConfig, identifier: str) -> set[str]:

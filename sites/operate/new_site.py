@@ -13,26 +13,38 @@ from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
 from dpvger.federation.setup import KEYS_SUFFIX, Invitation, SiteKeys, check_owner, new_folder, write_yaml
-from dpvger.studies.study import Study
 from sites.core.ledger import Ledger
 from sites.core.site import id_rule
 from sites.operate.maintenance import open_ledger, resumptions, unreleased
 from sites.operate.participants import joins, own_participants
-from sites.service.config import FILE, RESUMED, SiteConfig, SiteFile, load_config
+from sites.service.config import FILE, RESUMED, SiteConfig, SiteFile
 from sites.service.inbox import INBOX
+from sites.service.watermarks import HEIR
 
 PUBLIC_KEY = "site.pub"
 _PATHS = {"study": study_file.FILE, "folder": ".", "certificate": "server.crt", "key": "site.key"}
 
 
-def create_site(folder: Path, study: Path, certificate: Path, choices: dict[str, Any]) -> Path:
-    """`choices` holds the keys of site.yaml but for its paths. Returns the path of that file."""
+def create_site(
+    folder: Path, study: Path, certificate: Path, choices: dict[str, Any], earlier: SiteConfig | None = None
+) -> Path:
+    """`choices` holds the keys of site.yaml but for its paths. Returns the path of that file.
+
+    It is written last, so a site cannot start before it has inherited the used ids of an `earlier` one.
+    """
     settings = {**choices, **_PATHS} | ({"plugins": allowed_plugins()} if allowed_plugins() else {})
-    SiteConfig(
+    config = SiteConfig(
         folder / FILE, validated(SiteFile, settings, "The options"), study_file.load_study(study)
-    ).check()
+    )
+    config.check()
     credentials.trusting(certificate)
-    new_folder(folder, (study, certificate))
+    if earlier:
+        with open_ledger(earlier) as ledger:
+            _check_heir(earlier, ledger, config)
+            new_folder(folder, (study, certificate))
+            _inherit(ledger, config)
+    else:
+        new_folder(folder, (study, certificate))
     for key, source in (("study", study), ("certificate", certificate)):
         write_atomically(folder / _PATHS[key], source.read_bytes(), 0o644)
     credentials.write_site_key(folder / _PATHS["key"], folder / PUBLIC_KEY)
@@ -55,35 +67,32 @@ def unpacked(path: Path) -> Iterator[tuple[str, Path, Path]]:
             raise InputError(str(error).replace(f"{folder}/", f"{path}: ")) from None
 
 
-@contextmanager
-def bequeathing(old: SiteConfig, study: Study, heir: Path) -> Iterator[None]:
-    """Hands the used and erased ids of `old` to the site that is created inside, in the folder `heir`.
+def _check_heir(earlier: SiteConfig, ledger: Ledger, heir: SiteConfig) -> None:
+    if (ledger.fact("study")["data"]["unit"], ledger.fact("ids")) != (
+        heir.study.data.unit,
+        id_rule(heir.study),
+    ):
+        cause = "reads ids in another way. Keep data.patient, data.id and data.id_pattern as they were"
+    elif ledger.fact("halted"):
+        cause = "may lack used ids, as the site is halted. Restore its ledger, or resume it"
+    elif ledger.fact("heir") not in (None, str(heir.folder.resolve())):
+        cause = f"has been taken over by {ledger.fact('heir')}. Inherit from that site"
+    elif unreleased(earlier, ledger):
+        cause = "holds exports that wait for a release. Wait for it, or take them back"
+    else:
+        return
+    raise InputError(f"--inherit {earlier.path}: {cause}.")
 
-    The old site takes no records from then on: else a patient could still reach both.
-    """
-    with open_ledger(old) as theirs:
-        known = theirs.fact("study")["data"]["unit"], theirs.fact("ids")
-        if known != (study.data.unit, id_rule(study)):
-            cause = "reads ids in another way. Keep data.patient, data.id and data.id_pattern as they were"
-        elif theirs.fact("halted"):
-            cause = "may lack used ids, as the site is halted. Restore its ledger, or resume it"
-        elif theirs.fact("heir") not in (None, str(heir.resolve())):
-            cause = f"has been taken over by {theirs.fact('heir')}. Inherit from that site"
-        elif unreleased(old, theirs):
-            cause = "holds exports that wait for a release. Wait for it, or take them back"
-        else:
-            yield
-            theirs.set_fact("heir", str(heir.resolve()))
-            config = load_config(heir)
-            setup = config.setup(config.calendar.moment(time.time()).closed + 1)
-            facts = setup.facts() | {"key": theirs.fact("key"), "halted": "it has not inherited all used ids"}
-            if lines := resumptions(old.folder):
-                write_atomically(heir / RESUMED, b"".join(lines))
-            with Ledger(heir, facts, setup.joins_sums) as ours:
-                ours.inherit(theirs)
-                ours.set_fact("halted", None)
-            return
-    raise InputError(f"--inherit {old.path}: {cause}.")
+
+def _inherit(earlier: Ledger, heir: SiteConfig) -> None:
+    """The earlier site takes no records from now on: else a patient could still reach both."""
+    write_atomically(earlier.path.with_name(HEIR), str(heir.folder.resolve()).encode())
+    earlier.set_fact("heir", str(heir.folder.resolve()))
+    if lines := resumptions(earlier.path.parent):
+        write_atomically(heir.folder / RESUMED, b"".join(lines))
+    setup = heir.setup(heir.calendar.moment(time.time()).closed + 1)
+    with Ledger(heir.folder, setup.facts() | {"key": earlier.fact("key")}, setup.joins_sums) as ledger:
+        ledger.inherit(earlier)
 
 
 def write_keys(config: SiteConfig) -> Path:

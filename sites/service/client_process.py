@@ -110,25 +110,28 @@ def _mismatch(message: Message, reply: Message) -> str | None:
 def _keep(scheduler: Scheduler, link: Link, probe: EncoderProbe, poll: float) -> None:
     """A stop first finishes the round that is closing, or its records could expire before the next start.
 
-    The link stops at once, as the time at which it does must not tell how long the fit took.
+    The link stops at once, and after a restart waits for that round's end: it must not time the fit.
     """
     thread = threading.Thread(target=link.run, daemon=True)
-    thread.start()
     try:
         while True:
-            stop = stopping.requested()
+            if stop := stopping.requested():
+                link.stop.set()
+            elif not (thread.ident or scheduler.quiet):
+                thread.start()
             if not scheduler.tick():
                 return
-            if stop:
-                link.stop.set()
-                if stopping.repeated() or not scheduler.owes_release:
-                    raise KeyboardInterrupt
+            if stop and (stopping.repeated() or not scheduler.owes_release):
+                raise KeyboardInterrupt
+            if stop and not scheduler.quiet:
+                scheduler.note_stop()
                 log.warning("The site stops once this round's release is committed. Ask again to stop now.")
             probe.poll()
             time.sleep(min(poll, 0.1 if scheduler.busy else 1.0))
     finally:
         link.stop.set()
-        thread.join(2)
+        if thread.ident:
+            thread.join(2)
 
 
 def public_records(config: SiteConfig) -> Records | None:

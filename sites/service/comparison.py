@@ -142,9 +142,13 @@ def _rounded(value: Any) -> str:
 
 def _unlike_model(folder: Path, study: Study, records: Records) -> Iterator[str]:
     """Labels that were swapped, or a column that was reversed, make a model rank worse than chance."""
+    import torch
+
     from dpvger.learning.scores import auc
     from dpvger.models.model import parse_model
 
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # A hostile model's subnormal weights would make it slow.
     if held := held_model(read_limited(folder / MODEL_FILE, MAX_MODEL_BYTES), study):
         probabilities, areas = (
             parse_model(held.data, "the model").predict_values(records.values).probabilities,

@@ -85,6 +85,16 @@ class Scheduler:
         """Whether a round is closing whose release is not yet committed."""
         return self.closing and bool(self._site and self._site.due(self._closed_soon()))
 
+    @property
+    def quiet(self) -> bool:
+        """Whether a stop has finished the round that is still closing. Connecting would time its fit."""
+        return self._watermarks.stopped_in > self.now.ended
+
+    def note_stop(self) -> None:
+        with self.guard("Saving the time"):
+            self._watermarks.stopped_in = self._closed_soon()
+            self._watermarks.save(urgent=True)
+
     def _closed_soon(self) -> int:
         calendar = self._config.calendar
         return calendar.moment(self._ticked + min(30, calendar.window / 4)).closed
@@ -129,7 +139,9 @@ class Scheduler:
                         "Committed the release of round %d. It used %d records.", each.round, each.records
                     )
         self._watermarks.note(ledger)
-        if not self._fitting:
+        if self._fitting:
+            self._comparer.cancel()
+        else:
             with self.guard("Comparing an export"):
                 self._comparer.step(site)
 
@@ -157,6 +169,9 @@ class Scheduler:
             expired = config.settings.expired(self.now)
             last = config.study.timetable.last
             early = self._inbox.readmit(range(expired + 1, (last or MAX_ROUND) + 1), self._ticked)
+            if early:
+                self._watermarks.inbox = self._inbox.remembered()
+                self._watermarks.save(urgent=True)
             arrivals = [entry.round for entry in self._inbox.waiting() if entry.round > expired]
             setup = config.setup(min([self.now.closed + 1, *arrivals]))
             setup = replace(setup, public=self._public, used_before=self._watermarks.existed)

@@ -16,6 +16,7 @@ from dpvger.base.settings import Settings
 from sites.core.ledger import Ledger
 
 FILE = "witness.json"
+HEIR = "heir"  # Names the folder that has taken over the used ids.
 SAVE_EVERY = 60.0
 
 
@@ -38,11 +39,15 @@ class _Memory(Settings):
     released: int = 0
     epsilon: float = 0.0
     delta: float = 0.0
+    stopped_in: int = 0
     inbox: dict[str, float] = Field(default_factory=dict)
 
 
 class Watermarks:
-    """`inbox` holds when each waiting file was first seen, by its inode and time of change."""
+    """`inbox` holds when each waiting file was first seen, by its inode and time of change.
+
+    `stopped_in` is the last round that was closing when the client was stopped.
+    """
 
     def __init__(self, folder: Path, clock: Clock) -> None:
         self._path, self._clock = folder / FILE, clock
@@ -53,10 +58,13 @@ class Watermarks:
             self._saved = _Memory()
         self.released, self.inbox = self._saved.released, self._saved.inbox
         self.epsilon, self.delta = self._saved.epsilon, self._saved.delta
+        self.stopped_in = self._saved.stopped_in
         self._offset = self._saved.time - clock.steady()
 
     def check(self, ledger: Ledger) -> bool:
         """Halts a ledger that lacks a release which was seen here. Returns whether it is whole."""
+        if (heir := self._path.with_name(HEIR)).exists() and not ledger.fact("heir"):
+            ledger.set_fact("heir", heir.read_text("utf-8"))
         if not (whole := ledger.closed_round() >= self.released):
             ledger.halt("the ledger is older than the rest of the folder, so it was lost or rolled back")
         if ledger.released_round() < self.released:
@@ -85,7 +93,12 @@ class Watermarks:
 
     def save(self, urgent: bool) -> None:
         memory = _Memory(
-            time=self.now(), released=self.released, epsilon=self.epsilon, delta=self.delta, inbox=self.inbox
+            time=self.now(),
+            released=self.released,
+            epsilon=self.epsilon,
+            delta=self.delta,
+            inbox=self.inbox,
+            stopped_in=self.stopped_in,
         )
         changed = (memory.released, memory.inbox) != (self._saved.released, self._saved.inbox)
         if urgent or changed or memory.time >= self._saved.time + SAVE_EVERY:

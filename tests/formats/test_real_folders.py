@@ -1,13 +1,17 @@
-"""Folders that the first release wrote must keep working. They hold made-up records, and no private key."""
+"""Folders that a release wrote must keep working. Their records and keys are made up."""
 
 import shutil
 
+import pytest
+
 from server.operate import upkeep
+from server.operate.status import status
 from server.service.config import load_config
 from server.service.host import RealHost
 from tests.server.service.test_server import exchange_with, turns
 from tests.support.commands import ROOT
 from tests.support.rig import rows
+from tests.support.summing import NAMES, Study, codes
 from tests.support.ward import Ward
 
 
@@ -25,3 +29,35 @@ def test_a_site_and_a_server_of_format_1_carry_on(tmp_path, worker):
     turns(exchange)
     north = upkeep.status(server)["sites"]["north"]
     assert (north["admitted"], north["releases"], north["withdrawn"], warnings) == (True, [2, 3], [1], [])
+
+
+@pytest.mark.slow
+def test_a_deployment_that_was_left_with_shares_waiting_opens_its_sums(tmp_path, worker):
+    """One sum is opened. For the next, only north has masked. Round 5 is in a share at every site."""
+    folder = shutil.copytree(ROOT / "tests/formats/2/deployment", tmp_path / "deployment")
+    for key in folder.glob("*/sum.key"):
+        key.chmod(0o600)
+    study = Study(folder, worker)
+    assert [each["missing"] for each in study.sums("unopened")] == [["south", "west"]]
+    study.pass_rounds(6)
+    for _ in range(2):
+        study.turn()
+    found = [ward.status() for ward in study.wards]
+    for ward in study.wards:
+        ward.stop()
+    assert [each["members"] for each in study.sums()] == [
+        {name: [r, r + 1] for name in NAMES} for r in (1, 3, 5)
+    ]
+    # North has erased one patient of round 6.
+    assert [(each["released"]["records"], codes(each)) for each in found] == [
+        (299, set()),
+        *[(300, set())] * 2,
+    ]
+    assert sum(study.library.replay.counts.values()) == pytest.approx(899, abs=10)
+    assert (study.warnings, codes(status(study.config))) == ([], set())
+    host = RealHost(study.config)
+    host.catch_up()
+    assert list(host.trainer.model.predict({"age": [22, 72], "sex": ["F", "F"]}).predictions) == [
+        "home",
+        "readmitted",
+    ]

@@ -75,6 +75,14 @@ def test_a_stop_finishes_the_round_that_is_closing(rig):
     forker.send_signal(signal.SIGCONT)
     assert north.process.wait(120) == 0
     assert north.ask(Ledger.batch_sizes)[2] == 500
+    # The time at which it is back would tell the server how long the fit took.
+    connections = north.log.count("Connected")
+    north.start()
+    north.drop(rows(range(600, 607)))
+    north.says("Took in a file of 7 records")
+    assert north.log.count("Connected") == connections
+    rig.open_round(3)
+    north.says("Connected", connections + 1)
 
 
 def test_three_sites_join_a_sum_with_one_file_each_way(rig, tmp_path, monkeypatch, capsys):

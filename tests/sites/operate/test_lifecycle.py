@@ -192,6 +192,7 @@ def test_a_second_study_skips_the_patients_of_the_first(ward, tmp_path, worker, 
     ward.take_in(rows(range(40)))
     assert "wait for a release" in inherit("early")[1]
     ward.release(1)
+    maintenance.back_up(ward.config, tmp_path / "copy.sqlite")
     maintenance.erase(ward.config, "p45", ward.clock)
     shutil.copyfile(tmp_path / "study.yaml", tmp_path / "other.yaml")
     edit(tmp_path / "other.yaml", "patient: patient", "patient: mrn")
@@ -208,6 +209,9 @@ def test_a_second_study_skips_the_patients_of_the_first(ward, tmp_path, worker, 
     second.stop()
     assert second.counts("released") == [19]
     assert maintenance.erase(second.config, "p3", second.clock).released == {0: None}
+    assert run_here("dpvger", "site", "erase", ward.folder, "p70") == 1
+    ward.stop()
+    shutil.copyfile(tmp_path / "copy.sqlite", ward.folder / "ledger.sqlite")
     ward.open_round(2)
     ward.take_in(rows(range(50, 70)))
     ward.open_round(4)
