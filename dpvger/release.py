@@ -24,7 +24,8 @@ from dpvger.studies.evaluation import Binning, Evaluation
 from dpvger.studies.spelling import name_key
 from dpvger.studies.study import Study
 
-FORMAT = 2
+FORMAT = 3  # A release without joint statistics is written as format 2.
+JOINT = "joint"
 MAX_COUNT = 10**10
 MAX_ROUND = 10**9
 MAX_MEMBERS = 1000
@@ -98,6 +99,7 @@ class Header(Settings):
     `public_data` says that the fit also saw records that count as published, and did not protect them.
     `outside_code` names the plug-ins that saw the records: the guarantee holds only if they kept its rules.
     The total of a secure sum has a `sum`, its name under `site`, and mechanisms with all members' noise.
+    `joint` is the entry of the statistics of all labels' records. Each label's mechanisms include its own.
     """
 
     study: Study
@@ -113,6 +115,7 @@ class Header(Settings):
     sum: SumReceipt | None = None
     scores: ScoreReceipt | None = None
     labels: dict[str, Entry]
+    joint: Entry | None = Field(default=None, exclude_if=lambda given: given is None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,7 +123,7 @@ class Release:
     """Immutable. `header` says whose it is and what it cost; `data` is the file's bytes.
 
     `scores` holds each label's noisy histograms of private scores, if it has any. `own_study` is the one that
-    `fit_release` was given. It is not in the bytes.
+    `fit_release` was given. It is not in the bytes. `joint` holds a table's statistics of all labels.
     """
 
     header: Header
@@ -128,6 +131,7 @@ class Release:
     data: bytes
     scores: dict[str, Array] = field(default_factory=dict)
     own_study: Study | None = None
+    joint: Generator | None = None
 
     @cached_property
     def sha256(self) -> str:
@@ -192,20 +196,23 @@ def pack_release(
     generators: Mapping[str, Generator],
     cells: Mapping[str, Array],
     source: str,
+    joint: Generator | None = None,
     **receipt: Any,
 ) -> bytes:
     """Every release is made here. `cells` are each label's scores, and `receipt` the rest of the `Header`."""
-    labels = {
-        label: {"count": each.count, "form": each.form, "mechanisms": each.mechanisms}
-        for label, each in generators.items()
-    }
+    labels = {label: _entry(each) for label, each in generators.items()}
     fields = {"study": agreed(study), **budget.model_dump(), "unit": study.data.unit, "labels": labels}
-    header, arrays = validated(Header, {**receipt, **fields}, source), dict[str, Array]()
+    header = validated(Header, {**receipt, **fields, JOINT: joint and _entry(joint)}, source)
+    arrays = {f"{JOINT}/{name}": array for name, array in joint.arrays.items()} if joint else {}
     for index, (label, generator) in enumerate(generators.items()):
         arrays |= {f"{index}/{name}": array for name, array in generator.arrays.items()}
         if cells:
             arrays[f"scores/{index}"] = cells[label].astype("<f4")
-    return files.pack("release", FORMAT, study.digest, header.model_dump(mode="json"), arrays)
+    return files.pack("release", 3 if joint else 2, study.digest, header.model_dump(mode="json"), arrays)
+
+
+def _entry(generator: Generator) -> dict[str, Any]:
+    return {"count": generator.count, "form": generator.form, "mechanisms": generator.mechanisms}
 
 
 def parse_release(data: bytes, source: str) -> Release:
@@ -216,18 +223,17 @@ def parse_release(data: bytes, source: str) -> Release:
     header = validated(Header, contents.header, source)
     if contents.digest != header.study.digest or not set(header.labels) <= set(header.study.labels):
         raise InputError(f"{source}: does not agree with the study that it names. Get a fresh copy.")
-    arrays: dict[str, dict[str, Array]] = {str(index): {} for index in range(len(header.labels))}
+    entries = {str(index): entry for index, entry in enumerate(header.labels.values())}
+    entries |= {JOINT: header.joint} if header.joint else {}
+    found = {key: Generator(it.count, {}, dict(it.form), it.mechanisms) for key, it in entries.items()}
     scores = _take_scores(header, contents.arrays, source)
     for key, array in contents.arrays.items():
         index, _, name = key.partition("/")
-        if index not in arrays:
+        if index not in found:
             raise InputError(f"{source}: holds an array of no label. Get a fresh copy.")
-        arrays[index][name] = array
-    generators = {
-        label: Generator(entry.count, own, dict(entry.form), entry.mechanisms)
-        for (label, entry), own in zip(header.labels.items(), arrays.values(), strict=True)
-    }
-    return Release(header, generators, data, scores)
+        found[index].arrays[name] = array
+    joint = found.pop(JOINT, None)
+    return Release(header, dict(zip(header.labels, found.values(), strict=True)), data, scores, joint=joint)
 
 
 def _take_scores(header: Header, arrays: dict[str, Array], source: str) -> dict[str, Array]:

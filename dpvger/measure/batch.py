@@ -11,16 +11,17 @@ from torch import Tensor
 from dpvger.base.devices import full_precision
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
+from dpvger.measure import table
 from dpvger.measure.gaussian import contribute, lay_out, portable
 from dpvger.measure.job import FitJob, Plan
 from dpvger.measure.kinds import Task, fit_of
-from dpvger.measure.settings import split_for
+from dpvger.measure.settings import GaussianSettings, split_for
 from dpvger.privacy.accounting import SCORES, spent_epsilon
-from dpvger.privacy.budget import Budget, in_steps
+from dpvger.privacy.budget import Budget, Measurement, Mechanism, in_steps
 from dpvger.privacy.curator import Curator, Query
 from dpvger.privacy.randomness import Randomness
 from dpvger.release import Generator, ScoreReceipt, pack_release
-from dpvger.secagg.messages import Fold, Layout, Statistic
+from dpvger.secagg.messages import Fold, LabelLayout, Layout, Statistic
 from dpvger.secagg.share import Term
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records
@@ -36,7 +37,8 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
 
     Each id gives its first row, whatever its label, and labels partition the rows. So one id reaches one
     generator, and each generator may spend the whole budget. Rows of undeclared labels are left out.
-    Where a model is scored, a label's generator and its histograms share that budget.
+    Where a model is scored, a label's generator and its histograms share that budget. A table's joint
+    statistics read every label's rows, so each label pays for them too.
     """
     plan, study = job.plan, job.plan.study
     if study.data.unit == "patient" and job.records.ids is None and len(job.records):
@@ -48,10 +50,18 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
     for label in output.labels:
         index, curator = study.labels.index(label), curator_for(randomness, output.part)
         rows = (records.labels == index) & (label in plan.labels)
-        vectors = encoder_of(study).encode(records.values[rows], device)
+        own = replace(records, ids=None).take(rows)
+        vectors = _rows(own) if output.tallied else encoder_of(study).encode(own.values, device)
         with full_precision(device):
             output.measure(label, vectors, curator, scores[index] if scores else None)
+    if output.tallied and output.labels:
+        declared = np.isin(records.labels, [study.labels.index(label) for label in plan.labels])
+        output.measure_joint(_rows(records)[declared], curator_for(randomness, output.part))
     return output.to_bytes(randomness.private)
+
+
+def _rows(records: Records) -> Tensor:
+    return torch.from_numpy(np.c_[records.values, records.labels.astype(np.float32)])
 
 
 class _Scores(Query):
@@ -82,10 +92,10 @@ def _scores(
     ]
 
 
-def _check_cost(curator: Curator, budget: Budget) -> None:
-    if not curator.mechanisms:
+def _check_cost(mechanisms: tuple[Mechanism, ...], budget: Budget) -> None:
+    if not mechanisms:
         raise RuntimeError("The fit drew no noise through its curator. Nothing was released.")
-    if not spent_epsilon(curator.mechanisms, budget.delta) <= budget.epsilon:
+    if not spent_epsilon(mechanisms, budget.delta) <= budget.epsilon:
         raise RuntimeError("The fit ran mechanisms that cost more than the budget. Nothing was released.")
 
 
@@ -101,6 +111,8 @@ class _Release:
         self._public = None if published is None else encoder_of(plan.study).encode(published.values, device)
         self._generators, self._cells = dict[str, Generator](), dict[str, Array]()
         self._receipt: ScoreReceipt | None = None
+        self._joint: Generator | None = None
+        self.tallied = type(plan.generator) is GaussianSettings and table.tallied(plan.study)
         if plan.evaluation and job.held:
             binning = job.held.binning
             mechanism = split_for(plan.generator, plan.budget, plan.evaluation, binning.labels).scores
@@ -111,11 +123,18 @@ class _Release:
     def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
         plan = self._job.plan
         task = task_of(self._job, plan.study.labels.index(label), self._public)
-        generator = fit_of(plan.generator.kind)(vectors, task, curator)
-        _check_cost(curator, task.budget)  # The scores have the rest.
+        generator = (table.fit if self.tallied else fit_of(plan.generator.kind))(vectors, task, curator)
+        _check_cost(curator.mechanisms, task.budget)  # The scores have the rest.
         if scores and self._receipt:
             self._cells[label] = curator.measure(scores, vectors, self._receipt.mechanism).value
         self._generators[label] = replace(generator, mechanisms=curator.mechanisms)
+
+    def measure_joint(self, rows: Tensor, curator: Curator) -> None:
+        joint = table.fit_joint(rows, self._generators, task_of(self._job, 0, None), curator)
+        self._joint = replace(joint, mechanisms=curator.mechanisms) if curator.mechanisms else None
+        for label, own in self._generators.items():
+            self._generators[label] = replace(own, mechanisms=curator.mechanisms + own.mechanisms)
+            _check_cost(self._generators[label].mechanisms, self._job.plan.budget)
 
     def to_bytes(self, private: bool) -> bytes:
         plan = self._job.plan
@@ -125,6 +144,7 @@ class _Release:
             self._generators,
             self._cells,
             "the new release",
+            self._joint,
             site=plan.site,
             round=plan.round,
             generator=plan.generator.kind,
@@ -142,17 +162,30 @@ class _Term:
         self._layout = layout = fold.layout or _layout(job.plan, fold)
         self.labels, self.part = tuple(layout.labels), fold.part
         self.scoring = layout.evaluation and (layout.evaluation, len(layout.labels))
-        self._budget, self._words = job.plan.budget, list[Array]()
+        self._plan, self._words, self.tallied = job.plan, list[Array](), layout.tallied
+        self._spent: set[tuple[Mechanism, ...]] = set()
 
     def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
         own = self._layout.labels[label]
-        measured = contribute(vectors, own, curator)
+        if self.tallied:
+            measured = table.contribute(vectors, table.label_queries(self._plan.study), own, curator)
+        else:
+            measured = contribute(vectors, own, curator)
         if scores:
             measured.append(curator.measure(scores, vectors, own.statistics[-1].mechanism))
-        _check_cost(curator, self._budget)
-        self._words += [
-            in_steps(it.mechanism, each.value) for it, each in zip(own.statistics, measured, strict=True)
-        ]
+        _check_cost(curator.mechanisms, self._plan.budget)
+        self._spent.add(curator.mechanisms)
+        self._keep(own, measured)
+
+    def measure_joint(self, rows: Tensor, curator: Curator) -> None:
+        if joint := self._layout.joint:
+            self._keep(joint, table.contribute(rows, table.joint_queries(self._plan.study), joint, curator))
+        for own in self._spent:
+            _check_cost(curator.mechanisms + own, self._plan.budget)
+
+    def _keep(self, layout: LabelLayout, measured: list[Measurement]) -> None:
+        pairs = zip(layout.statistics, measured, strict=True)
+        self._words += [in_steps(statistic.mechanism, each.value) for statistic, each in pairs]
 
     def to_bytes(self, private: bool) -> bytes:
         return Term(self._layout, np.concatenate(self._words)).to_bytes()
@@ -164,11 +197,15 @@ def _layout(plan: Plan, fold: Fold) -> Layout:
         split = split_for(plan.generator, budget, evaluation, len(study.labels))
         size = math.prod(evaluation.shape(study.data, len(study.labels)))
         budget, scores = split.generator, [Statistic(mechanism=portable(split.scores), size=size)]
-    labels = {label: lay_out(study, budget, fold.hints.get(label)) for label in study.labels}
+    if table.tallied(study):
+        labels = dict.fromkeys(study.labels, table.lay_out(table.label_queries(study), budget))
+        joint = table.lay_out(queries, budget) if (queries := table.joint_queries(study)) else None
+    else:
+        labels, joint = {label: lay_out(study, budget, fold.hints.get(label)) for label in study.labels}, None
     labels = {
         it: own.model_copy(update={"statistics": (*own.statistics, *scores)}) for it, own in labels.items()
     }
-    return Layout(budget=plan.budget, labels=labels, evaluation=evaluation)
+    return Layout(budget=plan.budget, labels=labels, evaluation=evaluation, joint=joint)
 
 
 def _generator_budget(job: FitJob) -> Budget:

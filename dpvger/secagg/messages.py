@@ -53,23 +53,30 @@ class LabelLayout(Settings):
 class Layout(Settings):
     """It has every label of the study, so each holds noise whether or not its records arrive.
 
-    With an `evaluation`, each label's last statistic is its histograms of scores.
+    With an `evaluation`, each label's last statistic is its histograms of scores. `joint` has a table's
+    statistics of all labels' records, whose `places` come last and have no label.
     """
 
     budget: Budget
     labels: dict[str, LabelLayout]
     evaluation: Evaluation | None = Field(default=None, exclude_if=lambda given: given is None)
+    joint: LabelLayout | None = Field(default=None, exclude_if=lambda given: given is None)
 
-    def places(self) -> Iterator[tuple[str, Mechanism, slice]]:
+    def places(self) -> Iterator[tuple[str | None, Mechanism, slice]]:
         start = 0
-        for label, own in self.labels.items():
-            for statistic in own.statistics:
+        for label, own in (*self.labels.items(), (None, self.joint)):
+            for statistic in own.statistics if own else ():
                 yield label, statistic.mechanism, slice(start, start + statistic.size)
                 start += statistic.size
 
     @property
+    def tallied(self) -> bool:
+        """Whether it holds a table's histograms, and not moments of vectors."""
+        return any(mechanism.name == "histogram" for _, mechanism, _ in self.places())
+
+    @property
     def size(self) -> int:
-        return sum(statistic.size for own in self.labels.values() for statistic in own.statistics)
+        return max((place.stop for *_, place in self.places()), default=0)
 
 
 class Fold(Settings):

@@ -1,0 +1,36 @@
+"""Small tables, and their tallies through the site's own queries."""
+
+import numpy as np
+
+from dpvger import Budget, Study
+from dpvger.base.devices import CPU
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
+from dpvger.models.marginals import Tally
+from dpvger.release import parse_release
+from dpvger.studies.records import Records
+
+
+def study_of(columns, labels=("no", "yes"), encoder="curves"):
+    return Study(name="table", data={"labels": list(labels), "columns": columns}, encoder=encoder)
+
+
+def release_of(study, values, labels, epsilon=1, seed=0, site="site", round=1):
+    plan = Plan(
+        study=study,
+        site=site,
+        round=round,
+        labels=study.labels,
+        budget=Budget(epsilon=epsilon, delta=1e-6),
+        generator="gaussian",
+        seed=seed,
+        reproducible=True,
+    )
+    records = Records(np.array(values, np.float32).T, np.asarray(labels, np.int64))
+    return parse_release(fit_batch(FitJob(plan, records), CPU), "the test's release")
+
+
+def tally_of(*given, **options):
+    """Takes the arguments of `release_of`: `values` has an array for each column."""
+    release = release_of(*given, **options)
+    return Tally.of(release.generators, release.joint)
