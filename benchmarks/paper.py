@@ -7,7 +7,7 @@ import typer
 from benchmarks.results import record
 from dpvger.base import console
 from dpvger.paper.curves import CURVES
-from dpvger.paper.run import run_paper, show_runs
+from dpvger.paper.experiment import run_paper, show_runs
 
 TARGETS = {"vger": (0.91, 1), "vcl": (0.15, 0.25), "dp_no_public_5": (0.85, 1), "gaussian_1": (0.97, 1)}
 

@@ -21,22 +21,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Budget": "dpvger.privacy.budget",
-    "InputError": "dpvger.errors",
-    "Learner": "dpvger.paper.learner",
-    "Model": "dpvger.models.model",
-    "Prediction": "dpvger.models.model",
-    "Release": "dpvger.release",
-    "Study": "dpvger.studies.study",
-    "allow_plugins": "dpvger.base.plugins",
-    "encode": "dpvger.api",
-    "fit_release": "dpvger.api",
-    "load_learner": "dpvger.paper.learner",
-    "load_model": "dpvger.models.model",
-    "load_release": "dpvger.release",
-    "replay": "dpvger.api",
-    "synthesize": "dpvger.api",
-    "train": "dpvger.api",
+    "api": ("encode", "fit_release", "replay", "synthesize", "train"),
+    "base.plugins": ("allow_plugins",),
+    "errors": ("InputError",),
+    "models.model": ("Model", "Prediction", "load_model"),
+    "paper.learner": ("Learner", "load_learner"),
+    "privacy.budget": ("Budget",),
+    "release": ("Release", "load_release"),
+    "studies.study": ("Study",),
 }
 
 __all__ = [
@@ -62,9 +54,10 @@ __all__ = [
 if not TYPE_CHECKING:  # Else a type checker would accept any name.
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'dpvger' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"dpvger.{home}"), name)
+        raise AttributeError(f"module 'dpvger' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

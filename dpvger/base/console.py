@@ -16,7 +16,6 @@ import typer
 import typer.core
 from rich import box
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
@@ -141,12 +140,6 @@ def progress(detail: str) -> None:
     """Says how far the work has come. Silent outside `working`, as in a site or a user's program."""
     if update := _on_progress.get():
         update(detail)
-
-
-def progress_bar(what: str, total: int, step: int) -> Iterator[slice]:
-    """Slices of `total` things, with a bar on a terminal."""
-    for start in track(range(0, total, step), what, console=err, transient=True, disable=not err.is_terminal):
-        yield slice(start, start + step)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

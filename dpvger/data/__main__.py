@@ -32,7 +32,7 @@ def draft(
     ] = None,
 ) -> None:
     """Drafts a scenario from a file's header. You fill in bounds and categories from public knowledge."""
-    from dpvger.data.draft import write_draft
+    from dpvger.data.check import write_draft
 
     write_draft(file, label, patient, out)
 

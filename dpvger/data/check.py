@@ -1,17 +1,21 @@
-"""Reads data as a site would, and shows what would be dropped or changed."""
+"""Shows what a site would drop or change in a file, and drafts a scenario from a table's header."""
 
-from collections.abc import Sequence
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from dpvger.base.console import show, show_table, working
-from dpvger.base.devices import CPU
+from dpvger.base.console import say, show, show_table, working
 from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
-from dpvger.data import cells
+from dpvger.data.cells import CLAMPED, MISSING, NOT_A_NUMBER, OTHER, UNKNOWN
 from dpvger.data.reading import (
     SUSPECT_SHARE,
     Reading,
@@ -22,21 +26,22 @@ from dpvger.data.reading import (
     rows_in_words,
     suspect_causes,
 )
-from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
-from dpvger.encoders.choice import encoder_of
-from dpvger.errors import InputError
+from dpvger.data.source import Data, Source, date_readings, find_source, has_test_part, study_of
+from dpvger.data.tables import delimited, formats, workbook
+from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
+from dpvger.errors import InputError, suggest
 from dpvger.studies.encoder_settings import EncoderSettings
-from dpvger.studies.numbers import MISSING, NOT_A_NUMBER
 from dpvger.studies.records import Records
+from dpvger.studies.spelling import name_key, number_readings, tidy
 from dpvger.studies.study import Study
 
 MOST_IMAGES_ENCODED = 500
 _REMEDY = "Correct the export or the study; to leave rows out on purpose, use data.keep or data.drop."
 _COUNTED = {
     "Missing": (MISSING,),
-    "Clamped": (cells.CLAMPED,),
-    "Unknown": (cells.UNKNOWN, NOT_A_NUMBER),
-    "As other": (cells.OTHER,),
+    "Clamped": (CLAMPED,),
+    "Unknown": (UNKNOWN, NOT_A_NUMBER),
+    "As other": (OTHER,),
 }
 
 
@@ -112,6 +117,9 @@ def _column_row(name: str, reading: Reading) -> list[str]:
 
 
 def _clipped(records: Records, study: Study) -> str:
+    from dpvger.base.devices import CPU  # A draft needs no PyTorch.
+    from dpvger.encoders.choice import encoder_of
+
     encoder, values = encoder_of(study), records.values
     if study.data.image:
         values = values[:: 1 + len(values) // MOST_IMAGES_ENCODED]
@@ -120,3 +128,129 @@ def _clipped(records: Records, study: Study) -> str:
     among = f", in a sample of {len(values)}" if len(values) < len(records) else ""
     share = clipped / max(len(values), 1)
     return f"Rows clipped: {share:.1%}{among} (longer than {encoder.bound:.3g} once encoded)."
+
+
+_NO_HEADER = "no line looks like a header. Name one of its columns with --label"
+_TEMPLATE = """\
+# Fill in the blanks from public knowledge: a data dictionary, a protocol, what is physically possible.
+# Never take a bound or a category from the records: this file is shared, and that would leak them.
+name: {name}
+data:
+  source: {source}
+  label: {label}
+  labels: []  # its values, the outcome last: [home, readmitted]; or merged: {{alive: [2, 3], dead: [1]}}
+  {patient}
+  missing: [""]  # add codes such as "?"
+  # Make each {{min: 18, max: 100, typical: 70}} or {{values: [F, M]}}. Add `scale: log` to a skewed number,
+  # like a laboratory value, and `integer: true` to a whole one. Delete names, ids, free text, and
+  # whatever is not yet known at the time of the prediction.
+  columns:
+{columns}
+encoder: curves
+privacy:
+  epsilon:  # such as 1
+  delta:  # such as 1e-6
+rounds: 1
+sites: 1
+"""
+
+
+def write_draft(file: Path, label: str | None, patient: str | None, out: Path | None) -> None:
+    """No value of any record reaches the draft."""
+    names = list(dict.fromkeys(name for name in map(tidy, _header(file, label)) if name))
+    label, patient = (given and _column(file, names, given) for given in (label, patient))
+    source = os.path.relpath(file.parent.resolve() / file.name, (out.parent if out else Path()).resolve())
+    text = _TEMPLATE.format(
+        name="_".join(re.findall(r"[A-Za-z0-9]+", file.name.partition(".")[0]))[:60] or "study",
+        source=_quoted(source),
+        label=_quoted(label) if label else " # the column to predict; remove it from `columns`",
+        patient=f"patient: {_quoted(patient)}" if patient else "# patient: COLUMN, if one can have many rows",
+        columns="\n".join(f"    {_quoted(name)}: {{}}" for name in names if name not in (label, patient)),
+    )
+    if out is None:
+        show(text.rstrip())
+        return
+    try:
+        with out.open("x", encoding="utf-8") as draft:
+            draft.write(text)
+    except OSError as error:
+        raise InputError(f"{out}: cannot be created ({error.strerror}). Choose another --out.") from None
+    say(f"Wrote {out}. Fill in its blanks, then check it with: dpvger data check")
+
+
+def _quoted(text: str) -> str:
+    plain = re.fullmatch(r"\w[\w./-]*", text, re.ASCII) and text != "null"
+    return text if plain else json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _column(file: Path, names: list[str], given: str) -> str:
+    if found := TableHeader(0, names).matches(given):
+        return names[found[0]]
+    raise InputError(f"{file}: has no column {given!r}. {suggest(given, names)}")
+
+
+def _header(file: Path, label: str | None) -> list[str]:
+    kind = formats.format_of(file)
+    if kind in formats.READERS:
+        return [name for name in formats.column_names(file, kind) if not name.startswith("__index_level_")]
+    if kind == workbook.KIND:
+        with workbook.sheets_of(file) as sheets:
+            found = [_candidate(workbook.sheet_rows(file, sheet), label) for sheet in sheets]
+    else:
+        with closing(delimited.lines_of(file, None)) as lines:
+            head = list(islice(lines, HEAD_ROWS))
+        found = [_candidate(delimited.split_rows(head, mark), label) for mark in delimited.DELIMITERS]
+    *_, line, cells = max(found)
+    if len(cells) < 2:
+        problem = f"no header line names {label!r}. Correct --label" if label else _NO_HEADER
+        raise InputError(
+            f"{file}: {problem}; or, if it has no header, write the scenario by hand and list the columns "
+            "under `data.header`."
+        )
+    say(f"Took line {line} as the header. Make sure that it is no record.")
+    return cells
+
+
+def _candidate(rows: Iterable[Row], label: str | None) -> tuple[bool, int, int, list[str]]:
+    """Whether the label settled it, how wide it is, its line and its cells; no cells if it may be a record.
+
+    It names the label and is no record, as a value may be spelt like its column; of several, the last before
+    the records start, as a title may mention it. If no row names the label, it is the first wide row.
+    """
+    head = [(line, [tidy(cell) for cell in cells or ()]) for line, cells in islice(rows, HEAD_ROWS)]
+    widths = [_width(cells) for _, cells in head]
+    widest, key = max(widths, default=0), name_key(label or "")
+    wide = [at for at, width in enumerate(widths) if width > 0.6 * widest]
+    named = [
+        at for at, (_, cells) in enumerate(head) if key and widths[at] > 1 and key in map(name_key, cells)
+    ]
+
+    def may_be_a_record(at: int) -> bool:
+        cells = head[at][1]
+        place = [name_key(cell) == key for cell in cells]
+        under_label = any([name_key(it) == key for it in head[up][1]] == place for up in named if up < at)
+        others = [cell if name_key(cell) != key else "" for cell in cells]
+        return under_label or _may_be_a_record(others, [below for _, below in head[at + 1 :]])
+
+    headers = [at for at in named or wide[:1] if not may_be_a_record(at)]
+    if named and named[0] <= wide[0] and (named[0] in wide or not headers):
+        headers = named[:1]  # Columns may be named by numbers or dates.
+    if not headers:
+        return False, widest, 0, []
+    return bool(named), widest, *head[max((at for at in headers if at <= wide[0]), default=headers[0])]
+
+
+def _width(cells: list[str]) -> int:
+    """Filled cells. A row that lacks only its first ones is full, as a data frame's index has no names."""
+    names = list(dropwhile(lambda cell: not cell, cells))
+    return len(cells) if len(names) > 1 and all(names) else sum(map(bool, cells))
+
+
+def _may_be_a_record(cells: list[str], below: list[list[str]]) -> bool:
+    return any(
+        number_readings(cell, ".", False)
+        or date_readings(cell, 2000)
+        or any(row[index : index + 1] == [cell] for row in below)
+        for index, cell in enumerate(cells)
+        if cell
+    )

@@ -97,6 +97,8 @@ _FASHION = {
     "t10k-images-idx3-ubyte.gz": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "t10k-labels-idx1-ubyte.gz": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
+_ZALANDO = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/"
+_FASHION_FILES = tuple(File(name, _ZALANDO + name, sha256) for name, sha256 in _FASHION.items())
 _HEART = {
     "cleveland": "a74b7efa387bc9d108d7d0115d831fe9b414b29ae7124f331b622b4efa0427c8",
     "hungarian": "d1ad108f785768cd3d7e82dc522e6f5a61eea93cccfb3a46ee8076f73fc3d796",
@@ -155,11 +157,6 @@ def _adult(name: str, part: str) -> File:
     return File(name, url, _ADULT[name], page=page, parts=(part,), prepare=_adult_lines)
 
 
-def _fashion(name: str) -> File:
-    url = f"https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/{name}"
-    return File(name, url, _FASHION[name])
-
-
 def _heart(site: str) -> File:
     name = f"processed.{site}.data"
     url = f"{_UCI}/ml/machine-learning-databases/heart-disease/{name}"
@@ -168,7 +165,7 @@ def _heart(site: str) -> File:
 
 DATA_SETS = {
     "mnist": DataSet((_MNIST,), _TEN, Path(__file__).parent / "embedded"),
-    "fashion_mnist": DataSet(tuple(map(_fashion, _FASHION)), _TEN, Path("/usr/share/datasets/fashion-mnist")),
+    "fashion_mnist": DataSet(_FASHION_FILES, _TEN, Path("/usr/share/datasets/fashion-mnist")),
     "pneumoniamnist": DataSet((_PNEUMONIA,), ("0", "1")),
     "bloodmnist": DataSet((_BLOOD,), _TEN[:8]),
     "stroke_trial": DataSet((_STROKE,), test_every=5),
@@ -269,9 +266,13 @@ def _download(file: File, target: Path) -> Path:
                 fresh.write_bytes("".join(f"{line}\n" for line in file.prepare(parts)).encode())
                 for part in (it for it in parts if it.suffix == ".part"):
                     shutil.rmtree(part)
+            elif zipped:
+                limits.check_archive(packed := _get(file.url, Path(scratch) / "zip"))
+                with zipfile.ZipFile(packed) as archive, fresh.open("wb") as out:
+                    for member in [it for it in archive.namelist() if Path(it).name == target.name][:1]:
+                        shutil.copyfileobj(archive.open(member), out)
             else:
                 _get(file.url, fresh)
-            fresh = _unzipped(fresh, target.name) if zipped else fresh
             if not _matches(fresh, file):
                 raise InputError("what came does not match the data set's checksum, and was discarded")
             return fresh.replace(target)
@@ -311,11 +312,3 @@ def _get(url: str, path: Path) -> Path:
     say(f"Downloading {url}")
     pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)(url, str(path), None)
     return path
-
-
-def _unzipped(path: Path, name: str) -> Path:
-    limits.check_archive(path)
-    with zipfile.ZipFile(path) as archive, path.with_name("member").open("wb") as out:
-        for member in [each for each in archive.namelist() if Path(each).name == name][:1]:
-            shutil.copyfileobj(archive.open(member), out)
-    return path.with_name("member")

@@ -6,8 +6,9 @@ fault of the whole file raises an error.
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,14 @@ import numpy as np
 from dpvger.base import console, stopping
 from dpvger.base.files import Array
 from dpvger.data import cells, limits
-from dpvger.data.cells import OTHER_PART, Chunk, Request
+from dpvger.data.cells import CHUNK_ROWS, MISSING, OTHER_PART, Chunk, Request, row_from
 from dpvger.data.images import arrays, folders
-from dpvger.data.memory import read_memory
-from dpvger.data.tables.formats import read_table
-from dpvger.data.tables.header import OPEN_QUOTE
+from dpvger.data.tables.formats import read_table, typed_cells
+from dpvger.data.tables.header import OPEN_QUOTE, TableHeader
 from dpvger.errors import InputError
-from dpvger.studies.numbers import MISSING
 from dpvger.studies.records import NO_LABEL, Records, joined
 from dpvger.studies.schema import Schema
-from dpvger.studies.spelling import Lookup
+from dpvger.studies.spelling import Lookup, name_key
 
 DROPPED = "dropped: "
 SKIPPED = "skipped: "
@@ -72,8 +71,8 @@ def read_unlabelled(
 
 def as_records(schema: Schema, values: Any, labels: Any = None, ids: Any = None) -> Reading:
     """Records from memory. Rows keep their places; one that a file would lose gets NO_LABEL."""
-    chunks = read_memory(schema, values, labels, ids)
-    return _collected(chunks, Request(schema, labelled=False), "records", ids is not None)
+    chunks = _read_memory(schema, values, labels, ids)
+    return _collected(chunks, Request(schema, labelled=False), SOURCE, ids is not None)
 
 
 def _read(path: Path, request: Request) -> Reading:
@@ -93,7 +92,11 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
     extras: dict[str, list[Array]] = {name: [np.zeros(0, object)] for name in request.extra}
     for chunk in chunks:
         stopping.check()
-        _count_places(chunk, tally, places)
+        skipped = {SKIPPED + cause: found for cause, found in chunk.skipped.items()}
+        for cause, found in (skipped | chunk.noted).items():
+            if found:
+                tally[cause] += len(found)
+                places[cause] = [*places.get(cause, []), *found][:MAX_PLACES]
         if not chunk.size:
             continue
         rows = _Rows(chunk, request.schema, tally, places)
@@ -105,10 +108,8 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
                 texts = cells.each(chunk.cells.get(name, [""] * chunk.size), str, object)[chosen]
                 extras.setdefault(name, [np.full(size, "", object)]).append(texts)
         # An image counts as 8 bits a value, or one of 16 would raise the weight of its whole chunk.
-        size, weight = (
-            size + len(parts[-1]),
-            weight + parts[-1].values.size * (4 if chunk.images is None else 1),
-        )
+        weight += parts[-1].values.size * (4 if chunk.images is None else 1)
+        size += len(parts[-1])
         limits.check_rows(source, size, weight // max(size, 1))
         console.progress(f"{size:,} {'images' if request.schema.image else 'rows'} so far")
     records = joined(request.schema, parts)
@@ -131,14 +132,6 @@ def _sharing_an_id(records: Records) -> list[int]:
         for row in np.flatnonzero(earlier != np.arange(len(records)))
         if labels[row] != labels[earlier[row]] or values[row].tobytes() != values[earlier[row]].tobytes()
     ]
-
-
-def _count_places(chunk: Chunk, tally: Counter[str], places: dict[str, list[str]]) -> None:
-    skipped = {SKIPPED + cause: found for cause, found in chunk.skipped.items()}
-    for cause, found in (skipped | chunk.noted).items():
-        if found:
-            tally[cause] += len(found)
-            places[cause] = [*places.get(cause, []), *found][:MAX_PLACES]
 
 
 class _Rows:
@@ -228,7 +221,7 @@ def where(reading: Reading, cause: str) -> str:
 
 def warn_of_changes(reading: Reading) -> None:
     """For the Python API. The warning points at the program's own call."""
-    if notes := notes_on(reading, "records"):
+    if notes := notes_on(reading, SOURCE):
         warnings.warn("\n".join(notes), stacklevel=3)
 
 
@@ -236,16 +229,13 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
     """For the screen, a line per cause. Missing cells and a source's other parts are no news there."""
     notes = []
     for cause, count in sorted(reading.tally.items(), key=lambda item: not item[0].startswith(DROPPED)):
-        if cause in _OTHER_PARTS:
-            continue
-        if cause.startswith(SKIPPED):
-            notes.append(
-                f"{source}: skipped {count:,}: {cause.removeprefix(SKIPPED)} ({where(reading, cause)})"
-            )
-        elif not cause.endswith(f": {MISSING}"):
-            verb = f"{dropped} " if cause.startswith(DROPPED) else ""
+        start = f"{source}: {dropped} " if cause.startswith(DROPPED) else f"{source}: "
+        if not cause.startswith(SKIPPED) and not cause.endswith(f": {MISSING}"):
             text = cause.removeprefix(DROPPED)
-            notes.append(f"{source}: {verb}{rows_in_words(count)}: {text} ({where(reading, cause)})")
+            notes.append(f"{start}{rows_in_words(count)}: {text} ({where(reading, cause)})")
+        elif cause.startswith(SKIPPED) and cause not in _OTHER_PARTS:
+            text = cause.removeprefix(SKIPPED)
+            notes.append(f"{source}: skipped {count:,}: {text} ({where(reading, cause)})")
     if reading.tally[DROPPED + UNLISTED_LABEL] and not len(reading.rows):
         notes.append("To name labels that a file holds as numbers, write labels: {normal: [0], ill: [1]}.")
     return notes
@@ -279,3 +269,125 @@ def suspect_causes(reading: Reading) -> list[str]:
         return 1 if cause == OPEN_QUOTE else SUSPECT_SHARE * rows
 
     return [f"{count} x {cause}" for cause, count in sorted(faults.items()) if count >= least(cause)]
+
+
+SOURCE = "records"
+
+
+def _read_memory(schema: Schema, values: Any, labels: Any, ids: Any) -> Iterator[Chunk]:
+    if isinstance(values, str | bytes) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+        kinds = "an array or a list of images" if schema.image else "a DataFrame, a list of dicts or an array"
+        raise InputError(f"{SOURCE}: is a {type(values).__name__}. Give {kinds}.")
+    size, chunks = _images(schema, values) if schema.image else _table(schema, values, labels is not None)
+    labels, ids = _one_each("label", labels, size), _one_each("id", ids, size)
+    start = 0
+    for chunk in chunks:
+        rows = slice(start, start := start + chunk.size)
+        chunk.labels = None if labels is None else arrays.as_cells(labels[rows])
+        chunk.ids = None if ids is None else arrays.as_cells(ids[rows])
+        chunk.labels_by_name = True
+        yield chunk
+
+
+def _array(given: Any) -> Array:
+    return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+
+
+def _column(given: Any) -> Array:
+    """Lists, and pandas' own types, keep their cells as they are: one NaN must not round every long id."""
+    typed = isinstance(getattr(given, "dtype", None), np.dtype) or hasattr(given, "detach")
+    if typed or hasattr(given, "columns"):
+        return _array(given)
+    return np.array(given.astype(object) if hasattr(given, "astype") else given, object)
+
+
+def _one_each(word: str, given: Any, size: int) -> Array | None:
+    if given is None:
+        return None
+    column = _column(given).reshape(-1)
+    if len(column) != size:
+        raise InputError(f"There are {size} records but {len(column)} {word}s. Give one {word} per record.")
+    return column
+
+
+def _images(schema: Schema, values: Any) -> tuple[int, Iterator[Chunk]]:
+    try:
+        apart = isinstance(values, list | tuple)
+        stacks = [_array(image)[None] for image in values] if apart else [_array(values)]
+    except ValueError:
+        stacks = [np.array(None)]
+    for stack in stacks:
+        if stack.dtype.kind not in "biuf":
+            raise InputError(f"{SOURCE}: the images are not arrays of numbers. Convert them with np.asarray.")
+        if len(stack):
+            arrays.layout(stack.shape, schema.image, SOURCE)
+
+    def chunks() -> Iterator[Chunk]:
+        for index, stack in enumerate(stacks):
+            for start in range(0, len(stack), step := arrays.rows_per_chunk(stack.shape)):
+                yield arrays.image_chunk(stack[start : start + step], schema, SOURCE, index + start)
+
+    return sum(map(len, stacks)), chunks()
+
+
+def _table(schema: Schema, values: Any, labelled: bool) -> tuple[int, Iterator[Chunk]]:
+    request = Request(schema, labelled=False, extra=(*schema.keep, *schema.drop) if labelled else ())
+    names, columns = _named_columns(values, request)
+    found = {
+        name: _column(columns[at]) for name, at in TableHeader(0, names).positions(SOURCE, request).items()
+    }
+    shapes = {column.shape for column in found.values()}
+    if len(shapes) > 1 or len(min(shapes)) != 1:
+        raise InputError(f"{SOURCE}: each column needs one value per row. For one row, give [{{...}}].")
+    size = min(shapes)[0]
+
+    def chunks() -> Iterator[Chunk]:
+        for start in range(0, size, CHUNK_ROWS):
+            rows = slice(start, start + CHUNK_ROWS)
+            cells = {name: typed_cells(column[rows], name, request) for name, column in found.items()}
+            yield Chunk(min(CHUNK_ROWS, size - start), row_from(start), cells)
+
+    return size, chunks()
+
+
+def _named_columns(values: Any, request: Request) -> tuple[list[str], list[Any]]:
+    if hasattr(values, "items"):
+        pairs = list(values.items())
+        return [str(name) for name, _ in pairs], [column for _, column in pairs]
+    if titles := getattr(values, "column_names", None) or getattr(values, "columns", None):
+        found = [values[title] for title in titles]  # Arrow and Polars, whose long ids must not be floats.
+        lists = [each.to_pylist() if hasattr(each, "to_pylist") else list(each) for each in found]
+        return [str(title) for title in titles], lists
+    if fields := getattr(getattr(values, "dtype", None), "names", None):
+        return list(fields), [values[name] for name in fields]
+    if not len(values):
+        return list(request.columns), [[] for _ in request.columns]
+    if isinstance(values, list | tuple) and all(isinstance(row, Mapping) for row in values):
+        keys = _keys_of(values, request)
+        return [str(key) for key in keys], [[row.get(key) for row in values] for key in keys]
+    rows, names = _column(values), list(request.schema.columns)
+    if rows.ndim != 2 or rows.shape[1] != len(names):
+        raise InputError(
+            f"{SOURCE}: each row needs {len(names)} values, in this order: {', '.join(names)}. "
+            "Or give a DataFrame or a list of dicts, whose columns are found by name."
+        )
+    return names, list(rows.T)
+
+
+def _keys_of(rows: Sequence[Mapping[Any, Any]], request: Request) -> list[Any]:
+    """A row may leave a key out, but not spell it otherwise than the rest do."""
+    first_with = {tuple(row): number for number, row in reversed(list(enumerate(rows, start=1)))}
+    kinds = sorted(first_with, key=first_with.__getitem__)
+    keys = list(dict.fromkeys(key for kind in kinds for key in kind))
+    found = TableHeader(0, [str(key) for key in keys]).positions(SOURCE, request)
+    wanted = [keys[at] for at in found.values()]
+    for key in wanted:
+        beside = {other for kind in kinds if key in kind for other in kind}.union(wanted)
+        strangers = {name_key(str(other)): other for other in keys if other not in beside}
+        for close in get_close_matches(name_key(str(key)), strangers, n=1):
+            number = next(first_with[kind] for kind in kinds if strangers[close] in kind)
+            raise InputError(
+                f"{SOURCE}, row {number}: has the key {strangers[close]!r}. Did you mean {key!r}? "
+                f"Correct it; or, if that value is missing, add {key!r}: None."
+            )
+    return keys

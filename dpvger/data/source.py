@@ -13,7 +13,6 @@ from dpvger.base.settings import problem_at
 from dpvger.base.yaml_file import beside, validated
 from dpvger.data import named
 from dpvger.data.images import arrays, folders
-from dpvger.data.images.pictures import Unusable, is_picture, open_picture
 from dpvger.data.named import DATA_SETS
 from dpvger.errors import InputError, suggest
 from dpvger.studies.encoder_settings import EncoderSettings
@@ -155,11 +154,9 @@ def _common_shape(path: Path, data: Data, settings: Path) -> dict[str, int]:
     else:
         found = folders.parts_of(path, data)
         files = [*found.get("train", ()), *found.get("", ())] or found.get("test", [])
-        for file in (file for file, _ in files if len(shapes) < 2 and is_picture(file)):
-            try:
-                shapes.add(open_picture(file).pixels.shape)
-            except Unusable:
-                continue
+        for file in (file for file, _ in files if len(shapes) < 2 and arrays.is_picture(file)):
+            with suppress(folders.Unusable):
+                shapes.add(folders.open_picture(file).pixels.shape)
     if not shapes:
         raise InputError(
             f"{path}: holds no image that can be read. Check the path; for a table, set "

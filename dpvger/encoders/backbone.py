@@ -8,7 +8,7 @@ import inspect
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,15 +16,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from rich.progress import track
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dpvger.base import stopping
-from dpvger.base.console import progress_bar
+from dpvger.base import console, stopping
 from dpvger.base.devices import full_precision, on_spare_threads
 from dpvger.base.files import Array
 from dpvger.base.machine import VARIABLE, forbid_calls_home, own_folder
-from dpvger.encoders.base import Encoder, chunks_of, image_of
+from dpvger.encoders.base import Encoder, chunks_of
 from dpvger.encoders.images import resized, synthetic_scans
 from dpvger.errors import InputError
 from dpvger.studies.encoder_settings import BackboneSettings, FrozenSettings
@@ -49,7 +49,7 @@ class Backbone(Encoder):
 
     def __init__(self, study: Study) -> None:
         assert isinstance(study.encoder, BackboneSettings)
-        self._settings, self._shape = study.encoder, image_of(study)
+        self._settings, self._shape = study.encoder, study.data.image_shape
         self.dimension = study.encoder.dimension
 
     def encode(self, values: Array, device: torch.device) -> Tensor:
@@ -72,10 +72,17 @@ class Frozen(Backbone):
     def _in_batches(self, values: Array, device: torch.device) -> Tensor:
         """Each image shrinks before it joins a batch, so large scans fill batches in little memory."""
         side, vectors = self._settings.side, torch.empty(len(values), self.dimension, device=device)
-        for rows in progress_bar("Encoding images", len(values), _batch(side)):
+        for rows in _slices("Encoding images", len(values), _batch(side)):
             small = [resized(chunk, side, side) for _, chunk in chunks_of(values[rows], device)]
             vectors[rows] = self._encode(torch.cat(small))
         return vectors
+
+
+def _slices(what: str, total: int, step: int) -> Iterator[slice]:
+    """Slices of `total` things, with a bar on a terminal."""
+    starts, screen = range(0, total, step), console.err
+    for start in track(starts, what, console=screen, transient=True, disable=not screen.is_terminal):
+        yield slice(start, start + step)
 
 
 def _batch(side: int) -> int:
@@ -170,9 +177,8 @@ def _runner(network: Any, folder: Path, side: int, device: torch.device) -> Call
     file = folder / "preprocessor_config.json"
     stated = {**_IMAGENET, **(json.loads(file.read_bytes()) if file.is_file() else {})}
     mean, spread = (torch.tensor(stated[key], device=device).view(-1, 1, 1) for key in _IMAGENET)
-    options = dict.fromkeys(
-        {"interpolate_pos_encoding"} & set(inspect.signature(network.forward).parameters), True
-    )
+    takes = inspect.signature(network.forward).parameters
+    options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
 
     @torch.no_grad()
     def run(images: Tensor) -> Any:
@@ -200,15 +206,11 @@ def _final_read_out(folder: Path, settings: BackboneSettings, device: torch.devi
         pooled = [hidden.mean((2, 3))] if hidden.ndim == 4 else [hidden[:, 0], hidden[:, 1:].mean(1)]
         return torch.cat([functional.normalize(part, dim=1) for part in pooled], 1)
 
-    projection = _projection(_probed_width(features, device), settings.dimension).to(device)
+    # Orthonormal, and the same everywhere: NumPy promises never to change RandomState's stream.
+    width, size = _probed_width(features, device), settings.dimension
+    basis, triangle = np.linalg.qr(np.random.RandomState(0).standard_normal((max(width, size), size)))
+    projection = torch.from_numpy(basis * np.sign(triangle.diagonal()))[:width].float().to(device)
     return lambda images: torch.cat([features(batch) for batch in images.split(BATCH)]) @ projection
-
-
-def _projection(width: int, dimension: int) -> Tensor:
-    """Orthonormal, and the same everywhere: NumPy promises never to change RandomState's stream."""
-    size = max(width, dimension)
-    basis, triangle = np.linalg.qr(np.random.RandomState(0).standard_normal((size, dimension)))
-    return torch.from_numpy(basis * np.sign(triangle.diagonal()))[:width].float()
 
 
 def _early_read_out(folder: Path, settings: FrozenSettings, shape: ImageShape, device: torch.device) -> Map:
@@ -219,7 +221,7 @@ def _early_read_out(folder: Path, settings: FrozenSettings, shape: ImageShape, d
         )
     side = min(shape.height, shape.width, settings.side, LARGEST_SCAN)
     scans = synthetic_scans(SCANS, side, shape.channels).to(device)
-    parts = progress_bar("Encoding synthetic scans", SCANS, _batch(settings.side))
+    parts = _slices("Encoding synthetic scans", SCANS, _batch(settings.side))
     rows = torch.cat([features(scans[part]) for part in parts])
     centre, reduction = rows.mean(0), _reduction(rows.cpu().double(), settings.dimension).to(rows)
     return lambda images: (features(images) - centre) @ reduction

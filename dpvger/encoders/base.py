@@ -9,8 +9,6 @@ from torch import Tensor
 
 from dpvger.base.devices import full_precision
 from dpvger.base.files import Array
-from dpvger.studies.schema import ImageShape
-from dpvger.studies.study import Study
 
 CHUNK_VALUES = 1 << 18
 
@@ -55,8 +53,3 @@ def chunks_of(values: Array, device: torch.device) -> Iterator[tuple[slice, Tens
             # Not on a GPU, which multiplies by the reciprocal: one 16-bit image would then move the others.
             rows = (rows / np.float32(np.iinfo(values.dtype).max)).transpose(0, 3, 1, 2)
         yield slice(start, start + step), torch.from_numpy(rows).to(device)
-
-
-def image_of(study: Study) -> ImageShape:
-    assert study.data.image is not None
-    return study.data.image

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger.encoders.base import Encoder, image_of
+from dpvger.encoders.base import Encoder
 from dpvger.encoders.images import cosines, resized, synthetic_scans, whitening_of
 from dpvger.studies.study import Study
 
@@ -27,7 +27,7 @@ class Colour(Encoder):
     """
 
     def __init__(self, study: Study) -> None:
-        shape = image_of(study)
+        shape = study.data.image_shape
         side = min(shape.height, shape.width, FINE_SIDE)
         self._views = [(SIDE, len(BLURS), 1.0)] + [(side, 1, FINE_WEIGHT)] * (side >= LARGE)
         self.dimension = sum(_width(shape.channels, bands) for _, bands, _ in self._views)
@@ -93,10 +93,8 @@ def _textures(sharp: Tensor, blurred: Tensor, band: int) -> list[Tensor]:
 @cache
 def _blur(side: int, width: float) -> Tensor:
     places = torch.arange(float(side))
-    # Weights too small to count are made zero, as subnormal numbers slow a product down.
-    return functional.threshold(
-        torch.softmax(-(((places[:, None] - places) / width) ** 2) / 2, dim=1), 1e-8, 0
-    )
+    weights = torch.softmax(-(((places[:, None] - places) / width) ** 2) / 2, dim=1)
+    return functional.threshold(weights, 1e-8, 0)  # Subnormal numbers would slow a product down.
 
 
 @cache

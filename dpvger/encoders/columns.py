@@ -1,7 +1,7 @@
 """The encoders for rows of a table. `table` and `curves` are two choices of a basis for each column."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
@@ -33,7 +33,7 @@ class Term(IntEnum):
 
 
 @dataclass(frozen=True)
-class Block:
+class Block(ABC):
     """One column's part of a vector: the entries `span`. A subclass is a basis.
 
     A cell is a number, or a category's position, or NaN for missing. The basis gives 0 for a missing one.
@@ -66,8 +66,8 @@ class Block:
         terms = torch.where(missing, 0, self._basis(cells[:, None]))
         return torch.cat([terms, missing.to(cells) * MISSING], 1) if self.flagged else terms
 
-    def _basis(self, cells: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _basis(self, cells: Tensor) -> Tensor: ...
 
     def decode(self, entries: Tensor) -> Tensor:
         """The nearest cell to each row."""
@@ -104,9 +104,7 @@ class Block:
         return (-(((_positions() - middle) / spread) ** 2) / 2).softmax(0)
 
     def _bounds(self) -> tuple[float, float]:
-        low, high = self.column.min, self.column.max
-        assert low is not None
-        assert high is not None
+        low, high = self.column.bounds
         return (math.log(low), math.log(high)) if self.column.scale else (low, high)
 
 

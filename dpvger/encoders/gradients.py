@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger.encoders.base import Encoder, image_of
+from dpvger.encoders.base import Encoder
 from dpvger.encoders.images import cosines, deskewed, in_grey, resized, whitening_of
 from dpvger.studies.study import Study
 
@@ -28,11 +28,11 @@ class Gradients(Encoder):
     """Unit vectors, centred and partly whitened by constants that come from synthetic images."""
 
     def __init__(self, study: Study) -> None:
-        self.dimension = GREY_MAPS * CELLS**2 + (image_of(study).channels - 1) * COLOUR_CELLS**2
+        self.dimension = GREY_MAPS * CELLS**2 + (study.data.image_shape.channels - 1) * COLOUR_CELLS**2
 
     def _encode(self, chunk: Tensor) -> Tensor:
         images = resized(chunk, SIDE, SIDE)
-        centre, whitening = (constant.to(chunk) for constant in _constants())
+        centre, whitening = (constant.to(chunk) for constant in centre_and_whitening())
         vectors = (_features(in_grey(images)) - centre) @ whitening
         if images.shape[1] == 3:
             vectors = torch.cat([vectors, _colours(images)], 1)
@@ -41,10 +41,9 @@ class Gradients(Encoder):
 
 def _features(grey: Tensor) -> Tensor:
     grey = grey.clamp(min=0).pow_(GAMMA)
+    edges = _pooled(_edges(_framed(deskewed(grey))), CELLS)
     # Texture is taken from the image as it came, since resampling blurs it.
-    pooled = torch.cat(
-        [_pooled(_edges(_framed(deskewed(grey))), CELLS), _pooled(_tones(_framed(grey)), CELLS)]
-    )
+    pooled = torch.cat([edges, _pooled(_tones(_framed(grey)), CELLS)])
     return functional.normalize(pooled.sqrt_(), dim=0).T
 
 
@@ -63,11 +62,11 @@ def _edges(framed: Tensor) -> Tensor:
     torch.sub(smooth[:, 2:], smooth[:, :-2], out=across)
     torch.add(change[:, :-2], change[:, 1:-1], alpha=2, out=down).add_(change[:, 2:])
     torch.addcmul(framed.new_tensor(16e-4), across, across, out=strength).addcmul_(down, down).sqrt_()
-    return (_mixing().to(framed) @ responses.flatten(1)).relu_().view(DIRECTIONS, SIDE, SIDE, -1)
+    return (mixing().to(framed) @ responses.flatten(1)).relu_().view(DIRECTIONS, SIDE, SIDE, -1)
 
 
 @cache
-def _mixing() -> Tensor:
+def mixing() -> Tensor:
     angles = torch.arange(DIRECTIONS) * (2 * math.pi / DIRECTIONS)
     return torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -0.7)], 1) / 4
 
@@ -90,19 +89,19 @@ def _colours(images: Tensor) -> Tensor:
 
 def _pooled(maps: Tensor, cells: int) -> Tensor:
     """From (maps, rows, columns, images) to a row for each cell of each map, and a column for each image."""
-    windows = _windows(cells).to(maps)
+    windows = cell_windows(cells).to(maps)
     return (windows @ (windows @ maps.flatten(2)).view(-1, SIDE, maps.shape[3])).flatten(0, 1)
 
 
 @cache
-def _windows(cells: int) -> Tensor:
+def cell_windows(cells: int) -> Tensor:
     """A row of Gaussian weights over the pixels of one side for each cell."""
     offsets = (torch.arange(SIDE) + 0.5) * cells / SIDE - (torch.arange(cells) + 0.5)[:, None]
     return torch.softmax(-((offsets / 0.45) ** 2) / 2, dim=1)
 
 
 @cache
-def _constants() -> tuple[Tensor, Tensor]:
+def centre_and_whitening() -> tuple[Tensor, Tensor]:
     return whitening_of(torch.cat([_features(it) for it in _synthetic_images().split(256)]), WHITENING, FLOOR)
 
 

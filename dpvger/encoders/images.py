@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpvger.base.files import Array
-from dpvger.encoders.base import Encoder, image_of
+from dpvger.encoders.base import Encoder
 from dpvger.studies.study import Study
 
 DCT_SIDE = 32
@@ -33,7 +33,7 @@ def in_grey(images: Tensor) -> Tensor:
 
 def deskewed(images: Tensor) -> Tensor:
     """Moment normalisation: centres the brightness, deskews a tall figure, and enlarges a small one."""
-    powers, places = (constant.to(images.device) for constant in _frame(*images.shape[2:]))
+    powers, places = (constant.to(images.device) for constant in moment_frame(*images.shape[2:]))
     # In float32 a small figure's spread would be left to rounding, which differs with its place in a chunk.
     sums = torch.addmm(1e-6 * powers.sum(1), in_grey(images).flatten(1).double(), powers.T)
     x, y, xx, yy, xy = (sums[:, 1:] / sums[:, :1]).T
@@ -50,7 +50,7 @@ def deskewed(images: Tensor) -> Tensor:
 
 
 @cache
-def _frame(height: int, width: int) -> tuple[Tensor, Tensor]:
+def moment_frame(height: int, width: int) -> tuple[Tensor, Tensor]:
     """Over the pixels: 1, x, y, xx, yy and xy; and how each term of the map moves the (x, y) to sample."""
     positions = ((2 * torch.arange(size) + 1) / size - 1 for size in (height, width))
     y, x = (each.flatten() for each in torch.meshgrid(*positions, indexing="ij"))
@@ -68,7 +68,7 @@ class Pixels(Encoder):
     """The raw image in [0, 1], as in the paper."""
 
     def __init__(self, study: Study) -> None:
-        shape = image_of(study)
+        shape = study.data.image_shape
         self._shape = (shape.channels, shape.height, shape.width)
         self.dimension = math.prod(self._shape)
         self.bound = 0.6 * math.sqrt(self.dimension)
@@ -87,18 +87,17 @@ class Dct(Encoder):
     """
 
     def __init__(self, study: Study) -> None:
-        shape = image_of(study)
-        self._shape = shape
+        self._shape = shape = study.data.image_shape
         self._sides = (min(shape.height, DCT_SIDE), min(shape.width, DCT_SIDE))
-        self.dimension = shape.channels * len(_spectrum(*self._sides)[1])
+        self.dimension = shape.channels * len(spectrum(*self._sides)[1])
 
     def _encode(self, chunk: Tensor) -> Tensor:
-        basis, gains = _spectrum(*self._sides)
+        basis, gains = spectrum(*self._sides)
         images = deskewed(resized(chunk, *self._sides).clamp(min=0).sqrt())
         return (images.flatten(2) @ (basis.T * gains).to(chunk)).flatten(1) / math.sqrt(self._shape.channels)
 
     def decode(self, vectors: Tensor) -> Array:
-        basis, gains = _spectrum(*self._sides)
+        basis, gains = spectrum(*self._sides)
         spectra = vectors.reshape(-1, len(gains)) * math.sqrt(self._shape.channels)
         roots = (spectra @ (basis / gains[:, None]).to(vectors)).view(-1, self._shape.channels, *self._sides)
         return _as_pictures(resized(roots.clamp(min=0).square(), self._shape.height, self._shape.width))
@@ -111,7 +110,7 @@ def cosines(size: int, frequencies: int) -> Tensor:
 
 
 @cache
-def _spectrum(height: int, width: int) -> tuple[Tensor, Tensor]:
+def spectrum(height: int, width: int) -> tuple[Tensor, Tensor]:
     """An orthonormal row for each frequency that is kept, and its gain."""
     squares = (torch.arange(height)[:, None] ** 2 + torch.arange(width) ** 2).flatten()
     kept = squares <= HIGHEST_FREQUENCY**2
@@ -155,6 +154,5 @@ def whitening_of(features: Tensor, power: float, floor: float) -> tuple[Tensor, 
     Unlike eigenvectors, a power of a matrix is unique, so all machines agree on it up to rounding.
     """
     values, axes = torch.linalg.eigh(features.double().T.cov())
-    return features.double().mean(0).float(), (
-        (axes * (values / values.mean() + floor) ** -power) @ axes.T
-    ).float()
+    whitening = (axes * (values / values.mean() + floor) ** -power) @ axes.T
+    return features.double().mean(0).float(), whitening.float()

@@ -14,7 +14,7 @@ import numpy as np
 
 from dpvger.export.graph import Graph, Value
 from dpvger.studies.schema import Column, Schema
-from dpvger.studies.spelling import SIGNS, Lookup, _signs_key, tidy, value_key
+from dpvger.studies.spelling import SIGNS, Lookup, signs_key, tidy, value_key
 
 UNLISTED = -1
 _INVISIBLE = r"\x00-\x08\x0e-\x1b\x7f\xad\x{200b}-\x{200f}\x{202a}-\x{202e}\x{2060}\x{feff}"
@@ -22,6 +22,7 @@ _SPACE = r"\pZ\t-\r\x1c-\x1f\x85"
 _GAP = f"[{_SPACE}{_INVISIBLE}]*"
 _SPACED_SIGNS = "<>=+/%-"
 _NUMBER = re.compile(r"(-?)(\d+)\.?(\d*)", re.ASCII)
+_NUMERAL = re.compile(r"[+-]?[\d.,' \u2019]+").fullmatch
 _SCRIPTS_END = 0x40000  # No script has a character beyond.
 _STROKE = "\u0338"  # As in ≠.
 
@@ -42,7 +43,7 @@ def category(graph: Graph, name: str, column: Column, schema: Schema) -> Value:
         other = place.op("Equal", UNLISTED).op("Where", len(column.values), place + UNLISTED)
         found = found.op("Equal", UNLISTED).op("Where", other, found)
     strange = _matches(cells, f"(?s:.*(?:[^{_known()}]|[{_INVISIBLE}]\\pM|[<=>]{_STROKE}|\\d{{41}}).*)")
-    graph.refuse(strange.op("Or", found.op("IsNaN")))
+    graph.refusals.append(strange.op("Or", found.op("IsNaN")))
     return found.op("Equal", UNLISTED).op("Where", np.nan, found)
 
 
@@ -50,20 +51,16 @@ def _find(cells: Value, groups: Iterable[Iterable[str]]) -> Value:
     """`Lookup.find`, step for step: a cell's group, or UNLISTED, or NaN if the patterns cannot tell."""
     lookup = Lookup(groups)
     # The last step alone settles all other texts.
-    texts = [it for it in lookup._exact if lookup._signed[_signs_key(it)] is None or _is_number(it)]
-    loose = {key: lookup._loose[key] for key in map(value_key, texts)}
-    exact = _group(cells, {text: lookup._exact[text] for text in texts}, _EXACT.pattern)
+    texts = [it for it in lookup.exact if lookup.signed[signs_key(it)] is None or _NUMERAL(value_key(it))]
+    loose = {key: lookup.loose[key] for key in map(value_key, texts)}
+    exact = _group(cells, {text: lookup.exact[text] for text in texts}, _EXACT.pattern)
     plain, grouped = _group(cells, loose, _plain), _group(cells, loose, _grouped)
     either, least = plain.op("Max", grouped), plain.op("Min", grouped)
     agreed = least.op("Equal", UNLISTED).op("Or", least.op("Equal", either)).op("Where", either, UNLISTED)
-    loosely = either.op("Equal", UNLISTED).op("Where", _group(cells, lookup._signed, _signed), agreed)
+    loosely = either.op("Equal", UNLISTED).op("Where", _group(cells, lookup.signed, _signed), agreed)
     if any(map(_NUMBER.fullmatch, loose)):
         loosely = _odd_exponent(cells).op("Where", np.nan, loosely)
     return exact.op("Equal", UNLISTED).op("Where", loosely, exact)
-
-
-def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"[+-]?[\d.,' \u2019]+", value_key(text)))
 
 
 def _group(cells: Value, keys: Mapping[str, int | None], pattern: Callable[[str], str | None]) -> Value:

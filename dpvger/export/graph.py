@@ -17,16 +17,12 @@ class Graph:
     inputs: list[onnx.ValueInfoProto] = field(default_factory=list)
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: list[onnx.TensorProto] = field(default_factory=list)
-    refusals: list["Value"] = field(default_factory=list)
+    refusals: list["Value"] = field(default_factory=list)  # Columns. A true row gets NaN as its output.
 
     def input(self, name: str, dtype: type, *shape: int) -> "Value":
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         self.inputs.append(helper.make_tensor_value_info(name, kind, ["rows", *shape]))
         return Value(self, name)
-
-    def refuse(self, rows: "Value") -> None:
-        """The rows that are true in this column get NaN as their output."""
-        self.refusals.append(rows)
 
     def constant(self, given: Any, dtype: type = np.float32) -> "Value":
         name = f"dpvger/constant/{len(self.constants)}"
@@ -56,13 +52,10 @@ class Value:
 
     def op(self, kind: str, *others: Any, **attributes: Any) -> Self:
         """The operator's output, with this value as its first input."""
-        inputs = [self.name, *(self._operand(other).name for other in others)]
+        inputs = [self.name, *((it if isinstance(it, Value) else self.constant(it)).name for it in others)]
         name = f"dpvger/{kind}/{len(self.graph.nodes)}"
         self.graph.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return replace(self, name=name)
-
-    def _operand(self, given: Any) -> "Value":
-        return given if isinstance(given, Value) else self.constant(given)
 
     def constant(self, given: Any) -> "Value":
         return self.graph.constant(given, np.int64 if isinstance(given, list) else self.dtype)

@@ -34,7 +34,7 @@ def main(
         if name not in CURVES:
             raise InputError(f"--curves: {name!r} is not a curve. {suggest(name, CURVES)}")
 
-    from dpvger.paper.run import run_paper, show_runs
+    from dpvger.paper.experiment import run_paper, show_runs
 
     show_runs(run_paper(out, names, seeds, quick=quick, validation=validation, device=device))
     console.show(f"\nWrote {out / 'figure1.png'} and {out / 'paper.json'}")

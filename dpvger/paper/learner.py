@@ -152,7 +152,7 @@ def load_learner(path: str | os.PathLike[str], device: str = "cpu") -> Learner:
     names = [f"release{index}" for index in range(len(parts) - 1)]
     if parts and set(parts) != {*names, "model"}:
         raise InputError(f"{source}: lacks its model or one of its releases. Get a fresh copy.")
-    learner.releases = tuple(parse_release(parts[name], source) for name in names)
+    learner.releases = tuple(replace(parse_release(parts[it], source), own_study=setup.study) for it in names)
     for release in learner.releases:
         Replay(setup.study).check(release, source)
     learner.model = parse_model(parts["model"], source, pick_device(device)) if parts else None

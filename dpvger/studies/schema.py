@@ -123,10 +123,8 @@ class Column(Settings):
     max: float | None = None
     typical: float | None = None
     bins: int | None = Field(default=None, ge=3, le=64)
-    scale: Annotated[Literal["log"] | None, BeforeValidator(_as_scale)] = Field(
-        default=None, exclude_if=lambda given: given is None
-    )
-    integer: bool = Field(default=False, exclude_if=lambda given: not given)
+    scale: Annotated[Literal["log"] | None, BeforeValidator(_as_scale)] = None
+    integer: bool = Field(default=False, exclude_if=lambda given: not given)  # A run's identity rests on it.
     values: Groups | None = None
     other: bool = False
     missing: Texts = ()
@@ -172,6 +170,13 @@ class Column(Settings):
         return (*(self.values or ()), *(["other"] if self.other else []))
 
     @property
+    def bounds(self) -> tuple[float, float]:
+        """Of a number."""
+        assert self.min is not None
+        assert self.max is not None
+        return self.min, self.max
+
+    @property
     def terms(self) -> int:
         """How many entries of a vector it takes under `curves`, the mark of a missing value among them."""
         size = len(self.categories)
@@ -206,7 +211,7 @@ class Schema(Settings):
     delimiter: Annotated[Literal[",", ";", "\t", "|"] | None, BeforeValidator(_as_mark)] = None
     decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_as_mark)] = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
-    multiline: bool | None = Field(default=None, exclude_if=lambda given: given is None)
+    multiline: bool | None = None
     sheet: str | None = None
     id_pattern: Pattern | None = None
     pixel_range: tuple[float, float] | None = None
@@ -227,6 +232,12 @@ class Schema(Settings):
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise problem_at("pixel_range", "should be [black, white], the lower value first.")
         return self
+
+    @property
+    def image_shape(self) -> ImageShape:
+        """For code that only a study of images reaches."""
+        assert self.image is not None
+        return self.image
 
     @property
     def identifier(self) -> str | None:

@@ -128,7 +128,7 @@ def _ungrouped(text: str) -> str | None:
     return found and f"{found[1].replace(found[2], '')}.{found[3] or 0}"
 
 
-def _signs_key(text: str) -> str:
+def signs_key(text: str) -> str:
     """Equal for `>=90` and `≥ 90`, for `70-79` and `70 - 79`, and for `home` and `home.`."""
     text = re.sub(r"(?<=\w)\.$", "", tidy(text).casefold().translate(SIGNS))
     return re.sub(r" ?([<>=+/%-]) ?", r"\1", text)
@@ -143,35 +143,30 @@ class Lookup:
 
     def __init__(self, groups: Iterable[Iterable[str]]) -> None:
         listed = [(text, index) for index, group in enumerate(groups) for text in group]
-        self._exact = {tidy(spelt(text)): index for spelt in (inert, str) for text, index in listed}
-        self._loose: dict[str, int | None] = {}
-        self._signed: dict[str, int | None] = {}
-        for text, index in self._exact.items():
-            for keys, key in ((self._loose, value_key(text)), (self._signed, _signs_key(text))):
+        self.exact = {tidy(spelt(text)): index for spelt in (inert, str) for text, index in listed}
+        self.loose: dict[str, int | None] = {}
+        self.signed: dict[str, int | None] = {}
+        for text, index in self.exact.items():
+            for keys, key in ((self.loose, value_key(text)), (self.signed, signs_key(text))):
                 keys[key] = index if keys.get(key, index) == index else None
 
     def find(self, text: str) -> int | None:
-        if not self._exact:
+        if not self.exact:
             return None
-        found = self._exact.get(tidy(text))
+        found = self.exact.get(tidy(text))
         if found is not None:
             return found
-        groups = {self._loose.get(value_key(each)) for each in (text, _ungrouped(tidy(text)) or text)} - {
-            None
-        }
+        spellings = (text, _ungrouped(tidy(text)) or text)
+        groups = {self.loose.get(value_key(each)) for each in spellings} - {None}
         if not groups:
-            return self._signed.get(_signs_key(text))
+            return self.signed.get(signs_key(text))
         return groups.pop() if len(groups) == 1 else None
-
-    def is_clear(self, text: str) -> bool:
-        """Whether a listed text's other spellings, as `value_key` has them, can belong to no other group."""
-        return self._loose[value_key(text)] is not None
 
     def only_by_zeros(self, text: str) -> bool:
         """Whether `text` is found, yet may be another code, as ICD-9's 389 is not 0389. 389.0 is 389."""
         text = tidy(text)
         plain = _CODE.fullmatch(text) and len(value_key(text).strip("0.").replace(".", "")) >= 3
-        return bool(plain) and not {text, text.removesuffix(".0")} & self._exact.keys() and text in self
+        return bool(plain) and not {text, text.removesuffix(".0")} & self.exact.keys() and text in self
 
     def __contains__(self, text: str) -> bool:
         return self.find(text) is not None

@@ -22,12 +22,8 @@ def _as_threshold(given: Any) -> Any:
     raise ValueError("should be a probability between 0 and 1, as in 0.2, or one label's, as in {dead: 0.2}.")
 
 
-Threshold = Annotated[
-    float | dict[str, float] | None,
-    BeforeValidator(_as_threshold),
-    Field(exclude_if=lambda given: given is None),
-]
-Positive = Annotated[str | None, Field(exclude_if=lambda given: given is None)]
+Threshold = Annotated[float | dict[str, float] | None, BeforeValidator(_as_threshold)]
+Positive = str | None
 
 
 class Study(Settings):
@@ -46,7 +42,7 @@ class Study(Settings):
     name: Name
     data: Schema
     encoder: EncoderSettings
-    positive: Positive = None
+    positive: str | None = None
     threshold: Threshold = None
 
     @model_validator(mode="after")

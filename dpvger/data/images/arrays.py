@@ -22,7 +22,6 @@ from PIL import Image
 from dpvger.base.files import Array
 from dpvger.data import limits
 from dpvger.data.cells import CHUNK_ROWS, Cells, Chunk, Request, other_parts, row_from
-from dpvger.data.images.pictures import is_picture
 from dpvger.errors import InputError
 from dpvger.studies.schema import ImageShape, Schema
 from dpvger.studies.spelling import as_text
@@ -30,11 +29,6 @@ from dpvger.studies.spelling import as_text
 CHUNK_VALUES = 1 << 22
 CLAMPED = "pixels outside the range, or not numbers, were clamped; see data.pixel_range"
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-
-
-def shape_of(schema: Schema) -> ImageShape:
-    assert schema.image is not None
-    return schema.image
 
 
 def layout(shape: tuple[int, ...], study: ImageShape | None, source: str) -> tuple[int, int, int, bool]:
@@ -65,7 +59,7 @@ def conformed(images: Array, schema: Schema, span: tuple[float, float] | None = 
 
     `span` gives the values of black and white, where the file states them.
     """
-    shape = shape_of(schema)
+    shape = schema.image_shape
     images = images[..., : 3 if images.shape[3] >= 3 else 1]
     depth = np.uint8 if images.dtype.itemsize == 1 else np.uint16
     span = span or (None if images.dtype == np.uint8 else schema.pixel_range)
@@ -95,6 +89,8 @@ def _white(images: Array) -> Array | int:
 
 
 KIND = "an .npz or IDX file"
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".dicom")
+UNREAD_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".heic", ".jp2", ".pgm", ".svs")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _IMAGES = re.compile(r"(?!\.)(.*)images(\.npy|[-.]idx[34].*)", re.IGNORECASE)
 _PARTS = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev|eval", "test": "test(ing)?|t10k|hold.?out"}
@@ -113,6 +109,19 @@ class ArrayStream:
         with limits.decoding(self.path, KIND):
             data = self.file.read(math.prod(shape := (rows, *self.shape[1:])) * self.dtype.itemsize)
             return np.frombuffer(data, self.dtype).reshape(shape).astype(self.dtype.newbyteorder("="))
+
+
+def is_picture(path: Path) -> bool:
+    """DICOM files often have no suffix. What cannot be opened may be one, and is counted as dropped."""
+    try:
+        return path.name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES) or is_dicom(path)
+    except OSError:
+        return True
+
+
+def is_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom")
 
 
 def part_named(name: str) -> str:
@@ -189,7 +198,7 @@ def _check(name: str, stream: ArrayStream, rows: tuple[int, ...]) -> None:
 
 
 def read_arrays(path: Path, request: Request) -> Iterator[Chunk]:
-    schema, shape = request.schema, shape_of(request.schema)
+    schema, shape = request.schema, request.schema.image_shape
     needed = [*request.extra, *["labels"] * request.labelled]
     ids = (schema.identifier, "ids") if request.labelled and schema.identifier else ()
     with streams_of(path, request.part, (*needed, *ids, *request.optional)) as streams:
@@ -233,5 +242,5 @@ def image_chunk(images: Array, schema: Schema, source: str, start: int) -> Chunk
     return Chunk(len(values), row_from(start, "image"), images=values, remarks={CLAMPED: clamped})
 
 
-def as_cells(column: Array, decimal: str | None = None) -> Cells:
-    return column if column.dtype.kind in "iuf" else [as_text(cell, decimal) for cell in column]
+def as_cells(column: Array) -> Cells:
+    return column if column.dtype.kind in "iuf" else [as_text(cell) for cell in column]

@@ -91,12 +91,6 @@ def _kind(start: bytes, kinds: dict[bytes, str]) -> str | None:
     return next((kind for mark, kind in kinds.items() if re.match(mark, start, re.DOTALL)), None)
 
 
-def _read_file(path: Path, request: Request) -> Iterator[Chunk]:
-    if (kind := format_of(path)) in READERS:
-        return read_typed(path, kind, request)
-    return (read_delimited if kind == TEXT else workbook.read_workbook)(path, request)
-
-
 def read_table(path: Path, request: Request) -> Iterator[Chunk]:
     """A folder's tables are read as one, in the order of their names."""
     schema = request.schema
@@ -152,7 +146,11 @@ Choose = Callable[[list[str]], dict[str, str]]
 Batches = Iterator[dict[str, Cells]]
 
 
-def read_typed(path: Path, kind: str, request: Request) -> Iterator[Chunk]:
+def _read_file(path: Path, request: Request) -> Iterator[Chunk]:
+    if (kind := format_of(path)) not in READERS:
+        yield from (read_delimited if kind == TEXT else workbook.read_workbook)(path, request)
+        return
+
     def wanted(names: list[str]) -> dict[str, str]:
         return {name: names[at] for name, at in TableHeader(0, names).positions(str(path), request).items()}
 
@@ -253,13 +251,11 @@ def _stata(path: Path, choose: Choose, request: Request) -> Batches:
             cells = {name: typed_cells(frame[it].to_numpy(), name, request) for name, it in wanted.items()}
             for name, column in wanted.items():
                 listed = Lookup([_listed(name, request.schema)])
-                words: dict[Any, str] = {
-                    n: it for n, it in labels_of[column].items() if it in listed and str(n) not in listed
-                }
+                named = labels_of[column].items()
+                words: dict[Any, str] = {n: it for n, it in named if it in listed and str(n) not in listed}
                 if words:
-                    cells[name] = typed_cells(
-                        np.array([words.get(n, n) for n in cells[name]], object), name, request
-                    )
+                    texts = np.array([words.get(n, n) for n in cells[name]], object)
+                    cells[name] = typed_cells(texts, name, request)
             yield cells
 
 
@@ -278,14 +274,12 @@ def _sas(path: Path, choose: Choose, request: Request) -> Batches:
     with pandas.read_sas(path, chunksize=CHUNK_ROWS, **options) as frames:
         if transport:
             # pandas takes blank text near the file's end for padding, and so loses short rows.
-            padding = 80 - len(
-                np.fromfile(path, np.uint8, offset=path.stat().st_size - 80).tobytes().rstrip(b" ")
-            )
+            end = np.fromfile(path, np.uint8, offset=path.stat().st_size - 80).tobytes()
+            padding = 80 - len(end.rstrip(b" "))
             frames.nobs = -((frames.record_start + padding - path.stat().st_size) // frames.record_length)
         for frame in frames:
-            frame = frame.rename(columns=as_text).replace(
-                16.0**-65, 0.0
-            )  # How pandas reads a transport file's 0.
+            # pandas reads a transport file's 0 as the least number of that format.
+            frame = frame.rename(columns=as_text).replace(16.0**-65, 0.0)
             wanted = choose(list(frame.columns))
             yield {name: typed_cells(frame[it].to_numpy(), name, request) for name, it in wanted.items()}
 

@@ -10,9 +10,8 @@ from operator import itemgetter
 
 import numpy as np
 
-from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Request, cell_reader
+from dpvger.data.cells import CHUNK_ROWS, NOT_A_NUMBER, UNKNOWN, Chunk, Request, cell_reader
 from dpvger.errors import InputError, NoColumn, NoHeader
-from dpvger.studies.numbers import NOT_A_NUMBER
 from dpvger.studies.spelling import Lookup, name_key, tidy
 
 HEAD_ROWS = 100
@@ -101,10 +100,8 @@ def best_header(rows: Iterable[Row], request: Request) -> TableHeader:
     """The first row, or pair of rows, that names all the wanted columns, or else the row that names most."""
     best, most, above = TableHeader(0, ()), 0, list[str]()
     for line, cells in islice(rows, HEAD_ROWS):
-        header, both = (
-            TableHeader(line, cells or ()),
-            TableHeader(line, _stacked(above, cells or [], request)),
-        )
+        header = TableHeader(line, cells or ())
+        both = TableHeader(line, _stacked(above, cells or [], request))
         if whole := [it for it in (header, both) if it.score(request) == len(request.columns)]:
             return whole[0]
         if (score := header.score(request)) > most:

@@ -9,8 +9,7 @@ import torch
 
 from dpvger import InputError, Study, train
 from dpvger.encoders.choice import encoder_of
-from dpvger.export.images import IMAGE_ENCODERS
-from dpvger.export.whole import as_onnx
+from dpvger.export.whole import IMAGE_ENCODERS, as_onnx
 from dpvger.models.classifiers import Network
 from dpvger.models.model import Model
 from tests.support import patients

@@ -55,6 +55,15 @@ def test_its_model_is_marked_as_not_private_and_its_releases_give_a_private_one(
     assert dpvger.train(pupil.releases, classifier=toy.QUICK).private
 
 
+def test_the_releases_of_a_loaded_learner_keep_the_studys_spellings(tmp_path):
+    data = {"labels": ["a", "b"], "columns": {"sex": {"values": {"female": ["F"], "male": ["M"]}}}}
+    pupil = Learner(dpvger.Study(name="s", data=data, encoder="table"), toy.BUDGET, classifier=toy.QUICK)
+    pupil.learn({"sex": ["F", "M"] * 1000}, ["a", "b"] * 1000)
+    pupil.save(tmp_path / "learner")
+    model = dpvger.train(dpvger.load_learner(tmp_path / "learner").releases)
+    assert model.predict({"sex": ["F", "M"]}).predictions.tolist() == ["a", "b"]
+
+
 def test_the_current_task_is_learnt_from_its_real_records():
     pupil = Learner(toy.STUDY, Budget(epsilon=1, delta=1e-6), generator=TINY_GAN, classifier=toy.QUICK)
     teach(pupil, TASKS[0])  # Three steps with no public data leave the GANs useless.

@@ -8,10 +8,10 @@ from PIL import Image
 
 from dpvger.base.devices import CPU
 from dpvger.base.disk import exclusive
-from dpvger.paper import experiment, run
+from dpvger.paper import experiment
 from dpvger.paper.curves import CURVES
+from dpvger.paper.experiment import Runs, findings
 from dpvger.paper.learner import Learner
-from dpvger.paper.run import Runs, findings
 from tests.support.commands import run_here
 
 split_mnist = cache(experiment.split_mnist)
@@ -19,7 +19,7 @@ split_mnist = cache(experiment.split_mnist)
 
 @pytest.fixture
 def paper(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "split_mnist", split_mnist)
+    monkeypatch.setattr(experiment, "split_mnist", split_mnist)
     return lambda *flags: run_here("dpvger.paper", "--out", tmp_path / "out", *flags)
 
 
@@ -48,7 +48,7 @@ def test_it_resumes_after_a_failure_and_averages_seeds(paper, tmp_path, monkeypa
             raise OSError("The disk is full")
         return [seed / 2] * 5
 
-    monkeypatch.setattr(run, "accuracies", accuracies)
+    monkeypatch.setattr(experiment, "accuracies", accuracies)
     flags = "--quick", "--curves", "vcl", "--curves", "joint", "--seeds", 2
     assert paper(*flags) == 1
     assert read(tmp_path, "paper.json") == {"vcl": [0] * 5, "joint": [0] * 5}
@@ -104,7 +104,7 @@ def test_findings_are_reported_as_they_come_out():
         "dp_no_public_5": [0.94],
     }
     curves = {name: {seed: [each] * 5 for seed, each in enumerate(own)} for name, own in finals.items()}
-    assert [each.verdict for each in findings(Runs(quick=False, validation=False, curves=curves))] == [
+    assert [verdict for *_, verdict in findings(Runs(quick=False, validation=False, curves=curves))] == [
         "mixed (1 of 2 seeds)",
         "holds (2 of 2 seeds)",
         "holds (2 of 2 seeds)",

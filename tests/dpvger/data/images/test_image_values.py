@@ -11,7 +11,7 @@ from PIL import Image
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from dpvger.data.images import pictures
+from dpvger.data.images import folders
 from dpvger.data.reading import read_unlabelled
 from dpvger.studies.schema import Schema
 from tests.support.scans import item, save
@@ -185,7 +185,7 @@ def test_a_tiff_whose_zero_is_white(tmp_path, picture):
 
 
 def test_what_is_not_read_is_dropped_with_its_true_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "MAX_IMAGE_BYTES", 5000)
+    monkeypatch.setattr(folders, "MAX_IMAGE_BYTES", 5000)
     page = Image.fromarray(rows(RAMP, np.uint8))
     page.save(tmp_path / "pages.tif", save_all=True, append_images=[page])
     (tmp_path / "head.nii.gz").write_bytes(b"")
@@ -195,10 +195,10 @@ def test_what_is_not_read_is_dropped_with_its_true_cause(tmp_path, monkeypatch):
     del report.PixelData
     report.save_as(tmp_path / "report.dcm")
     causes = {
-        pictures.SEVERAL_FRAMES: "pages.tif",
-        pictures.UNREAD: "head.nii.gz",
-        pictures.TOO_LARGE: "bomb.dcm",
-        pictures.NO_DECODER: "jpeg.dcm",
-        pictures.NO_PIXELS: "report.dcm",
+        folders.SEVERAL_FRAMES: "pages.tif",
+        folders.UNREAD: "head.nii.gz",
+        folders.TOO_LARGE: "bomb.dcm",
+        folders.NO_DECODER: "jpeg.dcm",
+        folders.NO_PIXELS: "report.dcm",
     }
     assert read(tmp_path).places == {f"dropped: {it}": [str(tmp_path / name)] for it, name in causes.items()}
