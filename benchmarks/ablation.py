@@ -15,7 +15,7 @@ from benchmarks.results import record
 from benchmarks.trials import SETTINGS, Setting, Trial
 from dpvger.base import console
 from dpvger.encoders import gradients, images
-from dpvger.generators.gaussian import pooling
+from dpvger.estimate import gaussian as pooling
 from dpvger.learning import subspaces
 from dpvger.measure import gaussian
 from dpvger.measure.gaussian import Shares

@@ -21,9 +21,9 @@ from benchmarks.results import record
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.replay import Replay
-from dpvger.learning.scores import scores
+from dpvger.estimate.pool import Replay
 from dpvger.learning.training import train_model
+from dpvger.models.scores import scores
 from server.compare.fedavg import FedAvg, Hyperparameters, Search, encoded, split_of
 from server.core.scoring import Scorer
 from server.scenarios.batches import batches_of

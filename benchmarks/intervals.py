@@ -14,10 +14,10 @@ from benchmarks.results import record
 from dpvger.base.devices import CPU
 from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import column_encoder, encoder_of
-from dpvger.explain.characteristics import SitePools
-from dpvger.explain.explanation import explanation
-from dpvger.generators.gaussian.cohort.marginals import supports_of
-from dpvger.learning.replay import Replay
+from dpvger.estimate.cohort.marginals import supports_of
+from dpvger.estimate.pool import Replay
+from dpvger.learning.characteristics import SitePools
+from dpvger.learning.explanation import explanation
 from dpvger.learning.training import train_model
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import load_stream

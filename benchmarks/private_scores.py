@@ -12,13 +12,13 @@ from benchmarks.results import record
 from benchmarks.tables import Table, table_of
 from dpvger.base import console
 from dpvger.base.devices import CPU
-from dpvger.learning.replay import Replay
-from dpvger.learning.scores import auc
+from dpvger.estimate.drift import findings_of
+from dpvger.estimate.pool import Replay
+from dpvger.estimate.summaries import summary_of
 from dpvger.learning.training import train_model, usual_log_odds
 from dpvger.measure.job import held_model
+from dpvger.models.scores import auc
 from dpvger.studies.evaluation import Evaluation
-from server.core.findings import findings_of
-from server.core.findings.summaries import summary_of
 from server.scenarios.arrivals import assign
 from server.scenarios.batches import batches_of
 from server.scenarios.scenario import Round

@@ -19,8 +19,8 @@ from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError, suggest
-from dpvger.learning.scores import scores
 from dpvger.models.model import Prediction
+from dpvger.models.scores import scores
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
 from server.simulate.simulation import simulate

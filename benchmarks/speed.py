@@ -14,7 +14,7 @@ from benchmarks.trials import SETTINGS, Trial
 from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators import gaussian
+from dpvger.estimate import gaussian
 from dpvger.measure.kinds import Task
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness

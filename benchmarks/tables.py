@@ -21,8 +21,8 @@ from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.errors import InputError, suggest
-from dpvger.learning.scores import auc
 from dpvger.learning.training import train_model
+from dpvger.models.scores import auc
 from dpvger.studies.records import Records
 from server.compare.fedavg import validation_rows
 from server.scenarios.arrivals import assign

@@ -8,9 +8,9 @@ import numpy as np
 
 from dpvger.base.devices import pick_device
 from dpvger.base.yaml_file import validated
-from dpvger.learning.replay import Replay
-from dpvger.learning.scores import scores
+from dpvger.estimate.pool import Replay
 from dpvger.learning.training import train_model
+from dpvger.models.scores import scores
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
 from server.simulate.trial import replay_of

@@ -15,10 +15,10 @@ from benchmarks.results import record
 from benchmarks.trials import Setting, Trial
 from dpvger.base import console
 from dpvger.base.devices import pick_device
-from dpvger.learning.scores import auc, scores
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import train_model
 from dpvger.models.classifiers import Layer
+from dpvger.models.scores import auc, scores
 
 EARLY_ROUND = 3  # Labels 0 to 5 have arrived.
 REFERRED = 0.1

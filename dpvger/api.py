@@ -13,7 +13,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.data.reading import as_records, warn_of_changes
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError, suggest
-from dpvger.learning.replay import Replay, recent_replay
+from dpvger.estimate.pool import Replay, recent_replay
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.synthesis import as_frame, synthetic_records
 from dpvger.learning.training import train_model
@@ -120,7 +120,12 @@ def replay(releases: Iterable[Release], per_label: int, *, seed: int = 0) -> tup
 
 
 def synthesize(
-    releases: Iterable[Release], rows: int, *, seed: int = 0, study: Study | None = None
+    releases: Iterable[Release],
+    rows: int,
+    *,
+    seed: int = 0,
+    study: Study | None = None,
+    half_life: float | None = None,
 ) -> "DataFrame":
     """Draws synthetic records from the pooled generators. That is post-processing, and costs no budget.
 
@@ -129,6 +134,7 @@ def synthesize(
         rows: How many records to draw. Each label is as common as its noisy count says.
         seed: Sets the draw.
         study: As for `train`. It names the label's column, and says which columns are `integer`.
+        half_life: As for `train`.
 
     Returns:
         The study's columns, and its label column or else `label`. For `dct` and `pixels`, the columns
@@ -137,7 +143,7 @@ def synthesize(
     Raises:
         InputError: The encoder cannot be undone.
     """
-    pooled = _pooled(releases, study)
+    pooled = _pooled(releases, study, half_life)
     return as_frame(pooled.study, synthetic_records(pooled, rows, seed))
 
 
@@ -165,14 +171,14 @@ def train(
         The model, which is as private as the releases.
     """
     settings = validated(ClassifierSettings, dict(classifier or {}), "classifier")
-    if half_life is not None and not half_life > 0:
-        raise InputError(f"half_life: is {half_life}. Give a number of rounds above 0, or leave it out.")
     return train_model(_pooled(releases, study, half_life), settings, seed, pick_device(device))
 
 
 def _pooled(
     releases: Iterable[Release], study: Study | None = None, half_life: float | None = None
 ) -> Replay:
+    if half_life is not None and not half_life > 0:
+        raise InputError(f"half_life: is {half_life}. Give a number of rounds above 0, or leave it out.")
     given = list(releases) if isinstance(releases, Iterable) else None
     if given is None or not all(isinstance(each, Release) for each in given):
         raise InputError("releases: should be a list of releases. Open a file with load_release.")
@@ -181,13 +187,8 @@ def _pooled(
         raise InputError("releases: holds no generator. Fit or load at least one release.")
     known = (release.own_study for release in given if release.own_study)
     own = study or max(known, key=lambda each: len(each.labels), default=None)
-    pooled = Replay(study_for((release.header for release in distinct), own))
+    agreed = study_for((release.header for release in distinct), own)
     ordered = sorted(distinct, key=lambda each: (each.header.round, each.header.site, each.sha256))
     for release in ordered:
-        pooled.check(release, repr(release))
-        pooled.add(release)
-    return (
-        recent_replay(pooled.study, [it.header for it in ordered], ordered, half_life)
-        if half_life
-        else pooled
-    )
+        Replay(agreed).check(release, repr(release))
+    return recent_replay(agreed, [each.header for each in ordered], ordered, half_life)

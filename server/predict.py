@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,9 @@ from dpvger.base import console
 from dpvger.base.console import PrevalenceOption, ReasonsOption, ThresholdOption, say, show, show_table
 from dpvger.base.disk import write_atomically
 from dpvger.errors import InputError
+
+if TYPE_CHECKING:
+    from dpvger.models.model import Model
 
 
 def predict(
@@ -37,13 +40,17 @@ def predict(
     model = with_threshold(load_model(run), threshold)
     releases = Index(run / "releases").load(site) if site else ()
     model = following(model, prevalence, site, (each.header for each in releases))
-    if not model.private:
-        console.say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
+    _warn_unless_private(model)
     with console.working("Predicting"):
         rows, notes = write_predictions(model, source, out, keep or (), reasons)
     for note in notes:
-        console.say(note)
-    console.show(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}")
+        say(note)
+    show(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}")
+
+
+def _warn_unless_private(model: "Model") -> None:
+    if not model.private:
+        say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
 
 
 def explain(
@@ -51,22 +58,21 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Shows each column's odds ratios and the cohort's characteristics, with intervals."""
+    from dpvger.learning.explanation import explanation
     from dpvger.models.model import load_model
     from server.core.library import replay_of
-    from server.report.tabular import explained
 
     replay, model = replay_of(run), load_model(run)
-    if not replay.cohort_pool:
+    if not replay.table:
         raise InputError(
             f"{run}: cannot be explained. That needs the encoder curves, or table within the same limits, "
             f"and `generator: gaussian` at every site. Its encoder is {replay.study.encoder.kind}."
         )
-    if not (found := explained(run / "releases", replay, model)):
+    if not (found := explanation(model, replay)):
         raise InputError(
             f"{run}: its model is behind its releases. Let the server or the simulation catch up."
         )
-    if not model.private:
-        say("Warning: this model is NOT PRIVATE: it comes from --reproducible.")
+    _warn_unless_private(model)
     if as_json:
         show(json.dumps(found, indent=1))
     else:
@@ -74,8 +80,8 @@ def explain(
 
 
 def _show(found: dict[str, Any]) -> None:
-    from server.report.cohort import cohort_tables
     from server.report.figures import estimate, plainly
+    from server.report.tabular import cohort_tables
 
     for label, columns in found["odds_ratios"].items():
         show(f"\nOdds of {label} against {found['against']}, with the other columns at their average")
@@ -96,6 +102,8 @@ def _show(found: dict[str, Any]) -> None:
     for title, (header, *rows) in cohort_tables(found):
         show(f"\nThe cohort: {title.lower()}")
         show_table(header, rows)
+    if half_life := found["half_life"]:
+        show(f"\nAs in the model, a record's weight halves every {half_life:g} round(s), in the counts too.")
     show("\nThe intervals include the privacy noise. Odds ratios show associations, not causes.")
 
 
@@ -118,9 +126,8 @@ def export(
         write_atomically(out.resolve(), data)
     except OSError as error:
         raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from None
-    if not model.private:
-        console.say("Warning: this model is NOT PRIVATE: it comes from --reproducible, or from a Learner.")
-    console.show(f"Wrote {out}. Its output `probabilities` is of: {', '.join(model.study.labels)}")
+    _warn_unless_private(model)
+    show(f"Wrote {out}. Its output `probabilities` is of: {', '.join(model.study.labels)}")
 
 
 def synthesize(
@@ -140,10 +147,10 @@ def synthesize(
     replay = replay_of(run)
     check_target(replay.study, out, force)
     if not replay.private:
-        console.say("Warning: these records are NOT PRIVATE: their releases come from --reproducible.")
+        say("Warning: these records are NOT PRIVATE: their releases come from --reproducible.")
     with console.working("Synthesizing"):
         write_records(replay.study, synthetic_records(replay, rows, seed), out)
-    console.show(f"Wrote {rows:,} synthetic {'record' if rows == 1 else 'records'} to {out}")
+    show(f"Wrote {rows:,} synthetic {'record' if rows == 1 else 'records'} to {out}")
 
 
 if __name__ == "__main__":

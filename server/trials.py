@@ -23,7 +23,7 @@ from dpvger.base import stopping
 from dpvger.base.console import say, show, working
 from dpvger.base.disk import write_atomically
 from dpvger.errors import InputError
-from dpvger.learning.scores import Interval, Z
+from dpvger.models.scores import Interval, Z
 from dpvger.studies.spelling import inert
 from server.core.results import Json, write_json
 from server.scenarios.noise_forecast import warn_of_noise

@@ -311,7 +311,7 @@ def score(
 ) -> None:
     """Scores the latest model on labelled records. The scores are exact, and stay here."""
     from dpvger.data.reading import notes_on, read_records
-    from dpvger.learning.scores import scores
+    from dpvger.models.scores import scores
     from sites.operate import maintenance
 
     config = config_of(site)

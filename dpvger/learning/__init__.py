@@ -1,1 +1,1 @@
-"""The variational classifier and its training. Replay is post-processing, so it costs no privacy."""
+"""From the pool to a model, its explanation and synthetic records. None of it costs any budget."""

@@ -17,6 +17,7 @@ from dpvger.data.images import arrays, folders
 from dpvger.data.reading import Reading, notes_on, read_unlabelled
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError, suggest
+from dpvger.estimate.summaries import count_of
 from dpvger.models.model import CHUNK_ROWS, Model, Prediction
 from dpvger.release import Header
 from dpvger.studies.schema import Schema
@@ -72,17 +73,12 @@ def write_predictions(
 
 
 def _check_target(source: Path, out: Path) -> None:
-    if out.suffix.lower() not in ("", ".csv", ".txt") or (
-        out.exists() and not (out.is_file() and out.suffix)
-    ):
+    exists = out.exists()
+    if out.suffix.lower() not in ("", ".csv", ".txt") or (exists and not (out.is_file() and out.suffix)):
         raise InputError(
             f"{out}: is not a CSV file that predictions may replace or create. Name a .csv file with --out."
         )
-    if (
-        out.exists()
-        and source.exists()
-        and (out.samefile(source) or source.resolve() in out.resolve().parents)
-    ):
+    if exists and source.exists() and (out.samefile(source) or source.resolve() in out.resolve().parents):
         raise InputError(f"{out}: is the input, which would be lost. Choose another --out.")
     if out.is_file():
         with out.open("rb") as file:
@@ -126,32 +122,26 @@ def reasons_for(model: Model, values: Array, prediction: Prediction, most: int) 
     The odds are the outcome's, or else the predicted label's. A column's factor is how they differ from
     those with that column at its average.
     """
-    labels, outcome, names = prediction.labels, prediction.outcome, list(model.study.data.columns)
-    targets = prediction.choices if outcome is None else np.full(len(values), labels.index(outcome))
-    found = []
-    for rows in (slice(start, start + CHUNK_ROWS) for start in range(0, len(values), CHUNK_ROWS)):
-        for pushes, missing in zip(
-            _pushes(model, values[rows], targets[rows]), np.isnan(values[rows]), strict=True
-        ):
-            order = [] if missing.all() else np.argsort(-np.abs(pushes), kind="stable").tolist()
-            sides = ([at for at in order if sign * pushes[at] >= LEAST_PUSH][:most] for sign in (1, -1))
-            found.append(
-                [
-                    "; ".join(
-                        f"{names[at]}{' missing' * int(missing[at])} x{np.exp(pushes[at]):.3g}" for at in side
-                    )
-                    for side in sides
-                ]
-            )
+    names, found = list(model.study.data.columns), []
+    targets = prediction.choices if prediction.position is None else np.full(len(values), prediction.position)
+    for start in range(0, len(values), CHUNK_ROWS):
+        rows = slice(start, start + CHUNK_ROWS)
+        pushes = _pushes(model, values[rows], targets[rows])
+        for own, missing in zip(pushes, np.isnan(values[rows]), strict=True):
+            found.append([_listed(names, own, missing, sign, most) for sign in (1, -1)])
     return found
+
+
+def _listed(names: list[str], pushes: Array, missing: Array, sign: int, most: int) -> str:
+    order = [] if missing.all() else np.argsort(-sign * pushes, kind="stable")[:most].tolist()
+    shown = (at for at in order if sign * pushes[at] >= LEAST_PUSH)
+    return "; ".join(f"{names[at]}{' missing' * int(missing[at])} x{np.exp(pushes[at]):.3g}" for at in shown)
 
 
 def _pushes(model: Model, values: Array, targets: Array) -> Array:
     encoder, centre = encoder_of(model.study), model.network.centre
-    vectors, own = (
-        encoder.encode(values, centre.device),
-        targets[:, None] == np.arange(len(model.study.labels)),
-    )
+    vectors = encoder.encode(values, centre.device)
+    own = targets[:, None] == np.arange(len(model.study.labels))
 
     def log_odds(given: Tensor) -> Array:
         probabilities = model.predict_vectors(given).probabilities.clip(min=1e-30)
@@ -187,10 +177,8 @@ def with_prevalence(model: Model, shares: Mapping[str, float]) -> Model:
             raise InputError(
                 f"prevalence: {share:g} for {label} is no share. Give one between 0 and 1, as 0.2."
             )
-    rest, others = (
-        1 - math.fsum(shares.values()),
-        sum(n for it, n in model.counts.items() if it not in shares),
-    )
+    rest = 1 - math.fsum(shares.values())
+    others = sum(count for label, count in model.counts.items() if label not in shares)
     if rest <= 0 if others else abs(rest) > 0.01:
         remedy = "Leave some for the other labels." if others else "Make them add up to 1, or leave one out."
         raise InputError(f"prevalence: the shares add up to {1 - rest:g}. {remedy}")
@@ -219,9 +207,9 @@ def own_prevalence(model: Model, headers: Iterable[Header], site: str) -> dict[s
     counts, noises = dict.fromkeys(model.counts, 0.0), dict.fromkeys(model.counts, 1.0)
     for header in headers:
         for label in header.labels.keys() & counts.keys():
-            entry = header.labels[label]
-            counts[label] += entry.count
-            noises[label] += sum(each.sigma**2 for each in entry.mechanisms if each.name == "count")
+            value, noise = count_of(header.labels[label])
+            counts[label] += value
+            noises[label] += noise
     if (total := sum(counts.values())) <= 2 * math.sqrt(sum(noises.values())):
         raise InputError(
             f"{site}: has no plain release whose counts stand out from their noise, and a secure sum gives "

@@ -6,8 +6,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from dpvger.base.files import Array
-from dpvger.generators.gaussian.cohort.inference import Cohort
-from dpvger.generators.gaussian.cohort.moments import TUNING, power
+from dpvger.estimate.cohort.inference import Cohort
+from dpvger.estimate.cohort.moments import TUNING, power
 from dpvger.models.classifiers import Regression
 
 

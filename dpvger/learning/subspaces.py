@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger.generators.gaussian.denoising import Estimate, average, cleaned_spectrum
+from dpvger.estimate.moments import Noisy, average, cleaned_spectrum
 from dpvger.learning.variational import minimise
 from dpvger.models.classifiers import Subspaces, distances
 
@@ -29,9 +29,7 @@ class Tuning:
     fewest_samples: int = 128  # Of each label.
     tails: float = 0.4  # The deviation of the log of a sample's length: real images have heavy tails.
     shift: float = 0.3  # The deviation of how far a hard sample lies on the way to another label.
-    floor: float = (
-        0.3  # Added to each distance, so that a record near a subspace is not judged by noise alone.
-    )
+    floor: float = 0.3  # Added to each distance, lest a record near a subspace be judged by noise alone.
     # The inverse temperature is `usual`. Where replay's best is over `replayed`, it rises by this `exponent`.
     usual: float = 19
     replayed: float = 26
@@ -111,7 +109,7 @@ class _Space:
 
 
 def components_of(
-    means: list[Estimate], covariances: list[Estimate | None], random: torch.Generator
+    means: list[Noisy], covariances: list[Noisy | None], random: torch.Generator
 ) -> Components | None:
     """A label with no covariance takes the shared one. None if there is none, or it is all but noise."""
     if not (known := [each for each in covariances if each]):
@@ -127,7 +125,7 @@ def components_of(
     found = space.shrunk(torch.stack([each.value - centre for each in means]).float() @ metric, noise)
     again = space.shrunk(found + space.normal(*found.shape) * noise.sqrt()[:, None] * gains, noise)
     count = max(TUNING.samples // len(means), TUNING.fewest_samples)
-    owns = (each or Estimate(shared.value, math.inf, 0) for each in covariances)
+    owns = (each or Noisy(shared.value, math.inf, 0) for each in covariances)
     parts = [
         space.replayed(metric.T @ (own.value - shared.value).float() @ metric, own.noise, count)
         for own in owns

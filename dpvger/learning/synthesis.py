@@ -15,8 +15,9 @@ from dpvger.data import limits
 from dpvger.data.images import folders
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
+from dpvger.estimate.pool import CHUNK_ROWS, Replay
 from dpvger.learning.regression import regression_of
-from dpvger.learning.replay import Replay
+from dpvger.models.model import outcome_of
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
 from dpvger.studies.spelling import inert, name_key
@@ -25,7 +26,6 @@ from dpvger.studies.study import Study
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-CHUNK_ROWS = 4096
 DIGITS = 4  # Of a number, counted from the first digit of its column's spread or, on a log scale, its `min`.
 
 
@@ -45,28 +45,14 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
         raise InputError(f"rows: is {rows:,}. Ask for 1 to {most:,}, and use another seed for more.")
     random, counts = np.random.default_rng(seed), np.array(list(replay.counts.values()))
     drawn = random.permutation((counts.cumsum() / counts.sum()).searchsorted((np.arange(rows) + 0.5) / rows))
-    values = np.empty((rows, *sample.shape[1:]), sample.dtype)
-    if pool := replay.cohort_pool:
-        for label, population in enumerate(pool.cohort().populations):
-            values[drawn == label] = population.values(int((drawn == label).sum()), random)
-        # Noise leaves each label with bumps of its own, which a flexible model would learn.
-        regression, log_prior = regression_of(pool.cohort(), seed), torch.tensor(counts).float().log()
+    values = replay.values(drawn, random, seed)
+    if replay.table:  # Noise leaves each label with bumps of its own, which a flexible model would learn.
+        regression, log_prior = regression_of(replay.table.cohort, seed), torch.tensor(counts).float().log()
         for start in range(0, rows, CHUNK_ROWS):
             part = slice(start, start + CHUNK_ROWS)
             totals = regression.probabilities(encoder.encode(values[part], CPU), log_prior).numpy().cumsum(1)
             drawn[part] = (totals[:, :-1] < random.random((len(totals), 1))).sum(1)
-    else:
-        draw, seeded, step = (
-            replay.sampler(CPU),
-            torch.Generator().manual_seed(seed),
-            CHUNK_ROWS // len(counts),
-        )
-        places = [np.flatnonzero(drawn == label) for label in range(len(counts))]
-        for start in range(0, max(map(len, places)), step):
-            for own, vectors in zip(places, draw(step, seeded)[0].split(step), strict=True):
-                if len(chosen := own[start : start + step]):
-                    values[chosen] = encoder.decode(vectors[: len(chosen)])
-    return Records(values, np.array([study.labels.index(label) for label in replay.labels])[drawn])
+    return Records(values, outcome_of(study).targets(replay.labels)[drawn])
 
 
 def as_frame(study: Study, records: Records) -> "DataFrame":
@@ -99,9 +85,8 @@ def _cells(column: Column, values: Array) -> Any:
     spread = (np.ptp(present) or abs(present[0])) if len(present) else 0
     size = column.min if column.scale else min(spread or np.inf, column.max - column.min)
     first = int(np.floor(np.log10(size)))
-    numbers = (
-        values.astype(float).round(0 if column.integer else DIGITS - 1 - first).clip(column.min, column.max)
-    )
+    places = 0 if column.integer else DIGITS - 1 - first
+    numbers = values.astype(float).round(places).clip(column.min, column.max)
     return pd.array(numbers, "Int64") if column.integer else numbers + 0.0
 
 

@@ -9,13 +9,14 @@ from scipy.special import logit
 
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError
+from dpvger.estimate.cohort.pooling import replays_rows
+from dpvger.estimate.pool import Replay
 from dpvger.learning.regression import regression_of
-from dpvger.learning.replay import Replay
 from dpvger.learning.settings import ClassifierSettings, Kind
 from dpvger.learning.subspaces import components_of, subspaces_of
 from dpvger.learning.variational import train_network, training_draw
 from dpvger.models.classifiers import Classifier, Network, Regression, Subspaces
-from dpvger.models.model import Model, evened
+from dpvger.models.model import Model, evened, outcome_of
 from dpvger.studies.study import Study
 
 LOG_ODDS_ROWS = 2000
@@ -45,7 +46,8 @@ def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device:
             "network with `kind: network`.",
             stacklevel=1,
         )
-    return Model(replay.study, fitted.to(device), replay.counts, replay.private, dict(replay.releases))
+    trained_on = replay.counts, replay.private, dict(replay.releases)
+    return Model(replay.study, fitted.to(device), *trained_on, half_life=replay.half_life)
 
 
 def classifier_kind(study: Study, settings: ClassifierSettings) -> Kind:
@@ -62,7 +64,7 @@ def classifier_kind(study: Study, settings: ClassifierSettings) -> Kind:
         )
     if settings.kind:
         return settings.kind
-    if encoder == "curves" and not settings.hidden:
+    if replays_rows(study) and not settings.hidden:
         return "regression"
     return "subspaces" if study.data.image and small and settings.hidden is None else "network"
 
@@ -79,12 +81,12 @@ def _network(replay: Replay, settings: ClassifierSettings, seed: int, device: to
 
 
 def _regression(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Regression | None:
-    return regression_of(pool.cohort(), seed) if (pool := replay.cohort_pool) else None
+    return regression_of(replay.table.cohort, seed) if replay.table else None
 
 
 def _subspaces(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Subspaces | None:
-    pool, random = replay.gaussian_pool, torch.Generator().manual_seed(seed)
-    found = components_of(*pool.estimates(replay.labels), random) if pool else None
+    random = torch.Generator().manual_seed(seed)
+    found = components_of(*replay.estimate.noisy(), random) if replay.estimate else None
     return subspaces_of(found, random) if found else None
 
 
@@ -101,12 +103,8 @@ def usual_log_odds(model: Model, replay: Replay) -> tuple[float, float] | None:
     if len(model.study.labels) == 2:
         scores = probabilities[:, 1]
     else:
-        known, rows = (
-            np.array([model.study.labels.index(label) for label in replay.labels]),
-            np.arange(len(own)),
-        )
-        scores = evened(model, probabilities)[
-            rows, known[np.stack([own, (own + 1 + rows % (size - 1)) % size])]
-        ]
+        known, rows = outcome_of(model.study).targets(replay.labels), np.arange(len(own))
+        rivals = (own + 1 + rows % (size - 1)) % size
+        scores = evened(model, probabilities)[rows, known[np.stack([own, rivals])]]
     odds = logit(scores.clip(1e-6, 1 - 1e-6))
     return round(float(odds.mean()), 4), round(float(odds.std().clip(*SPREADS)), 4)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpvger.learning.replay import Draw, Replay
+from dpvger.estimate.pool import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.models.classifiers import Network
 

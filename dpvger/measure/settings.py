@@ -38,7 +38,7 @@ class GeneratorKind(KindSettings):
 
 
 class GaussianSettings(GeneratorKind):
-    code = "dpvger.generators.gaussian"
+    code = "dpvger.estimate.gaussian"
     fit_code = "dpvger.measure.gaussian"
     gives_moments = True
     summable = True
@@ -49,7 +49,7 @@ class GaussianSettings(GeneratorKind):
 class DpGanSettings(GeneratorKind):
     """docs/reference/dp-gan.md explains each key. Those left at None follow the critic or the noisy count."""
 
-    code = "dpvger.generators.dp_gan"
+    code = "dpvger.estimate.dp_gan"
     fit_code = "dpvger.measure.dp_gan.fitting"
     uses_public_data = True
 

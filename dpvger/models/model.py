@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -42,11 +43,16 @@ class Prediction:
         return replace(self, probabilities=self.probabilities[rows])
 
     @property
+    def position(self) -> int | None:
+        """Of `outcome`, in `labels`."""
+        return None if self.outcome is None else self.labels.index(self.outcome)
+
+    @property
     def choices(self) -> Array:
         """The position in `labels` of each row's prediction."""
         probabilities = self.probabilities
-        if self.outcome is not None and self.threshold is not None:
-            probabilities, index = probabilities.copy(), self.labels.index(self.outcome)
+        if (index := self.position) is not None and self.threshold is not None:
+            probabilities = probabilities.copy()
             probabilities[:, index] = np.where(probabilities[:, index] >= self.threshold, 2, -1)
         places: Array = probabilities.argmax(1)
         return places
@@ -65,12 +71,44 @@ class Prediction:
         return np.abs(entropy).clip(max=1)
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What a model predicts and is scored on, as opposed to the `strata` that generators are fitted on.
+
+    Strata are a public partition of the records, so each may spend the whole budget. A class is the one kind
+    of outcome, and has a stratum for each label. `positive` is the label that scores are about, if any.
+    """
+
+    labels: tuple[str, ...]
+    positive: str | None
+    threshold: float | None
+
+    @property
+    def strata(self) -> tuple[str, ...]:
+        return self.labels
+
+    def targets(self, strata: Iterable[str]) -> Array:
+        """For each stratum, the outcome of its records: a position in `labels`."""
+        return np.array([self.labels.index(each) for each in strata], np.int64)
+
+    def prediction(self, strata: Iterable[str], weights: Array) -> Prediction:
+        """From a row for each record, in proportion to its probability of being in each of `strata`."""
+        found = np.zeros((len(weights), len(self.labels)))
+        found[:, self.targets(strata)] = weights
+        return Prediction(self.labels, found / found.sum(1, keepdims=True), self.positive, self.threshold)
+
+
+def outcome_of(study: Study) -> Outcome:
+    return Outcome(study.labels, study.outcome, next(iter((study.cutoff or {}).values()), None))
+
+
 class _Header(Shape):
     study: Study
     counts: dict[str, Annotated[int, Field(ge=1, le=10**15)]]
     private: bool
     releases: tuple[tuple[str, int, str], ...]
     log_odds: tuple[float, float] | None = None
+    half_life: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -85,10 +123,11 @@ class _Header(Shape):
 
 @dataclass(frozen=True)
 class Model:
-    """`counts` holds the noisy count of each label that has arrived, in the order of the network's outputs.
+    """`counts` holds the noisy count of each stratum that has arrived, in the order of the network's outputs.
 
     `releases` maps (site, round) to the SHA-256 of each release that the model was trained on. With
-    private scores, `log_odds` is the mean and deviation that sites should expect of the model's.
+    private scores, `log_odds` is the mean and deviation that sites should expect of the model's. `half_life`
+    is the one by which the releases were weighted, so that all that describes the model can do the same.
     """
 
     study: Study
@@ -97,15 +136,12 @@ class Model:
     private: bool
     releases: dict[tuple[str, int], str] = field(repr=False)
     log_odds: tuple[float, float] | None = field(default=None, repr=False)
+    half_life: float | None = field(default=None, repr=False)
 
     @property
     def outcome(self) -> str | None:
         """The label that scores such as sensitivity are about, if the study has one."""
         return self.study.outcome
-
-    def _prediction(self, probabilities: Array) -> Prediction:
-        threshold = next(iter((self.study.cutoff or {}).values()), None)
-        return Prediction(self.study.labels, probabilities, self.outcome, threshold)
 
     def predict(self, records: Any) -> Prediction:
         """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
@@ -119,23 +155,21 @@ class Model:
     def predict_values(self, values: Array) -> Prediction:
         """A table's row with no value at all gets the labels' prevalence, not that of a typical row."""
         encoder, device = encoder_of(self.study), self.network.centre.device
-        parts = [
-            self.predict_vectors(encoder.encode(values[start : start + CHUNK_ROWS], device)).probabilities
-            for start in range(0, max(len(values), 1), CHUNK_ROWS)
-        ]
-        probabilities = np.concatenate(parts)
+        starts = range(0, max(len(values), 1), CHUNK_ROWS)
+        chunks = (encoder.encode(values[start : start + CHUNK_ROWS], device) for start in starts)
+        weights = np.concatenate([self._by_stratum(each) for each in chunks])
         if self.study.data.columns:
-            counts = np.array([self.counts.get(label, 0) for label in self.study.labels])
-            probabilities[np.isnan(values).all(1)] = counts / counts.sum()
-        return self._prediction(probabilities)
+            weights[np.isnan(values).all(1)] = list(self.counts.values())
+        return outcome_of(self.study).prediction(self.counts, weights)
 
     def predict_vectors(self, vectors: Tensor) -> Prediction:
+        return outcome_of(self.study).prediction(self.counts, self._by_stratum(vectors))
+
+    def _by_stratum(self, vectors: Tensor) -> Array:
         device = self.network.centre.device
         log_prior = torch.tensor(list(self.counts.values()), dtype=torch.float32, device=device).log()
         parts = [self.network.probabilities(part.to(device), log_prior) for part in vectors.split(CHUNK_ROWS)]
-        probabilities = np.zeros((len(vectors), len(self.study.labels)))
-        probabilities[:, [self.study.labels.index(label) for label in self.counts]] = torch.cat(parts).cpu()
-        return self._prediction(probabilities / probabilities.sum(1, keepdims=True))
+        return torch.cat(parts).cpu().double().numpy()
 
     def to_bytes(self) -> bytes:
         shape, arrays = self.network.state()
@@ -146,6 +180,7 @@ class Model:
             private=self.private,
             releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
             log_odds=self.log_odds,
+            half_life=self.half_life,
         )
         return files.pack("model", MODEL_FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
 
@@ -186,4 +221,7 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
         raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
     network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
     releases = {(site, number): sha256 for site, number, sha256 in header.releases}
-    return Model(study, network.to(device), dict(header.counts), header.private, releases, header.log_odds)
+    counts = dict(header.counts)
+    return Model(
+        study, network.to(device), counts, header.private, releases, header.log_odds, header.half_life
+    )

@@ -20,7 +20,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.data.reading import as_records
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.learning.replay import Draw, Replay
+from dpvger.estimate.pool import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.learning.training import hidden_of
 from dpvger.learning.variational import train_network

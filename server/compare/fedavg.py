@@ -26,8 +26,8 @@ from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.scores import scores
 from dpvger.models.model import Prediction
+from dpvger.models.scores import scores
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget
 from dpvger.secagg.masks import noise_part

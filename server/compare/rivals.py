@@ -13,10 +13,10 @@ from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.replay import Replay
-from dpvger.learning.scores import score, scores
+from dpvger.estimate.pool import Replay
 from dpvger.learning.training import train_model
 from dpvger.models.model import Prediction
+from dpvger.models.scores import score, scores
 from dpvger.paper.learner import Rehearsal, balanced, resampler
 from dpvger.studies.records import Records
 from server.compare.fedavg import FedAvg, Hyperparameters, encoded, summed

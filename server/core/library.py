@@ -1,19 +1,19 @@
 """The server's collection of releases: it takes them in, opens sums, and pools them as they come."""
 
 import json
+import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from dpvger.base import files
 from dpvger.errors import InputError
+from dpvger.estimate.pool import Replay, recent_replay
+from dpvger.estimate.sums import Hinter, open_sum
 from dpvger.federation.protocol import Held
 from dpvger.federation.study_file import StudyFile
-from dpvger.generators.gaussian.hints import Hinter
-from dpvger.generators.gaussian.opening import open_sum
-from dpvger.learning.replay import Replay, recent_replay
 from dpvger.models.model import load_model
 from dpvger.release import Contribution, Header, Release, parse_release, study_for
 from dpvger.secagg import messages
@@ -22,7 +22,6 @@ from dpvger.secagg.messages import Roster
 from dpvger.studies.calendar import Aggregation
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
-from server.core.findings.summaries import Summary, summary_of
 from server.core.index import ROSTER_FILE, Index, PendingSum, RosterFile, Shelf, Withdrawn, file_name
 
 
@@ -67,7 +66,7 @@ class Library:
         self.withdrawn, self.replay = index.withdrawn, Replay(self.study)
         self.contributions: dict[str, dict[int, tuple[Contribution, Header]]] = {}
         self.totals: dict[str, Header] = {}
-        self.summaries: list[Summary] = []
+        self._recent: tuple[tuple[float | None, float], Replay] | None = None
         self._hinter = Hinter(self.study)
         self.coordinator = replace(self.coordinator, served={}, hints="{}")
         for entry in filter(index.is_withdrawn, index.entries):
@@ -108,14 +107,19 @@ class Library:
         """Of the releases that the site has contributed to, by the last round of its contribution."""
         return {last: header for last, (_, header) in self.contributions.get(site, {}).items()}
 
-    def favouring_recent(self, half_life: float) -> Replay:
-        """Each round changes every weight, so the releases are read again."""
-        headers = {
-            file_name(it.site, it.round): it for site in self.sites for it in self.receipts(site).values()
-        }
-        return recent_replay(
-            self.study, list(headers.values()), map(self.shelf.release, sorted(headers)), half_life
-        )
+    def favouring_recent(self, half_life: float | None, until: float = math.inf) -> Replay:
+        """The pool to train on, of the releases up to a round. Each round changes every weight, so with a
+        `half_life` the releases are read again, once for all who ask.
+        """
+        if half_life is None and until == math.inf:
+            return self.replay
+        if self._recent is None or self._recent[0] != (half_life, until):
+            every = (each for site in self.sites for each in self.receipts(site).values())
+            headers = {file_name(each.site, each.round): each for each in every if each.round <= until}
+            releases = map(self.shelf.release, sorted(headers))
+            pool = recent_replay(self.study, headers.values(), releases, half_life)
+            self._recent = (half_life, until), pool
+        return self._recent[1]
 
     def holds(self, site: str, round: int) -> bool:
         """Whether what the site released in that round is in the model."""
@@ -236,7 +240,7 @@ class Library:
 
     def _pool(self, release: Release) -> None:
         self.replay.add(release)
-        self.summaries.append(summary_of(release, self.study))
+        self._recent = None
         header = release.header.model_copy(update={"study": self.study})
         for site, own in release.contributions.items():
             self.contributions.setdefault(site, {})[own.last] = own, header
@@ -253,16 +257,20 @@ class Library:
 def replay_of(run: Path) -> Replay:
     """The releases in a simulation's or a server's folder, which stays as it is.
 
-    They hold the agreed terms alone. How the server's study spells things is in its model.
+    They hold the agreed terms alone. The model has the server's spellings, and its `half_life`.
     """
     index = Index(run / "releases")
     if not (headers := [each.header for each in index.load() if each.header.labels]):
         raise InputError(
             f"{run}: holds no release. Give the folder of a simulation or a server that has run."
         )
-    replay = Replay(study_for(headers, load_model(run).study if (run / files.MODEL_FILE).exists() else None))
-    for entry, release in zip(index.releases, index.load(), strict=True):
-        if release.header.labels:
-            replay.check(release, str(index.shelf.folder / entry.file))
-            replay.add(release)
-    return replay
+    model = load_model(run) if (run / files.MODEL_FILE).exists() else None
+    study = study_for(headers, model.study if model else None)
+
+    def checked() -> Iterator[Release]:
+        for entry, release in zip(index.releases, index.load(), strict=True):
+            if release.header.labels:
+                Replay(study).check(release, str(index.shelf.folder / entry.file))
+                yield release
+
+    return recent_replay(study, headers, checked(), model.half_life if model else None)

@@ -10,10 +10,10 @@ from typing import Any
 
 import dpvger
 from dpvger.base.disk import write_atomically
-from dpvger.learning.scores import forgetting
+from dpvger.estimate.drift import findings_of
+from dpvger.models.scores import forgetting
 from dpvger.release import Header
 from dpvger.studies.calendar import Aggregation
-from server.core.findings import findings_of
 from server.core.index import PendingSum
 from server.core.library import Library
 
@@ -39,7 +39,7 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
         "rounds": rounds,
         "sites": {site: _site(library, site) for site in library.sites},
         **aggregation_of(library.aggregation, library.totals, library.pending),
-        **findings_of(library.replay, library.evaluation, library.summaries),
+        **findings_of(library.replay, library.evaluation),
         "outside_code": sorted({name for header in headers for name in header.outside_code}),
         "noisy_counts": library.replay.counts,
         "study": library.study.model_dump(mode="json"),

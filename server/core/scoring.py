@@ -8,8 +8,8 @@ import numpy as np
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.scores import scores, with_intervals
 from dpvger.models.model import Model, Prediction
+from dpvger.models.scores import scores, with_intervals
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 

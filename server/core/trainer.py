@@ -114,13 +114,14 @@ class Trainer:
 
     def _train(self, library: Library) -> None:
         """Trains afresh, never from the last model, so that a withdrawn release leaves no trace."""
-        replay = library.replay
+        replay, model = library.replay, self.model
+        wanted = replay.releases, replay.study, self._half_life
         if not replay.labels:
             self._path.unlink(missing_ok=True)
             self.model, self._newest = None, b""
-        elif not self.model or (self.model.releases, self.model.study) != (replay.releases, replay.study):
+        elif not model or (model.releases, model.study, model.half_life) != wanted:
             with working(f"Training the classifier by replay (releases: {len(replay.releases)})"):
-                replay = library.favouring_recent(self._half_life) if self._half_life else replay
+                replay = library.favouring_recent(self._half_life)
                 model = train_model(replay, self._settings, self._seed, self._device)
                 if library.evaluation:
                     model = replace(model, log_odds=usual_log_odds(model, replay))

@@ -12,7 +12,7 @@ from dpvger.base.console import show, show_table
 from dpvger.base.yaml_file import validated
 from dpvger.data.source import find_source, study_of
 from dpvger.errors import InputError, suggest
-from dpvger.generators.gaussian import MAX_NOISE_RATIO
+from dpvger.measure.gaussian import MAX_NOISE_RATIO
 from dpvger.privacy.budget import Budget
 from dpvger.studies.study import Study
 from server.core.results import Json

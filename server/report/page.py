@@ -13,14 +13,16 @@ from markupsafe import Markup
 
 from dpvger.base.console import plain
 from dpvger.base.disk import write_atomically
-from dpvger.encoders.choice import BY_COLUMN, encoder_of
-from dpvger.generators.gaussian import MAX_NOISE_RATIO, noise_ratio
+from dpvger.base.files import MODEL_FILE
+from dpvger.encoders.choice import encoder_of
+from dpvger.measure.gaussian import MAX_NOISE_RATIO, noise_ratio
+from dpvger.models.model import load_model
 from dpvger.privacy.budget import Budget
 from dpvger.release import Header
 from server.core.library import Library
 from server.core.results import Json
 from server.core.scoring import Scorer
-from server.report import figures, guarantee, samples, scores
+from server.report import figures, guarantee, samples, scores, tabular
 from server.report.guarantee import in_sums
 
 FILE = "report.html"
@@ -33,7 +35,9 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
     """
     final, sites = results["final"], results["sites"]
     tested = scores.tested(scorer, list(final.get("labels", ()))) if scorer else None
-    replayed = samples.replayed(library.replay)
+    model = load_model(file) if (file := library.folder.parent / MODEL_FILE).exists() else None
+    replay = library.favouring_recent(model.half_life if model else None)
+    replayed = samples.replayed(replay)
     drawn = {line.label for line in tested.roc.lines} if tested else set()
     drawn |= set(replayed.labels if replayed and not replayed.pictures else ())
     page = _templates([label for label in library.study.labels if label in drawn]).get_template("report.html")
@@ -62,18 +66,10 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         outcome=final.get("outcome"),
         stopped=final.get("stopped", library.study.labels),
         headline=figures.headline(final),
-        **{"explained": None, "fidelity": None, **_of_a_table(library, scorer)},
+        **tabular.parts_of(replay, model, scorer),
     )
     write_atomically(folder / FILE, text.encode())
     return folder / FILE
-
-
-def _of_a_table(library: Library, scorer: Scorer | None) -> Json:
-    if library.study.encoder.kind not in BY_COLUMN or not library.replay.labels:
-        return {}
-    from server.report.tabular import parts_of
-
-    return parts_of(library, scorer)
 
 
 def _settings(results: Json) -> str:

@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dpvger.base.devices import CPU
 from dpvger.base.files import Array
-from dpvger.encoders.base import Encoder
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.replay import Replay
+from dpvger.estimate.pool import Replay
 from dpvger.studies.schema import Column
 from server.report.charts import MOST_LINES, Axis, Chart, Line
 
@@ -44,8 +42,10 @@ def replayed(replay: Replay) -> Replayed | None:
         return None
     counts = replay.counts
     commonest = sorted(counts, key=lambda label: -counts[label])[: MOST_LINES if columns else MOST_PICTURED]
-    rows = _drawn(replay, encoder, commonest, ROWS if columns else PICTURES)
-    labels, omitted = list(rows), len(counts) - len(rows)
+    labels, omitted = [label for label in counts if label in commonest], len(counts) - len(commonest)
+    strata = np.flatnonzero(np.isin(replay.labels, labels)).repeat(ROWS if columns else PICTURES)
+    values = replay.values(strata, np.random.default_rng(0), 0)
+    rows = dict(zip(labels, np.split(values, len(labels)), strict=True))
     if not columns:
         return Replayed(labels, omitted, {name: _strip(own) for name, own in rows.items()})
     result = Replayed(labels, omitted)
@@ -59,24 +59,6 @@ def replayed(replay: Replay) -> Replayed | None:
         else:
             result.numbers.append(_histogram(name, column, cells))
     return result
-
-
-def _drawn(replay: Replay, encoder: Encoder, labels: list[str], size: int) -> dict[str, Array]:
-    if pool := replay.cohort_pool:
-        pairs = zip(pool.labels, pool.cohort().populations, strict=True)
-        return {
-            label: each.values(size, np.random.default_rng(0)) for label, each in pairs if label in labels
-        }
-    vectors, targets = replay.sampler(CPU)(size, torch.Generator().manual_seed(0))
-    return {
-        it: _decoded(encoder, vectors[targets == i]) for i, it in enumerate(replay.labels) if it in labels
-    }
-
-
-def _decoded(encoder: Encoder, vectors: torch.Tensor) -> Array:
-    values = encoder.decode(vectors)
-    assert values is not None
-    return values
 
 
 def _strip(images: Array) -> str:

@@ -11,8 +11,8 @@ from itertools import pairwise
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.learning.scores import BINS, auc, forecasts, share
 from dpvger.models.model import Prediction
+from dpvger.models.scores import BINS, Interval, auc, forecasts, share
 from dpvger.studies.schema import Column, Schema
 from server.core.results import Json
 from server.core.scoring import Scorer
@@ -122,14 +122,14 @@ class Observed:
     column: str
     name: str
     records: int
-    observed: tuple[float, float, float]
+    observed: Interval
     predicted: float
     auc: float | None
 
     @property
     def miss(self) -> float:
         """How far the prediction lies outside the interval."""
-        return max(self.observed[1] - self.predicted, self.predicted - self.observed[2], 0)
+        return max(self.observed.low - self.predicted, self.predicted - self.observed.high, 0)
 
 
 def observed(schema: Schema, values: Array, risk: Array, happened: Array) -> list[Observed]:
@@ -192,7 +192,7 @@ def tested(scorer: Scorer, labels: Sequence[str]) -> Tested | None:
     kept = accuracy_after_referral(prediction, truth, shares).tolist()
     x, y = Axis.over("Cases referred to a person", 0, 0.5, "%"), Axis.shares("Accuracy on the rest", kept)
     present, sizes = np.unique(truth, return_counts=True)
-    index = every.index(prediction.outcome) if prediction.outcome else present[sizes.argmin()]
+    index = present[sizes.argmin()] if prediction.position is None else prediction.position
     risk, happened, study = prediction.probabilities[:, index], truth == index, scorer.study
     by_column = study.data.columns and study.encoder.kind != "vectors"
     return Tested(
@@ -219,12 +219,8 @@ def _roc(prediction: Prediction, truth: Array) -> Chart:
     """Each label against the rest, the weakest first. Of two labels, the outcome stands for both."""
     from sklearn.metrics import roc_curve
 
-    scores = prediction.probabilities
-    indices = (
-        [prediction.labels.index(prediction.outcome)]
-        if prediction.outcome and len(prediction.labels) == 2
-        else np.unique(truth).tolist()
-    )
+    scores, at = prediction.probabilities, prediction.position
+    indices = [at] if at is not None and len(prediction.labels) == 2 else np.unique(truth).tolist()
     areas = {i: area for i in indices if (area := auc(scores[:, i], truth == i)) is not None}
     lines = []
     for index in sorted(areas, key=areas.__getitem__)[:MOST_LINES]:
@@ -251,8 +247,7 @@ def _precision(risk: Array, happened: Array) -> Chart:
 def _calibration(prediction: Prediction, truth: Array) -> Chart:
     """The axes end above the highest bin, as a rare outcome's would all lie in one corner."""
     forecast, outcome = forecasts(prediction.probabilities, truth)
-    if prediction.outcome:
-        index = prediction.labels.index(prediction.outcome)
+    if (index := prediction.position) is not None:
         forecast, outcome = prediction.probabilities[:, index], truth == index
     top = max(np.sort(forecast)[-FEWEST_IN_BIN:][0], 1e-3)
     bins = np.minimum((forecast / top * BINS).astype(int), BINS - 1)
@@ -303,7 +298,5 @@ def _benefit(line: Line, points: Sequence[Json]) -> tuple[Chart, str]:
     everyone = Line("Acting on all", [it["threshold"] for it in shown], [it["all"] for it in shown])
     x = Axis.over("Threshold", 0, points[-1]["threshold"], "%")
     chart = Chart("Net benefit", x, Axis.over("Net benefit", -top / 4, top), [line, everyone], level=0)
-    return (
-        chart,
-        "True positives per record, less false ones at the threshold's odds. Acting on none gives 0.",
-    )
+    caption = "True positives per record, less false ones at the threshold's odds. Acting on none gives 0."
+    return chart, caption

@@ -1,64 +1,89 @@
-"""The parts of the report that only a table has. Its imports are slow, so it is loaded on demand."""
+"""The parts of the report that only a table has: odds ratios, the cohort, and synthetic rows' fidelity."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, islice
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dpvger.base.devices import CPU
-from dpvger.base.files import MODEL_FILE, Array
-from dpvger.explain.characteristics import SitePools
-from dpvger.explain.explanation import explanation
-from dpvger.generators.gaussian.cohort.pooling import CohortPool
-from dpvger.learning.replay import Replay
-from dpvger.learning.scores import Z
+from dpvger.base.files import Array
+from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.estimate.gaussian import Estimate
+from dpvger.estimate.pool import Replay
+from dpvger.learning.explanation import explanation
 from dpvger.learning.synthesis import synthetic_records
-from dpvger.models.model import Model, load_model
+from dpvger.models.model import Model, outcome_of
+from dpvger.models.scores import Z
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
-from server.core.index import Index
-from server.core.library import Library
+from dpvger.studies.study import Study
+from server.core.library import replay_of
 from server.core.results import Json
 from server.core.scoring import Scorer
 from server.report.charts import Axis, Chart, Line
-from server.report.cohort import MOST_SITES, cohort_tables
+from server.report.figures import estimate
 from server.report.scores import grouping
 
 MOST_CONTRASTS = 3
 WIDEST = 100.0  # An axis of odds ratios ends here, and at its inverse.
 SYNTHETIC_ROWS = 10_000
 MOST_PAIRED = 30  # Columns.
-
-# A replay only grows, so a server reads each release once.
-_POOLED = WeakKeyDictionary[Replay, tuple[SitePools, set[str]]]()
+ACROSS = 4  # As many groups as fit across a printed page.
+MOST_SITES = 12
 
 
 def explained(releases: Path, replay: Replay, model: Model) -> Json | None:
-    """None unless `replay` has a cohort, and `model` is of the same releases."""
-    if not replay.cohort_pool or model.releases != replay.releases:
-        return None
-    pools, read = _POOLED.setdefault(replay, (SitePools(replay.study), set()))
-    for entry in (index := Index(releases)).releases:
-        if (entry.name, entry.round) in replay.releases and entry.file not in read:
-            pools.add(index.shelf.release(entry.file))
-            read.add(entry.file)
-    return explanation(model, replay.cohort_pool, pools)
+    """From the pool that the model was trained on: `replay`, unless the model favours recent rounds."""
+    return explanation(model, replay_of(releases.parent) if model.half_life else replay)
 
 
-def parts_of(library: Library, scorer: Scorer | None) -> Json:
-    """For the templates."""
-    file, parts = library.folder.parent / MODEL_FILE, {"fidelity": fidelity(library.replay, scorer)}
-    if not (file.exists() and (found := explained(library.folder, library.replay, load_model(file)))):
-        return parts
+def parts_of(replay: Replay, model: Model | None, scorer: Scorer | None) -> Json:
+    """For the templates. `replay` is the pool that the model was trained on."""
+    if not (blocks_of(replay.study) and replay.labels):
+        return {"explained": None, "fidelity": None}
+    found = explanation(model, replay) if model else None
     return {
-        **parts,
+        "fidelity": fidelity(replay, scorer),
         "explained": found,
-        "contrasts": contrasts(found, library.study.data.columns),
-        "cohort_tables": list(cohort_tables(found, MOST_SITES)),
+        "contrasts": found and contrasts(found, replay.study.data.columns),
+        "cohort_tables": found and list(cohort_tables(found, MOST_SITES)),
         "most_sites": MOST_SITES,
     }
+
+
+def cohort_tables(found: Json, most_sites: int | None = None) -> Iterator[tuple[str, list[list[str]]]]:
+    """Titles, and rows of which the first is the header. The largest sites come first."""
+    labels, sites = found["cohort"]["labels"], found["cohort"]["sites"]
+    largest = sorted(sites.items(), key=lambda pair: -pair[1]["records"]["value"])[:most_sites]
+    for title, groups in (
+        ("By label", list(labels.items())),
+        ("By site", largest if len(sites) > 1 or found["summed"] else []),
+    ):
+        for start in range(0, len(groups), ACROSS):
+            own = dict(islice(groups, start, start + ACROSS))
+            cells = [dict(_cells(group, found["incomplete"])) for group in own.values()]
+            rows = dict.fromkeys(row for each in cells for row in each)
+            body = [
+                [": ".join(filter(None, row[1:])), *(each.get(row, "-") for each in cells)] for row in rows
+            ]
+            yield title + ", continued" * bool(start), [["", *own], *body]
+
+
+def _cells(group: Json, incomplete: list[str]) -> Iterator[tuple[tuple[str, str, str], str]]:
+    """Under (kind, name, detail), as a category may itself be called missing."""
+    yield ("count", "Records", ""), estimate(group["records"], ",.0f")
+    for label, count in group.get("labels", {}).items():
+        yield ("count", "Records", label), estimate(count, ",.0f")
+    for name, column in group["columns"].items():
+        for kind in ("mean", "geometric_mean"):
+            if kind in column:
+                yield (kind, name, kind.replace("_", " ")), estimate(column[kind])
+        for category, share in column.get("shares", {}).items():
+            yield ("share", name, category), estimate(share, ".1%")
+        if name in incomplete:
+            yield ("missing", name, "missing"), estimate(column["missing"], ".1%")
 
 
 @dataclass(frozen=True)
@@ -107,17 +132,18 @@ class Fidelity:
 
 
 def fidelity(replay: Replay, scorer: Scorer | None) -> Fidelity | None:
-    rows, pool = synthetic_records(replay, SYNTHETIC_ROWS), replay.cohort_pool
-    agreeing = _agreeing(replay, pool, rows) if pool else None
+    rows = synthetic_records(replay, SYNTHETIC_ROWS)
+    agreeing = _agreeing(replay.study, replay.table, rows) if replay.table else None
     if not scorer or not len(scorer.truth):
-        return Fidelity(agreeing) if pool else None
+        return Fidelity(agreeing) if replay.table else None
     return Fidelity(agreeing, *distances(replay.study.data, Records(scorer.values, scorer.truth), rows))
 
 
-def _agreeing(replay: Replay, pool: CohortPool, rows: Records) -> float:
-    moments, vectors, near = pool.cohort().moments, pool.encoder.encode(rows.values, CPU).numpy(), []
-    for label, mean, noise in zip(pool.labels, moments.mean, moments.mean_noise, strict=True):
-        if len(own := vectors[rows.labels == replay.study.labels.index(label)]):
+def _agreeing(study: Study, table: Estimate, rows: Records) -> float:
+    moments, vectors, near = table.cohort.moments, encoder_of(study).encode(rows.values, CPU).numpy(), []
+    targets = outcome_of(study).targets(table.strata)
+    for target, mean, noise in zip(targets, moments.mean, moments.mean_noise, strict=True):
+        if len(own := vectors[rows.labels == target]):
             near.append(np.abs(own.mean(0) - mean) <= Z * np.sqrt(noise + own.var(0) / len(own)))
     return float(np.mean(near))
 
@@ -128,10 +154,8 @@ def distances(schema: Schema, real: Records, rows: Records) -> tuple[dict[str, A
         name: grouping(column, real.values[:, at]).of(np.r_[real.values[:, at], rows.values[:, at]])
         for at, (name, column) in enumerate(schema.columns.items())
     }
-    labels, mixed = (
-        np.r_[real.labels, rows.labels],
-        np.random.default_rng(0).permutation(len(real) + len(rows)),
-    )
+    labels = np.r_[real.labels, rows.labels]
+    mixed = np.random.default_rng(0).permutation(len(labels))
 
     def distance(first: Array, second: Array | int = 0) -> Array:
         cells = first * (np.max(second) + 1) + second

@@ -9,8 +9,8 @@ import numpy as np
 
 from dpvger.base.console import say
 from dpvger.base.files import Array
-from dpvger.generators.gaussian import MAX_NOISE_RATIO, noise_ratio
-from dpvger.generators.gaussian.hints import unhinted_noise
+from dpvger.estimate.sums import unhinted_noise
+from dpvger.measure.gaussian import MAX_NOISE_RATIO, noise_ratio
 from dpvger.privacy.budget import Budget
 from dpvger.secagg.masks import noise_part
 from dpvger.studies.study import Study

@@ -14,8 +14,8 @@ from dpvger.base import stopping
 from dpvger.base.devices import pick_device
 from dpvger.base.disk import remove_partial_files
 from dpvger.data.reading import notes_on, read_records
+from dpvger.estimate.pool import Replay
 from dpvger.federation.study_file import check_unchanged
-from dpvger.learning.replay import Replay
 from dpvger.learning.training import classifier_kind, train_model
 from dpvger.models.model import Model
 from dpvger.privacy.accounting import after_resumptions

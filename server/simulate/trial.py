@@ -8,7 +8,7 @@ from dataclasses import replace
 from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError
-from dpvger.learning.replay import Replay, recent_replay
+from dpvger.estimate.pool import Replay, recent_replay
 from dpvger.learning.training import train_model
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan

@@ -7,8 +7,7 @@ from dataclasses import replace
 from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
-from dpvger.generators.gaussian.hints import Hinter
-from dpvger.generators.gaussian.opening import open_sum
+from dpvger.estimate.sums import Hinter, open_sum
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob
 from dpvger.release import Release

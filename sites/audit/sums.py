@@ -19,7 +19,7 @@ from scipy.stats import poisson
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.errors import InputError
-from dpvger.generators.gaussian import opening
+from dpvger.estimate import sums as opening
 from dpvger.privacy.budget import step_of
 from dpvger.secagg import masks
 from dpvger.secagg.masks import KeyPair, public_key

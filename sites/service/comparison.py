@@ -144,8 +144,8 @@ def _unlike_model(folder: Path, study: Study, records: Records) -> Iterator[str]
     """Labels that were swapped, or a column that was reversed, make a model rank worse than chance."""
     import torch
 
-    from dpvger.learning.scores import auc
     from dpvger.models.model import parse_model
+    from dpvger.models.scores import auc
 
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # A hostile model's subnormal weights would make it slow.

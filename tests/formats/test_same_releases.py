@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from dpvger.base.devices import CPU
-from dpvger.generators.gaussian.hints import Hinter
-from dpvger.generators.gaussian.opening import open_sum
+from dpvger.estimate.sums import Hinter, open_sum
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan, held_model
 from dpvger.release import load_release

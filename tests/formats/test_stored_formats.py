@@ -9,8 +9,8 @@ import pytest
 import dpvger
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.learning.scores import auc
-from server.core.findings import findings_of
+from dpvger.estimate.drift import findings_of
+from dpvger.models.scores import auc
 from server.core.library import Library
 from tests.server.simulate.test_simulation import committed, releases, results, simulate
 from tests.support import scored
@@ -52,7 +52,7 @@ def test_a_stored_release_gives_the_private_scores_of_its_stored_model(tmp_path)
     model, batch = dpvger.load_model(FORMATS / "2/scores"), scored.records(20_000, 1)
     library = Library(tmp_path, scored.STUDY, print)
     library.add("north", (FORMATS / "2/scores/release.safetensors").read_bytes())
-    found = findings_of(library.replay, scored.GROUPED, library.summaries)["private_scores"]
+    found = findings_of(library.replay, scored.GROUPED)["private_scores"]
     exact = auc(model.predict_values(batch.values).probabilities[:, 1], batch.labels == 1)
     assert model.log_odds == (-0.8, 1.1)
     assert found["auc"]["value"] == pytest.approx(exact, abs=0.015)

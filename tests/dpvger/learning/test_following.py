@@ -5,10 +5,10 @@ import pytest
 
 import dpvger
 from dpvger.encoders.choice import encoder_of
+from dpvger.estimate.pool import recent_replay
 from dpvger.learning.predictions import own_prevalence, parse_prevalence, with_prevalence
-from dpvger.learning.replay import recent_replay
-from dpvger.learning.scores import scores
 from dpvger.models.model import parse_model
+from dpvger.models.scores import scores
 from tests.support.scored import STUDY, THREE, model_bytes, records, release
 
 

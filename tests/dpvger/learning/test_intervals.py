@@ -6,7 +6,7 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from dpvger import Prediction
-from dpvger.learning.scores import scores, share, with_intervals
+from dpvger.models.scores import scores, share, with_intervals
 
 
 def appraised(chance, truth, threshold=None):

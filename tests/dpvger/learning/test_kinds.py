@@ -91,5 +91,5 @@ def test_inference_loads_no_training_no_generator_and_no_reader():
     code = f"import sys, {parse_model.__module__}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True).split()
     assert "torch" in loaded
-    unwanted = ("dpvger.data", "dpvger.generators", "dpvger.learning", "scipy.optimize")
+    unwanted = ("dpvger.data", "dpvger.estimate", "dpvger.learning", "scipy.optimize")
     assert not [name for name in loaded if name.startswith(unwanted)]

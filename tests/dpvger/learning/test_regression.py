@@ -11,8 +11,8 @@ from sklearn.metrics import roc_auc_score
 import dpvger
 from dpvger.base import files
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.gaussian.cohort.pooling import CurvesPool
-from dpvger.generators.gaussian.hints import generator_of
+from dpvger.estimate.gaussian import GaussianPool
+from dpvger.estimate.sums import generator_of
 from dpvger.learning.regression import regression_of
 from dpvger.measure.gaussian import clip_norm, contribute, lay_out
 from dpvger.models.classifiers import Network
@@ -91,7 +91,7 @@ def test_a_first_sum_that_clips_most_records_is_still_learned():
     wide, budget = dpvger.Study(name="x", data=data, encoder="curves"), dpvger.Budget(epsilon=2, delta=1e-6)
     vectors = encoder_of(wide).encode(np.pad(real.values, ((0, 0), (0, 1))), torch.device("cpu"))
     assert vectors.norm(dim=1).median() > 1.2 * clip_norm(wide)
-    pool, layout = CurvesPool(wide), lay_out(wide, budget, None)
+    pool, layout = GaussianPool(wide), lay_out(wide, budget, None)
     mechanisms = tuple(each.mechanism for each in layout.statistics)
     for index, label in enumerate(wide.labels):
         exact = contribute(vectors[real.labels == index], layout, Curator(Randomness.seeded(0), part=0))
@@ -100,6 +100,8 @@ def test_a_first_sum_that_clips_most_records_is_still_learned():
             for it, each in zip(mechanisms, exact, strict=True)
         }
         pool.add(label, replace(generator_of(noisy, layout), mechanisms=mechanisms))
-    found = regression_of(pool.cohort(), 0).probabilities(vectors, torch.tensor([0.82, 0.18]).log())[:, 1]
+    found = regression_of(pool.estimate.cohort, 0).probabilities(vectors, torch.tensor([0.82, 0.18]).log())[
+        :, 1
+    ]
     assert found.mean() == pytest.approx(real.labels.mean(), abs=0.02)
     assert roc_auc_score(real.labels, found) > roc_auc_score(TEST.labels, risks(model())) - 0.03

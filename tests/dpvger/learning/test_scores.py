@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics
 
 from dpvger import Prediction
-from dpvger.learning.scores import calibration_error, forgetting, scores
+from dpvger.models.scores import calibration_error, forgetting, scores
 
 
 def drawn(labels, size=20_000):

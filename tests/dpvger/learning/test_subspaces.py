@@ -9,12 +9,12 @@ from dpvger.base import files
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
 from dpvger.export.whole import as_onnx
-from dpvger.learning.scores import scores
 from dpvger.learning.training import train_model
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan
 from dpvger.models.classifiers import Subspaces
 from dpvger.models.model import parse_model
+from dpvger.models.scores import scores
 from dpvger.release import parse_release
 from dpvger.studies.records import Records
 from server.compare.rivals import discriminant

@@ -9,7 +9,7 @@ import torch
 import dpvger
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.gaussian.opening import open_sum
+from dpvger.estimate.sums import open_sum
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.gaussian import FURTHER, Ball, Count, Further
 from dpvger.measure.job import FitJob, Plan

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from dpvger.generators.gaussian.denoising import sharpened
-from dpvger.generators.gaussian.hints import Hinter, lay_out
+from dpvger.estimate.moments import sharpened
+from dpvger.estimate.sums import Hinter, lay_out
 from dpvger.measure.gaussian import clip_norm
 from dpvger.release import Generator
 from tests.support import toy

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dpvger.learning.scores import auc
+from dpvger.models.scores import auc
 from server.compare.comparison import with_sampling_error
 from server.compare.fedavg import summed
 from server.compare.rivals import PRODUCT, WITH_SUM, last_held, resampled

@@ -9,7 +9,7 @@ import dpvger
 from dpvger import Budget, InputError, Study
 from dpvger.base import files
 from dpvger.errors import Failure
-from dpvger.generators.gaussian.hints import lay_out
+from dpvger.estimate.sums import lay_out
 from dpvger.secagg.keys import PARTICIPANTS_FILE
 from dpvger.secagg.messages import pack_masked
 from dpvger.studies.calendar import Moment

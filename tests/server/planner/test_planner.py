@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators.gaussian import noise_ratio
+from dpvger.measure.gaussian import noise_ratio
 from server.planner.sweeps import SWEEPS, split_again
 from server.scenarios.batches import batches_of
 from server.scenarios.noise_forecast import noise_ratios, too_noisy, warning

@@ -9,7 +9,7 @@ import torch
 import dpvger
 from dpvger import Budget, InputError, Study
 from dpvger.data.reading import as_records
-from dpvger.generators import dp_gan
+from dpvger.estimate import dp_gan
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.dp_gan.fitting import schedule
 from dpvger.measure.dp_gan.network import GeneratorNetwork

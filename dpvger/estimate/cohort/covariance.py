@@ -7,8 +7,8 @@ from scipy.linalg import block_diag
 from scipy.special import chdtri
 
 from dpvger.base.files import Array
-from dpvger.generators.gaussian.cohort.marginals import Support
-from dpvger.generators.gaussian.cohort.moments import TUNING, Moments, power
+from dpvger.estimate.cohort.marginals import Support
+from dpvger.estimate.cohort.moments import TUNING, Moments, power
 
 Pair = tuple[int, int]
 

@@ -10,7 +10,12 @@ from sklearn.linear_model import LogisticRegression
 
 import dpvger
 from dpvger.studies.records import Records
+from server.core.library import Library
+from server.core.results import results_of
+from server.report import write_report
+from tests.support import scored
 from tests.support.commands import run_here
+from tests.support.pages import Page
 from tests.support.patients import releases
 
 COLUMNS = {
@@ -121,3 +126,43 @@ def test_reasons_are_each_columns_factor_against_its_average(run, tmp_path):
             }
             assert list(found) == sides.get(side, [])
             assert found == pytest.approx({name: expected[name] for name in found}, abs=0.12)
+
+
+def test_with_a_half_life_all_figures_are_of_the_recent_records(tmp_path, capsys):
+    """In the last round patients are ten years older, and age protects. No figure may mix the two rounds."""
+    study = dpvger.Study(
+        name="ward", encoder="curves", data={"labels": ["alive", "dead"], "columns": COLUMNS}
+    )
+    recent = VALUES + np.array([10, 0, 0, 0])
+    dead = np.random.default_rng(1).logistic(size=COUNT) < -0.6 * design(recent)[:, 0] - 0.5
+    budget, made = dpvger.Budget(epsilon=20, delta=1e-6), []
+    (tmp_path / "releases").mkdir()
+    for round, values, labels in ((1, VALUES, DEAD), (9, recent, dead)):
+        batch = Records(np.float32(values), np.int64(labels))
+        made.append(scored.release(batch, evaluation=None, study=study, round=round, budget=budget))
+        made[-1].save(tmp_path / "releases" / f"north-{round:04d}.safetensors")
+    dpvger.train(made, half_life=1).save(tmp_path / "model.safetensors")
+
+    assert run_here("dpvger", "explain", tmp_path, "--json") == 0
+    found = json.loads(capsys.readouterr().out)
+    for point in found["odds_ratios"]["dead"]["age"]["points"]:
+        expected, low, high = -0.06 * (point["at"] - 60), *np.log([point["low"], point["high"]])
+        assert low - 1e-9 <= expected <= high + 1e-9
+        assert high - low < 0.35 + 0.8 * abs(expected)
+    north = found["cohort"]["sites"]["north"]
+    assert north["columns"]["age"]["mean"]["value"] == pytest.approx(70, abs=0.7)
+    assert north["labels"]["dead"]["value"] / north["records"]["value"] == pytest.approx(
+        dead.mean(), abs=0.01
+    )
+
+    assert run_here("dpvger", "synthesize", tmp_path, "--out", tmp_path / "rows.csv", "--rows", 4000) == 0
+    rows = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
+    assert np.mean([float(row["age"]) for row in rows if row["age"]]) == pytest.approx(70, abs=0.7)
+    assert dpvger.synthesize(made, 4000, half_life=1)["age"].mean() == pytest.approx(70, abs=0.7)
+
+    library = Library(tmp_path / "releases", study, print)
+    page = Page(write_report(tmp_path, results_of(library, []), library))
+    ages = [row[1:] for rows in page.rows.values() for row in rows if row[0] == "age: mean"]
+    shown = [float(cell.split()[0]) for cell in ages[0]]
+    assert shown == pytest.approx([recent[~dead, 0].mean(), recent[dead, 0].mean()], abs=0.8)
+    assert "halves every 1 round" in "".join(page.text.values())

@@ -11,7 +11,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.encoders.columns import Term
-from dpvger.generators.gaussian.cohort.covariance import (
+from dpvger.estimate.cohort.covariance import (
     Pair,
     between_columns,
     denoised_covariance,
@@ -19,14 +19,14 @@ from dpvger.generators.gaussian.cohort.covariance import (
     with_interactions,
     with_score_variances,
 )
-from dpvger.generators.gaussian.cohort.marginals import (
+from dpvger.estimate.cohort.marginals import (
     Population,
     Support,
     after_clipping,
     independent_moments,
     likeliest_shares,
 )
-from dpvger.generators.gaussian.cohort.moments import TUNING, Moments, power
+from dpvger.estimate.cohort.moments import TUNING, Moments, power
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from scipy.special import expit, logit
 from dpvger.base.files import Array
 from dpvger.models.model import Prediction
 
+Json = dict[str, Any]
 BINS = 15
 Z = 1.96
 LEAST_PROBABILITY = 1e-7  # A probability is kept so far from 0 and 1, so that it has a logit.
 NEWTON_STEPS = 30
 
 
-def scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
+def scores(prediction: Prediction, truth: Array) -> Json:
     """Fractions, or None where the records do not define one. `truth` holds positions in the labels."""
     rates, areas = _recalls(prediction, truth), _areas(prediction, truth)
     return {
@@ -30,12 +31,8 @@ def scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
         "ece": calibration_error(prediction.probabilities, truth),
         "brier": brier(prediction.probabilities, truth),
         "labels": {
-            prediction.labels[at]: {
-                "records": int((truth == at).sum()),
-                "accuracy": rates[at],
-                "auc": areas[at],
-            }
-            for at in rates
+            prediction.labels[at]: {"records": int((truth == at).sum()), "accuracy": rate, "auc": areas[at]}
+            for at, rate in rates.items()
         },
     }
 
@@ -133,7 +130,7 @@ class Interval(NamedTuple):
         return self._asdict()
 
 
-def with_intervals(prediction: Prediction, truth: Array, found: dict[str, Any]) -> dict[str, Any]:
+def with_intervals(prediction: Prediction, truth: Array, found: Json) -> Json:
     """`found`, which holds the `scores` of the same records, with more figures and their `intervals`.
 
     Those of a label set it against the rest. Those at the top are the outcome's, where there is one.
@@ -152,15 +149,11 @@ def with_intervals(prediction: Prediction, truth: Array, found: dict[str, Any]) 
         "balanced_accuracy": _bounded(found["balanced_accuracy"], variance, fewest),
         "auc": _bounded(found["auc"], float(influences @ influences), fewest),
     }
-    if prediction.outcome is None:
+    if (at := prediction.position) is None:
         figures |= calibration(*forecasts(probabilities, truth))
     else:
-        index = prediction.labels.index(prediction.outcome)
-        own = (
-            labels.get(prediction.outcome)
-            or _against_the_rest(probabilities[:, index], choices == index, truth == index)[0]
-        )
-        figures = own | figures
+        own = labels.get(prediction.labels[at])
+        figures = (own or _against_the_rest(probabilities[:, at], choices == at, truth == at)[0]) | figures
     return {
         **found,
         "outcome": prediction.outcome,
@@ -170,7 +163,7 @@ def with_intervals(prediction: Prediction, truth: Array, found: dict[str, Any]) 
     }
 
 
-def _as_json(figures: dict[str, Interval | None]) -> dict[str, Any]:
+def _as_json(figures: dict[str, Interval | None]) -> Json:
     intervals = {name: [figure.low, figure.high] for name, figure in figures.items() if figure}
     return {**{name: figure and figure.value for name, figure in figures.items()}, "intervals": intervals}
 
@@ -205,11 +198,8 @@ def share(value: float | None, count: float) -> Interval | None:
         return None
     value, pull = min(float(value), 1.0), Z**2 / count
     middle, half = value + pull / 2, math.sqrt(pull * value * (1 - value) + pull**2 / 4)
-    return Interval(
-        value,
-        min(max((middle - half) / (1 + pull), 0.0), value),
-        max(min((middle + half) / (1 + pull), 1.0), value),
-    )
+    low, high = (middle - half) / (1 + pull), (middle + half) / (1 + pull)
+    return Interval(value, min(low, value), max(high, value)).within(0, 1)
 
 
 def _bounded(value: float | None, variance: float, fewest: int) -> Interval | None:

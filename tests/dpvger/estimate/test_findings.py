@@ -8,15 +8,15 @@ import pytest
 from scipy.special import expit
 
 from dpvger import Budget
-from dpvger.learning.replay import Replay
-from dpvger.learning.scores import auc, scores
+from dpvger.estimate import private_scores
+from dpvger.estimate.drift import findings_of
+from dpvger.estimate.pool import recent_replay
+from dpvger.estimate.private_scores import Bootstrap, Tally
+from dpvger.estimate.summaries import summary_of
 from dpvger.models.model import parse_model
+from dpvger.models.scores import auc, scores
 from dpvger.studies.evaluation import Binning
 from dpvger.studies.records import joined
-from server.core.findings import estimates, findings_of
-from server.core.findings.estimates import Bootstrap, Tally
-from server.core.findings.private_scores import PrivateScores
-from server.core.findings.summaries import summary_of
 from tests.support.scored import EVALUATION, GROUPED, STUDY, THREE, model_bytes, records, release
 
 MODEL = model_bytes()
@@ -24,10 +24,7 @@ LAVISH = Budget(epsilon=100, delta=1e-6)
 
 
 def found_in(releases, evaluation=None, study=STUDY):
-    replay = Replay(study)
-    for each in releases:
-        replay.add(each)
-    return findings_of(replay, evaluation, [summary_of(each, study) for each in releases])
+    return findings_of(recent_replay(study, [], releases, None), evaluation)
 
 
 def covers(estimate, value):
@@ -66,6 +63,21 @@ def test_a_model_that_overstates_risk_shows_in_the_calibration():
     assert found["ece"]["low"] > 0.1
 
 
+def test_scores_are_of_the_outcome_when_it_is_the_first_label():
+    study, batch = STUDY.model_copy(update={"positive": "well"}), records(8000)
+    model = model_bytes(study.model_copy(update={"threshold": {"well": 0.8}}), log_odds=[-1.1, 1.0])
+    found = found_in([release(batch, model, budget=LAVISH)], EVALUATION, study)["private_scores"]
+    risks, well = parse_model(model, "").predict_values(batch.values).probabilities[:, 0], batch.labels == 0
+    assert found["prevalence"]["value"] == pytest.approx(well.mean(), abs=0.002)
+    assert found["accuracy"]["value"] == pytest.approx(np.mean((risks >= 0.8) == well), abs=0.002)
+    assert found["auc"]["value"] == pytest.approx(auc(risks, well), abs=0.007)
+    for point in found["net_benefit"][:17]:
+        at = point["threshold"]
+        benefit = np.mean((risks >= at) * np.where(well, 1, -at / (1 - at)))
+        assert point["model"]["value"] == pytest.approx(benefit, abs=0.012)
+    assert np.mean([each["forecast"] for each in found["calibration"]]) == pytest.approx(0.7, abs=0.03)
+
+
 def test_three_labels_get_an_accuracy_and_an_auc():
     batch, model = records(6000, shares=(7 / 13, 3 / 13, 3 / 13)), model_bytes(THREE, log_odds=[-0.8, 1.2])
     found = found_in([release(batch, model, study=THREE, budget=LAVISH)], EVALUATION, THREE)["private_scores"]
@@ -88,7 +100,7 @@ def test_too_few_records_or_none_scored_say_so():
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "sigma"), [(3000, 30), (400, 0.1)], ids=["noise", "sampling"])
 def test_the_interval_of_the_auc_covers_the_population_s_and_is_not_much_too_wide(size, sigma, monkeypatch):
-    monkeypatch.setattr(estimates, "DRAWS", 200)
+    monkeypatch.setattr(private_scores, "DRAWS", 200)
     random = np.random.default_rng(0)
     binning = Binning(model="0" * 64, labels=2, known=STUDY.labels, centre=-1, spread=1.1)
     truth, found = (
@@ -113,11 +125,11 @@ def test_no_histogram_that_a_site_may_send_breaks_the_results(study):
         receipt = made.header.scores
         binning = receipt.binning.model_copy(update={"centre": centre, "spread": spread, "cut": cut})
         summary = replace(
-            summary_of(made, study),
+            summary_of(made, True),
             receipt=receipt.model_copy(update={"binning": binning}),
             cells={it: size * random.choice([-1, 0, 1], own.shape) for it, own in made.scores.items()},
         )
-        found = PrivateScores(study, EVALUATION, [summary]).results()
+        found = private_scores.private_scores(study, EVALUATION, [summary])[0]
         assert json.loads(json.dumps(found, allow_nan=False))["auc"]["low"] >= 0
 
 
@@ -150,10 +162,12 @@ def test_a_unit_that_changes_at_one_site_is_named_once_and_its_releases_are_flag
     ]
 
 
-def test_a_change_in_prevalence_moves_no_column(steady):
-    found = found_in([*steady, release(records(1000, shares=(0.4, 0.6)), site="a", round=6)])
-    assert [(each["kind"], each["what"]) for each in found["drift"]] == [("prevalence", "ill")]
-    assert "rose" in found["drift"][0]["text"]
+@pytest.mark.parametrize(("outcome", "way"), [("ill", "rose"), ("well", "fell")])
+def test_a_change_in_prevalence_is_the_outcome_s_and_moves_no_column(steady, outcome, way):
+    made = [*steady, release(records(1000, shares=(0.4, 0.6)), site="a", round=6)]
+    found = found_in(made, study=STUDY.model_copy(update={"positive": outcome}))
+    assert [(each["kind"], each["what"]) for each in found["drift"]] == [("prevalence", outcome)]
+    assert way in found["drift"][0]["text"]
 
 
 def test_a_model_that_gets_worse_raises_the_alarm_and_one_that_gets_better_does_not():

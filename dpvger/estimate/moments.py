@@ -1,25 +1,68 @@
-"""From noisy means and covariances to Gaussians, by shrinking each as far as its noise calls for."""
+"""A stratum's running moments, and the Gaussian that they give, shrunk as far as their noise calls for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from dpvger.measure.gaussian import Recipe
+from dpvger.privacy.budget import Measurement
 
-LEAST_VARIANCE = 0.3  # In any direction, a label has at least this share of the shared variance.
+LEAST_VARIANCE = 0.3  # In any direction, a stratum has at least this share of the shared variance.
 LARGEST_RIDGE = 2.0  # In units of the variance that is assumed when no release gives one.
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Noisy:
     """`noise` is the variance of the error in each entry of `value`, which rests on so many `records`."""
 
     value: Tensor
     noise: float
     records: float
+
+
+@dataclass
+class Totals:
+    """Sums about the origin, weighted by precision. `records` is weighted by age alone.
+
+    `variance` is that of the noise on an entry of the highest moment.
+    """
+
+    records: float = 0
+    records_variance: float = 0
+    count: float = 0
+    count_variance: float = 0
+    variance: float = 0
+    sum: Tensor | float = 0
+    moment: Tensor | float = 0
+
+    def add(self, precision: float, weight: float, count: Measurement, total: Tensor, sigma: float) -> None:
+        self.records += weight * float(count.value)
+        self.records_variance += (weight * count.sigma) ** 2
+        self.count += precision * float(count.value)
+        self.count_variance += (precision * count.sigma) ** 2
+        self.variance += (precision * sigma) ** 2
+        self.sum = self.sum + precision * total
+
+    @property
+    def divisor(self) -> float:
+        """The count, but never less than its own noise."""
+        return max(self.count, math.sqrt(self.count_variance))
+
+    def mean(self) -> Noisy:
+        value = torch.as_tensor(self.sum) / self.divisor
+        return Noisy(value, self.variance / self.divisor**2, max(self.records, 1))
+
+    def covariance(self) -> Noisy:
+        mean = self.mean()
+        return replace(mean, value=self.moment / self.divisor - torch.outer(mean.value, mean.value))
+
+
+def weight_of(size: float, sigma: float, variance: float) -> float:
+    """Makes a release's weight in an average the inverse of its variance, from noise and from sampling."""
+    return 1 / (variance + sigma**2 / size)
 
 
 @dataclass(frozen=True)
@@ -36,9 +79,9 @@ class Gaussian:
 
 
 def denoised(
-    means: dict[str, Estimate], covariances: dict[str, Estimate], variance: float, recipe: Recipe
+    means: dict[str, Noisy], covariances: dict[str, Noisy], variance: float, recipe: Recipe
 ) -> dict[str, Gaussian]:
-    """A label with no covariance takes the shared one. If none has one, each entry has `variance`."""
+    """A stratum with no covariance takes the shared one. If none has one, each entry has `variance`."""
     overall = average(list(means.values()))
     size = len(overall.value)
     values, axes = torch.full((size,), variance).double(), torch.eye(size).double()
@@ -49,12 +92,12 @@ def denoised(
         # Heavy noise should make the covariance round, not vast.
         values = (values + ridge) / max(ridge / (LARGEST_RIDGE * variance), 1)
     gaussians = {}
-    for label, mean in means.items():
+    for stratum, mean in means.items():
         root = (axes * values.sqrt()).T
-        if label in covariances and recipe.individuality:
-            own = covariances[label]
+        if stratum in covariances and recipe.individuality:
+            own = covariances[stratum]
             root = _departure(own, shared, values, axes, recipe.individuality) @ root
-        gaussians[label] = Gaussian(_shrunk(mean, overall, variance), root)
+        gaussians[stratum] = Gaussian(_shrunk(mean, overall, variance), root)
     return gaussians
 
 
@@ -75,19 +118,19 @@ def sharpened(total: Tensor, moment: Tensor, count: int, sigma: float) -> Tensor
     return total + pull * (expected / max(float(pull @ pull), expected))
 
 
-def average(estimates: list[Estimate]) -> Estimate:
+def average(estimates: list[Noisy]) -> Noisy:
     records = sum(each.records for each in estimates)
     value = torch.stack([each.value * (each.records / records) for each in estimates]).sum(0)
-    return Estimate(value, sum(each.noise * (each.records / records) ** 2 for each in estimates), records)
+    return Noisy(value, sum(each.noise * (each.records / records) ** 2 for each in estimates), records)
 
 
-def _shrunk(mean: Estimate, overall: Estimate, variance: float) -> Tensor:
-    """Labels are expected to lie about as far apart as the records of one label do."""
+def _shrunk(mean: Noisy, overall: Noisy, variance: float) -> Tensor:
+    """Strata are expected to lie about as far apart as the records of one stratum do."""
     centre = overall.value * (variance / (variance + overall.noise))
     return torch.lerp(centre, mean.value, variance / (variance + mean.noise))
 
 
-def cleaned_spectrum(covariance: Estimate) -> tuple[Tensor, Tensor]:
+def cleaned_spectrum(covariance: Noisy) -> tuple[Tensor, Tensor]:
     """The rotation-invariant estimator for additive noise.
 
     Noise pushes eigenvalues apart. Each is moved back by the push that it gets from all the others.
@@ -98,8 +141,8 @@ def cleaned_spectrum(covariance: Estimate) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(isotonic_regression((values - push).numpy()).x).clamp(min=0), axes
 
 
-def _departure(own: Estimate, shared: Estimate, values: Tensor, axes: Tensor, individuality: float) -> Tensor:
-    """A root of a label's covariance where the shared one is the identity, after a Wiener filter."""
+def _departure(own: Noisy, shared: Noisy, values: Tensor, axes: Tensor, individuality: float) -> Tensor:
+    """A root of a stratum's covariance where the shared one is the identity, after a Wiener filter."""
     products = torch.outer(values, values)
     signal = individuality**2 * products
     difference = axes.T @ (own.value - shared.value) @ axes

@@ -7,9 +7,9 @@ import torch
 
 from dpvger import Budget, Study, fit_release
 from dpvger.encoders.choice import encoder_of
-from dpvger.generators import gaussian
-from dpvger.generators.gaussian.denoising import Estimate, cleaned_spectrum
-from dpvger.measure.gaussian import packed, unpacked
+from dpvger.estimate import gaussian
+from dpvger.estimate.moments import Noisy, cleaned_spectrum
+from dpvger.measure.gaussian import MAX_NOISE_RATIO, clip_norm, noise_ratio, packed, unpacked
 from dpvger.measure.kinds import Task
 from dpvger.measure.settings import GaussianSettings
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
@@ -43,7 +43,7 @@ def pooled(study, generators, others=()):
         for generator in group:
             gaussian.check(generator, study)
             pool.add(label, generator)
-    return pool.gaussians()
+    return pool.estimate.gaussians
 
 
 def error(study, generators):
@@ -117,10 +117,10 @@ def test_empty_releases_barely_move_a_good_estimate(study):
 
 def test_many_small_releases_add_up_to_the_error_that_the_planner_predicts():
     generators = [fitted(IMAGES, cloud(10, seed), seed) for seed in range(400)]
-    predicted = gaussian.noise_ratio(IMAGES, BUDGET, 10, 400) * gaussian.clip_norm(IMAGES)
+    predicted = noise_ratio(IMAGES, BUDGET, 10, 400) * clip_norm(IMAGES)
     assert predicted / 2 < error(IMAGES, generators) < 2 * predicted
-    assert gaussian.noise_ratio(IMAGES, BUDGET, 10) > gaussian.MAX_NOISE_RATIO
-    assert gaussian.noise_ratio(IMAGES, BUDGET, 0) == math.inf
+    assert noise_ratio(IMAGES, BUDGET, 10) > MAX_NOISE_RATIO
+    assert noise_ratio(IMAGES, BUDGET, 0) == math.inf
 
 
 @either
@@ -139,7 +139,7 @@ def test_cleaning_the_spectrum_removes_most_of_the_noise():
     truth = torch.diag(1 / torch.arange(1.0, 101).double() ** 2)
     noise = 0.002 * torch.randn(100, 100, generator=torch.Generator().manual_seed(0))
     noise = (noise + noise.T) / math.sqrt(2)
-    values, axes = cleaned_spectrum(Estimate(truth + noise, 0.002**2, 1))
+    values, axes = cleaned_spectrum(Noisy(truth + noise, 0.002**2, 1))
     assert ((axes * values) @ axes.T - truth).norm() < 0.5 * noise.norm()
 
 

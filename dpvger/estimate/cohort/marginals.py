@@ -9,7 +9,7 @@ from scipy.special import softmax
 from dpvger.base.files import Array
 from dpvger.encoders.choice import blocks_of
 from dpvger.encoders.columns import Block
-from dpvger.generators.gaussian.cohort.moments import TUNING, Clipping, power
+from dpvger.estimate.cohort.moments import TUNING, Clipping, power
 from dpvger.studies.study import Study
 
 LEAST_VARIANCE = 1e-6

@@ -1,5 +1,6 @@
-"""At the server: a label's GANs form a mixture, weighted by their noisy counts."""
+"""The paper's generator at the server: a label's GANs form a mixture, weighted by their noisy counts."""
 
+import math
 from collections import defaultdict
 from functools import partial
 
@@ -8,11 +9,15 @@ from torch import Tensor
 
 from dpvger.base.files import check_arrays
 from dpvger.encoders.choice import encoder_of
+from dpvger.estimate.summaries import count_of
+from dpvger.measure.dp_gan.fitting import fit
 from dpvger.measure.dp_gan.network import MAX_WEIGHT, GeneratorNetwork, layer_shapes
 from dpvger.measure.kinds import Sampler
 from dpvger.measure.settings import MAX_LAYERS, MAX_WIDTH
 from dpvger.release import Generator
 from dpvger.studies.study import Study
+
+__all__ = ["GanPool", "check", "fit", "pool"]
 
 MAX_VALUE = 1e4
 
@@ -29,33 +34,29 @@ def check(generator: Generator, study: Study) -> None:
 
 class GanPool:
     def __init__(self, study: Study) -> None:
-        self._generators: defaultdict[str, list[Generator]] = defaultdict(list)
-        self._says: defaultdict[str, list[float]] = defaultdict(list)
+        self._added: defaultdict[str, list[tuple[Generator, float]]] = defaultdict(list)
 
-    def add(self, label: str, generator: Generator) -> None:
-        self.add_weighted(label, generator, 1.0)
-
-    def add_weighted(self, label: str, generator: Generator, say: float) -> None:
-        self._generators[label].append(generator)
-        self._says[label].append(say)
+    def add(self, label: str, generator: Generator, weight: float = 1.0) -> None:
+        self._added[label].append((generator, weight))
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
         return {
             label: partial(
-                _draw,
-                [GeneratorNetwork.of(each, device) for each in own],
-                (_weights(own) * torch.tensor(self._says[label])).to(device),
+                _draw, [GeneratorNetwork.of(it, device) for it, _ in own], _weights(own).to(device)
             )
-            for label, own in self._generators.items()
+            for label, own in self._added.items()
         }
 
 
-def _weights(generators: list[Generator]) -> Tensor:
+pool = GanPool
+
+
+def _weights(added: list[tuple[Generator, float]]) -> Tensor:
     """Each count less twice its noise, since the GAN of an empty batch yields only noise."""
-    margins = [2 * each.mechanisms[0].sigma if each.mechanisms else 0 for each in generators]
-    counts = torch.tensor([each.count for each in generators], dtype=torch.float64)
-    sure = (counts - torch.tensor(margins, dtype=torch.float64)).clamp(min=0)
-    return sure if sure.any() else counts.clamp(min=1)
+    rows = [(it.count, math.sqrt(count_of(it).noise), weight) for it, weight in added]
+    counts, sigmas, weights = torch.tensor(rows, dtype=torch.float64).T
+    sure = (counts - 2 * sigmas).clamp(min=0)
+    return torch.mul(weights, sure if sure.any() else counts.clamp(min=1))
 
 
 def _draw(networks: list[GeneratorNetwork], weights: Tensor, size: int, random: torch.Generator) -> Tensor:

@@ -9,13 +9,13 @@ import torch
 from dpvger.base.files import Array
 from dpvger.encoders.choice import blocks_of
 from dpvger.encoders.columns import Block
-from dpvger.explain.characteristics import Json, SitePools, by_label, by_site
-from dpvger.generators.gaussian.cohort.covariance import between_columns
-from dpvger.generators.gaussian.cohort.inference import Cohort, effects_of
-from dpvger.generators.gaussian.cohort.pooling import CohortPool
+from dpvger.estimate.cohort.covariance import between_columns
+from dpvger.estimate.cohort.inference import Cohort, effects_of
+from dpvger.estimate.pool import Replay
+from dpvger.learning.characteristics import by_label, by_site
 from dpvger.learning.regression import regression_of
-from dpvger.learning.scores import Interval, Z
-from dpvger.models.model import Model
+from dpvger.models.model import Model, outcome_of
+from dpvger.models.scores import Interval, Json, Z
 
 FORMAT = 1
 SELDOM = 0.005  # A column that is not surely missing more often than this is treated as complete.
@@ -24,10 +24,12 @@ TAIL = 0.005  # A curve leaves out this share of the records at each end.
 LARGEST = 30.0  # Of a log odds ratio.
 
 
-def explanation(model: Model, pool: CohortPool, pools: SitePools) -> Json:
-    """`pool` and `pools` hold the releases that the model was trained on."""
-    names = list(model.study.data.columns)
-    labels = by_label(names, pool, pools.counts)
+def explanation(model: Model, replay: Replay) -> Json | None:
+    """None unless `replay` has a cohort, and is the pool that the model was trained on."""
+    if not replay.table or (model.releases, model.half_life) != (replay.releases, replay.half_life):
+        return None
+    estimate, names = replay.table, list(model.study.data.columns)
+    labels, sites = by_label(names, estimate), {site: each.estimate for site, each in replay.sites.items()}
     incomplete = [
         name
         for name in names
@@ -40,11 +42,12 @@ def explanation(model: Model, pool: CohortPool, pools: SitePools) -> Json:
         "name": model.study.name,
         "private": model.private,
         "level": 0.95,
-        **odds_ratios(model, pool.cohort(), pool.labels, incomplete),
+        "half_life": replay.half_life,
+        **odds_ratios(model, estimate.cohort, estimate.strata, incomplete),
         "interactions": list(map(list, pairs)),
         "incomplete": incomplete,
-        "summed": pools.summed,
-        "cohort": {"labels": labels, "sites": by_site(names, pool, pools.sites)},
+        "summed": not all(each.plain for each in replay.summaries),
+        "cohort": {"labels": labels, "sites": by_site(names, estimate, sites)},
     }
 
 
@@ -107,7 +110,7 @@ def odds_ratios(model: Model, cohort: Cohort, labels: list[str], incomplete: lis
     """
     base = int(model.outcome == labels[0])
     posterior = _Posterior(cohort, base)
-    prevalence, places = cohort.moments.prevalence, [model.study.labels.index(label) for label in labels]
+    prevalence, places = cohort.moments.prevalence, outcome_of(model.study).targets(labels)
     average = torch.tensor(prevalence @ cohort.effects.means).float()
     found: Json = {label: {} for label in labels if label != labels[base]}
     for index, name in enumerate(model.study.data.columns):

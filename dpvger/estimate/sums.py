@@ -1,21 +1,94 @@
-"""At the server: the generator in an opened sum, and the hints that it gives for later sums."""
+"""From the masked shares of a whole roster to one release, and from such releases to hints for later sums."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from dpvger.base.files import Array
+from dpvger.errors import InputError
 from dpvger.measure.gaussian import FURTHER, SMALLEST_CLIP, clip_norm, lay_out, recipe_of
-from dpvger.privacy.budget import Budget
-from dpvger.release import Generator, Release
-from dpvger.secagg.messages import Hint, LabelLayout
+from dpvger.privacy.accounting import SCORES
+from dpvger.privacy.budget import Budget, Mechanism, step_of
+from dpvger.release import Contribution, Generator, Release, SumReceipt, pack_release, parse_release
+from dpvger.secagg.messages import Hint, LabelLayout, MaskedHeader, MaskedShare
 from dpvger.studies.study import Study
 
 DRIFT = 0.4  # A mean this many clips from the centre, beyond what noise explains, calls for a new one.
 CRAMPED = 1.2  # So do records that clearly lie this many clips from it.
 LEAST_PRECISION = 3  # A centre needs a count of so many times its own noise.
-LEAST_DOUBTS = 4  # And a clip is at least so many times the noise in the radius, which could have made it up.
+LEAST_ERRORS = 4  # And a clip is at least so many times the noise in the radius, which could have made it up.
+
+
+def added(shares: Iterable[MaskedShare]) -> tuple[Array, dict[str, tuple[MaskedHeader, str]]]:
+    """The total modulo 2^64, one share in memory at a time, and each member's header and SHA-256."""
+    total, members = np.zeros(1, np.int64), {}
+    for share in shares:
+        total = total + share.words
+        members[share.header.site] = (share.header, share.sha256)
+    return total, members
+
+
+def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
+    """Takes one share of each member. Raises InputError if the masks do not cancel."""
+    total, members = added(shares)
+    headers = [header for header, _ in members.values()]
+    roster, terms = headers[0].roster, headers[0].terms
+    declared = [label for label in study.labels if any(label in each.declared for each in headers)]
+    spread = math.sqrt(math.fsum(each.part for each in headers))
+    totals: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    mechanisms: defaultdict[str, list[Mechanism]] = defaultdict(list)
+    for label, mechanism, place in terms.layout.places():
+        totals[label][mechanism.name] = torch.from_numpy(total[place] * step_of(mechanism))
+        multiplier = mechanism.noise_multiplier * spread
+        mechanisms[label].append(mechanism.model_copy(update={"noise_multiplier": multiplier}))
+    scorers = sorted(each.site for each in headers if each.binning and each.binning == roster.binning)
+    scores, scored = {}, None
+    try:
+        generators = {
+            it: replace(generator_of(totals[it], terms.layout.labels[it]), mechanisms=tuple(mechanisms[it]))
+            for it in declared
+        }
+        if (evaluation := terms.layout.evaluation) and scorers and declared:
+            shape = evaluation.shape(study.data, len(terms.layout.labels))
+            scores = {label: totals[label][SCORES].numpy().reshape(shape) for label in declared}
+            noise = mechanisms[declared[0]][-1]
+            scored = {
+                "evaluation": evaluation,
+                "binning": roster.binning,
+                "mechanism": noise,
+                "sites": scorers,
+            }
+    except (KeyError, RuntimeError, ValueError, OverflowError):
+        raise InputError(f"{roster.name}: does not hold the statistics of a gaussian generator.") from None
+    receipt = SumReceipt(
+        round=roster.round,
+        colluders=terms.colluders,
+        members={
+            site: Contribution(first=each.first, last=each.last, part=each.part, sha256=sha256)
+            for site, (each, sha256) in sorted(members.items())
+        },
+    )
+    data = pack_release(
+        study,
+        terms.layout.budget,
+        generators,
+        scores,
+        roster.name,
+        site=roster.name,
+        round=max(each.last for each in headers),
+        generator="gaussian",
+        private=terms.private,
+        outside_code=tuple(filter(None, [study.encoder.outside_code])),
+        sum=receipt,
+        scores=scored,
+    )
+    return parse_release(data, roster.name)
 
 
 def unhinted_noise(study: Study, budget: Budget) -> float:
@@ -85,10 +158,10 @@ class Hinter:
         shift, centre = measured["sum"].value.astype(float) / count, generator.arrays.get("centre", 0)
         noise = len(shift) * (measured["sum"].sigma / count) ** 2
         signal = max(float(shift @ shift) - noise, 0)
-        radius, doubt = float(measured["radius"].value) / count, measured["radius"].sigma / count
+        radius, error = float(measured["radius"].value) / count, measured["radius"].sigma / count
         if known and precision < 2 * known.precision:
             drifted = signal > 2 * (noise + known.noise) + (DRIFT * known.hint.clip) ** 2
-            cramped = radius - 2 * doubt > CRAMPED * known.hint.clip
+            cramped = radius - 2 * error > CRAMPED * known.hint.clip
             # A sum of latecomers may be about an older centre, and then says nothing of this one.
             speaks = precision >= known.precision / 2 and np.array_equal(centre, known.hint.centre)
             if not (speaks and (drifted or cramped)):
@@ -97,7 +170,7 @@ class Hinter:
         centre = centre + kept * shift
         centre *= min(1, 0.999 * self._bound / max(float(np.linalg.norm(centre)), 1e-30))
         # The radius errs high, as too tight a clip costs more than too loose a one.
-        clip = math.sqrt(max(min(max(radius + doubt, 0), self._bound) ** 2 - kept * signal, 0))
-        clip = min(max(clip, LEAST_DOUBTS * doubt, SMALLEST_CLIP * self._bound), self._bound)
+        clip = math.sqrt(max(min(max(radius + error, 0), self._bound) ** 2 - kept * signal, 0))
+        clip = min(max(clip, LEAST_ERRORS * error, SMALLEST_CLIP * self._bound), self._bound)
         hint = Hint(centre=centre.astype(np.float32).tolist(), clip=clip, count=round(count))
         self._known[label] = _Known(hint, precision, noise)

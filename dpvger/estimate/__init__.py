@@ -1,0 +1,1 @@
+"""From releases to one pool, and to one estimate of the population. All of it is post-processing."""

@@ -1,0 +1,194 @@
+"""The one pool of a study's releases, with equal weights or favouring recent rounds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpvger.base.devices import CPU
+from dpvger.base.files import Array
+from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.errors import InputError
+from dpvger.estimate.dp_gan import GanPool
+from dpvger.estimate.gaussian import Estimate, GaussianPool
+from dpvger.estimate.moments import Gaussian
+from dpvger.estimate.summaries import Summary, count_of, summary_of
+from dpvger.measure.kinds import Pool, kind_of
+from dpvger.models.model import outcome_of
+from dpvger.release import Header, Release
+from dpvger.studies.study import Study, disagreement
+
+Draw = Callable[[int, torch.Generator], tuple[Tensor, Tensor]]
+"""So many vectors of each label, and their positions in `Replay.labels`."""
+CLEAR = 4.0  # Deviations of its noise, over which a count shows that records came.
+LEAST_WEIGHT = 1e-6
+CHUNK_ROWS = 4096
+
+
+class Replay:
+    """Pools releases as they come, and keeps of each only its summary.
+
+    `half_life` is the one that `recent_replay` weighted them by. Where there is a cohort, `sites` has the
+    pool of each site's own plain releases, less their second moments.
+    """
+
+    def __init__(self, study: Study, half_life: float | None = None) -> None:
+        self.study, self.half_life, self.private = study, half_life, True
+        self.releases: dict[tuple[str, int], str] = {}
+        self.summaries: list[Summary] = []
+        self.sites = defaultdict[str, GaussianPool](lambda: GaussianPool(study))
+        self._by_column = bool(blocks_of(study))
+        self._pools: dict[str, Pool] = {}
+        self._counts: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+
+    def check(self, release: Release, source: str) -> None:
+        """Raises InputError for a release of another study, or one whose generators are malformed."""
+        header = release.header
+        field = disagreement(self.study.terms(), header.study.terms())
+        if field or not set(header.labels) <= set(self.study.labels):
+            raise InputError(
+                f"{source}: belongs to another study: its {field or 'labels'} differs. "
+                "All parties must use the same study."
+            )
+        try:
+            kind = kind_of(header.generator)
+        except ValueError as error:
+            raise InputError(f"{source}: generator: {error}") from None
+        try:
+            for generator in release.generators.values():
+                kind.check(generator, self.study)
+        except ValueError as error:
+            raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
+
+    def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
+        """Takes a release that passed `check`. `weights` scale a stratum's count and its part in a pool."""
+        header, summary = release.header, summary_of(release, self._by_column)
+        if header.generator not in self._pools:
+            self._pools[header.generator] = kind_of(header.generator).pool(self.study)
+        pool = self._pools[header.generator]
+        for stratum, generator in release.generators.items():
+            weight = weights[stratum] if weights else 1.0
+            self._counts[stratum][header.generator] += generator.count * weight
+            if isinstance(pool, GaussianPool | GanPool):
+                pool.add(stratum, generator, weight)
+            else:  # A plug-in's pool takes no weight, which so scales only its kind's share of the samples.
+                pool.add(stratum, generator)
+            if isinstance(pool, GaussianPool) and pool.clips and summary.plain:
+                means = {name: array for name, array in generator.arrays.items() if name != "moment"}
+                self.sites[header.site].add(stratum, replace(generator, arrays=means), weight)
+        self.summaries.append(summary)
+        self.releases[header.site, header.round] = release.sha256
+        self.private &= header.private
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The strata that have a generator, in the study's order."""
+        return tuple(each for each in outcome_of(self.study).strata if each in self._counts)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Each stratum's total noisy count, at least 1."""
+        return {label: max(round(sum(self._counts[label].values())), 1) for label in self.labels}
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """None unless there are releases, and all of them hold moments."""
+        pool = self._pools.get("gaussian")
+        return pool.estimate if isinstance(pool, GaussianPool) and len(self._pools) == 1 else None
+
+    @property
+    def table(self) -> Estimate | None:
+        """The estimate, if it has a cohort."""
+        return found if (found := self.estimate) and found.has_cohort else None
+
+    def gaussians(self) -> dict[str, Gaussian]:
+        """From those releases that hold moments, whatever the others are."""
+        pool = self._pools.get("gaussian")
+        return pool.estimate.gaussians if isinstance(pool, GaussianPool) else {}
+
+    def sampler(self, device: torch.device) -> Draw:
+        """Kinds of generator share a label's samples by noisy count."""
+        samplers = {kind: pool.samplers(device) for kind, pool in self._pools.items()}
+        counts = {
+            label: {kind: round(count) for kind, count in sorted(self._counts[label].items())}
+            for label in self.labels
+        }
+
+        def draw(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+            vectors = [
+                samplers[kind][label](size, random)
+                for label, by_kind in counts.items()
+                for kind, size in _apportion(per_label, by_kind).items()
+                if size
+            ]
+            return torch.cat(vectors), torch.arange(len(counts), device=device).repeat_interleave(per_label)
+
+        return draw
+
+    def values(self, strata: Array, random: np.random.Generator, seed: int) -> Array:
+        """A synthetic record for each position in `labels`. The encoder must be one that can be undone."""
+        encoder, step = encoder_of(self.study), min(CHUNK_ROWS // len(self.labels), len(strata))
+        sample = encoder.decode(torch.zeros(1, encoder.dimension))
+        assert sample is not None
+        values = np.empty((len(strata), *sample.shape[1:]), sample.dtype)
+        places = [np.flatnonzero(strata == index) for index in range(len(self.labels))]
+        if self.table:
+            for own, population in zip(places, self.table.cohort.populations, strict=True):
+                values[own] = population.values(len(own), random)
+            return values
+        draw, seeded = self.sampler(CPU), torch.Generator().manual_seed(seed)
+        for start in range(0, max(map(len, places)), step):
+            for own, vectors in zip(places, draw(step, seeded)[0].split(step), strict=True):
+                if len(chosen := own[start : start + step]):
+                    values[chosen] = encoder.decode(vectors[: len(chosen)])
+        return values
+
+
+def _apportion(size: int, counts: dict[str, int]) -> dict[str, int]:
+    total = sum(max(count, 1) for count in counts.values())
+    shares = {kind: size * max(count, 1) // total for kind, count in counts.items()}
+    shares[max(counts, key=counts.__getitem__)] += size - sum(shares.values())
+    return shares
+
+
+def recent_replay(
+    study: Study, headers: Iterable[Header], releases: Iterable[Release], half_life: float | None
+) -> Replay:
+    """A round's weight halves every `half_life` rounds, counted back from when each stratum last arrived.
+
+    Without one, all rounds count alike. `headers` are those of `releases`, which need not all be in memory.
+    """
+    counts: defaultdict[str, defaultdict[int, Array]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
+    for header in headers:
+        for stratum, entry in header.labels.items():
+            counts[stratum][header.round] += count_of(entry)
+    weights = {it: _weights(dict(sorted(own.items())), half_life) for it, own in counts.items() if half_life}
+    # Each stratum's weights add up to the same, so that weighted counts still give the prevalence.
+    totals = {stratum: sum(own.values()) for stratum, own in weights.items()}
+    scales = {stratum: min(totals.values()) / total for stratum, total in totals.items()}
+    replay = Replay(study, half_life)
+    for release in releases:
+        own = {it: weights[it][release.header.round] * scales[it] for it in release.generators if weights}
+        replay.add(release, own)
+    return replay
+
+
+def _weights(by_round: dict[int, Array], half_life: float) -> dict[int, float]:
+    """`by_round` holds a label's noisy count and the variance of its noise.
+
+    Ageing stops before the label's weighted count falls under half of its peak. Later rounds have full weight
+    if they hold records, and none if they hold only noise. A label too rare to tell from noise never ages.
+    """
+    rounds, (counts, noises) = np.array(list(by_round)), np.array(list(by_round.values())).T
+    ages = rounds[:, None] - rounds
+    decays = np.where(ages >= 0, 0.5 ** (ages.clip(min=0) / half_life), 0)
+    kept = decays @ counts
+    if not (kept > CLEAR * np.sqrt(decays**2 @ noises)).any():
+        return dict.fromkeys(by_round, 1.0)
+    last = np.flatnonzero(kept >= kept.max() / 2)[-1]
+    later = rounds > rounds[last]
+    weights = decays[last] + later * (counts[later].sum() > CLEAR * np.sqrt(noises[later].sum()))
+    return dict(zip(by_round, weights.clip(min=LEAST_WEIGHT).tolist(), strict=True))

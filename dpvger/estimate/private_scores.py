@@ -1,0 +1,332 @@
+"""The sites' noisy histograms as scores: overall, by round and by subgroup.
+
+Intervals come from a parametric bootstrap of both the noise and the sampling of records.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, ndtri, softmax
+
+from dpvger.base.files import Array
+from dpvger.estimate.summaries import Summary
+from dpvger.models.scores import Interval, Json
+from dpvger.release import ScoreReceipt
+from dpvger.studies.evaluation import OTHER, OWN, RIGHT, WRONG, Binning, Evaluation
+from dpvger.studies.study import Study
+
+Measures = dict[str, Array]
+"""Scores for many draws of the counts at once. The first axis runs over draws."""
+POINTS = 10  # To a cell.
+REACH = 3.0  # In spreads from the centre. A cell beyond it is expected to hold only noise.
+TAIL = 4.0  # How far the points of a cell with no end go.
+STEPS = 8
+DRAWS = 400
+CHUNK_VALUES = 1 << 20
+SLOPE_ERROR = 0.3  # How far, relatively, the slope within a bin may be from the fitted curve's.
+CLEAR = 3.0  # A count of fewer deviations of its noise is too weak to divide by.
+WIDEST = 0.3  # An interval any wider says nothing of use.
+SCALARS = ("accuracy", "auc", "brier", "ece", "prevalence")
+NOTHING: Json = {"value": None, "low": None, "high": None, "conclusive": False}
+FALSE_RATES = np.array([0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
+NOT_YET = (
+    "No site has scored a batch yet. A site scores with a model that it already holds, so nothing is scored "
+    "in the first release or sum, by a site that refuses, or for a label that the model has not met."
+)
+TOO_NOISY = (
+    "The noise is too large for the AUC to say anything. More records, fewer releases, a secure sum, fewer "
+    "subgroups or a larger `evaluation.share` would help."
+)
+
+
+class Smoother:
+    """From two noisy histograms of scores, of negatives and of positives, to two smooth distributions.
+
+    Each cell keeps its noisy count, below zero too, so that the noise cancels. A binormal curve, fitted to
+    all cells, only says how a count is spread within its cell. Without it, few bins make the AUC too low.
+
+    `probabilities` holds the probability at each point, by model, cell and point.
+    `bin_of` says, by model and cell, which of the `bins` of about equal use a cell is a part of.
+    """
+
+    def __init__(self, binnings: Sequence[Binning], bins: int) -> None:
+        centre, spread = np.array([(each.centre, each.spread) for each in binnings]).T[..., None]
+        edges = (logit([each.edges(bins).clip(1e-15, 1 - 1e-15) for each in binnings]) - centre) / spread
+        edges = np.pad(edges, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
+        low, high = edges[:, :-1], edges[:, 1:]
+        self.within_reach = (low < REACH) & (high > -REACH)
+        low, high = np.maximum(low, high.clip(max=0) - TAIL), np.minimum(high, low.clip(min=0) + TAIL)
+        self._points = low[..., None] + (high - low)[..., None] * (np.arange(POINTS) + 0.5) / POINTS
+        self.probabilities = expit(centre[..., None] + spread[..., None] * self._points)
+        self.bin_of = np.searchsorted(ndtri(np.arange(1, bins) / bins), (low + high) / 2)
+
+    def masses(self, counts: Array, steepness: Array) -> Array:
+        """`counts` runs over draws, negatives and positives, models and cells; the result over points too.
+
+        The curve is fitted by expectation and maximisation. Each draw's `steepness` then scales the distance
+        between its two means.
+        """
+        weights = counts * self.within_reach
+        sizes = weights.sum((2, 3)).clip(min=1)
+        means, variance = np.zeros(sizes.shape), np.ones(len(sizes))
+        for _ in range(STEPS):
+            spread = weights[..., None] * self._within(means, variance)
+            first, second = (np.tensordot(spread, self._points**power, 3) for power in (1, 2))
+            means = (first / sizes).clip(-REACH, REACH)
+            variance = ((second - sizes * means**2).sum(1) / sizes.sum(1)).clip(0.1, 4)
+        middle = means.mean(1, keepdims=True)
+        return counts[..., None] * self._within(middle + steepness[:, None] * (means - middle), variance)
+
+    def _within(self, means: Array, variance: Array) -> Array:
+        offsets = self._points - means[..., None, None, None]
+        shares: Array = softmax(offsets**2 / (-2 * variance[:, None, None, None, None]), -1)
+        return shares
+
+
+def _ratio(part: Array, whole: Array) -> Array:
+    """Noise can take a count below 1, where it would turn a share's sign."""
+    share: Array = part / whole.clip(min=1)
+    return share
+
+
+def _ranking(smoother: Smoother, masses: Array) -> Measures:
+    """The AUC of all models' predictions together, and the rate of true positives at each of FALSE_RATES."""
+    order = np.argsort(-smoother.probabilities, axis=None)
+    flat = masses.reshape(len(masses), 2, -1)[..., order]
+    shares = _ratio(flat, flat.sum(2, keepdims=True))
+    false, true = shares.cumsum(2).swapaxes(0, 1)
+    roc = [np.interp(FALSE_RATES, np.maximum.accumulate(x), y) for x, y in zip(false, true, strict=True)]
+    return {"auc": (shares[:, 0] * (true - shares[:, 1] / 2)).sum(1), "roc": np.array(roc)}
+
+
+def _of_two_labels(smoother: Smoother, masses: Array, cuts: Array, thresholds: Array) -> Measures:
+    """`cuts` holds, for each model, the probability over which it predicts the outcome."""
+    risks, negatives, positives = smoother.probabilities, masses[:, 0], masses[:, 1]
+    both, called = negatives + positives, risks > cuts[:, None, None]
+    records, cases = both.sum((1, 2, 3)), positives.sum((1, 2, 3))
+    right = np.tensordot(positives, called, 3) + np.tensordot(negatives, ~called, 3)
+    squares = np.tensordot(positives, (1 - risks) ** 2, 3) + np.tensordot(negatives, risks**2, 3)
+    treated = risks[..., None] >= thresholds
+    harm = np.tensordot(negatives, treated, 3) * thresholds / (1 - thresholds)
+    binned = smoother.bin_of[..., None] == np.arange(smoother.bin_of.max() + 1)
+    sizes, expected, observed = (np.tensordot(it.sum(3), binned, 2) for it in (both, both * risks, positives))
+    return {
+        "accuracy": _ratio(right, records),
+        "brier": _ratio(squares, records),
+        "prevalence": _ratio(cases, records),
+        "net_benefit": _ratio(np.tensordot(positives, treated, 3) - harm, records[:, None]),
+        **_calibration(sizes, expected, observed),
+    }
+
+
+def _of_many_labels(wrong: Array, right: Array, middles: Array) -> Measures:
+    """The counts run over draws, models and bins of confidence; `middles` over the last two."""
+    both = wrong + right
+    return {
+        "accuracy": _ratio(right.sum((1, 2)), both.sum((1, 2))),
+        **_calibration(both.sum(1), (both * middles).sum(1), right.sum(1)),
+    }
+
+
+def _calibration(sizes: Array, expected: Array, observed: Array) -> Measures:
+    return {
+        "sizes": sizes,
+        "forecast": _ratio(expected, sizes),
+        "observed": _ratio(observed, sizes),
+        "gaps": _ratio(observed - expected, sizes.sum(1, keepdims=True)),
+    }
+
+
+class Tally(NamedTuple):
+    """One model's noisy `cells` by label, row and bin, and the `variance` of the noise in a label's cells."""
+
+    binning: Binning
+    cells: Array
+    variance: Array
+
+
+class Bootstrap:
+    """`draws` holds each measure: first from the counts as they came, and then from DRAWS others."""
+
+    def __init__(self, tallies: Iterable[Tally]) -> None:
+        by_model = defaultdict(list)
+        for each in tallies:
+            by_model[each.binning].append(each)
+        self._binnings, groups = list(by_model), by_model.values()
+        cells = np.stack([sum(it.cells for it in own) for own in groups], 2)  # By label, row, model and bin.
+        noise = np.stack([sum(it.variance for it in own) for own in groups], 1)[:, None, :, None] + 0 * cells
+        self._bins, self._two = cells.shape[3] - 1, cells.shape[1] == 1
+        self._smoother = Smoother(self._binnings, self._bins)
+        variance = (
+            noise + cells.clip(min=0) + 0.5 * (noise > 0) / len(groups)
+        )  # No cell is known to be empty.
+        if self._two:
+            counts, noise, variance = cells[:, 0], noise[:, 0], variance[:, 0]
+        else:
+            weights = _evening(cells, noise)
+            rows = [OTHER, OWN, WRONG, RIGHT]
+            counts, noise, variance = (
+                (each * weights**power).sum(0)[rows]
+                for each, power in ((cells, 1), (noise, 2), (variance, 2))
+            )
+        self.records = float(counts[-2:].sum())
+        self.clarity = self.records / np.sqrt(noise[-2:].sum() + 1)
+        self.rarer_clarity = float((counts[:2].sum((1, 2)) / np.sqrt(noise[:2].sum((1, 2)) + 1)).min())
+        self.thresholds = _thresholds(counts[1].sum() / max(self.records, 1))
+        # A cell far beyond the usual scores is left out of the ranking unless it holds more than noise.
+        beyond = ~self._smoother.within_reach
+        filled = (counts[:2] * beyond).sum((1, 2)) > CLEAR * np.sqrt((noise[:2] * beyond).sum((1, 2)))
+        self._ranked = (~beyond | filled.any())[..., None]
+        self.draws = self._drawn(counts, variance)
+
+    def _drawn(self, counts: Array, variance: Array) -> Measures:
+        random, parts = np.random.default_rng(0), []
+        step = max(CHUNK_VALUES // (counts.size * POINTS), 1)
+        for start in range(0, DRAWS + 1, step):
+            moved = np.arange(start, min(start + step, DRAWS + 1)).clip(max=1)
+            errors = random.normal(size=(len(moved), *counts.shape)) * np.sqrt(variance)
+            steepness = 1 + SLOPE_ERROR * random.normal(size=len(moved)) * moved
+            parts.append(self._measured(counts + errors * moved[:, None, None, None], steepness))
+        return {key: np.concatenate([each[key] for each in parts]) for key in parts[0]}
+
+    def _measured(self, counts: Array, steepness: Array) -> Measures:
+        masses = self._smoother.masses(counts[:, :2], steepness)
+        if self._two:
+            cuts = np.array([each.cut for each in self._binnings])
+            own = _of_two_labels(self._smoother, masses, cuts, self.thresholds)
+        else:
+            edges = np.array([each.confidence_edges(self._bins) for each in self._binnings])
+            own = _of_many_labels(counts[:, 2], counts[:, 3], (edges[:, 1:] + edges[:, :-1]) / 2)
+        return _ranking(self._smoother, masses * self._ranked) | own
+
+    def scores(self) -> Json:
+        """As results.json has them."""
+        draws, clear, both = self.draws, self.clarity >= CLEAR, self.rarer_clarity >= CLEAR
+        found = no_scores()
+        found["records"], found["auc"] = max(round(self.records), 0), _estimate(draws["auc"], both)
+        for key in draws.keys() & {"accuracy", "brier", "prevalence"}:
+            found[key] = _estimate(draws[key], clear)
+        found["ece"] = _calibration_error(draws["gaps"], clear)
+        if found["auc"]["conclusive"]:
+            rates = zip(FALSE_RATES.tolist(), draws["roc"].T, strict=True)
+            found["roc"] = [{"false": rate, "true": _estimate(true, both)} for rate, true in rates]
+        forecasts = draws["forecast"][0].clip(0, 1).tolist()
+        found["calibration"] = [
+            {"forecast": round(forecast, 4), "observed": _estimate(observed, True)}
+            for size, forecast, observed in zip(draws["sizes"].T, forecasts, draws["observed"].T, strict=True)
+            if size[0] > CLEAR * size.std()
+        ]
+        if self._two and clear:
+            share = found["prevalence"]["value"]
+            found["net_benefit"] = [
+                {
+                    "threshold": round(at, 4),
+                    "model": _estimate(benefit, both, -at / (1 - at)),
+                    "all": round(share - (1 - share) * at / (1 - at), 4),
+                }
+                for at, benefit in zip(self.thresholds.tolist(), draws["net_benefit"].T, strict=True)
+            ]
+        return found
+
+
+def no_scores() -> Json:
+    return {"records": 0, **dict.fromkeys(SCALARS, NOTHING), "roc": [], "calibration": [], "net_benefit": []}
+
+
+def _evening(cells: Array, noise: Array) -> Array:
+    """Weights by label and row, so that labels count alike in the AUC as far as its count is clear."""
+    sizes = np.maximum(cells[:, OWN].sum((1, 2)), CLEAR * np.sqrt(noise[:, OWN].sum((1, 2))) + 1)
+    weights = np.ones(cells.shape[:2])
+    weights[:, [OWN, OTHER]] = (sizes.max() / sizes)[:, None]
+    return weights[..., None, None]
+
+
+def _thresholds(prevalence: float) -> Array:
+    """In round steps, to about three times the prevalence."""
+    step = next((each for each in (0.001, 0.002, 0.005, 0.01, 0.02) if 19 * each >= 3 * prevalence), 0.05)
+    return step * np.arange(1, 20)
+
+
+def _estimate(draws: Array, clear: bool, least: float = 0.0) -> Json:
+    low, high = np.quantile(draws[1:], [0.025, 0.975])
+    return _json(Interval(draws[0], min(low, draws[0]), max(high, draws[0])), clear, least)
+
+
+def _calibration_error(gaps: Array, clear: bool) -> Json:
+    """Noise can only add to a sum of absolute gaps, so its interval comes from the triangle inequality."""
+    value, error = np.abs(gaps[0]).sum(), np.quantile(np.abs(gaps[1:] - gaps[0]).sum(1), 0.95)
+    return _json(Interval(value, value - error, value + error), clear)
+
+
+def _json(found: Interval, clear: bool, least: float = 0.0) -> Json:
+    shown = (found if clear else Interval(found.value, least, 1)).within(least, 1).json()
+    conclusive = bool(clear and found.high - found.low <= WIDEST)
+    return {key: round(each, 4) for key, each in shown.items()} | {"conclusive": conclusive}
+
+
+class _Scored(NamedTuple):
+    """One release's `tallies`, of all records and then of each subgroup, in the `labels` that were scored."""
+
+    receipt: ScoreReceipt
+    labels: set[str]
+    tallies: list[Tally]
+
+
+def _scored(study: Study, receipt: ScoreReceipt, given: dict[str, Array]) -> _Scored:
+    """Sites bin the probability of the second of two labels. If the outcome is the first, all is mirrored."""
+    binning, met = receipt.binning, set(receipt.binning.known) & given.keys()
+    empty = np.zeros(receipt.evaluation.shape(study.data, len(study.labels)))
+    cells = np.stack([given[it] if it in met else empty for it in study.labels], 1).astype(float)
+    variance = np.isin(study.labels, list(met)) * receipt.mechanism.sigma**2
+    if len(study.labels) == 2 and study.outcome == study.labels[0]:
+        binning = binning.model_copy(update={"centre": -binning.centre, "cut": 1 - binning.cut})
+        cells, variance = cells[:, ::-1, :, ::-1], variance[::-1]
+    return _Scored(receipt, met, [Tally(binning, each, variance) for each in cells])
+
+
+class Scores:
+    """Of some releases: their `sites`, the `labels` that were scored, and the `models` by SHA-256."""
+
+    def __init__(self, study: Study, scored: Sequence[_Scored], group: int = 0) -> None:
+        self.sites = frozenset(site for each in scored for site in each.receipt.sites)
+        self.labels = tuple(label for label in study.labels if any(label in each.labels for each in scored))
+        self.models = sorted({each.receipt.binning.model for each in scored})
+        self.bootstrap = Bootstrap(each.tallies[group] for each in scored) if scored else None
+
+    def json(self) -> Json:
+        return self.bootstrap.scores() if self.bootstrap else no_scores()
+
+
+def private_scores(
+    study: Study, evaluation: Evaluation, summaries: Sequence[Summary]
+) -> tuple[Json, dict[int, Scores]]:
+    """As results.json has them, and by round. `summaries` are in order of round.
+
+    It takes the histograms that have this study's layout, and in them the labels that the model had met.
+    """
+    by_round, two = defaultdict(list), len(study.labels) == 2
+    for each in summaries:
+        if not (receipt := each.receipt) or receipt.evaluation != evaluation or (each.plain and each.fault):
+            continue
+        if (receipt.binning.labels == 2) == two and (own := _scored(study, receipt, each.cells)).labels:
+            by_round[each.round].append(own)
+    rounds = {round: Scores(study, own) for round, own in by_round.items()}
+    scored = [each for own in by_round.values() for each in own]
+    overall = (whole := Scores(study, scored)).json()
+    return {
+        "share": evaluation.share,
+        "evaluation": evaluation.model_dump(mode="json"),
+        "note": NOT_YET if not scored else None if overall["auc"]["conclusive"] else TOO_NOISY,
+        "labels": list(whole.labels),
+        **overall,
+        "rounds": [
+            {"round": round, "sites": sorted(each.sites), "models": each.models, **each.json()}
+            for round, each in rounds.items()
+        ],
+        "subgroups": [
+            {"column": column, "group": group, **Scores(study, scored, index).json()}
+            for index, (column, group) in enumerate(evaluation.groups(study.data), 1)
+        ],
+    }, rounds

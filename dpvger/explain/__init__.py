@@ -1,1 +1,0 @@
-"""What the releases say of each column, with intervals. It is all post-processing, and costs no budget."""

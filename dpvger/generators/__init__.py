@@ -1,1 +1,0 @@
-"""The kinds of generator. Each is a module that fits `dpvger.measure.kinds.Kind`."""
