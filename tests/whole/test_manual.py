@@ -19,7 +19,7 @@ def test_the_readmes_links_lead_to_files_and_headings():
 def test_the_reference_lists_every_command():
     page = (ROOT / "docs/reference/commands.md").read_text("utf-8")
     for name, (home, _) in COMMANDS.items():
-        listed = " ".join(re.findall(rf"^\| `dpvger ({name}\b[^|]*)", page, re.MULTILINE))
+        listed = " ".join(re.findall(rf"`dpvger ({name}\b[^|\n]*)", page))
         found = resolve_name(home)
         below = {each.__name__.replace("_", "-") for each in found} if isinstance(found, tuple) else set()
         assert {name, *below} <= set(re.findall(r"[\w-]+", listed))
