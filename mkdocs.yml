@@ -36,6 +36,7 @@ nav:
   - Start here: index.md
   - privacy.md
   - architecture.md
+  - Changelog: changelog.md
   - Tutorials:
       - tutorials/csv-to-predictions.md
       - tutorials/python.md
@@ -80,4 +81,3 @@ nav:
       - results/images.md
       - results/paper.md
       - results/cost.md
-  - Changelog: changelog.md
