@@ -24,9 +24,8 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.pool import Replay
 from dpvger.learning.training import train_model
 from dpvger.models.scores import scores
-from server.compare.fedavg import FedAvg, Hyperparameters, Search, encoded, split_of
+from server.compare.fedavg import FedAvg, Hyperparameters, Search, batches_of, encoded, split_of
 from server.core.scoring import Scorer
-from server.scenarios.batches import batches_of
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import Stream, load_stream
 from server.simulate.simulation import simulate

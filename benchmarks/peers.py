@@ -25,8 +25,7 @@ from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
 from dpvger.learning.synthesis import synthetic_records
 from dpvger.studies.records import Records
-from server.compare.fedavg import FedAvg, Hyperparameters, encoded, split_of, tune
-from server.scenarios.batches import batches_of
+from server.compare.fedavg import FedAvg, Hyperparameters, batches_of, encoded, split_of, tune
 from server.simulate.trial import replay_of
 
 BINS = 16

@@ -11,19 +11,13 @@ import numpy as np
 from benchmarks.results import record
 from benchmarks.tables import Table, table_of
 from dpvger.base import console
-from dpvger.base.devices import CPU
 from dpvger.estimate.drift import findings_of
-from dpvger.estimate.pool import Replay
-from dpvger.estimate.summaries import summary_of
-from dpvger.learning.training import train_model, usual_log_odds
-from dpvger.measure.job import held_model
 from dpvger.models.scores import auc
 from dpvger.studies.evaluation import Evaluation
+from server.compare.fedavg import batches_of
 from server.scenarios.arrivals import assign
-from server.scenarios.batches import batches_of
 from server.scenarios.scenario import Round
-from server.simulate.trial import job_of
-from server.simulate.trial_sums import TrialSums
+from server.simulate.trial import Trial
 
 EVALUATION, SITES = Evaluation(share=0.1), 6
 OTHER_UNITS = {
@@ -43,28 +37,28 @@ def played(table: Table, last: int, changed: int | None = None, name: str = "") 
 
     From the round `changed`, a third of the sites give one column in other units.
     """
-    study, batches = table.stream.study, batches_of(table.scenario, table.stream.arrivals)
-    sums, replay = TrialSums(table.scenario, study, False), Replay(study)
-    model, held, summaries, scored = None, None, [], []
-    for round in range(1, last + 1):
-        for place, batch in enumerate(each for each in batches if each.round == round):
-            job = job_of(batch, table.stream, 0)
-            if changed and round >= changed and place < SITES // 3:
-                column, convert = OTHER_UNITS[name]
-                cells = job.records.values[:, list(study.data.columns).index(column)]
-                cells[:] = convert(cells)
-            sums.fold(replace(job, plan=job.plan.model_copy(update={"evaluation": EVALUATION}), held=held))
-            if model:
-                risks = model.predict_values(job.records.values).probabilities[:, 1]
-                scored.append(np.c_[risks, job.records.labels])
-        for release in sums.end_round(round):
-            replay.add(release)
-            summaries.append(summary_of(release, study))
-        model = train_model(replay, table.scenario.classifier, 0, CPU)
-        held = held_model(replace(model, log_odds=usual_log_odds(model, replay)).to_bytes(), study)
+    study, arrivals = table.stream.study, table.stream.arrivals
+    values, scored = arrivals.records.values.copy(), []
+    if changed:
+        column, convert = OTHER_UNITS[name]
+        cells = values[:, list(study.data.columns).index(column)]
+        rows = (arrivals.rounds >= changed) & (arrivals.sites < SITES // 3)
+        cells[rows] = convert(cells[rows])
+    arrivals = replace(arrivals, records=replace(arrivals.records, values=values))
+    batches = batches_of(table.scenario, arrivals)
+
+    class Watched(Trial):
+        def after_turn(self, round: int) -> None:
+            for batch in (each for each in batches if each.round == round + 1 <= last):
+                risks = self.trainer.model.predict_values(values[batch.rows]).probabilities[:, 1]
+                scored.append(np.c_[risks, arrivals.records.labels[batch.rows]])
+
+    scenario = table.scenario.model_copy(update={"evaluation": EVALUATION})
+    trial = Watched(scenario, replace(table.stream, arrivals=arrivals))
+    library = trial.play(last, every_round=True)
     risks, labels = np.concatenate(scored).T
-    final = table.auc(model.predict_values(table.stream.test.values).probabilities[:, 1])
-    return findings_of(replay, EVALUATION, summaries), auc(risks, labels == 1), final
+    final = table.auc(trial.trainer.model.predict_values(table.stream.test.values).probabilities[:, 1])
+    return findings_of(library.replay, EVALUATION), auc(risks, labels == 1), final
 
 
 def scores(runs: int = 20, rounds: int = 12) -> None:

@@ -20,13 +20,11 @@ from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.errors import InputError, suggest
 from dpvger.measure.batch import fit_batch
-from dpvger.measure.job import FitJob
+from dpvger.measure.job import FitJob, Plan
 from dpvger.secagg.masks import neighbours, noise_part
 from dpvger.secagg.messages import Fold, Roster
 from dpvger.secagg.share import new_key, parse_term, public_of
-from server.scenarios.batches import batches_of
 from server.scenarios.scenario import find_scenario, load_scenario
-from server.simulate.trial import job_of
 
 TARGETS = {"mnist-20": (0.977, 0.983), "mnist-100": (0.977, 0.983), "fashion_mnist-20": (0.84, 0.865)}
 GAP = 0.005
@@ -126,7 +124,9 @@ def scale(backend: str = "ray") -> None:
 def cost(repeats: int = 3) -> None:
     """One site's CPU time and bytes for one sum of 250 digits. With all but one colluding, all pairs mask."""
     trial = Trial(_twelve_rounds("mnist", 20, 1))
-    job = job_of(batches_of(trial.scenario, trial.stream.arrivals)[0], trial.stream, 0)
+    scenario, study = trial.scenario, trial.stream.study
+    settings = {"labels": study.labels, "budget": scenario.privacy, "generator": scenario.generator}
+    job = FitJob(Plan(study=study, site="hospital0", round=1, **settings), trial.stream.arrivals.at(0, 1))
     plain, seconds = _quickest(repeats, lambda: fit_batch(job, CPU))
     console.show(f"A plain release of the same batch: {seconds:.3f} CPU seconds, {len(plain):,} bytes.")
     rows = [

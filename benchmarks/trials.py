@@ -1,6 +1,5 @@
-"""The settings that accuracy is measured in, and one run of a setting without sites, ledgers or messages."""
+"""The settings that accuracy is measured in, and one run of a setting in memory."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,7 +57,7 @@ class Trial:
         stream = load_stream(self.scenario, path)
         self.stream = _held_out(stream) if validation else stream
 
-    def replay(self, until: float = math.inf) -> Replay:
+    def replay(self, until: int | None = None) -> Replay:
         """All that the sites release up to a round, with fresh secret noise."""
         return replay_of(self.scenario, self.stream, until)
 

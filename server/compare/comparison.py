@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from dpvger.base.console import show, show_table
 from dpvger.base.files import Array
 from dpvger.learning.training import hidden_of
-from server.compare.fedavg import Hyperparameters, split_of, tune
+from server.compare.fedavg import Hyperparameters, batches_of, split_of, tune
 from server.compare.methods import USUAL, Method
 from server.compare.rivals import (
     DISCRIMINANT,
@@ -32,7 +32,6 @@ from server.compare.rivals import (
 from server.core.results import Json
 from server.report.figures import counted
 from server.report.guarantee import against
-from server.scenarios.batches import batches_of
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
 from server.simulate.backend import Workers

@@ -26,6 +26,7 @@ from dpvger.base import stopping
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
+from dpvger.errors import InputError
 from dpvger.models.model import Prediction
 from dpvger.models.scores import scores
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
@@ -34,11 +35,11 @@ from dpvger.secagg.masks import noise_part
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
 from server.core.results import Json
-from server.scenarios.arrivals import HashedSplit
-from server.scenarios.batches import Batch, batches_of
+from server.scenarios.arrivals import Arrivals, HashedSplit, first_rows
 from server.scenarios.scenario import Scenario, summing_sites, with_sum
 from server.scenarios.sources import Stream
 from server.service.link.in_process import federated_average
+from server.simulate.trial import NO_RELEASE
 
 State = dict[str, Tensor]
 
@@ -63,6 +64,32 @@ class Hyperparameters:
     scale: float = 8
     hidden: tuple[int, ...] = ()
     mask: Literal["none", "drop", "zero"] = "none"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`labels` are those declared, and `rows` index the arrivals. `variance` is its noise over one site's."""
+
+    site: str
+    budget: Budget
+    round: int
+    labels: tuple[str, ...]
+    rows: Array
+    variance: float = 1
+
+
+def batches_of(scenario: Scenario, arrivals: Arrivals) -> list[Batch]:
+    """By round, then by site."""
+    batches, timetable, every = [], scenario.timetable, tuple(scenario.data.labels)
+    for index, site in enumerate(scenario.sites):
+        rows = first_rows(arrivals, index)
+        rounds, budget = arrivals.rounds[rows], scenario.policy(site).privacy
+        for first, last, _ in scenario.windows(site):
+            own = rows[(first <= rounds) & (rounds <= last)]
+            batches.append(Batch(site.name, budget, last, timetable.declared(first, last, every), own))
+    if not any(batch.labels for batch in batches):
+        raise InputError(NO_RELEASE)
+    return sorted(batches, key=lambda batch: batch.round)
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,10 @@ from dpvger.models.model import Prediction
 from dpvger.models.scores import score, scores
 from dpvger.paper.learner import Rehearsal, balanced, resampler
 from dpvger.studies.records import Records
-from server.compare.fedavg import FedAvg, Hyperparameters, encoded, summed
+from server.compare.fedavg import FedAvg, Hyperparameters, batches_of, encoded, summed
 from server.compare.methods import USUAL, Method
 from server.core.results import Json
 from server.scenarios.arrivals import Arrivals
-from server.scenarios.batches import batches_of
 from server.scenarios.scenario import Scenario, summing_sites, with_sum, without_sum
 from server.scenarios.sources import Stream
 from server.simulate.trial import replay_of, seen_labels

@@ -152,3 +152,12 @@ def rounds_from(texts: Array, rounds: Sequence[Round], data: Data, source: str) 
         )
     chosen: Array = possible[0]
     return chosen
+
+
+def first_rows(arrivals: Arrivals, site: int) -> Array:
+    """A site's rows as they arrive. As at a real site, an id gives its first row and no other."""
+    rows = np.flatnonzero((arrivals.sites == site) & (arrivals.rounds > 0))
+    rows = rows[np.argsort(arrivals.rounds[rows], kind="stable")]
+    if arrivals.records.ids is None:
+        return rows
+    return rows[np.sort(np.unique(arrivals.records.ids[rows], return_index=True)[1])]

@@ -15,10 +15,15 @@ from dpvger.privacy.budget import Budget
 from dpvger.secagg.masks import noise_part
 from dpvger.studies.study import Study
 from server.report.figures import counted
-from server.scenarios.arrivals import declared
-from server.scenarios.batches import Window, first_rows, windows
-from server.scenarios.gatherings import gatherings
-from server.scenarios.scenario import Scenario, summing_sites, with_epsilon, with_release_every, with_sum
+from server.scenarios.arrivals import declared, first_rows
+from server.scenarios.scenario import (
+    Scenario,
+    Window,
+    summing_sites,
+    with_epsilon,
+    with_release_every,
+    with_sum,
+)
 from server.scenarios.sources import Stream
 
 EPSILONS = (0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)  # A remedy never asks for more than the last.
@@ -53,19 +58,18 @@ def _precisions(scenario: Scenario, study: Study) -> Iterator[Array]:
         return np.asarray(shares[site] * rounds / arrived[-1].clip(min=1))
 
     summing = {site.name for site in summing_sites(scenario)}
+    sums: defaultdict[tuple[int, Budget], list[Array]] = defaultdict(list)
     for site in scenario.sites:
-        for window in () if site.name in summing else windows(scenario, site):
-            yield (part(site.name, window) / noise[budgets[site.name]]) ** 2
-    hinted = np.zeros(len(study.labels), bool)
-    for gathering in gatherings(scenario):
-        sums: defaultdict[Budget, list[Array]] = defaultdict(list)
-        for name, window in gathering.shares.items():
-            sums[budgets[name]].append(part(name, window))
-        for budget, parts in sums.items():
-            variance = len(parts) * noise_part(len(parts), gathering.colluders)
-            own = np.where(hinted, noise[budget], first_noise[budget])
-            yield (sum(parts) / own) ** 2 / variance
-        hinted |= arrived[gathering.round] > 0
+        for window in scenario.windows(site, scenario.aggregation if site.name in summing else None):
+            if site.name in summing:
+                sums[window.due, budgets[site.name]].append(part(site.name, window))
+            else:
+                yield (part(site.name, window) / noise[budgets[site.name]]) ** 2
+    for (due, budget), parts in sums.items():
+        assert scenario.aggregation is not None
+        variance = len(parts) * noise_part(len(parts), scenario.aggregation.colluders)
+        hinted = arrived[max((earlier for earlier, _ in sums if earlier < due), default=0)] > 0
+        yield (sum(parts) / np.where(hinted, noise[budget], first_noise[budget])) ** 2 / variance
 
 
 def too_noisy(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> dict[str, float]:

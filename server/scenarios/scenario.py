@@ -1,10 +1,10 @@
 """A scenario: a study, plus a data set and how it arrives at simulated sites."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from dateutil.relativedelta import relativedelta
 from pydantic import BeforeValidator, Field, model_validator
@@ -159,6 +159,14 @@ def _sites(given: Any) -> Any:
     return [{"name": site} if isinstance(site, str) else site for site in given]
 
 
+class Window(NamedTuple):
+    """The rounds that feed one release or one share of a sum, and the round at whose end it is `due`."""
+
+    first: int
+    last: int
+    due: int
+
+
 class Scenario(OwnFile):
     name: Name
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -243,6 +251,20 @@ class Scenario(OwnFile):
         given = [site.share for site in self.sites if site.share is not None]
         rest = max(0.0, 1 - sum(given)) / max(1, len(self.sites) - len(given))
         return [rest if site.share is None else site.share for site in self.sites]
+
+    def windows(self, site: SiteSettings, aggregation: Aggregation | None = None) -> Iterator[Window]:
+        """What reaches the server by the calendar alone, for DP-FedAvg and the forecast of noise.
+
+        A site that is offline sends its releases later, or keeps its share for the next sum.
+        """
+        timetable, last, released, sent = self.timetable, len(self.rounds), 0, 0
+        online = set(range(1, last + 1)) - set(site.offline)
+        for round in range(1, max(online, default=0) + 1):
+            released = round if timetable.next_release(released, site.release_every) == round else released
+            due = not aggregation or (round in online and aggregation.latest_sum(round, last) == round)
+            if due and released > sent:
+                yield Window(sent + 1, released, round)
+                sent = released
 
     def policy(self, site: SiteSettings) -> Policy:
         return Policy(

@@ -20,8 +20,9 @@ from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
 from server.service.link.in_process import Run, begin_run, over_the_wire
 from server.simulate.backend import Backend
-from sites.core.app import app
+from sites.core.app import client_app
 from sites.core.site import Setup, Site
+from sites.core.store import DISK, Disk
 
 RUN = 1
 SERVER_NODE = 1
@@ -30,9 +31,9 @@ SERVER_NODE = 1
 class LocalGrid(Grid):
     """`folders` maps each node to its site's folder. Nodes in `offline` cannot be reached."""
 
-    def __init__(self, folders: dict[int, Path]) -> None:
+    def __init__(self, folders: dict[int, Path], disk: Disk = DISK) -> None:
         self.offline: set[int] = set()
-        self._folders = folders
+        self._folders, self._app = folders, client_app(disk)
         self._run = begin_run(RUN, SERVER_NODE)
         self._numbers = count(1)
         self._replies: dict[str, Message] = {}
@@ -67,7 +68,7 @@ class LocalGrid(Grid):
             ids.append(str(next(self._numbers)))
             node = message.metadata.dst_node_id
             if node in self._folders and node not in self.offline:
-                reply = app(over_the_wire(message, ids[-1]), self.context(node))
+                reply = self._app(over_the_wire(message, ids[-1]), self.context(node))
                 self._replies[ids[-1]] = over_the_wire(reply, str(next(self._numbers)))
         return ids
 
@@ -82,7 +83,13 @@ class LocalGrid(Grid):
 
 class Consortium:
     def __init__(
-        self, folder: Path, scenario: Scenario, stream: Stream, backend: Backend, reproducible: bool
+        self,
+        folder: Path,
+        scenario: Scenario,
+        stream: Stream,
+        backend: Backend,
+        reproducible: bool,
+        disk: Disk = DISK,
     ) -> None:
         self._scenario, self._stream, self._backend = scenario, stream, backend
         self.sites: list[Site] = []
@@ -94,18 +101,18 @@ class Consortium:
                 setup = Setup(stream.study, policy, timetable, 1, public, scenario.seed, reproducible)
                 setup = replace(setup, aggregation=scenario.aggregation, evaluation=scenario.evaluation)
                 self.sites.append(
-                    opened.enter_context(closing(Site(folder / each.name, setup, backend.start)))
+                    opened.enter_context(closing(Site(folder / each.name, setup, backend.start, disk)))
                 )
             self.close = opened.pop_all().close
         self._seed, self._introduced = scenario.seed if reproducible else None, False
         self.nodes = {SERVER_NODE + 1 + index: each for index, each in enumerate(scenario.sites)}
-        self.grid = LocalGrid({node: folder / each.name for node, each in self.nodes.items()})
+        self.grid = LocalGrid({node: folder / each.name for node, each in self.nodes.items()}, disk)
 
     def pass_round(self, round: int) -> None:
         """Records arrive, sites release what is due, and the round ends. Doing it twice changes nothing."""
         self._check_ledgers(self.sites)
         if not self._introduced:
-            _exchange_keys([site for site in self.sites if site.shares], self._seed)
+            self._exchange_keys({site.folder.name: site.folder for site in self.sites if site.shares})
             self._introduced = True
         closing_time = Moment(closed=round, ended=round - 1)
         waiting, busy = deque(enumerate(self.sites)), list[Site]()
@@ -125,6 +132,13 @@ class Consortium:
         for site in self.sites:
             site.advance(Moment(closed=round, ended=round))
         self.grid.offline = {node for node, each in self.nodes.items() if round in each.offline}
+
+    def _exchange_keys(self, folders: dict[str, Path]) -> None:
+        """Each site makes a key and approves the others', as the operators of real sites do."""
+        study = self._stream.study.name
+        keys = {name: public_of(own_key(folder, study, name, self._seed)) for name, folder in folders.items()}
+        for name, folder in folders.items():
+            save_approved(folder, {other: key for other, key in keys.items() if other != name})
 
     def _check_ledgers(self, sites: list[Site]) -> None:
         for site in sites:
@@ -178,14 +192,3 @@ class Consortium:
             "timeline": timeline,
             **({"aggregation": "secure"} if self._scenario.aggregation and policy.joins_sums else {}),
         }
-
-
-def _exchange_keys(sites: list[Site], seed: int | None) -> None:
-    """Each site makes a key and approves the others', as the operators of real sites do."""
-    names = [site.setup.policy.name for site in sites]
-    keys = {
-        name: public_of(own_key(site.folder, site.setup.study.name, name, seed))
-        for name, site in zip(names, sites, strict=True)
-    }
-    for name, site in zip(names, sites, strict=True):
-        save_approved(site.folder, {other: key for other, key in keys.items() if other != name})

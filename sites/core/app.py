@@ -20,7 +20,6 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from dpvger.base import files
-from dpvger.base.disk import write_atomically
 from dpvger.base.logs import describe
 from dpvger.federation import protocol
 from dpvger.federation.protocol import Reply, Request, Status
@@ -29,31 +28,40 @@ from dpvger.secagg.messages import FromMember
 from dpvger.studies.study import Study, disagreement
 from sites.core.ledger import Ledger
 from sites.core.shares import Shares
+from sites.core.store import DISK, Disk
 
 NEXT_MODEL_FILE = "next-model.safetensors"
 REFERENCE_FILE = "reference.json"
 Fields = dict[str, Any]
 log = logging.getLogger(__name__)
-app = ClientApp()
 
 
-@app.query("releases")
-def releases(message: Message, context: Context) -> Message:
-    through = int(context.node_config.get("ended", MAX_ROUND))
-    closing = bool(context.node_config.get("closing"))
-    return _reply(message, context, partial(_missing_releases, through=through, closing=closing))
+def client_app(disk: Disk) -> ClientApp:
+    app = ClientApp()
+
+    @app.query("releases")
+    def releases(message: Message, context: Context) -> Message:
+        through = int(context.node_config.get("ended", MAX_ROUND))
+        return _reply(message, context, disk, partial(_missing_releases, through=through))
+
+    @app.query("model")
+    def model(message: Message, context: Context) -> Message:
+        return _reply(message, context, disk, _keep_model)
+
+    return app
 
 
-@app.query("model")
-def model(message: Message, context: Context) -> Message:
-    return _reply(message, context, partial(_keep_model, closing=bool(context.node_config.get("closing"))))
+app = client_app(DISK)
 
 
-def _reply(message: Message, context: Context, answer: Callable[[Ledger, Fields], Fields]) -> Message:
+def _reply(
+    message: Message, context: Context, disk: Disk, answer: Callable[[Ledger, Fields, bool], Fields]
+) -> Message:
     try:
-        with Ledger(Path(str(context.node_config["folder"]))) as ledger:
+        with Ledger(Path(str(context.node_config["folder"])), disk=disk) as ledger:
             request = dict(message.content.config_records[protocol.RECORD])
-            fields = _refusal(ledger, request) or answer(ledger, request)
+            closing = bool(context.node_config.get("closing"))
+            fields = _refusal(ledger, request) or answer(ledger, request, closing)
     except Exception as error:
         # Flower would send the exception's text to the server, and logs outlive retention.
         log.error("A message failed: %s.", describe(error))
@@ -72,10 +80,10 @@ def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
     return None
 
 
-def _missing_releases(ledger: Ledger, fields: Fields, through: int, closing: bool) -> Fields:
-    if not closing and (waiting := ledger.path.with_name(NEXT_MODEL_FILE)).exists():
+def _missing_releases(ledger: Ledger, fields: Fields, closing: bool, through: int) -> Fields:
+    if not closing and ledger.disk.has(waiting := ledger.path.with_name(NEXT_MODEL_FILE)):
         with suppress(OSError):
-            _place_model(ledger, waiting.read_bytes(), closing)
+            _place_model(ledger, ledger.disk.read(waiting), closing)
     request, resumed = Request.model_validate(fields), ledger.resumed_round()
     ours, held = {(each.round, each.sha256) for each in ledger.outgoing()}, request.held
     theirs = {(each.round, each.sha256) for each in held if each.sha256}
@@ -128,7 +136,7 @@ def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
         return {"status": Status.FAILED.value}
     _place_model(ledger, data, closing)
     if len(reference := request.get("reference", "")) <= protocol.REFERENCE_BYTES and reference:
-        write_atomically(ledger.path.with_name(REFERENCE_FILE), reference.encode())
+        ledger.disk.write(ledger.path.with_name(REFERENCE_FILE), reference.encode())
     return {"status": Status.OK.value}
 
 
@@ -136,11 +144,11 @@ def _place_model(ledger: Ledger, data: bytes, closing: bool) -> None:
     """No data recalls the model."""
     path, waiting = map(ledger.path.with_name, (files.MODEL_FILE, NEXT_MODEL_FILE))
     if closing and "evaluation" in ledger.fact("study"):
-        write_atomically(waiting, data)
+        ledger.disk.write(waiting, data)
         return
     if data:
-        write_atomically(path, data)
+        ledger.disk.write(path, data)
     else:
-        path.unlink(missing_ok=True)
-        path.with_name(REFERENCE_FILE).unlink(missing_ok=True)
-    waiting.unlink(missing_ok=True)
+        ledger.disk.remove(path)
+        ledger.disk.remove(path.with_name(REFERENCE_FILE))
+    ledger.disk.remove(waiting)

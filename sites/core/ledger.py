@@ -1,30 +1,29 @@
 """A site's durable record of its batches, of the ids that they used and of all that may leave.
 
-It never holds a record. Its SQL keeps to SQLite 3.34, which RHEL 9 ships. No transaction spans two files:
-SQLite would then need the folder's full path to recover from a kill, and a moved folder would be corrupted.
+It never holds a record.
 """
 
 import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import TypeAdapter
 
-from dpvger.base.disk import write_atomically
 from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import Held
 from dpvger.release import Release
 from dpvger.secagg.messages import Hex, MaskedHeader
+from sites.core.database import FORMAT, MIGRATIONS, DamagedLedger, Database
+from sites.core.store import DISK, Disk
 
-FORMAT = 3
 FILE = "ledger.sqlite"
 SHARES_FILE = "shares.sqlite"
 ERASED_FILE = "erased.json"
@@ -32,103 +31,8 @@ SHARE_PAGE = 65536  # Bytes. Megabytes are written twice as fast as with SQLite'
 KEPT_SHARES = 2  # Of opened sums, for a server that is restored from a recent backup.
 
 
-def _append_only(table: str) -> list[str]:
-    return [
-        f"CREATE TRIGGER no_{verb}_{table} BEFORE {verb} ON {table} "
-        f"BEGIN SELECT RAISE(ABORT, '{table} is append-only'); END"
-        for verb in ("update", "delete")
-    ]
-
-
-_BATCHES = (
-    """CREATE TABLE batches (round INTEGER PRIMARY KEY, id TEXT NOT NULL, epsilon REAL NOT NULL,
-        delta REAL NOT NULL, begun INTEGER NOT NULL)""",
-    """CREATE TABLE outbox (first INTEGER NOT NULL UNIQUE, round INTEGER PRIMARY KEY, sha256 TEXT NOT NULL,
-        masked INTEGER NOT NULL)""",
-    "CREATE TABLE payloads (round INTEGER PRIMARY KEY, data BLOB NOT NULL)",
-    *_append_only("batches"),
-    *_append_only("outbox"),
-    f"PRAGMA user_version = {FORMAT}",
-)
-_FROM_FORMAT_1 = (
-    """INSERT INTO batches SELECT round, sha256, epsilon, delta, MIN(round) OVER (PARTITION BY sha256)
-        FROM releases""",
-    "INSERT INTO outbox SELECT round, round, sha256, 0 FROM releases WHERE length(data) > 0",
-    "INSERT INTO payloads SELECT round, data FROM releases WHERE length(data) > 0",
-    "DROP TABLE releases",
-    "ALTER TABLE events ADD COLUMN subject TEXT NOT NULL DEFAULT ''",
-    "DROP TRIGGER no_update_events",
-    "UPDATE events SET subject = substr(note, 8, 8) WHERE kind IN ('suspect', 'taken back')",
-    _append_only("events")[0],
-)
-# What brings a ledger of each format to the current one. Format 0 is an empty file.
-_MIGRATIONS = {
-    0: (
-        "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
-        "CREATE TABLE used (hash BLOB PRIMARY KEY, round INTEGER NOT NULL) WITHOUT ROWID",
-        """CREATE TABLE deliveries (id TEXT PRIMARY KEY, round INTEGER NOT NULL, records INTEGER NOT NULL,
-            held INTEGER NOT NULL)""",
-        "CREATE INDEX held_deliveries ON deliveries (held)",
-        """CREATE TABLE events (number INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL,
-            round INTEGER NOT NULL, records INTEGER NOT NULL, note TEXT NOT NULL, subject TEXT NOT NULL)""",
-        *_append_only("events"),
-        *_BATCHES,
-    ),
-    1: (*_BATCHES, *_FROM_FORMAT_1),
-    2: (
-        *_BATCHES,
-        *_FROM_FORMAT_1,
-        "INSERT INTO outbox SELECT first, round, sha256, 1 FROM masked",
-        "INSERT INTO payloads SELECT round, data FROM masked",
-        "DROP TABLE masked",
-    ),
-}
 _FACT = "SELECT value FROM facts WHERE name = ?"
 _ERASURES = TypeAdapter(dict[Hex, set[str]])
-
-
-class DamagedLedger(InputError):
-    """A running site goes on deleting without its ledger."""
-
-
-class Database:
-    """One SQLite file, whose commits are durable and whose deleted rows are overwritten."""
-
-    def __init__(self, path: Path, if_damaged: str, page_size: int = 4096) -> None:
-        self.path = path
-        if not path.exists():
-            path.touch(0o600)
-        self._db = sqlite3.connect(path, timeout=10, isolation_level=None)
-        try:
-            for pragma in (f"page_size = {page_size}", "synchronous = EXTRA", "secure_delete = ON"):
-                self.execute(f"PRAGMA {pragma}")
-        except sqlite3.DatabaseError as error:
-            self.close()
-            if isinstance(error, sqlite3.OperationalError):
-                raise
-            raise DamagedLedger(f"{path}: is damaged. {if_damaged}") from None
-
-    @property
-    def version(self) -> int:
-        return int(self.execute("PRAGMA user_version").fetchone()[0])
-
-    def execute(self, query: str, *values: object) -> sqlite3.Cursor:
-        return self._db.execute(query, values)
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self._db.execute("BEGIN IMMEDIATE")
-        with self._db:
-            yield
-
-    def close(self) -> None:
-        self._db.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
 
 @dataclass(frozen=True)
@@ -193,11 +97,15 @@ class Ledger(Database):
     A secure sum adds `sum` (the latest round for which one was due), `hints` and `lost shares` (their ids).
     """
 
-    def __init__(self, folder: Path, facts: dict[str, Any] | None = None, for_shares: bool = False) -> None:
+    def __init__(
+        self, folder: Path, facts: dict[str, Any] | None = None, for_shares: bool = False, disk: Disk = DISK
+    ) -> None:
         """Opens the folder's ledger. Only with `facts` may it be created, and then holds them."""
-        if facts is None and not (folder / FILE).exists():
+        if facts is None and not disk.has(folder / FILE):
             raise InputError(f"{folder / FILE}: does not exist. Check the folder, or start the site first.")
-        super().__init__(folder / FILE, "Restore the newest backup.", SHARE_PAGE if for_shares else 4096)
+        super().__init__(
+            folder / FILE, disk, "Restore the newest backup.", SHARE_PAGE if for_shares else 4096
+        )
         try:
             if self.version != FORMAT:
                 self._migrate(facts)
@@ -213,7 +121,7 @@ class Ledger(Database):
                 raise DamagedLedger(
                     f"{self.path}: has format {version}; this dpvger reads up to {FORMAT}. {remedy}"
                 )
-            for statement in _MIGRATIONS.get(version, ()):
+            for statement in MIGRATIONS.get(version, ()):
                 self.execute(statement)
             if facts and not version:
                 for name, value in {"key": os.urandom(32).hex(), **facts}.items():
@@ -222,7 +130,8 @@ class Ledger(Database):
     @property
     def summing(self) -> bool:
         """Whether the site has taken part in a secure sum."""
-        return self.path.with_name(SHARES_FILE).exists() or bool(self.fact("sum") or self.open_shares())
+        stored = self.disk.has(self.path.with_name(SHARES_FILE))
+        return stored or bool(self.fact("sum") or self.open_shares())
 
     def fact(self, name: str) -> Any:
         row = self.execute(_FACT, name).fetchone()
@@ -264,7 +173,7 @@ class Ledger(Database):
                 self.set_fact("halted", "the site is closed")
                 self.set_fact("closed", datetime.now(UTC).isoformat(timespec="seconds"))
                 self.log("closed", round, 0, "the id hashes and their key are removed")
-        self._drop_shares(self.fact("opened") or ())
+        self.drop_payloads(self.fact("opened") or ())
         self._db.execute("VACUUM")
 
     def back_up(self, path: Path) -> None:
@@ -353,14 +262,14 @@ class Ledger(Database):
     def _erasures_beside(self) -> dict[str, set[str]]:
         with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
             return _ERASURES.validate_python(
-                json.loads(self.path.with_name(ERASED_FILE).read_bytes())["keys"]
+                json.loads(self.disk.read(self.path.with_name(ERASED_FILE)))["keys"]
             )
         return {}
 
     def _keep_erasures(self, erasures: dict[str, set[str]]) -> None:
         if erasures != self._erasures_beside():
             text = json.dumps({"format": 1, "keys": {key: sorted(each) for key, each in erasures.items()}})
-            write_atomically(self.path.with_name(ERASED_FILE), text.encode(), 0o600)
+            self.disk.write(self.path.with_name(ERASED_FILE), text.encode(), 0o600)
         if (own := sorted(erasures.get(self.fact("key"), ()))) != (self.fact("erased") or []):
             self.set_fact("erased", own)
 
@@ -444,7 +353,7 @@ class Ledger(Database):
                 for name, value in facts.items():
                     if value != self.fact(name):
                         self.set_fact(name, value)
-                dropped = self._drop_shares(sorted(opened)[:-KEPT_SHARES])
+                dropped = self.drop_payloads(sorted(opened)[:-KEPT_SHARES])
             if dropped > 1:
                 self.execute("VACUUM")
 
@@ -471,7 +380,7 @@ class Ledger(Database):
             it for it in events if it.kind == "lost" and it.records and (it.round, it.records) not in found
         ]
 
-    def _drop_shares(self, rounds: Iterable[int]) -> int:
+    def drop_payloads(self, rounds: Iterable[int]) -> int:
         return self._db.executemany("DELETE FROM payloads WHERE round = ?", zip(rounds)).rowcount
 
     def dropped(self) -> list[Outgoing]:

@@ -19,7 +19,8 @@ from dpvger.measure.job import HeldModel, Plan
 from dpvger.secagg.member import Member
 from dpvger.secagg.messages import FromMember, ToMember, parse_masked
 from dpvger.secagg.share import Share, parse_term
-from sites.core.ledger import SHARE_PAGE, SHARES_FILE, DamagedLedger, Database, Ledger, Receipt
+from sites.core.database import DamagedLedger, Database
+from sites.core.ledger import SHARE_PAGE, SHARES_FILE, Ledger, Receipt
 
 FORMAT = 2
 _TABLES = {
@@ -36,7 +37,7 @@ class Shares(Database):
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         remedy = "Delete it; the rounds of its shares are lost. Never restore a copy."
-        super().__init__(ledger.path.with_name(SHARES_FILE), remedy, SHARE_PAGE)
+        super().__init__(ledger.path.with_name(SHARES_FILE), ledger.disk, remedy, SHARE_PAGE)
         if (version := self.version) > FORMAT:
             self.close()
             raise DamagedLedger(

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from dpvger.base.disk import read_limited, remove_partial_files, sync_folder
+from dpvger.base.disk import sync_folder
 from dpvger.base.files import MODEL_FILE
 from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.errors import InputError
@@ -19,16 +19,17 @@ from dpvger.measure.job import MAX_MODEL_BYTES, FitJob, HeldModel, Plan, held_mo
 from dpvger.measure.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.release import MAX_ROUND, parse_release
-from dpvger.secagg.keys import KEY_FILE, own_key, participants_of
+from dpvger.secagg.keys import KEY_FILE
 from dpvger.secagg.masks import noise_part
 from dpvger.secagg.messages import Fold
+from dpvger.secagg.share import Participants
 from dpvger.studies.calendar import Aggregation, Moment, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records, joined
 from dpvger.studies.study import Study
 from sites.core.ledger import ERASED_FILE, SHARES_FILE, Ledger
 from sites.core.shares import Shares
-from sites.core.store import RecordFile, Store, as_ids, without
+from sites.core.store import DISK, Disk, RecordFile, Store, as_ids, without
 
 
 class Keeping(Settings):
@@ -132,18 +133,19 @@ class _Attempt:
 class Site:
     """The caller holds the folder exclusively."""
 
-    def __init__(self, folder: Path, setup: Setup, start_fit: Callable[[FitJob], Fit]) -> None:
-        self.folder, self.setup = folder, setup
+    def __init__(
+        self, folder: Path, setup: Setup, start_fit: Callable[[FitJob], Fit], disk: Disk = DISK
+    ) -> None:
+        self.folder, self.setup, self._disk = folder, setup, disk
         self._start_fit = start_fit
         self._attempt: _Attempt | None = None
-        self.store = Store(folder)
-        remove_partial_files(folder)
+        self.store = disk.open(folder)
         facts = setup.facts()
-        traces = [name for name in (MODEL_FILE, SHARES_FILE) if (folder / name).exists()]
+        traces = [name for name in (MODEL_FILE, SHARES_FILE) if disk.has(folder / name)]
         if setup.used_before or self.store.record_files() or traces:
             facts["halted"] = "the folder was in use before, but its ledger is gone"
         self.shares: Shares | None = None
-        self.ledger = Ledger(folder, facts, setup.joins_sums)
+        self.ledger = Ledger(folder, facts, setup.joins_sums, disk)
         try:
             check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
             self._adopt_terms()
@@ -231,13 +233,11 @@ class Site:
         """By the calendar, whatever the shares hold."""
         if self.shares and self.setup.aggregation and not self.ledger.fact("halted"):
             round = self.setup.aggregation.latest_sum(min(now.ended, now.closed), self.setup.timetable.last)
-            self.shares.step(lambda member: (member.at_sum(round, self._cohort), None))
+            self.shares.step(lambda member: (member.at_sum(round, self._keys), None))
 
-    def _cohort(self) -> tuple[dict[str, str], str]:
-        """With the site's own private key."""
-        setup, name = self.setup, self.setup.policy.name
-        key = own_key(self.folder, setup.study.name, name, setup.seed if setup.reproducible else None)
-        return participants_of(self.folder, name, key), key
+    def _keys(self) -> tuple[Participants, str]:
+        seed = self.setup.seed if self.setup.reproducible else None
+        return self._disk.keys(self.folder, self.setup.study.name, self.setup.policy.name, seed)
 
     def _as_fold(self, plan: Plan) -> tuple[Plan, str | None]:
         """A share has its part of the noise from its first fold on."""
@@ -249,7 +249,7 @@ class Site:
         else:
             part = 1.0  # A damaged key or cohort must not cost the batch. Offering the share reports it.
             with suppress(InputError):
-                part = noise_part(len(self._cohort()[0]), self.setup.aggregation.colluders)
+                part = noise_part(len(self._keys()[0]), self.setup.aggregation.colluders)
             fold = Fold(part=part, hints=self.shares.member().clipping)
         return plan.model_copy(update={"fold": fold}), key
 
@@ -259,8 +259,10 @@ class Site:
             return None
         if share and self.shares:
             return self.shares.model_of(share)
-        with suppress(InputError):
-            return held_model(read_limited(self.folder / MODEL_FILE, MAX_MODEL_BYTES), self.setup.study)
+        with suppress(OSError):
+            return held_model(
+                self._disk.read(self.folder / MODEL_FILE, MAX_MODEL_BYTES + 1), self.setup.study
+            )
         return None
 
     def _waiting(self, round: int) -> list[RecordFile]:
@@ -302,7 +304,7 @@ class Site:
             seed=setup.seed,
             reproducible=setup.reproducible,
             # Sites that refuse scores must agree with the others on whether a new share has room for them.
-            evaluation=setup.evaluation if (self.folder / MODEL_FILE).exists() else None,
+            evaluation=setup.evaluation if self._disk.has(self.folder / MODEL_FILE) else None,
         )
         plan, share = self._as_fold(plan)
         held = self._held_model(share) if share or plan.evaluation else None

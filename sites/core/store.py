@@ -1,10 +1,11 @@
-"""The records that a site holds: one file per delivery, named by its round of arrival.
+"""A site's folder on disk, and the records in it: one file per delivery, named by its round of arrival.
 
 Expiry reads names only, so it works with a full disk, a damaged file or a lost ledger.
 """
 
 import os
 import re
+import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from dpvger.base import files
 from dpvger.base.disk import remove_partial_files, sync_folder, write_atomically
 from dpvger.base.files import Array
 from dpvger.errors import InputError
+from dpvger.secagg.keys import own_key, participants_of
+from dpvger.secagg.share import Participants
 from dpvger.studies.records import Records
 
 FORMAT = 1
@@ -89,6 +92,41 @@ class Store:
             for record_file in overdue:
                 record_file.path.unlink(missing_ok=True)
             sync_folder(self.folder)
+
+
+class Disk:
+    """All that a running site does to its folder. A trial runs the same site with memory in its place."""
+
+    def open(self, folder: Path) -> Store:
+        """Clears what a kill left half written, so the caller holds the folder."""
+        remove_partial_files(folder)
+        return Store(folder)
+
+    def connect(self, path: Path) -> sqlite3.Connection:
+        if not path.exists():
+            path.touch(0o600)
+        return sqlite3.connect(path, timeout=10, isolation_level=None)
+
+    def keys(self, folder: Path, study: str, site: str, seed: int | None) -> tuple[Participants, str]:
+        """The public keys of all who take part in the secure sum, and the site's own private key."""
+        key = own_key(folder, study, site, seed)
+        return participants_of(folder, site, key), key
+
+    def has(self, path: Path) -> bool:
+        return path.exists()
+
+    def read(self, path: Path, most: int = -1) -> bytes:
+        with path.open("rb") as file:
+            return file.read(most)
+
+    def write(self, path: Path, data: bytes, mode: int = 0o666) -> None:
+        write_atomically(path, data, mode)
+
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+
+DISK = Disk()
 
 
 def as_ids(hashes: list[bytes]) -> Array:

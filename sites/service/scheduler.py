@@ -9,8 +9,8 @@ from dpvger.measure.job import FitJob
 from dpvger.release import MAX_ROUND
 from dpvger.studies.calendar import Moment
 from dpvger.studies.records import Records
+from sites.core.database import DamagedLedger
 from sites.core.ledger import FILE as LEDGER
-from sites.core.ledger import DamagedLedger
 from sites.core.site import Fit, Site
 from sites.service.comparison import Comparer
 from sites.service.config import CLOSED, SiteConfig

@@ -10,9 +10,8 @@ import torch
 
 from dpvger.models.scores import auc
 from server.compare.comparison import with_sampling_error
-from server.compare.fedavg import summed
+from server.compare.fedavg import batches_of, summed
 from server.compare.rivals import PRODUCT, WITH_SUM, last_held, resampled
-from server.scenarios.batches import batches_of
 from tests.server.compare.test_compare import ONE_STEP, batch, weights
 from tests.support import toy
 from tests.support.commands import run_here

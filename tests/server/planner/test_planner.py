@@ -10,8 +10,8 @@ from PIL import Image
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.measure.gaussian import noise_ratio
+from server.compare.fedavg import batches_of
 from server.planner.sweeps import SWEEPS, split_again
-from server.scenarios.batches import batches_of
 from server.scenarios.noise_forecast import noise_ratios, too_noisy, warning
 from server.scenarios.scenario import with_epsilon, with_release_every
 from server.simulate.trial import releases_of
