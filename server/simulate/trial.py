@@ -71,6 +71,7 @@ class _Memory(Disk):
     def connect(self, path: Path) -> sqlite3.Connection:
         if path not in self._databases:
             self._databases[path] = _LastingConnection(":memory:", isolation_level=None)
+            self._databases[path].execute("PRAGMA auto_vacuum = FULL")  # Else deleted shares keep their room.
         return self._databases[path]
 
     def keys(self, folder: Path, study: str, site: str, seed: int | None) -> tuple[Participants, str]:

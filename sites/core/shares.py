@@ -36,6 +36,7 @@ Result = TypeVar("Result")
 class Shares(Database):
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+        self._parsed: dict[bytes, Share] = {}  # By their rows, as every step reads them several times.
         remedy = "Delete it; the rounds of its shares are lost. Never restore a copy."
         super().__init__(ledger.path.with_name(SHARES_FILE), ledger.disk, remedy, SHARE_PAGE)
         if (version := self.version) > FORMAT:
@@ -58,9 +59,9 @@ class Shares(Database):
     def _stored(self) -> dict[str, Share]:
         """A damaged one is left out: one changed digit could take away its noise."""
         rows = self.execute("SELECT id, CAST(share AS BLOB) FROM shares ORDER BY rowid")
-        return {
-            key: _SHARE.validate_json(it[64:]) for key, it in rows if _sha256(it[64:]).encode() == it[:64]
-        }
+        sound = {key: row[64:] for key, row in rows if _sha256(row[64:]).encode() == row[:64]}
+        self._parsed = {text: self._parsed.get(text) or _SHARE.validate_json(text) for text in sound.values()}
+        return {key: self._parsed[text] for key, text in sound.items()}
 
     def _save(self, key: str, share: Share) -> None:
         query = "INSERT INTO shares VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET share = excluded.share"

@@ -13,6 +13,7 @@ from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from server.operate.new_server import study_of_run
 from server.scenarios.scenario import load_scenario
 from server.scenarios.sources import load_stream
+from server.simulate.simulation import simulate
 from server.simulate.trial import releases_of
 from tests.support.commands import run_here
 from tests.support.pages import Page
@@ -87,6 +88,18 @@ def test_predictions_follow_a_prevalence_that_is_given_or_a_site_s_own(run, tmp_
     found, model = pd.read_csv(tmp_path / "p.csv"), dpvger.load_model(run)
     even = with_prevalence(model, {"ill": 0.5}).predict_values(records(9000).values[:1]).probabilities[0, 1]
     assert expit(logit(found["p_ill"][0]) - logit(even)) == pytest.approx(share, rel=0.15)
+
+
+def test_a_reproducible_trial_scores_the_models_that_a_simulation_does(tmp_path):
+    path = write(tmp_path, rounds=SCENARIO["rounds"][:3])
+    scenario = load_scenario(path)
+    stream = load_stream(scenario, path)
+    simulate(scenario, stream, tmp_path / "run", reproducible=True)
+    releases = releases_of(scenario, stream, reproducible=True)
+    assert releases[-1].header.scores
+    assert {each.data for each in releases} == {
+        each.read_bytes() for each in tmp_path.glob("run/releases/*.safetensors")
+    }
 
 
 def test_a_trial_s_generators_get_what_a_simulation_s_do(tmp_path):
