@@ -298,8 +298,8 @@ def split_of(scenario: Scenario, stream: Stream, in_sums: bool = False) -> Valid
     rows = np.concatenate([batch.rows[held_out[batch.rows]] for batch in batches])
     rest = [replace(batch, rows=batch.rows[~held_out[batch.rows]]) for batch in batches]
     vectors = encoder_of(stream.study).encode(records.values, CPU)
-    batches = encoded(rest, vectors, torch.tensor(records.labels), stream.study)
-    return ValidationSplit(stream.study, batches, vectors[rows], records.labels[rows])
+    training = encoded(rest, vectors, torch.tensor(records.labels), stream.study)
+    return ValidationSplit(stream.study, training, vectors[rows], records.labels[rows])
 
 
 class Search:

@@ -130,8 +130,8 @@ def _from_records(
     for name, settings in tuned.items():
         batches = batches_of(scenario, arrivals)
         batches = summed(batches, with_sum(scenario)) if name == FEDAVG_SUM else batches
-        batches = encoded(batches, vectors, torch.tensor(targets), study)
-        predictions[name] = FedAvg(study, settings, scenario.seed).fit(batches).predict_vectors(inputs)
+        training = encoded(batches, vectors, torch.tensor(targets), study)
+        predictions[name] = FedAvg(study, settings, scenario.seed).fit(training).predict_vectors(inputs)
 
     def trained_on(rows: Array) -> Prediction:
         stopping.check()

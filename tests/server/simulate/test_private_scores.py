@@ -106,7 +106,8 @@ def test_a_trial_s_generators_get_what_a_simulation_s_do(tmp_path):
     path = write(tmp_path, rounds=SCENARIO["rounds"][:2], aggregation=None)
     scenario, shares = load_scenario(path), {}
     for release in releases_of(scenario, load_stream(scenario, path)):
-        mu = composed_mu(release.generators["ill"].mechanisms) / gaussian_mu(2, 1e-6)
+        own = [each for each in release.generators["ill"].mechanisms if each.name != "scores"]
+        mu = composed_mu(own) / gaussian_mu(2, 1e-6)
         shares[release.header.site, release.header.round] = round(mu**2, 4)
     assert shares == {("a", 1): 1, ("b", 1): 1, ("c", 1): 1, ("a", 2): 0.9, ("b", 2): 1, ("c", 2): 0.9}
 
