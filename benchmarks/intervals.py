@@ -8,12 +8,13 @@ import sys
 from collections import defaultdict
 
 import numpy as np
+import torch
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.results import record
 from dpvger.base.devices import CPU
 from dpvger.base.yaml_file import validated
-from dpvger.encoders.choice import column_encoder, encoder_of
+from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.cohort.marginals import supports_of
 from dpvger.estimate.pool import Replay
 from dpvger.learning.characteristics import SitePools
@@ -56,14 +57,14 @@ class Exact:
         ((label, columns),) = found["odds_ratios"].items()
         weights = self.weights if label == self.study.labels[1] else -self.weights
         for name, support, cells in zip(columns, self.supports, self.records.values.T, strict=True):
-            block, encoder = support.block, column_encoder(self.study, name)
+            block = support.block
             reference, names = columns[name]["reference"], block.column.categories
             for point in columns[name]["points"]:
                 ats = (point["at"], reference)
                 at, base = (math.nan if it is None else names.index(it) if names else it for it in ats)
                 rare = names and np.bincount(self.records.labels[cells == at], minlength=2).min() < FEWEST
                 if at != base and not (rare and not math.isnan(at)):
-                    terms = encoder.encode(np.c_[[at, base]], CPU).numpy()
+                    terms = block.encode(torch.tensor([at, base]).float()).numpy()
                     yield (
                         name,
                         (terms[0] - terms[1]) @ weights[block.span],

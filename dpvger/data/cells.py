@@ -4,7 +4,6 @@ A cell's reading depends on it and the schema alone.
 """
 
 import math
-import re
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,91 +11,9 @@ from typing import Any
 import numpy as np
 
 from dpvger.base.files import Array
+from dpvger.studies.numbers import MISSING, Meaning, NumberReader
 from dpvger.studies.schema import Column, Condition, Schema
-from dpvger.studies.spelling import SIGNS, Lookup, as_text, captured, id_key, is_no_id, number_readings, tidy
-
-MISSING = "missing"
-NOT_A_NUMBER = "not a number, read as missing"
-AMBIGUOUS = "ambiguous mark before three digits, as in 1,234; set data.decimal to point or comma"
-BEYOND = "a value beyond a limit, as in <0.1, read as that limit; list it under codes to choose another"
-UNIT = "a unit or flag beside the number, left out; check that the unit is the study's"
-PERCENT = "a percent sign or percent format: 55% is read as 55, or as 0.55 where max is at most 1"
-
-_SIMPLE = re.compile(r"-?\d+(\.(\d\d?|\d{4,}))?", re.ASCII).fullmatch
-_NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-").fullmatch  # As accounts have them.
-# Digits after the number make a range, a ratio or a date of it, unless they are part of a unit.
-# Groups are atomic, not possessive: Debian 12's Python 3.11.2 mismatches a possessive repeat of a group.
-_RESULT = re.compile(
-    r"(?P<limit>[<>]=?|=[<>]|&[lg]t;=?|(?:less|greater|more) than|below|above|under|over)? ?"
-    r"(?P<flag>[hl]{1,2} |[*!~=$€£↑↓] ?)?"
-    r"(?P<number>[+-]?[.,]?\d(?>(?:[.,']?\d| \d{3})*)(?>(?:e[+-]?\d+)?))(?P<plus>\+(?![^ ]))? ?+"
-    r"(?!k$|e$|\.\.)(?P<unit>(?>(?:10[\^*e]\d+|[x\u00d7] ?10[\^*e]?\d+|/1[.,]73|/(?:24|100) ?(?=[hmgw])"
-    r"|(?<=m)\^?[23]|h2o|[^\W\d]|[ %‰°/*!()\[\]↑↓.])*))"
-).fullmatch
-
-Meaning = tuple[float, tuple[str, ...]]
-"""An unclamped value, or NaN, and what is to be remarked of it."""
-
-
-class NumberReader:
-    """`decimal` is the file's usual mark, which gives way to one that the study sets.
-
-    It is empty for a workbook, where nothing says how text writes a number: a point is only likelier.
-    """
-
-    def __init__(self, column: Column, schema: Schema, decimal: str) -> None:
-        (self._low, self._high), self._certain = column.bounds, schema.decimal is not None
-        self._decimal, self._known = schema.decimal or decimal or ".", bool(schema.decimal or decimal)
-        codes = {**dict.fromkeys(("", *schema.missing, *column.missing), math.nan), **column.codes}
-        self._lookup, self._meanings = Lookup([code] for code in codes), list(codes.values())
-        self.numeric_codes = {
-            number: meaning for code, meaning in codes.items() for number in number_readings(code, ".", True)
-        }
-
-    def read(self, text: str) -> Meaning:
-        if _SIMPLE(text) and (number := float(text)) not in self.numeric_codes:
-            return number, ()
-        if meaning := self._plain(tidy(text)):
-            return meaning
-        if (found := self._lookup.find(text)) is not None:
-            return _coded(self._meanings[found])
-        text = tidy(text).casefold().translate(SIGNS)
-        if self._low < 0 and (negative := _NEGATIVE(text)):
-            return self._plain(f"-{negative[1] or negative[2]}") or (math.nan, (NOT_A_NUMBER,))
-        result = _RESULT(text)
-        beyond = bool(result and (result["limit"] or result["plus"]))
-        if not result or not (meaning := self._plain(result["number"], coded=not beyond)):
-            return math.nan, (NOT_A_NUMBER,)
-        (number, remarks), unit = meaning, result["unit"]
-        remarks += (BEYOND,) * beyond + (PERCENT,) * ("%" in unit)
-        remarks += (UNIT,) * bool(result["flag"] or unit.strip("% "))
-        return number / 100 if "%" in unit and self._high <= 1 else number, remarks
-
-    def _plain(self, text: str, coded: bool = True) -> Meaning | None:
-        readings = number_readings(text, self._decimal, self._certain)
-        usual_mark = text[-4:-3] == self._decimal
-        for number in readings[: 1 if usual_mark else 2] if coded else ():
-            if number in self.numeric_codes:
-                return _coded(self.numeric_codes[number])
-        if len(readings) < 2:
-            return (readings[0], ()) if readings else None
-        usual, other = readings if usual_mark else readings[::-1]
-        low, high = self._low, self._high
-        if not low <= other <= high or (usual_mark and self._known and low <= usual <= high):
-            # A missing code such as 9.999 for 9999 is out of bounds on purpose.
-            if coded and other in self.numeric_codes and not low <= usual <= high:
-                return _coded(self.numeric_codes[other])
-            return usual, ()
-        if not usual_mark and max(-low, high) < 100:
-            return other, ()
-        # Values do pass their bounds, so only a reading that is far outside them gives way.
-        near = low - max(low / 2, -9 * low) <= usual <= high + 9 * abs(high)
-        return usual if near else other, (AMBIGUOUS,)
-
-
-def _coded(meaning: float) -> Meaning:
-    return meaning, (MISSING,) * math.isnan(meaning)
-
+from dpvger.studies.spelling import Lookup, as_text, captured, id_key, is_no_id, number_readings, tidy
 
 Cells = Sequence[str] | Array
 """Texts, or an array of numbers with NaN for missing."""
@@ -125,10 +42,22 @@ def each(cells: Cells, read: Callable[[str], Any], dtype: Any) -> Array:
     return np.array([read(text) for text in texts], dtype)[positions]
 
 
+def _meanings(cells: Cells, read: Callable[[str], Meaning]) -> tuple[Array, dict[str, Array]]:
+    texts, positions = _distinct(cells)
+    values, remarks = zip(*map(read, texts), strict=True)
+    made = sorted(set().union(*remarks))
+    rows = {remark: np.array([remark in some for some in remarks])[positions] for remark in made}
+    return np.array(values, np.float64)[positions], rows
+
+
+def _number_reader(column: Column, schema: Schema, decimal: str) -> NumberReader:
+    return NumberReader(column, schema.missing, schema.decimal or decimal, schema.decimal is not None)
+
+
 def cell_reader(column: Column, schema: Schema, decimal: str) -> Callable[[str], Meaning]:
     """`decimal` is the file's usual mark."""
     if column.values is None:
-        return NumberReader(column, schema, decimal).read
+        return _number_reader(column, schema, decimal).read
     listed, missing = Lookup(column.values.values()), Lookup([("", *schema.missing, *column.missing)])
     unlisted = (len(column.values), (OTHER,)) if column.other else (math.nan, (UNKNOWN,))
 
@@ -142,13 +71,9 @@ def cell_reader(column: Column, schema: Schema, decimal: str) -> Callable[[str],
 
 def _unclamped(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
     if column.values is not None or not isinstance(cells, np.ndarray):
-        texts, positions = _distinct(cells)
-        numbers, remarks = zip(*map(cell_reader(column, schema, decimal), texts), strict=True)
-        made = sorted(set().union(*remarks))
-        rows = {remark: np.array([remark in some for some in remarks])[positions] for remark in made}
-        return np.array(numbers, np.float64)[positions], rows
+        return _meanings(cells, cell_reader(column, schema, decimal))
     values = cells.astype(np.float64)
-    for code, meaning in NumberReader(column, schema, decimal).numeric_codes.items():
+    for code, meaning in _number_reader(column, schema, decimal).numeric_codes.items():
         values[cells == code] = meaning
     return values, {MISSING: np.isnan(values)}
 

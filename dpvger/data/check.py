@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from dpvger.base.console import say, show, show_table, working
 from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
-from dpvger.data.cells import CLAMPED, MISSING, NOT_A_NUMBER, OTHER, UNKNOWN
+from dpvger.data.cells import CLAMPED, OTHER, UNKNOWN
 from dpvger.data.reading import (
     SUSPECT_SHARE,
     Reading,
@@ -31,6 +31,7 @@ from dpvger.data.tables import delimited, formats, workbook
 from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
 from dpvger.errors import InputError, suggest
 from dpvger.studies.encoder_settings import EncoderSettings
+from dpvger.studies.numbers import MISSING, NOT_A_NUMBER
 from dpvger.studies.records import Records
 from dpvger.studies.spelling import name_key, number_readings, tidy
 from dpvger.studies.study import Study

@@ -17,11 +17,12 @@ import numpy as np
 from dpvger.base import console, stopping
 from dpvger.base.files import Array
 from dpvger.data import cells, limits
-from dpvger.data.cells import CHUNK_ROWS, MISSING, OTHER_PART, Chunk, Request, row_from
+from dpvger.data.cells import CHUNK_ROWS, OTHER_PART, Chunk, Request, row_from
 from dpvger.data.images import arrays, folders
 from dpvger.data.tables.formats import read_table, typed_cells
 from dpvger.data.tables.header import OPEN_QUOTE, TableHeader
 from dpvger.errors import InputError
+from dpvger.studies.numbers import MISSING
 from dpvger.studies.records import NO_LABEL, Records, joined
 from dpvger.studies.schema import Schema
 from dpvger.studies.spelling import Lookup, name_key

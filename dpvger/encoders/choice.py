@@ -6,9 +6,6 @@ from dpvger.encoders.base import Encoder
 from dpvger.encoders.columns import Block, ColumnEncoder
 from dpvger.studies.study import Study
 
-BY_COLUMN = ("curves", "table")
-"""The kinds whose vectors are those of each column alone, side by side."""
-
 
 def encoder_of(study: Study) -> Encoder:
     """The study's encoder. Cheap to call: an encoder loads anything heavy on its first use."""
@@ -20,8 +17,3 @@ def blocks_of(study: Study) -> dict[str, Block]:
     """Each column's part of a vector, by name. Empty unless the encoder takes each column by itself."""
     encoder = encoder_of(study)
     return encoder.blocks if isinstance(encoder, ColumnEncoder) else {}
-
-
-def column_encoder(study: Study, name: str) -> Encoder:
-    data = study.data.model_copy(update={"columns": {name: study.data.columns[name]}})
-    return encoder_of(study.model_copy(update={"data": data}))

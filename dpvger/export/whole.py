@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from onnx import helper
 
-from dpvger.data.cells import NumberReader
 from dpvger.encoders import gradients, images
 from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.columns import Block, ColumnEncoder
@@ -17,6 +16,7 @@ from dpvger.errors import InputError
 from dpvger.export.categories import category
 from dpvger.export.graph import OUTPUT, Graph, Value, side_by_side
 from dpvger.models.model import Model
+from dpvger.studies.numbers import NumberReader
 from dpvger.studies.schema import Column, ImageShape, Schema
 from dpvger.studies.study import Study
 
@@ -28,7 +28,7 @@ def _cells(graph: Graph, name: str, column: Column, schema: Schema) -> Value:
     if column.categories:
         return category(graph, name, column, schema)
     cells = given = graph.input(name, np.float32, 1)
-    for code, meaning in NumberReader(column, schema, ".").numeric_codes.items():
+    for code, meaning in NumberReader(column, schema.missing, ".", True).numeric_codes.items():
         cells = given.op("Equal", code).op("Where", meaning, cells)
     return cells.op("IsNaN").op("Where", cells, cells.op("Clip", column.min, column.max))
 

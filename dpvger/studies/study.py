@@ -23,7 +23,6 @@ def _as_threshold(given: Any) -> Any:
 
 
 Threshold = Annotated[float | dict[str, float] | None, BeforeValidator(_as_threshold)]
-Positive = str | None
 
 
 class Study(Settings):

@@ -22,7 +22,7 @@ from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.schema import Texts
 from dpvger.studies.spelling import tidy
-from dpvger.studies.study import Card, Positive, Threshold
+from dpvger.studies.study import Card, Threshold
 from sites.core.site import Keeping, Policy
 
 MAX_ROUNDS = 10_000
@@ -183,7 +183,7 @@ class Scenario(OwnFile):
     classifier: ClassifierSettings = ClassifierSettings()
     half_life: HalfLife = None
     resources: Resources = Resources()
-    positive: Positive = None
+    positive: str | None = None
     threshold: Threshold = None
     card: Card | None = None
 

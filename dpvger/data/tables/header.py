@@ -10,8 +10,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from dpvger.data.cells import CHUNK_ROWS, NOT_A_NUMBER, UNKNOWN, Chunk, Request, cell_reader
+from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Request, cell_reader
 from dpvger.errors import InputError, NoColumn, NoHeader
+from dpvger.studies.numbers import NOT_A_NUMBER
 from dpvger.studies.spelling import Lookup, name_key, tidy
 
 HEAD_ROWS = 100

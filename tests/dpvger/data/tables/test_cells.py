@@ -9,8 +9,8 @@ import pytest
 
 from dpvger import InputError
 from dpvger.data import cells
-from dpvger.data.cells import AMBIGUOUS, BEYOND, MISSING, NOT_A_NUMBER, PERCENT, UNIT
 from dpvger.data.reading import as_records
+from dpvger.studies.numbers import AMBIGUOUS, BEYOND, MISSING, NOT_A_NUMBER, PERCENT, UNIT
 from tests.support.clinic import read, schema
 
 
