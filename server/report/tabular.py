@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import combinations, islice
-from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from dpvger.models.scores import Z
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
 from dpvger.studies.study import Study
-from server.core.library import replay_of
 from server.core.results import Json
 from server.core.scoring import Scorer
 from server.report.charts import Axis, Chart, Line
@@ -32,11 +30,6 @@ SYNTHETIC_ROWS = 10_000
 MOST_PAIRED = 30  # Columns.
 ACROSS = 4  # As many groups as fit across a printed page.
 MOST_SITES = 12
-
-
-def explained(releases: Path, replay: Replay, model: Model) -> Json | None:
-    """From the pool that the model was trained on: `replay`, unless the model favours recent rounds."""
-    return explanation(model, replay_of(releases.parent) if model.half_life else replay)
 
 
 def parts_of(replay: Replay, model: Model | None, scorer: Scorer | None) -> Json:

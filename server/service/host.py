@@ -14,12 +14,11 @@ from dpvger.base import stopping
 from dpvger.base.devices import pick_device
 from dpvger.base.disk import remove_partial_files
 from dpvger.data.reading import notes_on, read_records
-from dpvger.estimate.pool import Replay
 from dpvger.federation.study_file import check_unchanged
+from dpvger.learning.explanation import explanation
 from dpvger.learning.training import classifier_kind, train_model
 from dpvger.models.model import Model
 from dpvger.privacy.accounting import after_resumptions
-from dpvger.release import load_release
 from server.core import results
 from server.core.app import server_app
 from server.core.library import Library
@@ -27,7 +26,6 @@ from server.core.scoring import Scorer
 from server.core.site_state import SiteState
 from server.core.trainer import History, Trainer
 from server.report import write_report
-from server.report.tabular import explained
 from server.service.config import ServerConfig, State
 
 Admit = Callable[[dict[bytes, str]], None]
@@ -92,7 +90,7 @@ class RealHost:
 
     def reference(self) -> str:
         if (model := self.trainer.model) is not self._reference[0]:
-            found = model and explained(self.library.folder, self.library.replay, model)
+            found = model and explanation(model, self.library.favouring_recent(model.half_life))
             self._reference = model, json.dumps(found["cohort"]["labels"]) if found else ""
         return self._reference[1]
 
@@ -109,10 +107,7 @@ class RealHost:
         releases, settings = sorted(self.library.replay.releases), self._config.settings
         rounds = {each["round"]: each for each in self._state.rounds}
         for round in sorted({round for _, round in releases} - rounds.keys()):
-            replay = Replay(self.library.study)
-            for site, earlier in releases:
-                if earlier <= round:
-                    replay.add(load_release(self.library.path_of(site, earlier)))
+            replay = self.library.favouring_recent(settings.half_life, round)
             if self._scorer and replay.labels:
                 model = train_model(replay, settings.classifier, settings.seed, pick_device(settings.device))
                 rounds[round] = _scores(self._scorer, model, round)
