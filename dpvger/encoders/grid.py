@@ -6,8 +6,8 @@ from functools import cache, cached_property
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.studies.numbers import NumberReader
 from dpvger.studies.schema import Column, Schema
+from dpvger.studies.spelling import number_readings
 
 CELLS = 256
 OFFSET = 0.25  # The weight of a number's place within its cell, beside 1 for each level of the tree.
@@ -78,8 +78,9 @@ class Grid:
         """
         if self.column.values:
             return np.append(self.lows, np.nan)
-        codes = NumberReader(self.column, self._missing, ".", True).numeric_codes
-        barred = np.float32([code for code, meaning in codes.items() if code != meaning])
+        codes = dict.fromkeys((*self._missing, *self.column.missing), math.nan) | self.column.codes
+        coded = [it for code in codes for it in number_readings(code, ".", True) if it != codes[code]]
+        barred = np.array(coded, np.float32)
         middles, widths = (self.lows + self.highs) / 2, self.highs - self.lows
         digits = np.floor(np.log10(np.where(widths > 0, widths, 1))) + np.c_[[-1, 0, 1]]
         steps = 10.0 ** (digits.clip(min=0) if self.column.integer else digits)
