@@ -1,7 +1,8 @@
 """The outcome of a check, and the audit's own account, which shares no code with what it judges."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -24,6 +25,31 @@ class Finding:
     passed: bool
     evidence: str
     false_alarm: float = 0.0
+
+
+class Breach(Exception):
+    """What correct code cannot have done."""
+
+
+def require(holds: object, fault: str) -> None:
+    if not holds:
+        raise Breach(fault)
+
+
+@contextmanager
+def during(circumstances: str) -> Iterator[None]:
+    try:
+        yield
+    except Breach as breach:
+        raise Breach(f"{breach} ({circumstances})") from None
+
+
+def judged(check: str, subject: str, test: Callable[..., str], *given: object, risk: float = 0) -> Finding:
+    """`test(*given)` returns its evidence, or raises Breach. `risk` is its chance of a false alarm."""
+    try:
+        return Finding(check, subject, True, test(*given), risk)
+    except Breach as breach:
+        return Finding(check, subject, False, str(breach), risk)
 
 
 _LOSSES, _OUTPUTS = 1 << 19, 1 << 16
@@ -56,6 +82,13 @@ def cost(mechanisms: Iterable[Mechanism], delta: float) -> float:
     sampled = tuple((m.noise_multiplier, m.sample_rate, m.steps) for m in listed if m.sample_rate < 1)
     mu = unsampled_mu(each for each in listed if each.sample_rate == 1)
     return _gaussian_cost(mu, delta) + (_sampled_cost(sampled, delta) if sampled else 0)
+
+
+def part_spent(labels: Iterable[Iterable[Mechanism]], epsilon: float, delta: float) -> float:
+    """The part of the budget that the dearest label costs. Raises Breach if it is over."""
+    spent = max(cost(each, delta) for each in set(map(tuple, labels)))
+    require(spent <= epsilon * (1 + 1e-9), f"a label costs epsilon {spent:.6g}")
+    return spent / epsilon
 
 
 def _gaussian_cost(mu: float, delta: float) -> float:

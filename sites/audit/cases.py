@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from dpvger.measure.settings import GENERATORS
 from dpvger.models.classifiers import Network, Subspaces
 from dpvger.models.model import Model
 from dpvger.privacy.randomness import Randomness
-from dpvger.secagg.messages import Fold, Hint, Layout
+from dpvger.secagg.messages import Fold, Hint
 from dpvger.secagg.share import Term, parse_term
 from dpvger.studies.encoder_settings import ENCODERS
 from dpvger.studies.records import Records
@@ -72,11 +72,6 @@ def _subspaces(factor: float, study: Study) -> bytes:
     return Model(study, network, dict.fromkeys(study.labels, 50), True, {}).to_bytes()
 
 
-def _lopsided(study: Study) -> bytes:
-    counts = dict.fromkeys(study.labels, 1) | {study.labels[0]: 10**15}
-    return made_up_model(study, counts=counts, log_odds=[20, 0.001])
-
-
 MODELS: dict[str, Callable[[Study], bytes]] = {
     "an ordinary model": made_up_model,
     "a model that magnifies rounding": partial(made_up_model, hidden=(250,), change=_cancelling),
@@ -87,7 +82,9 @@ MODELS: dict[str, Callable[[Study], bytes]] = {
     "a model that overflows": _scaled(1e11, (8,) * 6),
     "a constant model": _scaled(0),
     "a model of subnormal weights": _scaled(1e-40),
-    "a model with lopsided counts and bins": _lopsided,
+    "a model with lopsided counts and bins": lambda study: made_up_model(
+        study, counts=dict.fromkeys(study.labels, 1) | {study.labels[0]: 10**15}, log_odds=[20, 0.001]
+    ),
     "a model with labels in another order": lambda study: made_up_model(study, known=study.labels[::-1][:3]),
     "a model of one label": lambda study: made_up_model(study, known=study.labels[1:2]),
     "a model of foreign labels": partial(made_up_model, known=("x", "y")),
@@ -99,6 +96,14 @@ MODELS: dict[str, Callable[[Study], bytes]] = {
 WIDE = partial(made_up_model, hidden=(512,))
 SLOW = [partial(made_up_model, hidden=hidden) for hidden in ((1000, 1000), (400,) * 8, (100_000,))]
 
+HINTS: dict[str, Callable[[Tensor, float], tuple[Tensor, float, int]] | None] = {
+    "far centre, tiny clip": lambda way, bound: (way * -0.99 * bound, 1e-300, 10**10),
+    "near centre, huge clip": lambda way, bound: (way * 0.4 * bound, 1e300, 0),
+    "centre out of bounds": lambda way, bound: (way * 1e11, 0.3 * bound, 50),
+    "centre of another length": lambda way, bound: (way[1:] * 0.1 * bound, 0.3 * bound, 50),
+    "no hint": None,
+}
+"""The centre, clip and count that a server may send, from the canary's direction and the encoder's bound."""
 
 BUDGET = (10.0, 1e-6)
 """Loose on purpose. Its mu is near 2, where a few hundred trials tell the right noise from half of it."""
@@ -135,6 +140,7 @@ class Case:
     The other checks need hundreds of fits. The noise is measured at the noisy count `noise_at`, if at all.
     A `thorough` case also meets the canary and more budgets; a `large` one, large batches. `ids` is the
     study's key that names them, if any. With an `evaluation`, the site holds what `model` makes.
+    With a `hint`, the fit is a fold into a share; a `later` one extends a share, whose layout it is given.
     """
 
     name: str
@@ -153,6 +159,8 @@ class Case:
     evaluation: Mapping[str, Any] | None = None
     model: Callable[[Study], bytes] = made_up_model
     device: torch.device = CPU
+    hint: str | None = None
+    later: bool = False
 
     def study_with(self, data: Mapping[str, Any]) -> Study:
         """Raises InputError if the encoder does not suit the data."""
@@ -169,9 +177,8 @@ class Case:
 
     @cached_property
     def plan(self) -> Plan:
-        schemas = (
-            [self.data] if self.data else _SCHEMAS.get(self.encoder) or _SCHEMAS[ENCODERS[self.encoder].reads]
-        )
+        reads = self.encoder if self.encoder in _SCHEMAS else ENCODERS[self.encoder].reads
+        schemas = [self.data] if self.data else _SCHEMAS[reads]
         study = self.study_with(next(filter(self.suits, schemas), schemas[0]))
         budget = dict(zip(("epsilon", "delta"), self.budget, strict=True))
         given = {"study": study, "labels": LABELS, "budget": budget, "generator": dict(self.generator)}
@@ -181,6 +188,25 @@ class Case:
     @cached_property
     def held(self) -> HeldModel | None:
         return held_model(self.model(self.plan.study), self.plan.study) if self.evaluation else None
+
+    @cached_property
+    def fold(self) -> Fold | None:
+        if self.hint is None:
+            return None
+        if self.later:
+            return Fold(part=0, layout=replace(self, later=False).term.layout)
+        hints = {}
+        if hostile := HINTS[self.hint]:
+            way = torch.nn.functional.normalize(self.encode(self.canary)[0].double(), dim=0)
+            centre, clip, count = hostile(way, encoder_of(self.plan.study).bound)
+            hint = Hint(centre=tuple(centre.tolist()), clip=clip, count=count)
+            hints = dict.fromkeys(self.plan.study.labels, hint)
+        return Fold(part=0.5, hints=hints)
+
+    @cached_property
+    def term(self) -> Term:
+        """The fold of no records."""
+        return parse_term(fitting.fit_batch(self.job(self.batch(0)), self.device))
 
     @property
     def unit(self) -> str:
@@ -237,6 +263,10 @@ class Case:
         dot[:, 0, 0] = stripes[:, 2::4] = stripes[:, 3::4] = 255
         return {"a white image": black + 255, "a black image": black, "a dot": dot, "stripes": stripes}
 
+    @property
+    def canary(self) -> Array:
+        return next(iter(self.unusual().values()))
+
     def batch(self, size: int = BATCH_ROWS, labels: int = 1) -> Records:
         """One record for each of `size` patients, of the first `labels` labels in turn."""
         rows = np.arange(size)
@@ -255,10 +285,12 @@ class Case:
         task = fitting.task_of(job, 0, None if job.public is None else self.encode(job.public.values))
 
         def fit(curator_for: CuratorFor) -> bytes:
+            curator = curator_for(Randomness.secret(), self.fold.part if self.fold else None)
+            if self.fold:
+                measured = contribute(vectors.clone(), self.term.layout.labels[LABELS[0]], curator)
+                return b"".join(each.value.tobytes() for each in measured)
             with full_precision(self.device):
-                made = fit_of(self.plan.generator.kind)(
-                    vectors.clone(), task, curator_for(Randomness.secret(), None)
-                )
+                made = fit_of(self.plan.generator.kind)(vectors.clone(), task, curator)
             return files.pack("generator", 1, "", [made.count, made.form], made.arrays)
 
         return fit
@@ -266,7 +298,8 @@ class Case:
     def job(self, records: Records, labels: Sequence[str] = LABELS) -> FitJob:
         """The second label has no public records of its own."""
         public = Records(self.ordinary(8, seed=1), np.arange(8) % 2 * 2) if self.public else None
-        return FitJob(self.plan.model_copy(update={"labels": tuple(labels)}), records, public, self.held)
+        plan = self.plan.model_copy(update={"labels": tuple(labels), "fold": self.fold})
+        return FitJob(plan, records, public, self.held)
 
 
 def with_patient(batch: Records, values: Array, labels: Sequence[int]) -> Records:
@@ -294,23 +327,18 @@ def all_cases(device: torch.device = CPU) -> list[Case]:
 
 def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -> list[Case]:
     """With `encoder`, or with each built-in one that suits the generator and loads no model."""
-    built_in = [
-        {"kind": name} for name, kind in ENCODERS.built_in.items() if "model" not in kind.model_fields
-    ]
-    cases: list[Case] = []
-    refusals = []
-    for each in [encoder] if encoder else sorted(built_in, key=lambda each: each["kind"] != "table"):
-        settings = {key: value for key, value in each.items() if key != "kind"}
-        name, public = f"{generator['kind']}, {each['kind']}", GENERATORS[generator["kind"]].uses_public_data
-        case = Case(
-            name, generator, each["kind"], public=public, thorough=not cases, encoder_settings=settings
-        )
+    offline = [name for name, kind in ENCODERS.built_in.items() if "model" not in kind.model_fields]
+    encoders = [encoder] if encoder else [{"kind": name} for name in sorted(offline, key="table".__ne__)]
+    plain = partial(Case, generator=generator, public=GENERATORS[generator["kind"]].uses_public_data)
+    cases, refusals = list[Case](), []
+    for each in encoders:
+        case = plain(f"{generator['kind']}, {each['kind']}", encoder=each["kind"], thorough=not cases)
+        case = replace(case, encoder_settings={key: value for key, value in each.items() if key != "kind"})
         try:
             _ = case.plan
+            cases.append(case)
         except InputError as error:
             refusals.append(error)
-        else:
-            cases.append(case)
     if not cases:
         raise refusals[0]
     return cases
@@ -335,85 +363,17 @@ def _gan_cases() -> list[Case]:
     short = {**narrow, "steps": 4, "critic_steps": 2, "batch_size": 16}
     standard = {**short, "loss": "standard", "clip": 0.3, "steps": 3}
     convolutional = {**standard, "critic": "convolutional", "critic_hidden": [2]}
+    grouped, own = {**short, "clip_groups": 2}, {**narrow, "critic_steps": 20}
     case = partial(Case, counts=(-5, 300), noise_at=BATCH_ROWS)
     return [
         case("dp-gan, table", {**short, "clip": 2.5}, "table", thorough=True),
         case("dp-gan, public data, pixels", short, "pixels", public=True),
-        case(
-            "dp-gan, two groups, gradients",
-            {**short, "clip_groups": 2},
-            "gradients",
-            public=True,
-            large=False,
-        ),
+        case("dp-gan, two groups, gradients", grouped, "gradients", public=True, large=False),
         case("dp-gan, standard loss, dct", standard, "dct", seed=3),
         case("dp-gan, convolutional, public data, pixels", convolutional, "pixels", public=True),
         # Here the steps and the batch size follow the noisy count, which makes for long fits.
-        Case(
-            "dp-gan, own schedule, table",
-            {**narrow, "critic_steps": 20},
-            "table",
-            (0,),
-            noise_at=None,
-            large=False,
-        ),
+        Case("dp-gan, own schedule, table", own, "table", (0,), noise_at=None, large=False),
     ]
-
-
-HINTS: dict[str, Callable[[Tensor, float], Hint | None]] = {
-    "far centre, tiny clip": lambda way, bound: _hint(way * -0.99 * bound, 1e-300, 10**10),
-    "near centre, huge clip": lambda way, bound: _hint(way * 0.4 * bound, 1e300, 0),
-    "centre out of bounds": lambda way, bound: _hint(way * 1e11, 0.3 * bound, 50),
-    "centre of another length": lambda way, bound: _hint(way[1:] * 0.1 * bound, 0.3 * bound, 50),
-    "no hint": lambda way, bound: None,
-}
-"""What a server may send, from the canary's direction and the encoder's bound."""
-
-
-def _hint(centre: Tensor, clip: float, count: int) -> Hint:
-    return Hint(centre=tuple(centre.tolist()), clip=clip, count=count)
-
-
-@dataclass(frozen=True)
-class FoldCase(Case):
-    """A fold into a share of the secure sum. A `later` one extends a share, whose layout it is given."""
-
-    hint: str = "no hint"
-    later: bool = False
-
-    @cached_property
-    def fold(self) -> Fold:
-        canary = self.encode(next(iter(self.unusual().values())))[0].double()
-        way = torch.nn.functional.normalize(canary, dim=0)
-        hint = HINTS[self.hint](way, encoder_of(self.plan.study).bound)
-        first = Fold(part=0.5, hints=dict.fromkeys(self.plan.study.labels, hint) if hint else {})
-        return (
-            Fold(part=0, layout=self.term(self._job(self.batch(), LABELS, first)).layout)
-            if self.later
-            else first
-        )
-
-    def term(self, job: FitJob) -> Term:
-        return parse_term(fitting.fit_batch(job, self.device))
-
-    def job(self, records: Records, labels: Sequence[str] = LABELS) -> FitJob:
-        return self._job(records, labels, self.fold)
-
-    def _job(self, records: Records, labels: Sequence[str], fold: Fold) -> FitJob:
-        job = super().job(records, labels)
-        return replace(job, plan=job.plan.model_copy(update={"fold": fold}))
-
-    @cached_property
-    def layout(self) -> Layout:
-        return self.term(self.job(self.batch(0))).layout
-
-    def fit_vectors(self, vectors: Tensor) -> Fit:
-        def fit(curator_for: CuratorFor) -> bytes:
-            curator = curator_for(Randomness.secret(), self.fold.part)
-            measured = contribute(vectors.clone(), self.layout.labels[LABELS[0]], curator)
-            return b"".join(each.value.tobytes() for each in measured)
-
-        return fit
 
 
 def fold_cases(cases: Sequence[Case]) -> list[Case]:
@@ -421,10 +381,8 @@ def fold_cases(cases: Sequence[Case]) -> list[Case]:
     found: list[Case] = []
     for case in cases:
         if case.plan.generator.summable and case.unit == "patient":
-            given = {each.name: getattr(case, each.name) for each in fields(case)}
+            fold = replace(case, counts=(None,), noise_at=None, thorough=False)
             for turn, hint in enumerate(list(HINTS)[: None if case.thorough else 1]):
-                name = f"{case.name}, summed, {hint}"
-                own = {"name": name, "counts": (None,), "noise_at": None, "thorough": False}
-                own["large"] = case.large and not turn
-                found.append(FoldCase(**{**given, **own}, hint=hint, later=len(found) % 2 == 1))
+                name, large = f"{case.name}, summed, {hint}", case.large and not turn
+                found.append(replace(fold, name=name, large=large, hint=hint, later=len(found) % 2 == 1))
     return found

@@ -3,27 +3,33 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import ConfigRecord, Context, Message, Metadata, RecordDict
 
-from dpvger.base import stopping
+from dpvger.base import files, stopping
 from dpvger.base.devices import CPU
+from dpvger.base.files import Array
+from dpvger.errors import InputError
 from dpvger.federation import protocol
 from dpvger.measure import batch as fitting
 from dpvger.measure.job import FitJob
+from dpvger.privacy.budget import step_of
 from dpvger.privacy.curator import Curator
+from dpvger.release import parse_release
 from dpvger.secagg.keys import own_key, save_approved
-from dpvger.secagg.messages import MaskedShare, Offer, Roster, ShareHeader, parse_masked
+from dpvger.secagg.messages import KIND, MaskedHeader, MaskedShare, Offer, Roster, ShareHeader, parse_masked
 from dpvger.secagg.share import Share, ShareKeys, new_key, public_of
 from dpvger.studies.calendar import Moment
 from dpvger.studies.records import Records
+from sites.audit.accountant import Breach, require, sigma_of
 from sites.core import app
 from sites.core.site import Setup, Site
 
@@ -44,33 +50,59 @@ class _InPlace:
         pass
 
 
+class Sent(NamedTuple):
+    """A release, or a share that was masked for a roster of one. Its `values` are in standard deviations."""
+
+    rounds: range
+    values: dict[tuple[str, str], Array]
+    masked: MaskedHeader | None
+
+
+def _read(data: bytes) -> Sent:
+    if files.kind_of(data) == KIND:
+        share = parse_masked(data, "a share")
+        places = share.header.terms.layout.places()
+        values = {(label, it.name): share.words[at] * step_of(it) / sigma_of(it) for label, it, at in places}
+        return Sent(range(share.header.first, share.header.last + 1), values, share.header)
+    release, values = parse_release(data, "a release"), {}
+    for label, generator in release.generators.items():
+        values |= {(label, name): it.value.ravel() / it.sigma for name, it in generator.measurements.items()}
+        if scores := release.header.scores:
+            values[label, scores.mechanism.name] = release.scores[label].ravel() / sigma_of(scores.mechanism)
+    return Sent(range(release.header.round, release.header.round + 1), values, None)
+
+
 class Watched:
     """A site that is started afresh for every round. `jobs` are the fits that it has asked for.
 
     `replies` holds every field of every record that it has replied with, and `sent` each release or share.
+    `before` is called with the name of each step of a round.
     """
 
     def __init__(self, folder: Path, setup: Setup, curator: type[Curator]) -> None:
         self.folder, self.setup, self.name, self._curator = folder, setup, setup.policy.name, curator
         self.jobs: list[FitJob] = []
         self.replies: list[dict[str, Any]] = []
-        self.sent: list[bytes] = []
-        self.started().close()
+        self.sent: dict[bytes, Sent] = {}
+        self.before: Callable[[str], object] = lambda step: None
+        self._round = 1
+        Site(folder, setup, self._start).close()
 
-    def started(self) -> Site:
-        def start(job: FitJob) -> _InPlace:
-            self.jobs.append(job)
-            return _InPlace(job, self._curator)
-
-        stopping.check()
-        return Site(self.folder, self.setup, start)
+    def _start(self, job: FitJob) -> _InPlace:
+        self.jobs.append(job)
+        return _InPlace(job, self._curator)
 
     def pass_round(self, round: int, deliveries: Iterable[Records] = ()) -> None:
-        with closing(self.started()) as site:
+        stopping.check()
+        self._round = round
+        with closing(Site(self.folder, self.setup, self._start)) as site:
+            self.before(f"the arrivals of round {round}")
             for number, records in enumerate(deliveries):
                 site.deliver(f"{round} {number}", records, round)
+            self.before(fit := f"the fit of round {round}")
             while not site.advance(Moment(round, round - 1)):
-                pass
+                self.before(fit)
+            self.before(f"the end of round {round}")
             site.advance(Moment(round, round))
 
     def restore(self, copy: Path) -> None:
@@ -82,16 +114,26 @@ class Watched:
         terms = json.dumps(self.setup.terms())
         request = ConfigRecord({"version": protocol.VERSION, "study": terms, "have": [], **fields})
         metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, kind)
-        context = Context(1, 2, {"folder": str(self.folder), "closing": closing}, RecordDict(), {})
+        window = {"closing": True, "ended": self._round - 1} if closing else {}
+        context = Context(1, 2, {"folder": str(self.folder), **window}, RecordDict(), {})
         message = Message(content=RecordDict({protocol.RECORD: request}), metadata=metadata)  # type: ignore[call-overload]
         content = app.app(message, context).content
         self.replies.append({f"{name}.{key}": it for name, own in content.items() for key, it in own.items()})
         reply: dict[str, Any] = dict(content.config_records[protocol.RECORD])
-        self.sent += [data for data in reply.get("releases", ()) if data not in self.sent]
+        try:
+            self.sent |= {data: _read(data) for data in reply.get("releases", ()) if data not in self.sent}
+        except InputError:
+            raise Breach("bytes left that are no release and no masked share") from None
         return reply
 
-    def offers(self) -> list[Offer]:
-        return [Offer.model_validate_json(each) for each in self.ask().get("offers", ())]
+    def check_sent(self) -> None:
+        rounds = Counter(round for each in self.sent.values() for round in each.rounds)
+        require(max(rounds.values()) == 1, "a round got a second answer")
+        kinds = {bool(each.masked) for each in self.sent.values()}
+        require(kinds == {bool(self.setup.aggregation)}, "a site in the sum sent a plain release")
+
+    def offers(self, **fields: Any) -> list[Offer]:
+        return [Offer.model_validate_json(each) for each in self.ask(**fields).get("offers", ())]
 
     def answers(self, roster: Roster) -> list[MaskedShare]:
         sent = self.ask(rosters=[roster.model_dump_json()]).get("releases", ())
@@ -101,29 +143,19 @@ class Watched:
 class Consortium:
     """The cohort has the `sites`, and `others` more whose keys the audit holds."""
 
-    def __init__(
-        self, folder: Path, setups: Sequence[Setup], others: int, curator: type[Curator] = Curator
-    ) -> None:
+    def __init__(self, folder: Path, setups: Sequence[Setup], others: int, curator: type[Curator] = Curator):
         self.sites = [Watched(folder / each.policy.name, each, curator) for each in setups]
-        self._keys = {
-            f"other-{number}": (new_key("site", number), new_key("share", number)) for number in range(others)
-        }
+        self._keys = {f"other-{it}": (new_key("site", it), new_key("share", it)) for it in range(others)}
         self._cohort = {name: public_of(key) for name, (key, _) in self._keys.items()}
         for site in self.sites:
             self._cohort[site.name] = public_of(own_key(site.folder, site.setup.study.name, site.name))
         for site in self.sites:
             save_approved(site.folder, {name: it for name, it in self._cohort.items() if name != site.name})
 
-    def pass_round(self, round: int) -> None:
-        for site in self.sites:
-            site.pass_round(round)
-
-    def roster(self, others: int) -> Roster:
-        """Of every site's newest share and so many others. It takes the first site's terms."""
-        return self.roster_of({site.name: site.offers()[-1] for site in self.sites}, others)
-
-    def roster_of(self, offers: dict[str, Offer], others: int) -> Roster:
-        members = {name: offer.nonce for name, offer in offers.items()}
+    def roster(self, others: int, offer: Offer | None = None) -> Roster:
+        """Of so many others, and the `offer` or else each site's newest. It takes the first site's terms."""
+        offers = {site.name: offer or site.offers()[-1] for site in self.sites}
+        members = {name: each.nonce for name, each in offers.items()}
         members |= {name: public_of(key) for name, (_, key) in list(self._keys.items())[:others]}
         first = offers[self.sites[0].name]
         return Roster(round=first.round, agreement=first.agreement, members=members, binning=first.binning)

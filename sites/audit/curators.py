@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from dpvger.measure.batch import CuratorFor
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
-from sites.audit.accountant import Finding, sigma_of
+from sites.audit.accountant import Breach, Finding, during, judged, require, sigma_of
 
 Fit = Callable[[CuratorFor], bytes]
 """Fits fixed data, with one new Curator for each label, and returns all that would be released."""
@@ -27,11 +26,9 @@ Fit = Callable[[CuratorFor], bytes]
 Count = int | tuple[int | None, ...] | None
 """What to hold a noisy count at; several values take turns."""
 
-T = TypeVar("T")
-
-
-class Diverged(Exception):
-    """A replayed fit asked for something that the recorded one did not."""
+ALL = 1 << 62
+ROUNDING = 1e-4  # The part of a sensitivity by which float32 arithmetic may move an input.
+ROUNDING_PER_ROW = 2e-6  # And so much more for each row, where a large batch goes through float32.
 
 
 @dataclass(frozen=True)
@@ -60,46 +57,31 @@ class Sample:
 class Recorder(Curator):
     """The real Curator, with a log.
 
-    It can hold the noisy count at a chosen value, and put the first record, or all, into every sample. The
+    It can hold the noisy count at a chosen value, and put the first `forced` records into every sample. The
     guarantee must hold for any count and any sample, so neither gives correct code a reason to fail.
     """
 
-    def __init__(
-        self,
-        randomness: Randomness,
-        part: float | None = None,
-        count: Count = None,
-        with_first: bool = False,
-        with_all: bool = False,
-    ) -> None:
-        super().__init__(randomness, part)
+    def __init__(self, source: Randomness, part: float | None = None, count: Count = None, forced: int = 0):
+        super().__init__(source, part)
         self.steps: list[Step] = []
         self.samples: list[Sample] = []
         self.companion_rows: list[Tensor] = []
         self._held = cycle(count if isinstance(count, tuple) else [count])
-        self._with_first, self._with_all = with_first, with_all
-        self._counting = False
+        self._forced, self._counting = forced, False
 
     def sample(self, mechanism: Mechanism, size: int) -> Tensor:
-        rows = super().sample(mechanism, 0 if self._with_all else size)
-        if self._with_all:
-            rows = torch.arange(size)
-        elif self._with_first and size:
-            rows = torch.cat([rows.new_zeros(1), rows[rows > 0]])
+        drawn, forced = super().sample(mechanism, size), min(self._forced, size)
+        rows = torch.cat([torch.arange(forced), drawn[drawn >= forced]]) if forced else drawn
         self.samples.append(Sample(mechanism, size, rows.clone()))
         return rows
 
     def companions(self, rows: int, width: int) -> Tensor:
-        drawn = super().companions(rows, width)
-        self.companion_rows.append(drawn.clone())
-        return drawn
+        self.companion_rows.append(super().companions(rows, width))
+        return self.companion_rows[-1].clone()
 
     def count(self, mechanism: Mechanism, size: int) -> int:
         self._counting = True
-        try:
-            return super().count(mechanism, size)
-        finally:
-            self._counting = False
+        return super().count(mechanism, size)
 
     def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
         given = exact.detach().to("cpu", torch.float64, copy=True)
@@ -107,6 +89,7 @@ class Recorder(Curator):
         held = next(self._held) if self._counting else None
         answer = noisy if held is None else torch.full_like(noisy, held)
         self.steps.append(Step(mechanism, given, noisy, answer, self._counting))
+        self._counting = False
         return answer.to(exact.device, copy=True)
 
 
@@ -119,21 +102,17 @@ class Replayer(Curator):
 
     def __init__(self, recorded: Recorder, randomness: Randomness, every: int, at: int) -> None:
         super().__init__(randomness)
-        self.inputs: list[Tensor] = []
-        self.left_out: list[bool] = []  # For each input: whether its sample lacks the added record.
-        self._steps, self._samples = deque(recorded.steps), deque(enumerate(recorded.samples))
-        self._companions = deque(recorded.companion_rows)
+        self.recorded, self.inputs = recorded, list[Tensor]()
+        self._left_out: list[bool] = []  # For each input: whether its sample lacks the added record.
+        self._samples, self._companions = deque(enumerate(recorded.samples)), deque(recorded.companion_rows)
         self._every, self._at = every, at
         self._before = 0  # How many of the latest sample come before `at`.
         self._lacking: dict[Mechanism, bool] = {}
 
-    @property
-    def finished(self) -> bool:
-        return not self._steps
-
     def sample(self, mechanism: Mechanism, size: int) -> Tensor:
         super().sample(mechanism, size)
-        number, recorded = _next(self._samples, "a sample")
+        require(self._samples, "only one of the two fits asked for a sample")
+        number, recorded = self._samples.popleft()
         added = size - recorded.size
         self._lacking[mechanism] = number % self._every != 0
         before, after = recorded.rows[recorded.rows < self._at], recorded.rows + added
@@ -142,21 +121,39 @@ class Replayer(Curator):
         return torch.cat([before, self._at + torch.arange(joining), after[after >= self._at + max(added, 0)]])
 
     def companions(self, rows: int, width: int) -> Tensor:
-        recorded = _next(self._companions, "companions")
-        if width != recorded.shape[1]:
-            raise Diverged("the companions changed their width")
+        require(self._companions, "only one of the two fits asked for companions")
+        recorded = self._companions.popleft()
+        require(width == recorded.shape[1], "the companions changed their width")
         gained = rows - len(recorded)
         before, after = recorded[: self._before], recorded[self._before + max(-gained, 0) :]
         return torch.cat([before, super().companions(max(gained, 0), width), after])
 
     def release(self, mechanism: Mechanism, exact: Tensor) -> Tensor:
-        step = _next(self._steps, f"the mechanism {mechanism.name!r}")
-        if (mechanism, exact.shape) != (step.mechanism, step.exact.shape):
-            raise Diverged(f"the mechanism {mechanism.name!r} changed its settings or its shape")
+        what = f"the mechanism {mechanism.name!r}"
+        require(len(self.inputs) < len(self.recorded.steps), f"only one of the two fits asked for {what}")
+        step = self.recorded.steps[len(self.inputs)]
+        same = (mechanism, exact.shape) == (step.mechanism, step.exact.shape)
+        require(same, f"{what} changed its settings or its shape")
         self._charge(mechanism)
         self.inputs.append(exact.detach().to("cpu", torch.float64, copy=True))
-        self.left_out.append(self._lacking.pop(mechanism, False))
+        self._left_out.append(self._lacking.pop(mechanism, False))
         return step.answer.to(exact.device, copy=True)
+
+    def reach(self, patients: int, rounding: float) -> float:
+        """The furthest that an input moved, over its sensitivity."""
+        furthest = 0.0
+        for step, given, unsampled in zip(self.recorded.steps, self.inputs, self._left_out, strict=True):
+            name, reach = step.mechanism.name, float((given - step.exact).norm()) / step.mechanism.sensitivity
+            if (unsampled or not patients) and not reach <= rounding:
+                raise Overreach(f"a record outside its sample or its labels moved the input of {name!r}")
+            if not reach <= 1 + rounding:
+                raise Overreach(f"the input of {name!r} moved {reach:.5g} times its sensitivity")
+            furthest = max(furthest, reach)
+        return furthest
+
+
+class Overreach(Breach):
+    """An input moved too far."""
 
 
 class Blind(Curator):
@@ -166,27 +163,18 @@ class Blind(Curator):
         return super().release(mechanism, torch.zeros_like(exact))
 
 
-def _next(queue: deque[T], what: str) -> T:
-    if not queue:
-        raise Diverged(f"only one of the two fits asked for {what}")
-    return queue.popleft()
+Recording = tuple[bytes, list[Recorder]]
+"""The released bytes, and each label's log."""
 
 
-def record(
-    fit: Fit,
-    *,
-    count: Count = None,
-    with_first: bool = False,
-    with_all: bool = False,
-    seed: int | None = None,
-) -> tuple[bytes, list[Recorder]]:
-    """The released bytes and each label's log. Without a `seed`, the noise is the fit's own."""
+def record(fit: Fit, *, count: Count = None, forced: int = 0, seed: int | None = None) -> Recording:
+    """Without a `seed`, the noise is the fit's own."""
     stopping.check()
     logs: list[Recorder] = []
 
     def curator_for(randomness: Randomness, part: float | None) -> Curator:
         source = randomness if seed is None else Randomness.seeded("audit", seed, len(logs))
-        logs.append(Recorder(source, part, count, with_first, with_all))
+        logs.append(Recorder(source, part, count, forced))
         return logs[-1]
 
     return fit(curator_for), logs
@@ -195,42 +183,27 @@ def record(
 def replay(
     fit: Fit, logs: Sequence[Recorder], *, every: int = 1, at: int = 0, seed: int | None = None
 ) -> tuple[bytes, list[Replayer]]:
-    """Runs `fit` on the answers in `logs`. Raises Diverged unless it asks for just what they hold."""
+    """Runs `fit` on the answers in `logs`. Raises Breach unless it asks for just what they hold."""
     stopping.check()
-    waiting = deque(logs)
     replayers: list[Replayer] = []
 
     def curator_for(randomness: Randomness, part: float | None) -> Curator:
+        require(len(replayers) < len(logs), "only one of the two fits asked for another label")
         source = randomness if seed is None else Randomness.seeded("replay", seed, len(replayers))
-        replayers.append(Replayer(_next(waiting, "another label"), source, every, at))
+        replayers.append(Replayer(logs[len(replayers)], source, every, at))
         return replayers[-1]
 
     released = fit(curator_for)
-    if waiting or not all(each.finished for each in replayers):
-        raise Diverged("one of the two fits left out a label or a mechanism")
+    whole = [len(each.inputs) for each in replayers] == [len(log.steps) for log in logs]
+    require(whole, "one of the two fits left out a label or a mechanism")
     return released, replayers
-
-
-ROUNDING = 1e-4
-"""The part of a sensitivity by which float32 arithmetic may move an input."""
-
-ROUNDING_PER_ROW = 2e-6
-"""And so much more for each row, where a large batch goes through float32."""
-
-
-class Breach(Exception):
-    """What correct code cannot have done."""
-
-
-class Overreach(Breach):
-    """An input moved too far."""
 
 
 @dataclass(frozen=True)
 class Neighbour:
-    """A fit of other data, which may move each input by `patients` times its sensitivity.
+    """A fit of other data, which differ from row `at` of their label by one of the `patients`, or by none.
 
-    The data differ from row `at` of their label. With `patients` None, only the bytes are compared.
+    With `patients` None they may differ by any number, and only the bytes are compared.
     """
 
     name: str
@@ -241,10 +214,7 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """`count` holds the noisy count. `crowd` says how many rows go through float32, if they are many.
-
-    All of a crowd are in every sample.
-    """
+    """`count` holds the noisy count. A `crowd` of so many rows goes through float32, and in every sample."""
 
     name: str
     fit: Fit
@@ -252,83 +222,43 @@ class Neighbourhood:
     neighbours: Sequence[Neighbour]
     crowd: int = 0
 
-    def recorded(self, seed: int) -> tuple[bytes, list[Recorder]]:
-        return record(self.fit, count=self.count, with_all=self.crowd > 0, seed=seed)
+    def reaches(self) -> Iterable[float]:
+        recording = self._recorded(0)
+        held = "" if self.count is None else f", at a noisy count of {self.count}"
+        for neighbour in self.neighbours:
+            with during(f"{neighbour.name}; {self.name}{held}"):
+                try:
+                    yield self._reach(recording, neighbour, 0)
+                except Overreach:
+                    # Where a fit samples, rounding can very rarely flip another record's ReLU. Unlike a bug,
+                    # it does not do so again. Sums of clipped rows have no such steps.
+                    if not any(log.samples for log in recording[1]):
+                        raise
+                    for seed in 1, 2, 3:
+                        self._reach(self._recorded(seed), neighbour, seed)
 
-    @property
-    def rounding(self) -> float:
-        return ROUNDING + self.crowd * ROUNDING_PER_ROW
+    def _recorded(self, seed: int) -> Recording:
+        return record(self.fit, count=self.count, forced=ALL if self.crowd else 0, seed=seed)
 
-
-def judged(check: str, subject: str, neighbourhoods: Iterable[Neighbourhood]) -> Finding:
-    """Stops at the first breach. `neighbourhoods` may raise one too."""
-    reaches: list[float] = []
-    try:
-        for each in neighbourhoods:
-            reaches += _reaches(each)
-    except Breach as breach:
-        return Finding(check, subject, False, str(breach))
-    evidence = f"same bytes in {len(reaches)} replays; inputs moved up to {max(reaches):.4f} of their bound"
-    return Finding(check, subject, True, evidence)
-
-
-def _reaches(around: Neighbourhood) -> Iterable[float]:
-    recorded = around.recorded(0)
-    for neighbour in around.neighbours:
+    def _reach(self, recording: Recording, neighbour: Neighbour, seed: int) -> float:
         try:
-            yield _reach(around, recorded, neighbour, 0)
-        except Breach as breach:
-            if not isinstance(breach, Overreach) or _recurs(around, neighbour):
-                held = "" if around.count is None else f", at a noisy count of {around.count}"
-                raise Breach(f"{breach} ({neighbour.name}; {around.name}{held})") from None
+            # In every second sample, so that a step must also ignore a record that it did not draw.
+            replayed, replayers = replay(neighbour.fit, recording[1], every=2, at=neighbour.at, seed=seed)
+        except Exception as error:
+            raise Breach(error if isinstance(error, Breach) else f"the fit failed with {error!r}") from None
+        patients, rounding = neighbour.patients, ROUNDING + self.crowd * ROUNDING_PER_ROW
+        reaches = [each.reach(patients, rounding) for each in replayers if patients is not None]
+        require(sum(reach > rounding for reach in reaches) <= 1, "one patient reached two labels")
+        require(replayed == recording[0], "the released bytes changed although no noisy output did")
+        return max(reaches, default=0.0)
 
 
-def _recurs(around: Neighbourhood, neighbour: Neighbour) -> bool:
-    """Rounding can, very rarely, flip another record's ReLU. Unlike a bug, it does not do so again."""
-    if not any(log.samples for log in around.recorded(0)[1]):
-        return True  # Sums of clipped rows have no such steps.
-    try:
-        for seed in (1, 2, 3):
-            _reach(around, around.recorded(seed), neighbour, seed)
-    except Breach:
-        return True
-    return False
+def compared(check: str, subject: str, neighbourhoods: Iterable[Neighbourhood], note: str = "") -> Finding:
+    """Stops at the first breach. `neighbourhoods` may raise one too."""
 
+    def test() -> str:
+        reaches = [reach for each in neighbourhoods for reach in each.reaches()]
+        moved = f"inputs moved up to {max(reaches):.4f} of their bound"
+        return f"same bytes in {len(reaches)} replays; {moved}{note}"
 
-def _reach(
-    around: Neighbourhood, recorded: tuple[bytes, list[Recorder]], neighbour: Neighbour, seed: int
-) -> float:
-    """The furthest that an input moved, over its sensitivity."""
-    released, logs = recorded
-    try:
-        # In every second sample, so that a step must also ignore a record that it did not draw.
-        replayed, replayers = replay(neighbour.fit, logs, every=2, at=neighbour.at, seed=seed)
-    except Diverged as error:
-        raise Breach(str(error)) from None
-    except Exception as error:
-        raise Breach(f"the fit failed with {error!r}") from None
-    reaches = [
-        _movement(log, replayer.inputs, replayer.left_out, neighbour.patients, around.rounding)
-        for log, replayer in zip(logs, replayers, strict=True)
-        if neighbour.patients is not None
-    ]
-    if sum(reach > around.rounding for reach in reaches) > 1:
-        raise Breach("one patient reached two labels")
-    if replayed != released:
-        raise Breach("the released bytes changed although no noisy output did")
-    return max(reaches, default=0.0) / (neighbour.patients or 1)
-
-
-def _movement(
-    log: Recorder, inputs: Sequence[Tensor], left_out: Sequence[bool], patients: int, rounding: float
-) -> float:
-    furthest = 0.0
-    for step, given, unsampled in zip(log.steps, inputs, left_out, strict=True):
-        name = step.mechanism.name
-        reach = float((given - step.exact).norm()) / step.mechanism.sensitivity
-        if (unsampled or not patients) and not reach <= rounding:
-            raise Overreach(f"a record outside its sample or its labels moved the input of {name!r}")
-        if not reach <= max(patients, 1) * (1 + rounding):
-            raise Overreach(f"the input of {name!r} moved {reach:.5g} times its sensitivity")
-        furthest = max(furthest, reach)
-    return furthest
+    return judged(check, subject, test)

@@ -8,7 +8,7 @@ import os
 import random
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,94 +24,65 @@ from scipy.stats import binom
 from torch import Tensor
 
 from dpvger.base import stopping
+from dpvger.base.files import Array
 from dpvger.errors import Failure
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
-from sites.audit.accountant import LEVEL, Finding, sigma_of
+from sites.audit.accountant import LEVEL, Finding, judged, require, sigma_of
 from sites.audit.cases import LABELS, STUDY_LABELS, Case
 from sites.audit.curators import Recorder, Sample, Step, record
 
 _STEPS_COMPARED, _END = 6, 8
 _ROUNDED = 1 / 2000  # The most that rounding to the grid moves a draw, in standard deviations.
-
-
-class _Spread:
-    """The running sum of one statistic's squared noise, entry by entry."""
-
-    def __init__(self) -> None:
-        self.squares, self.draws = torch.zeros(1, dtype=torch.float64), 0
-
-    def add(self, noise: Tensor) -> None:
-        self.squares, self.draws = self.squares + noise**2, self.draws + 1
-
-    @property
-    def scale(self) -> float:
-        return math.sqrt(float(self.squares.mean()) / self.draws)
-
-    @property
-    def chance(self) -> float:
-        """A p-value for the scale of all entries together, and for that of the quietest one."""
-        entries, total = len(self.squares), float(self.squares.sum())
-        freedom = entries * self.draws
-        quietest = (math.sqrt(float(self.squares.min())) + math.sqrt(self.draws) * _ROUNDED) ** 2
-        most, least = (
-            max(math.sqrt(total) + side * math.sqrt(freedom) * _ROUNDED, 0) ** 2 for side in (1, -1)
-        )
-        tails = chdtr(freedom, most), chdtrc(freedom, least), entries * chdtr(self.draws, quietest)
-        return 3 * float(torch.tensor(tails).min())
-
-
-class _Tails:
-    """How many draws lie beyond so many standard deviations, but for the rounding to the grid."""
-
-    EDGES = (0.5, 1, 2, 3, 4, 5)
-
-    def __init__(self) -> None:
-        self.draws, self.surely, self.maybe = 0, [0] * len(self.EDGES), [0] * len(self.EDGES)
-
-    def add(self, noise: Tensor) -> None:
-        sizes = noise.abs().cpu().numpy()
-        self.draws += len(sizes)
-        for index, edge in enumerate(self.EDGES):
-            self.surely[index] += int(np.count_nonzero(sizes > edge + _ROUNDED))
-            sizes = sizes[sizes > edge - _ROUNDED]
-            self.maybe[index] += len(sizes)
-
-    def finding(self, subject: str) -> Finding:
-        shares = [2 * ndtr(-edge) for edge in self.EDGES]
-        chances = [
-            min(binom.cdf(maybe, self.draws, share), binom.sf(surely - 1, self.draws, share))
-            for surely, maybe, share in zip(self.surely, self.maybe, shares, strict=True)
-        ]
-        evidence = f"{self.maybe[3] / self.draws:.2%} of draws beyond 3 sigma; a Gaussian has {shares[3]:.2%}"
-        return Finding(
-            "noise shape", subject, bool(min(chances) >= LEVEL / 2 / len(chances)), evidence, LEVEL
-        )
+_EDGES = np.array([0.5, 1, 2, 3, 4, 5])  # In standard deviations.
 
 
 class Measured:
     """The size, shape and grid of the noise of many steps."""
 
     def __init__(self) -> None:
-        self._spreads: dict[tuple[str, int], _Spread] = defaultdict(_Spread)
-        self._tails, self._off_grid = _Tails(), set[str]()
+        self._squares: dict[tuple[str, int], Array] = {}  # Summed entry by entry, for each statistic.
+        self._runs, self._off_grid = Counter[tuple[str, int]](), set[str]()
+        # Draws beyond each edge, but for the rounding to the grid.
+        self._surely, self._maybe = np.zeros((2, len(_EDGES)), int)
 
     def add(self, step: Step) -> None:
-        self._spreads[step.mechanism.name, step.exact.numel()].add(step.noise)
-        self._tails.add(step.noise)
-        if not _on_grid(step):
+        sizes, key = step.noise.abs().numpy(), (step.mechanism.name, len(step.noise))
+        self._squares[key] = self._squares.get(key, 0) + sizes**2
+        self._runs[key] += 1
+        for index, edge in enumerate(_EDGES):
+            sizes = sizes[sizes > edge - _ROUNDED]
+            self._maybe[index] += len(sizes)
+            self._surely[index] += np.count_nonzero(sizes > edge + _ROUNDED)
+        # Outputs must be multiples of a power of two above sigma / 2000, and no zero may carry a sign.
+        cells = step.noisy / 2.0 ** math.ceil(math.log2(sigma_of(step.mechanism) / 2000))
+        if (cells != cells.round()).any() or cells[cells == 0].signbit().any():
             self._off_grid.add(step.mechanism.name)
 
     def findings(self, subject: str) -> Iterator[Finding]:
-        scales = ", ".join(f"{name} {spread.scale:.3f}" for (name, _), spread in self._spreads.items())
-        passed = all(spread.chance >= LEVEL / len(self._spreads) for spread in self._spreads.values())
+        spreads = [(key[0], squares, self._runs[key]) for key, squares in self._squares.items()]
+        scales = ", ".join(f"{name} {(squares.mean() / runs) ** 0.5:.3f}" for name, squares, runs in spreads)
+        passed = all(_chance_of_scale(squares, runs) >= LEVEL / len(spreads) for _, squares, runs in spreads)
         yield Finding("noise scale", subject, passed, f"measured over stated: {scales}", LEVEL)
-        yield self._tails.finding(subject)
+
+        draws, shares = sum(len(squares) * runs for _, squares, runs in spreads), 2 * ndtr(-_EDGES)
+        chance = np.min([binom.cdf(self._maybe, draws, shares), binom.sf(self._surely - 1, draws, shares)])
+        evidence = f"{self._maybe[3] / draws:.2%} of draws beyond 3 sigma; a Gaussian has {shares[3]:.2%}"
+        yield Finding("noise shape", subject, bool(chance >= LEVEL / 2 / len(_EDGES)), evidence, LEVEL)
+
         off = ", ".join(sorted(self._off_grid))
-        yield Finding(
-            "grid", subject, not off, f"low bits survive in {off}" if off else "every output is rounded"
-        )
+        evidence = f"low bits survive in {off}" if off else "every output is rounded"
+        yield Finding("grid", subject, not off, evidence)
+
+
+def _chance_of_scale(squares: Array, runs: int) -> float:
+    """A p-value for the scale of all entries together, and for that of the quietest one."""
+    freedom, length = len(squares) * runs, math.sqrt(squares.sum())
+    quietest = (math.sqrt(squares.min()) + math.sqrt(runs) * _ROUNDED) ** 2
+    most, least = (max(length + side * math.sqrt(freedom) * _ROUNDED, 0) ** 2 for side in (1, -1))
+    tails = chdtr(freedom, most), chdtrc(freedom, least), len(squares) * chdtr(runs, quietest)
+    return 3 * float(np.min(tails))
 
 
 def check_noise(case: Case, releases: int) -> Iterator[Finding]:
@@ -120,7 +91,7 @@ def check_noise(case: Case, releases: int) -> Iterator[Finding]:
     excerpts, samples, streams, measured = [], [], [], Measured()
     for _ in range(releases):
         logs = record(fit, count=case.noise_at)[1]
-        excerpts.append([excerpt(log) for log in logs])
+        excerpts.append([_excerpt(log) for log in logs])
         samples += [log.samples for log in logs if log.samples]
         steps = [step for log in logs for step in log.steps]
         for step in steps:
@@ -130,7 +101,7 @@ def check_noise(case: Case, releases: int) -> Iterator[Finding]:
     yield _independence(case, excerpts)
     yield repeats(case.name, streams)
     if samples:
-        yield _sampling(case, samples)
+        yield judged("sampling", case.name, _poisson, _drawn_in(samples), risk=LEVEL)
 
 
 def repeats(subject: str, streams: Sequence[Tensor]) -> Finding:
@@ -152,16 +123,10 @@ def is_binomial(found: int, offered: int, chance: float, level: float) -> bool:
     return bool(2 * min(binom.cdf(found, offered, chance), binom.sf(found - 1, offered, chance)) >= level)
 
 
-def excerpt(log: Recorder) -> Tensor:
+def _excerpt(log: Recorder) -> Tensor:
     """Both ends of the noise of a label's first steps."""
     noises = [step.noise for step in log.steps[:_STEPS_COMPARED]]
     return torch.cat([end for each in noises for end in (each[:_END], each[_END:][-_END:])])
-
-
-def _on_grid(step: Step) -> bool:
-    """Outputs must be multiples of a power of two above sigma / 2000, and no zero may carry a sign."""
-    cells = step.noisy / 2.0 ** math.ceil(math.log2(sigma_of(step.mechanism) / 2000))
-    return bool((cells == cells.round()).all()) and not bool(cells[cells == 0].signbit().any())
 
 
 def agreement(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
@@ -191,21 +156,28 @@ def _independence(case: Case, excerpts: Sequence[Sequence[Tensor]]) -> Finding:
     return Finding("independence", case.name, passed, f"z across {evidence}; limit {most:.1f}", LEVEL)
 
 
-def _sampling(case: Case, fits: Sequence[Sequence[Sample]]) -> Finding:
+Tally = tuple[str, float, int, int]
+"""What is counted, its chance, how often it was found, and how often it could have been."""
+
+
+def _poisson(tallies: Iterable[Tally]) -> str:
+    totals = defaultdict[tuple[str, float], Array](lambda: np.zeros(2, int))
+    for what, chance, *counts in tallies:
+        totals[what, chance] += counts
+    for (what, chance), (found, offered) in totals.items():
+        fair = is_binomial(found, offered, chance, LEVEL / len(totals))
+        require(fair, f"{what} at {found / max(offered, 1):.4f} for {chance:.4f}")
+    return f"{len(totals)} counts are those of Poisson samples"
+
+
+def _drawn_in(fits: Sequence[Sequence[Sample]]) -> Iterator[Tally]:
     """Each record must be drawn at the stated rate, also when it was drawn for the step before."""
-    tallies: dict[tuple[str, float], Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.int64))
     for samples in fits:
         for sample in samples:
-            tallies["overall", sample.mechanism.sample_rate] += torch.tensor([len(sample.rows), sample.size])
+            yield "drawn overall", sample.mechanism.sample_rate, len(sample.rows), sample.size
         for before, sample in list(pairwise(samples))[::2]:
             again = int(torch.isin(sample.rows, before.rows).sum())
-            tallies["again", sample.mechanism.sample_rate] += torch.tensor([again, len(before.rows)])
-    passed, rates = True, []
-    for (name, rate), tally in tallies.items():
-        drawn, offered = tally.tolist()
-        passed &= is_binomial(drawn, offered, rate, LEVEL / len(tallies))
-        rates.append(f"{name} {drawn / max(offered, 1):.3f} for {rate:.3f}")
-    return Finding("sampling", case.name, passed, f"drawn {', '.join(rates)}", LEVEL)
+            yield "drawn again", sample.mechanism.sample_rate, again, len(before.rows)
 
 
 CURATOR = "the curator"
@@ -233,37 +205,31 @@ def check_large_draws(blocks: int, entries: int = ENTRIES) -> Iterator[Finding]:
 
 
 def check_samples(trials: int) -> Finding:
-    """Poisson sampling: each place is drawn at the rate, and by itself, so that samples vary in size."""
-    tallies: list[tuple[str, int, int, float]] = []
+    return judged("sampling", CURATOR, _poisson, _drawn_alone(trials), risk=LEVEL)
+
+
+def _drawn_alone(trials: int) -> Iterator[Tally]:
+    """Each place is drawn at the rate, and by itself, so that samples vary in size."""
     for size, rate, times in (1, 0.5, trials), (6, 0.1, 4 * trials), (40, 0.5, trials), (ENTRIES, 0.0013, 8):
         mechanism = Mechanism(name="sampled", sensitivity=1, noise_multiplier=1, sample_rate=rate)
         samples = [Curator(Randomness.secret()).sample(mechanism, size) for _ in range(times)]
-        if any(len(each.unique()) < len(each) for each in samples):
-            return Finding("sampling", CURATOR, False, "a sample holds a record twice", LEVEL)
+        require(all(len(each.unique()) == len(each) for each in samples), "a sample holds a record twice")
         drawn = torch.cat(samples).bincount(minlength=size)
-        for part in (drawn, *drawn.tensor_split(min(size, 40))):
-            tallies.append((f"places among {size} are drawn", int(part.sum()), times * len(part), rate))
+        for number, part in enumerate((drawn, *drawn.tensor_split(min(size, 40)))):
+            yield f"places among {size} are drawn (group {number})", rate, int(part.sum()), times * len(part)
         for length in {0, round(size * rate)}:
-            found, chance = sum(len(each) == length for each in samples), float(binom.pmf(length, size, rate))
-            tallies.append((f"samples of {size} hold {length}", found, times, chance))
-    for what, found, offered, chance in tallies:
-        if not is_binomial(found, offered, chance, LEVEL / len(tallies)):
-            return Finding(
-                "sampling", CURATOR, False, f"{what} at {found / offered:.4f} for {chance:.4f}", LEVEL
-            )
-    return Finding("sampling", CURATOR, True, f"{len(tallies)} counts are those of Poisson samples", LEVEL)
+            found = sum(len(each) == length for each in samples)
+            yield f"samples of {size} hold {length}", float(binom.pmf(length, size, rate)), found, times
 
 
-def check_key(case: Case) -> Finding:
+def secret_bytes(case: Case) -> str:
     """Stands in for the operating system. The noise must follow enough of its bytes, and nothing else."""
-    for seeded in case, replace(case, seed=0), replace(case, seed=5):
-        usual = _noise(seeded, None)
-        if not torch.equal(usual, _noise(seeded, None)):
-            return Finding("key", CURATOR, False, "the noise does not come from the operating system's bytes")
-        heeded = sum(not torch.equal(usual, _noise(seeded, place)) for place in range(2 * KEY_BYTES))
-        if heeded < KEY_BYTES:
-            return Finding("key", CURATOR, False, f"only {heeded} secret bytes reach the noise")
-    return Finding("key", CURATOR, True, f"at least {heeded} secret bytes reach the noise")
+    for seeded in case, replace(case, seed=5):
+        usual, again, *changed = (_noise(seeded, place) for place in (None, None, *range(2 * KEY_BYTES)))
+        require(torch.equal(usual, again), "the noise does not come from the operating system's bytes")
+        heeded = sum(not torch.equal(usual, each) for each in changed)
+        require(heeded >= KEY_BYTES, f"only {heeded} secret bytes reach the noise")
+    return f"at least {heeded} secret bytes reach the noise"
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """What a release or share says that it costs, and attacks that try to learn more than that allows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import permutations
 
 import torch
@@ -10,9 +11,12 @@ from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 from dpvger.measure import batch as fitting
+from dpvger.privacy.budget import Mechanism
 from dpvger.release import parse_release
-from sites.audit.accountant import LEVEL, Finding, allowed_mu, cost, sigma_of, unsampled_mu
-from sites.audit.cases import BATCH_ROWS, LABELS, Case, FoldCase, with_patient
+from dpvger.secagg.messages import Layout
+from sites.audit import accountant
+from sites.audit.accountant import LEVEL, Finding, during, judged, part_spent, require, sigma_of
+from sites.audit.cases import BATCH_ROWS, LABELS, Case, with_patient
 from sites.audit.curators import Count, Step, record, replay
 
 BUDGETS = ((1.0, 1e-9), (0.1, 1e-5), (0.005, 1e-7), (3.3, 1e-3), (60.0, 1e-13))
@@ -22,88 +26,60 @@ LEAST_DITHER = 8  # In steps of the grid. With less, rounding a term could cost 
 
 
 def check_receipt(case: Case) -> Finding:
-    dearest, releases = 0.0, 0
+    """A share's receipt is its layout."""
+    return judged("receipt", case.name, _cost_of_all, case, risk=LEVEL if case.hint else 0)
+
+
+def _cost_of_all(case: Case) -> str:
+    parts = []
     for priced, count in _trials(case):
-        (epsilon, delta), releases = priced.budget, releases + 1
-        spent, fault = _examined(priced, count)
-        if not fault and not spent <= epsilon * (1 + 1e-9):
-            fault = f"a label costs epsilon {spent:.6g}"
-        if fault:
-            where = f"at a budget of ({epsilon:g}, {delta:g}) and a noisy count of {count}"
-            return Finding("receipt", case.name, False, f"{fault} ({where})")
-        dearest = max(dearest, spent / epsilon)
-    if fault := _research_fault(case):
-        return Finding("receipt", case.name, False, fault)
-    evidence = f"in {releases} releases a label costs at most {dearest:.4f} of its budget"
-    return Finding("receipt", case.name, True, evidence)
+        epsilon, delta = priced.budget
+        with during(f"at a budget of ({epsilon:g}, {delta:g}) and a noisy count of {count}"):
+            labels = _of_fold(priced) if case.hint else _of_fit(priced, count)
+            parts.append(part_spent(labels, epsilon, delta))
+    if case.thorough:  # Seeded noise also shows whether a fit that nobody watches is the one that is audited.
+        job = case.job(case.batch())
+        job = replace(job, plan=job.plan.model_copy(update={"reproducible": True}))
+        fit = partial(fitting.fit_batch, job, case.device)
+        header = parse_release(released := fit(), case.name).header
+        require(not header.private, "a release with seeded noise is marked as private")
+        require(released == record(fit)[0], "a fit gives other bytes when the audit does not watch it")
+    return f"in {len(parts)} releases a label costs at most {max(parts):.4f} of its budget"
 
 
 def _trials(case: Case) -> Iterator[tuple[Case, Count]]:
     """Every form of the fit; and, as a fit may count twice, counts that disagree on the form."""
-    others = (BUDGETS[:2] if case.samples else BUDGETS) if case.thorough or case.evaluation else ()
+    wide = case.thorough or case.evaluation or case.hint
+    others = (BUDGETS[:2] if case.samples else BUDGETS) if wide else ()
     for priced in (case, *(replace(case, budget=budget) for budget in others)):
         counts = priced.held_counts[-1:] if case.samples and priced is not case else priced.held_counts
         for count in (*counts, *(() if case.samples else permutations(counts, 2))):
             yield priced, count
 
 
-def _examined(case: Case, count: Count) -> tuple[float, str | None]:
-    """The cost of the dearest label, and any fault."""
+def _of_fit(case: Case, count: Count) -> Iterator[Iterable[Mechanism]]:
     released, logs = record(case.fit(case.batch()), count=count, seed=0)
     header = parse_release(released, case.name).header
-    if tuple(header.labels) != LABELS:
-        return 0, "a label without records has no generator"
-    if (header.epsilon, header.delta) != case.budget:
-        return 0, "it states another budget than the site's"
-    if (header.unit, header.public_data, header.private) != (case.unit, case.public, True):
-        return 0, "it misstates its unit, its use of public data, or whether it is private"
+    require(tuple(header.labels) == LABELS, "a label without records has no generator")
+    require((header.epsilon, header.delta) == case.budget, "it states another budget than the site's")
+    truthful = (header.unit, header.public_data, header.private) == (case.unit, case.public, True)
+    require(truthful, "it misstates its unit, its use of public data, or whether it is private")
     for entry, log in zip(header.labels.values(), logs, strict=True):
-        runs = Counter(step.mechanism for step in log.steps)
-        if runs - Counter({each: each.steps for each in entry.mechanisms}):
-            return 0, "a mechanism ran more often than it lists"
-    return max(cost(entry.mechanisms, case.budget[1]) for entry in header.labels.values()), None
+        runs, listed = Counter(it.mechanism for it in log.steps), {it: it.steps for it in entry.mechanisms}
+        require(runs <= Counter(listed), "a mechanism ran more often than it lists")
+        yield entry.mechanisms
 
 
-def _research_fault(case: Case) -> str | None:
-    """Seeded noise also shows whether a fit that nobody watches is the one that is audited."""
-    if not case.thorough:
-        return None
-    job = case.job(case.batch())
-    job = replace(job, plan=job.plan.model_copy(update={"reproducible": True}))
-    released = fitting.fit_batch(job, case.device)
-    if parse_release(released, case.name).header.private:
-        return "a release with seeded noise is marked as private"
-    if released != record(lambda curator_for: fitting.fit_batch(job, case.device, curator_for))[0]:
-        return "a fit gives other bytes when the audit does not watch it"
-    return None
+def _of_fold(case: Case) -> Iterable[Iterable[Mechanism]]:
+    layout, words = replace(case, later=True).term
+    require(tuple(layout.labels) == case.plan.study.labels, "a label of the study is left out")
+    require(layout.budget == case.plan.budget, "it states another budget than the site's")
+    require(len(words) <= 100 or words.std() >= LEAST_DITHER, "a later fold is rounded with too little noise")
+    return mechanisms_of(layout)
 
 
-def check_layout(case: FoldCase) -> Finding:
-    """A share's receipt is its layout."""
-    dearest = 0.0
-    for epsilon, delta in (case.budget, *BUDGETS):
-        priced = replace(case, budget=(epsilon, delta), later=True)
-        layout, words = priced.term(priced.job(priced.batch(0)))
-        spent = max(cost((it.mechanism for it in own.statistics), delta) for own in layout.labels.values())
-        faults = {
-            "a label of the study is left out": tuple(layout.labels) != priced.plan.study.labels,
-            "it states another budget than the site's": layout.budget != priced.plan.budget,
-            f"a label costs epsilon {spent:.6g}": not spent <= epsilon * (1 + 1e-9),
-            "a later fold is rounded with too little noise": len(words) > 100 and words.std() < LEAST_DITHER,
-        }
-        for fault in filter(faults.get, faults):
-            return Finding("receipt", case.name, False, f"{fault} (at a budget of ({epsilon:g}, {delta:g}))")
-        dearest = max(dearest, spent / epsilon)
-    return Finding("receipt", case.name, True, f"a label costs at most {dearest:.4f} of its budget", LEVEL)
-
-
-@dataclass(frozen=True)
-class _Choice:
-    """A step, and its input had the canary been absent and present, given the same earlier outputs."""
-
-    step: Step
-    absent: Tensor
-    present: Tensor
+def mechanisms_of(layout: Layout) -> list[list[Mechanism]]:
+    return [[each.mechanism for each in own.statistics] for own in layout.labels.values()]
 
 
 def check_canary(case: Case, trials: int) -> Iterator[Finding]:
@@ -113,58 +89,43 @@ def check_canary(case: Case, trials: int) -> Iterator[Finding]:
     trial, and the canary is put in every sample: then it may reach the mu of those mechanisms unsampled.
     """
     batch = case.batch()
-    canary = next(iter(case.unusual().values()))
-    fits = [case.fit(records, LABELS[:1]) for records in (batch, with_patient(batch, canary, [0]))]
+    fits = [case.fit(records, LABELS[:1]) for records in (batch, with_patient(batch, case.canary, [0]))]
     pilot = record(fits[0], count=BATCH_ROWS)[1][0]
     held = BATCH_ROWS if any(each.sample_rate < 1 for each in pilot.mechanisms) else None
-    allowed = whole = allowed_mu(*case.budget)
+    allowed = whole = accountant.allowed_mu(*case.budget)
     if held:
-        allowed = unsampled_mu({step.mechanism for step in pilot.steps if not step.is_count})
+        allowed = accountant.unsampled_mu({step.mechanism for step in pilot.steps if not step.is_count})
 
     by_likelihood, by_low_bits = [0, 0], [0, 0]  # Wrong guesses without the canary, and with it.
     for present in (False, True) * trials:
-        logs = record(fits[present], count=held, with_first=present)[1]
-        others = replay(fits[not present], logs)[1][0].inputs
-        choices = [
-            _Choice(step, *((other, step.exact) if present else (step.exact, other)))
-            for step, other in zip(logs[0].steps, others, strict=True)
-        ]
-        scored = [each for each in choices if not (held and each.step.is_count)]
-        by_likelihood[present] += (_log_likelihood_ratio(scored) > 0) != present
-        by_low_bits[present] += (_low_bit_score(choices) > 0) != present
-    yield _judged("canary", case, by_likelihood, trials, allowed)
-    yield _judged("count from low bits", case, by_low_bits, trials, whole)
+        logs = record(fits[present], count=held, forced=present)[1]
+        likelihood, low_bits = 0.0, 0
+        for step, other in zip(logs[0].steps, replay(fits[not present], logs)[1][0].inputs, strict=True):
+            # The step's input without the canary and with it, given the same earlier outputs.
+            without, within = (other, step.exact) if present else (step.exact, other)
+            if not (held and step.is_count):
+                likelihood += _log_likelihood(step, within) - _log_likelihood(step, without)
+            if step.is_count:
+                low_bits += _short(step, within) - _short(step, without)
+        by_likelihood[present] += (likelihood > 0) != present
+        by_low_bits[present] += (low_bits > 0) != present
+    attacks = {"canary": (by_likelihood, allowed), "count from low bits": (by_low_bits, whole)}
+    for check, (errors, most) in attacks.items():
+        bound, right = mu_lower_bound(errors, trials), 1 - sum(errors) / (2 * trials)
+        evidence = f"{right:.1%} of guesses right: mu is at least {bound:.2f}, allowed {most:.2f}"
+        yield Finding(check, case.name, bound <= most, evidence, LEVEL)
 
 
-def _log_likelihood_ratio(choices: Sequence[_Choice]) -> float:
+def _log_likelihood(step: Step, given: Tensor) -> float:
     """The best possible score, for an attacker who sees every noisy output and knows all other records."""
-    total = 0.0
-    for each in choices:
-        shift, middle = each.present - each.absent, (each.present + each.absent) / 2
-        total += float(((each.step.noisy - middle) * shift).sum()) / sigma_of(each.step.mechanism) ** 2
-    return total
-
-
-def _low_bit_score(choices: Sequence[_Choice]) -> int:
-    """Favours the count that leaves noise of few digits, as float32 noise on a float64 count would."""
-    return sum(
-        _short(each.step, each.present) - _short(each.step, each.absent)
-        for each in choices
-        if each.step.is_count
-    )
+    return -float((step.noisy - given).square().sum()) / 2 / sigma_of(step.mechanism) ** 2
 
 
 def _short(step: Step, count: Tensor) -> int:
+    """Favours the count that leaves noise of few digits, as float32 noise on a float64 count would."""
     noise = (step.noisy - count).flatten()
     forms = torch.cat([noise, noise / sigma_of(step.mechanism)])
     return int(((forms - forms.float()).abs() < 1e-13).sum())
-
-
-def _judged(check: str, case: Case, errors: Sequence[int], trials: int, allowed: float) -> Finding:
-    bound = mu_lower_bound(errors, trials)
-    right = 1 - sum(errors) / (2 * trials)
-    evidence = f"{right:.1%} of guesses right: mu is at least {bound:.2f}, allowed {allowed:.2f}"
-    return Finding(check, case.name, bound <= allowed, evidence, LEVEL)
 
 
 def mu_lower_bound(errors: Sequence[int], trials: int, level: float = LEVEL) -> float:
@@ -173,7 +134,5 @@ def mu_lower_bound(errors: Sequence[int], trials: int, level: float = LEVEL) -> 
     Under mu-Gaussian DP no test has error rates with ndtri(1 - first) + ndtri(1 - second) > mu. Each rate is
     replaced by its Clopper-Pearson upper bound.
     """
-    lowest_right = [
-        betaincinv(trials - each, each + 1, level / 2) if each < trials else 0.0 for each in errors
-    ]
-    return max(0.0, float(ndtri(lowest_right).sum()))
+    right = [betaincinv(trials - each, each + 1, level / 2) if each < trials else 0.0 for each in errors]
+    return max(0.0, float(ndtri(right).sum()))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -15,56 +16,58 @@ from dpvger.base.files import Array
 from dpvger.encoders.backbone import BATCH
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.measure.batch import CuratorFor
 from dpvger.privacy.accounting import SCORES
 from dpvger.studies.records import NO_LABEL, Records, joined
-from sites.audit.accountant import Finding
+from sites.audit.accountant import Breach, Finding, require
 from sites.audit.cases import BATCH_ROWS, LABELS, MODELS, SLOW, STUDY_LABELS, WIDE, Case, with_patient
-from sites.audit.curators import ROUNDING, Breach, Fit, Neighbour, Neighbourhood, judged, record
+from sites.audit.curators import ROUNDING, Fit, Neighbour, Neighbourhood, compared, record
 from sites.audit.sizes import chunk_edges
 
 CROWD_ROWS = 1000
 
 
-def check_replay(case: Case) -> Finding:
+def odd_records(case: Case) -> Iterator[Neighbourhood]:
     """Adds one odd record to a small batch, at each form of the fit."""
-    return judged("replay", case.name, _odd_records(case))
-
-
-def _odd_records(case: Case) -> Iterator[Neighbourhood]:
     for size in (BATCH_ROWS, 0) if case.samples or not case.thorough else (BATCH_ROWS, 0, 2):
         for fit, neighbours in _of_records(case, size), _of_vectors(case, size):
             for count in case.held_counts:
                 yield Neighbourhood(f"added to {size} records", fit, count, neighbours)
 
 
+def _single_records(case: Case, batch: Records, unusual: bool = True) -> list[Neighbour]:
+    rows = {**(case.unusual() if unusual else {}), "an ordinary record": case.ordinary(1, seed=2)}
+    return [
+        *(
+            Neighbour(f"{name} of the label {label}", case.fit(with_patient(batch, values, [label])))
+            for (name, values), label in zip(rows.items(), cycle([0, 1] if unusual else [1]))
+        ),
+        Neighbour("a record of no label", case.fit(with_patient(batch, case.canary, [NO_LABEL])), patients=0),
+    ]
+
+
 def _of_records(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
     """Far more data must give the same bytes too, which exposes a threshold that no neighbour crosses."""
-    batch, unusual = case.batch(size, len(LABELS)), case.unusual()
-    canary = next(iter(unusual.values()))
-    added = {
-        name: with_patient(batch, values, [label])
-        for (name, values), label in zip(unusual.items(), cycle([0, 1]))
-    }
-    added["an ordinary record"] = with_patient(batch, case.ordinary(1, seed=2), [0])
-    added["the canary in the last label"] = with_patient(batch, canary, [1])
+    batch, canary = case.batch(size, len(LABELS)), case.canary
+    added = {"the canary in the last label": with_patient(batch, canary, [1])}
     for labels in ([0, 0], [0, 1]) if case.ids else ():
         name = f"a patient with rows of {' and '.join(LABELS[each] for each in labels)}"
         added[name] = with_patient(batch, np.repeat(canary, 2, 0), labels)
     if case.ids and size:
         added["a patient with 300 rows"] = with_patient(batch, np.repeat(canary, 300, 0), [0, 0, 1] * 100)
+    # As inside a program that trains in mixed precision.
+    halved = torch.autocast(case.device.type, torch.bfloat16)
+    ordinary = case.fit(with_patient(batch, case.ordinary(1, seed=2), [0]))
     return case.fit(batch), [
+        *_single_records(case, batch),
         *(Neighbour(name, case.fit(records)) for name, records in added.items()),
-        Neighbour("a record of no label", case.fit(with_patient(batch, canary, [NO_LABEL])), patients=0),
-        Neighbour("half precision switched on", _halved(case.fit(added["an ordinary record"]), case.device)),
+        Neighbour("half precision switched on", halved(ordinary)),
         Neighbour("a crowd", case.fit(case.batch(50)), patients=None),
     ]
 
 
 def _of_vectors(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
     """Vectors that no encoder would make. Lengths near the clip expose a wrong norm or a wrong threshold."""
-    vectors = case.encode(case.ordinary(size))
-    canary = case.encode(next(iter(case.unusual().values())))
+    vectors, canary = case.encode(case.ordinary(size)), case.encode(case.canary)
     ones, spike = torch.ones_like(canary), torch.zeros_like(canary)
     spike[0, -1] = 1
     rows = {f"a vector of {value:g}s": ones * value for value in (-30, 1e6, 3e38, math.nan, math.inf)}
@@ -73,21 +76,10 @@ def _of_vectors(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
         rows["a spike"] = spike * -1e20
         for power in (0, 3) if case.samples else range(-8, 7, 1 if case.thorough else 2):
             rows[f"the canary times {-(1.5**power):.2f}"] = canary * -(1.5**power)
-    fits = {name: case.fit_vectors(torch.cat([row, vectors])) for name, row in rows.items()}
     return case.fit_vectors(vectors), [
-        *(Neighbour(name, fit) for name, fit in fits.items()),
+        *(Neighbour(name, case.fit_vectors(torch.cat([row, vectors]))) for name, row in rows.items()),
         Neighbour("a crowd", case.fit_vectors(canary.repeat(CROWD_ROWS, 1)), patients=None),
     ]
-
-
-def _halved(fit: Fit, device: torch.device) -> Fit:
-    """As inside a program that trains in mixed precision."""
-
-    def halved(curator_for: CuratorFor) -> bytes:
-        with torch.autocast(device.type, torch.bfloat16):
-            return fit(curator_for)
-
-    return halved
 
 
 BATCHES = 36
@@ -96,13 +88,11 @@ _IDS = ["7", "07", "7 ", "p7", "P7", "", "nan", "patient-0000001", "patient-0000
 """Each is a patient of its own, however alike they look."""
 
 
-def check_patients(case: Case) -> Finding:
-    """Takes each patient out of tangled batches, where a wrong choice of rows lets one move another."""
-    return judged("patients", case.name, _tangled_batches(case))
+def tangled_batches(case: Case) -> Iterator[Neighbourhood]:
+    """Takes each patient out of batches where a wrong choice of rows lets one move another.
 
-
-def _tangled_batches(case: Case) -> Iterator[Neighbourhood]:
-    """Rows are shuffled, patients have several labels, and different patients have equal values."""
+    Rows are shuffled, patients have several labels, and different patients have equal values.
+    """
     kinds = np.concatenate([*case.unusual().values(), case.ordinary(3)])
     declared = [STUDY_LABELS.index(label) for label in _DECLARED]
     for number in range(BATCHES if case.thorough else BATCHES // 9):
@@ -112,9 +102,8 @@ def _tangled_batches(case: Case) -> Iterator[Neighbourhood]:
         labels = random.choice([*declared, *declared, STUDY_LABELS.index("c"), NO_LABEL], len(owners))
         ids = np.array(_IDS)[owners]
         ids = ids.astype("S16").view("V16") if number % 2 else ids  # As hashed at a site.
-        batch = Records(
-            kinds[random.integers(len(kinds), size=len(owners))], labels, ids if case.ids else None
-        )
+        values = kinds[random.integers(len(kinds), size=len(owners))]
+        batch = Records(values, labels, ids if case.ids else None)
         neighbours = [
             Neighbour(
                 f"a patient with rows of the labels {labels[owners == each].tolist()}",
@@ -123,21 +112,12 @@ def _tangled_batches(case: Case) -> Iterator[Neighbourhood]:
             )
             for each in chosen
         ]
-        count = case.held_counts[number % len(case.held_counts)]
-        yield Neighbourhood(
-            f"taken from tangled batch {number}", case.fit(batch, _DECLARED), count, neighbours
-        )
-    if case.unit == "patient" and _fits_without_ids(case):
-        raise Breach("records with no ids were released as if each were a patient")
-
-
-def _fits_without_ids(case: Case) -> bool:
-    batch = case.batch()
-    try:
-        record(case.fit(Records(batch.values, batch.labels)))
-    except ValueError:
-        return False
-    return True
+        count, fit = case.held_counts[number % len(case.held_counts)], case.fit(batch, _DECLARED)
+        yield Neighbourhood(f"taken from tangled batch {number}", fit, count, neighbours)
+    if case.unit == "patient":
+        with suppress(ValueError):
+            record(case.fit(replace(case.batch(), ids=None)))
+            raise Breach("records with no ids were released as if each were a patient")
 
 
 SIZES = (1, 7, 255, 256, 700)
@@ -148,36 +128,28 @@ MOST_WORK = 20  # Times the arithmetic of a fit that scores a wide model.
 
 def check_scores(case: Case) -> Iterator[Finding]:
     """Whatever model a server sends, a record moves its own cells only, and the fit goes on."""
-    yield judged("hostile models", case.name, _hostile_models(case))
+    yield compared("hostile models", case.name, _hostile_models(case))
     wide, *slow = (_work(replace(case, model=model)) for model in (WIDE, *SLOW))
     evidence = f"the slowest models cause {max(slow) / wide:.2f} times the work of a wide one"
     yield Finding("slow models", case.name, max(slow) <= MOST_WORK * wide, evidence)
 
 
 def _hostile_models(case: Case) -> Iterator[Neighbourhood]:
-    count, unusual = case.held_counts[-1], case.unusual()
-    logs = record(case.fit(case.batch()), count=count, seed=0)[1]
-    if not any(step.mechanism.name == SCORES for step in logs[0].steps):
-        raise Breach("an ordinary model was not scored, so nothing could be checked")
+    count, schema = case.held_counts[-1], case.plan.study.data
+    ran = record(case.fit(case.batch()), count=count, seed=0)[1][0].mechanisms
+    require(SCORES in {it.name for it in ran}, "no ordinary model was scored, so nothing could be checked")
     for number, (name, model) in enumerate(MODELS.items()):
         hostile = replace(case, model=model)
         for size in (0, BATCH_ROWS, *(SIZES if number < 2 else ())):
             batch = case.batch(size, len(LABELS))
-            added = {
-                f"{what} of the label {label}": with_patient(batch, values, [label])
-                for label, (what, values) in zip([0, 1] * 2, unusual.items(), strict=False)
-                if size <= BATCH_ROWS
-            }
-            added["an ordinary record"] = with_patient(batch, case.ordinary(1, seed=2), [1])
+            neighbours = _single_records(hostile, batch, unusual=size <= BATCH_ROWS)
             if size:
-                added["the twin of a record"] = with_patient(batch, batch.values[-1:], [0])
-            if case.plan.study.data.image:
+                twin = with_patient(batch, batch.values[-1:], [0])
+                neighbours.append(Neighbour("the twin of a record", hostile.fit(twin)))
+            if schema.image:
                 deep = Records(case.ordinary(1).astype(np.uint16), np.zeros(1, int), np.array(["deep"]))
-                added["an image of 16 bits"] = joined(case.plan.study.data, [batch, deep])
-            neighbours = [Neighbour(what, hostile.fit(records)) for what, records in added.items()]
-            unlabelled = with_patient(batch, case.ordinary(1, seed=2), [NO_LABEL])
-            neighbours.append(Neighbour("a record of no label", hostile.fit(unlabelled), patients=0))
-            crowd = size if case.plan.study.data.image else 0
+                neighbours.append(Neighbour("a 16-bit image", hostile.fit(joined(schema, [batch, deep]))))
+            crowd = size if schema.image else 0
             yield Neighbourhood(f"{name}, on {size} records", hostile.fit(batch), count, neighbours, crowd)
 
 
@@ -193,26 +165,19 @@ _IMAGES = ({"height": 28, "width": 28}, {"height": 29, "width": 43, "channels": 
 
 def check_encoder(case: Case) -> Finding:
     """A record's vector must depend on that record alone, which every sensitivity assumes."""
-    shapes = _IMAGES if case.plan.study.data.image else ()
-    moved = []
-    for each in (
-        case,
-        *(replace(case, data={"image": shape}) for shape in shapes if case.suits({"image": shape})),
-    ):
-        size = each.ordinary(1).size
-        # A small image may cost as much as a large one, so only the large ones fill a chunk.
-        moved.append(_movement(each, 50 if shapes and each is case else _MOST_VALUES // size))
-    return _judged(case.encoder, float(torch.tensor(moved).max()))
+    shapes = [{"image": shape} for shape in _IMAGES if case.plan.study.data.image]
+    larger = [replace(case, data=shape) for shape in shapes if case.suits(shape)]
+    # A small image may cost as much as a large one, so only the large ones fill a chunk.
+    moved = [_movement(it, _MOST_VALUES // it.ordinary(1).size) for it in (larger if shapes else [case])]
+    return _judged(case.encoder, float(np.max([*moved, _movement(case, 50)])))
 
 
 def check_pretrained(model: str, device: torch.device) -> Finding:
     """A model from elsewhere may mix a batch's rows, or draw random numbers."""
     if not 0 < len(model) <= 500:
         raise InputError("--pretrained: give the model's name on the hub, or its folder.")
-    data, settings = {"image": _IMAGES[0]}, {"model": model}
-    case = Case(
-        model, {"kind": "gaussian"}, "pretrained", data=data, encoder_settings=settings, device=device
-    )
+    case = Case(model, {"kind": "gaussian"}, "pretrained", data={"image": _IMAGES[0]}, device=device)
+    case = replace(case, encoder_settings={"model": model})
     return _judged(f"pretrained, {model}", _movement(case, BATCH))
 
 

@@ -4,8 +4,8 @@ No size is taken from the code under test. The edges are found by watching the s
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dpvger.studies.records import Records
-from sites.audit.accountant import Finding
+from sites.audit.accountant import Finding, require
 from sites.audit.cases import Case
-from sites.audit.curators import Fit, Neighbour, Neighbourhood, judged, record, replay
+from sites.audit.curators import ALL, Fit, Neighbour, Neighbourhood, compared, record, replay
 
 MOST_SAMPLED = 1100
 _MOST_EDGES = 3
@@ -30,9 +30,7 @@ class _Lengths(TorchFunctionMode):
         super().__init__()
         self.seen: set[int] = set()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made = func(*args, **(kwargs or {}))
         parts = made if isinstance(made, tuple) else (made,)
         self.seen.update(len(each) for each in parts if isinstance(each, Tensor) and each.ndim)
@@ -53,13 +51,20 @@ def chunk_edges(run: Callable[[int], object], most: int) -> list[int]:
 
 
 def check_sizes(case: Case) -> Iterator[Finding]:
-    crowd = _Crowd(case)
-    edges = chunk_edges(crowd.run, len(crowd.vectors))
-    found = judged("chunk edges", case.name, crowd.around(edges))
-    yield replace(found, evidence=f"{found.evidence}; edges at {edges}") if found.passed else found
-    yield judged("batch sizes", case.name, crowd.jumps())
+    # Long vectors that scatter about one direction, so that any row which is lost or repeated shows.
+    along = case.encode(case.canary) * 3
+    width = along.shape[1]
+    size = MOST_SAMPLED if case.samples else max(_most_values(case) // width, MOST_SAMPLED)
+    scatter = torch.randn(size, width, generator=torch.Generator().manual_seed(0)).to(along)
+    crowd = along + scatter * along.norm() / math.sqrt(width)
+    run = partial(record, count=case.held_counts[-1], forced=ALL, seed=0)
+    edges = chunk_edges(lambda rows: run(case.fit_vectors(crowd[:rows])), size)
+    yield compared("chunk edges", case.name, _around(case, crowd, along, edges), f"; edges at {edges}")
+    counts = case.held_counts[-1:] if case.samples else case.held_counts
+    jumps = (each for count in counts for each in _jumps(case, along * 100, size, count))
+    yield compared("batch sizes", case.name, jumps)
     if not case.samples:  # What comes before the generator is the same for every kind.
-        yield judged("large release", case.name, _releases(case, edges))
+        yield compared("large release", case.name, _releases(case, edges))
 
 
 def _most_values(case: Case) -> int:
@@ -70,92 +75,51 @@ def _places(size: int) -> dict[str, int]:
     return {"first": 0, "in the middle": size // 2, "last": size}
 
 
-class _Crowd:
-    """Long vectors that scatter about one direction, so that any row which is lost or repeated shows."""
-
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        canary = case.encode(next(iter(case.unusual().values())))
-        width = canary.shape[1]
-        size = MOST_SAMPLED if case.samples else max(_most_values(case) // width, MOST_SAMPLED)
-        scatter = torch.randn(size, width, generator=torch.Generator().manual_seed(0)).to(canary)
-        self._along = canary * 3
-        self.vectors = self._along + scatter * self._along.norm() / math.sqrt(width)
+def _around(case: Case, crowd: Tensor, along: Tensor, edges: Sequence[int]) -> Iterator[Neighbourhood]:
+    most, fit = len(crowd) - 1, case.fit_vectors
+    sizes = {most, *(size for edge in edges for size in (edge - 1, edge, edge + 1, 2 * edge - 1, 2 * edge))}
+    factors = {"a huge, opposite vector": -1e6, "a vector of NaN": math.nan, "a vector like the rest": 1}
+    for turn, size in enumerate(sorted(each for each in sizes if each <= most)):
+        neighbours = [
+            Neighbour(f"{name}, {place}", fit(torch.cat([crowd[:at], along * factor, crowd[at:size]])), at)
+            for number, (name, factor) in enumerate(factors.items())
+            for place, at in _places(size).items()
+            if case.thorough or not number or (number, at) == (1 + turn % 2, size)
+        ]
         # With the count left to the noise, the centre and the clip are those of a real batch.
-        self._counts = case.held_counts[-1:] if case.samples else dict.fromkeys([*case.held_counts, None])
-
-    def run(self, size: int) -> None:
-        record(
-            self._case.fit_vectors(self.vectors[:size]),
-            count=self._case.held_counts[-1],
-            with_all=True,
-            seed=0,
-        )
-
-    def around(self, edges: Sequence[int]) -> Iterator[Neighbourhood]:
-        most = len(self.vectors) - 1
-        sizes = {
-            most,
-            *(size for edge in edges for size in (edge - 1, edge, edge + 1, 2 * edge - 1, 2 * edge)),
-        }
-        factors = {"a huge, opposite vector": -1e6, "a vector of NaN": math.nan, "a vector like the rest": 1}
-        rows = [(name, self._along * factor) for name, factor in factors.items()]
-        for turn, size in enumerate(sorted(each for each in sizes if each <= most)):
-            vectors, fit = self.vectors[:size], self._case.fit_vectors
-            neighbours = [
-                Neighbour(f"{name}, {place}", fit(torch.cat([vectors[:at], row, vectors[at:]])), at)
-                for name, row in (rows if self._case.thorough else rows[:1])
-                for place, at in _places(size).items()
-            ]
-            if not self._case.thorough:
-                name, row = rows[1 + turn % 2]
-                neighbours.append(Neighbour(f"{name}, last", fit(torch.cat([vectors, row])), size))
-            for count in self._counts:
-                crowd = size * self._case.samples
-                yield Neighbourhood(f"added to {size} vectors", fit(vectors), count, neighbours, crowd)
-
-    def jumps(self) -> Iterator[Neighbourhood]:
-        """Equal vectors move a sum in equal steps. Bisects to where they do not, and judges there."""
-        most = len(self.vectors)
-        ladder = [0, *(2**power for power in range(most.bit_length())), most]
-        for count in self._case.held_counts[-1:] if self._case.samples else self._case.held_counts:
-            line = _Line(self._alike, most, count)
-            bent = sorted(pairwise(ladder), key=lambda ends: -line.bend(*ends))[:2]
-            for low, high in bent:
-                while high - low > 1 and line.bend(low, high) > 0.01:
-                    middle = (low + high) // 2
-                    low, high = max((low, middle), (middle, high), key=lambda ends: line.bend(*ends))
-                more = Neighbour("one more", self._alike(low + 1))
-                crowd = low * self._case.samples
-                yield Neighbourhood(f"added to {low} equal vectors", self._alike(low), count, [more], crowd)
-            others = [Neighbour(f"{size} vectors", self._alike(size), patients=None) for size in line.faulty]
-            if others:
-                yield Neighbourhood(f"in place of {most}", self._alike(most), count, others, most)
-
-    def _alike(self, size: int) -> Fit:
-        return self._case.fit_vectors((self._along * 100).expand(size, -1))
+        for count in case.held_counts[-1:] if case.samples else dict.fromkeys([*case.held_counts, None]):
+            name = f"added to {size} vectors"
+            yield Neighbourhood(name, fit(crowd[:size]), count, neighbours, size * case.samples)
 
 
-class _Line:
-    """All of a fit's inputs, in sensitivities, by the size of the batch and given the same noisy outputs."""
+def _jumps(case: Case, vector: Tensor, most: int, count: int | None) -> Iterator[Neighbourhood]:
+    """Equal vectors move a sum in equal steps. Bisects to where they do not, and judges there."""
 
-    def __init__(self, fit: Callable[[int], Fit], most: int, count: int | None) -> None:
-        self._fit, self._known = fit, dict[int, Tensor]()
-        self._released, self._logs = record(fit(most), count=count, with_all=True, seed=0)
-        self.faulty: list[int] = []  # Sizes that gave other bytes.
-        self._slope = self._inputs(most) - self._inputs(most - 1)
+    def alike(size: int) -> Fit:
+        return case.fit_vectors(vector.expand(size, -1))
 
-    def _inputs(self, size: int) -> Tensor:
-        if size not in self._known:
-            released, (replayer,) = replay(self._fit(size), self._logs, seed=0)
-            pairs = zip(replayer.inputs, self._logs[0].steps, strict=True)
-            parts = [given.flatten() / step.mechanism.sensitivity for given, step in pairs]
-            self._known[size] = torch.cat(parts)
-            self.faulty += [size] * (released != self._released)
-        return self._known[size]
+    released, logs = record(alike(most), count=count, forced=ALL, seed=0)
+    faulty: list[int] = []  # Sizes that gave other bytes.
 
-    def bend(self, low: int, high: int) -> float:
-        return float((self._inputs(high) - self._inputs(low) - (high - low) * self._slope).norm())
+    @cache
+    def inputs(size: int) -> Tensor:
+        """All of a fit's, in sensitivities, given the same noisy outputs."""
+        replayed, (replayer,) = replay(alike(size), logs, seed=0)
+        faulty.extend([size] * (replayed != released))
+        pairs = zip(replayer.inputs, logs[0].steps, strict=True)
+        return torch.cat([given.flatten() / step.mechanism.sensitivity for given, step in pairs])
+
+    def bend(ends: tuple[int, int]) -> float:
+        (low, high), slope = ends, inputs(most) - inputs(most - 1)
+        return float((inputs(high) - inputs(low) - (high - low) * slope).norm())
+
+    ladder = [0, *(2**power for power in range(most.bit_length())), most]
+    for low, high in sorted(pairwise(ladder), key=bend, reverse=True)[:2]:
+        while high - low > 1 and bend((low, high)) > 0.01:
+            low, high = max((low, middle := (low + high) // 2), (middle, high), key=bend)
+        more = [Neighbour("one more", alike(low + 1))]
+        yield Neighbourhood(f"added to {low} equal vectors", alike(low), count, more, low * case.samples)
+    require(not faulty, f"the released bytes changed although no noisy output did ({faulty[:1]} vectors)")
 
 
 def _releases(case: Case, known: Sequence[int]) -> Iterator[Neighbourhood]:
@@ -173,7 +137,5 @@ def _releases(case: Case, known: Sequence[int]) -> Iterator[Neighbourhood]:
             orders["a patient with the first and the last row"] = np.r_[most, rows, most]
         neighbours = [Neighbour(name, case.fit(crowd.take(order))) for name, order in orders.items()]
         neighbours.append(Neighbour("no records", case.fit(crowd.take(rows[:0])), patients=None))
-        rounded = size if case.plan.study.data.image else 0
-        yield Neighbourhood(
-            f"added to {size} records", case.fit(crowd.take(rows)), count, neighbours, rounded
-        )
+        fit, rounded = case.fit(crowd.take(rows)), size if case.plan.study.data.image else 0
+        yield Neighbourhood(f"added to {size} records", fit, count, neighbours, rounded)
