@@ -122,7 +122,7 @@ def damaged_share_taken_for_an_empty_one(patch):
 
 
 def damaged_share_sent_unchecked(patch):
-    patch.setattr(shares, "_sha256", lambda data: "")
+    patch.setattr(shares, "_sha256", lambda data: "0" * 64)
 
 
 def damaged_key_replaced_by_a_known_one(patch):

@@ -177,7 +177,7 @@ def penalty_outside_the_clip(patch):
         weight = critic.penalty
         whole = honest(critic, batch, None)
         critic.penalty = 0
-        total = honest(critic, batch, network) + (whole - honest(critic, batch, None))
+        total = honest(critic, batch, groups) + (whole - honest(critic, batch, None))
         critic.penalty = weight
         return total
 
