@@ -54,7 +54,7 @@ class Sent(NamedTuple):
     """A release, or a share that was masked for a roster of one. Its `values` are in standard deviations."""
 
     rounds: range
-    values: dict[tuple[str, str], Array]
+    values: dict[tuple[str | None, str], Array]
     masked: MaskedHeader | None
 
 

@@ -207,9 +207,9 @@ def secrets(subject: str) -> str:
     return "all noise, keys and nonces follow the operating system's bytes"
 
 
-def _require_loud(squares: dict[tuple[str, str], Array], fault: str) -> None:
+def _require_loud(squares: dict[tuple[str | None, str], Array], fault: str) -> None:
     """No label's or statistic's squared noise may be less than that of standard normal draws can be."""
-    groups = defaultdict[str, list[Array]](list)
+    groups = defaultdict[str | None, list[Array]](list)
     for (label, name), own in squares.items():
         for group in "everything", name, label:
             groups[group].append(own)
