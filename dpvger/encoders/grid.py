@@ -52,12 +52,16 @@ class Grid:
         """
         numbers = numbers.round() if self.column.integer else numbers
         cells, offset = self.cells(numbers), 0.0
-        counts = np.bincount(cells, minlength=self.size + 1)
         if self.reach:
             exact = self.scaled(numbers.astype(float).clip(self.lows[0], self.lows[-1]))
             offset = np.nansum(((exact - np.append(self.middles, 0)[cells]) / self.reach).clip(-1, 1))
-        present = np.append(counts[:-1] @ signs(self.size), offset * OFFSET)
-        return np.append(counts[-1], present / self.length)
+        found: Array = self.entries_of(np.bincount(cells, minlength=self.size + 1)[None], offset)[0]
+        return found
+
+    def entries_of(self, counts: Array, offset: float = 0) -> Array:
+        """The histogram of each row of counts in the cells."""
+        present = np.c_[counts[:, :-1] @ signs(self.size), np.full(len(counts), offset * OFFSET)]
+        return np.hstack([counts[:, -1:], present / self.length])
 
     @cached_property
     def features(self) -> Array:
@@ -90,6 +94,12 @@ class Grid:
             stored = tried.astype(np.float32)
             fits = (self.cells(stored) == np.arange(self.size)) & ~np.isin(stored, barred)
             found[:-1][fits] = tried[fits]
+        return found
+
+    @cached_property
+    def possible(self) -> Array:
+        """Which cells, short of the missing one, can hold a value."""
+        found: Array = np.isfinite(self.numbers[:-1])
         return found
 
 

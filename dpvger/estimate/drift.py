@@ -23,7 +23,6 @@ COLUMN_SLACK = 0.04  # In deviations of a record. Releases clip differently, whi
 SCORE_SLACK = 0.01  # Each round scores another model.
 SURE = 5.0  # A share's error is close to Gaussian if its divisor is so many deviations of its noise.
 ALIKE = 0.8  # Sums are compared if they have this share of their sites in common.
-CLIPPING = 0.1  # About so much of the way from a release's centre to its mean is lost to clipping.
 DEVIATIONS = 4.5  # Beyond the case mix, of an implausible mean.
 CASE_MIX = 1 / 6  # Honest sites' means may differ by this share of a column's range, or a record's deviation.
 
@@ -173,7 +172,7 @@ class Columns:
         total, records = np.zeros(len(self.spread)), 0.0
         for each in summaries:
             own, count, size = each.sums[label], each.counts[label].value, _size(each, label)
-            weight = size / (own.noise + size * self.spread.mean())
+            weight = size / float(np.mean(own.noise) + size * self.spread.mean())
             total, records = total + weight * (own.total + count * own.centre), records + weight * count
         return total / max(records, float(np.linalg.norm(total)) / (2 * self._bound), 1e-30)
 
@@ -181,7 +180,9 @@ class Columns:
         own, count, size = summary.sums[label], summary.counts[label], _size(summary, label)
         offset = usual - own.centre
         squares = np.repeat([np.square(offset[span]).sum() for span in self.spans.values()], self._widths)
-        variance = (own.noise + count.noise * squares) / size**2 + self.spread / size + CLIPPING**2 * squares
+        variance = (
+            (own.noise + count.noise * squares) / size**2 + self.spread / size + own.clipping**2 * squares
+        )
         return (own.total - count.value * offset) / size, variance
 
 

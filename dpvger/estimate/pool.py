@@ -10,12 +10,15 @@ from torch import Tensor
 
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
-from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
+from dpvger.estimate import table
 from dpvger.estimate.dp_gan import GanPool
 from dpvger.estimate.gaussian import Estimate, GaussianPool
 from dpvger.estimate.moments import Gaussian
 from dpvger.estimate.summaries import Summary, count_of, summary_of
+from dpvger.estimate.table import TablePool
+from dpvger.measure import table as measured
 from dpvger.measure.kinds import Pool, kind_of
 from dpvger.models.model import outcome_of
 from dpvger.release import Header, Release
@@ -40,8 +43,8 @@ class Replay:
         self.releases: dict[tuple[str, int], str] = {}
         self.summaries: list[Summary] = []
         self.sites = defaultdict[str, GaussianPool](lambda: GaussianPool(study))
-        self._by_column = bool(blocks_of(study))
-        self._pools: dict[str, Pool] = {}
+        self.by_site = defaultdict[str, TablePool](lambda: TablePool(study, with_pairs=False))
+        self._pools: dict[str, Pool | TablePool] = {}
         self._counts: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def check(self, release: Release, source: str) -> None:
@@ -58,24 +61,34 @@ class Replay:
         except ValueError as error:
             raise InputError(f"{source}: generator: {error}") from None
         try:
-            for generator in release.generators.values():
-                kind.check(generator, self.study)
+            if table.is_tallied(release):
+                table.check(release, self.study)
+            else:
+                for generator in release.generators.values():
+                    kind.check(generator, self.study)
         except ValueError as error:
             raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
 
     def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
         """Takes a release that passed `check`. `weights` scale a stratum's count and its part in a pool."""
-        header, summary = release.header, summary_of(release, self._by_column)
+        header, summary = release.header, summary_of(release, self.study)
         if header.generator not in self._pools:
-            self._pools[header.generator] = kind_of(header.generator).pool(self.study)
+            tabular = header.generator == "gaussian" and measured.SWITCHED and measured.has_cohort(self.study)
+            self._pools[header.generator] = (TablePool if tabular else kind_of(header.generator).pool)(
+                self.study
+            )
         pool = self._pools[header.generator]
+        if isinstance(pool, TablePool):
+            pool.add(release, weights)
+            if summary.plain:
+                self.by_site[header.site].add(release, weights)
         for stratum, generator in release.generators.items():
             weight = weights[stratum] if weights else 1.0
             self._counts[stratum][header.generator] += generator.count * weight
             if isinstance(pool, GaussianPool | GanPool):
                 pool.add(stratum, generator, weight)
-            else:  # A plug-in's pool takes no weight, which so scales only its kind's share of the samples.
-                pool.add(stratum, generator)
+            elif not isinstance(pool, TablePool):
+                pool.add(stratum, generator)  # A weight scales only a plug-in's share of the samples.
             if isinstance(pool, GaussianPool) and pool.clips and summary.plain:
                 means = {name: array for name, array in generator.arrays.items() if name != "moment"}
                 self.sites[header.site].add(stratum, replace(generator, arrays=means), weight)
@@ -104,9 +117,17 @@ class Replay:
         """The estimate, if it has a cohort."""
         return found if (found := self.estimate) and found.has_cohort else None
 
+    @property
+    def cohort(self) -> TablePool | None:
+        """None unless there are generators, and all of them are `gaussian` ones of a table."""
+        pool = self._pools.get("gaussian")
+        return pool if isinstance(pool, TablePool) and len(self._pools) == 1 and self.labels else None
+
     def gaussians(self) -> dict[str, Gaussian]:
         """From those releases that hold moments, whatever the others are."""
         pool = self._pools.get("gaussian")
+        if isinstance(pool, TablePool):
+            return pool.gaussians()
         return pool.estimate.gaussians if isinstance(pool, GaussianPool) else {}
 
     def sampler(self, device: torch.device) -> Draw:
@@ -130,6 +151,8 @@ class Replay:
 
     def values(self, strata: Array, random: np.random.Generator, seed: int) -> Array:
         """A synthetic record for each position in `labels`. The encoder must be one that can be undone."""
+        if self.cohort:
+            return self.cohort.population.draw(strata, random)
         encoder, step = encoder_of(self.study), min(CHUNK_ROWS // len(self.labels), len(strata))
         sample = encoder.decode(torch.zeros(1, encoder.dimension))
         assert sample is not None

@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from dpvger.base.files import Array
+from dpvger.encoders.choice import blocks_of
+from dpvger.encoders.grid import grids_of
+from dpvger.models.marginals import total_weights
+from dpvger.privacy.budget import Measurement
 from dpvger.release import Entry, Generator, Release, ScoreReceipt
+from dpvger.studies.study import Study
 
 DEVIATIONS = 7.0  # An honest release passes this about once in a million million checks.
 MOST_SIGMA = 1e12
+CLIPPING = 0.1  # About so much of the way from a release's centre to its mean is lost to clipping.
 
 
 class Count(NamedTuple):
@@ -32,7 +39,8 @@ class VectorSum:
 
     total: Array
     centre: Array
-    noise: float
+    noise: Array | float
+    clipping: float = 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Summary:
     fault: str | None
 
 
-def summary_of(release: Release, by_column: bool) -> Summary:
+def summary_of(release: Release, study: Study) -> Summary:
     """Takes a release that passed `Replay.check`."""
     header, counts, sums, faults = release.header, {}, {}, []
     gaussian = header.generator == "gaussian"
@@ -64,17 +72,32 @@ def summary_of(release: Release, by_column: bool) -> Summary:
             continue
         precision = sum(1 / each.noise for each in own)
         counts[label] = count = Count(sum(each.value / each.noise for each in own) / precision, 1 / precision)
-        if fault := _fault(own, generator, {"sum", "moment"} if gaussian else set()):
+        if fault := _fault(own, generator, {"sum", "moment", "histogram"} if gaussian else set()):
             faults.append(f"for the label {label}, {fault}")
         if header.scores and _exceeds(release.scores[label][0, 0], header.scores.mechanism.sigma, count):
             faults.append(f"for the label {label}, it has scored more records than it counts")
-        if gaussian and by_column:
+        if gaussian and "histogram" in generator.arrays:
+            sums[label] = _sum_of(measured["histogram"], study)
+        elif gaussian and blocks_of(study):
             total = measured["sum"].value.astype(float)
             centre = generator.arrays.get("centre", 0 * total).astype(float)
-            sums[label] = VectorSum(total, centre, measured["sum"].sigma ** 2)
+            sums[label] = VectorSum(total, centre, measured["sum"].sigma ** 2, CLIPPING)
     sites = frozenset(release.contributions)
     fault = next(iter(faults), None)
     return Summary(header.round, sites, not header.sum, counts, sums, header.scores, release.scores, fault)
+
+
+def _sum_of(histogram: Measurement, study: Study) -> VectorSum:
+    """Unbiased. The noise in a column's entries is correlated, and is stated as its worst direction's."""
+    centres, totals, noises, start = [], [], [], 0
+    for grid, block in zip(grids_of(study.data), blocks_of(study).values(), strict=True):
+        weights = total_weights(grid, block.encode(torch.tensor(grid.numbers).float()).double().numpy())
+        lengths = np.linalg.norm(weights[1:], axis=0) + 1e-9
+        centres.append(weights[0])
+        totals.append(histogram.value[start : start + grid.entries - 1] @ weights[1:])
+        noises.append((histogram.sigma * lengths * max(np.linalg.norm(weights[1:] / lengths, 2), 1)) ** 2)
+        start += grid.entries
+    return VectorSum(np.concatenate(totals), np.concatenate(centres), np.concatenate(noises))
 
 
 def _fault(counts: list[Count], generator: Generator, clipped: set[str]) -> str | None:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from dpvger.base.files import Array
 from dpvger.errors import InputError
-from dpvger.measure.gaussian import FURTHER, SMALLEST_CLIP, clip_norm, lay_out, recipe_of
+from dpvger.measure.gaussian import SMALLEST_CLIP, clip_norm, lay_out, recipe_of
 from dpvger.privacy.accounting import SCORES
 from dpvger.privacy.budget import Budget, Mechanism, step_of
 from dpvger.release import Contribution, Generator, Release, SumReceipt, pack_release, parse_release
@@ -41,19 +40,21 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
     roster, terms = headers[0].roster, headers[0].terms
     declared = [label for label in study.labels if any(label in each.declared for each in headers)]
     spread = math.sqrt(math.fsum(each.part for each in headers))
-    totals: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    mechanisms: defaultdict[str, list[Mechanism]] = defaultdict(list)
+    totals: defaultdict[str | None, dict[str, torch.Tensor]] = defaultdict(dict)
+    mechanisms: defaultdict[str | None, list[Mechanism]] = defaultdict(list)
     for label, mechanism, place in terms.layout.places():
         totals[label][mechanism.name] = torch.from_numpy(total[place] * step_of(mechanism))
         multiplier = mechanism.noise_multiplier * spread
         mechanisms[label].append(mechanism.model_copy(update={"noise_multiplier": multiplier}))
     scorers = sorted(each.site for each in headers if each.binning and each.binning == roster.binning)
-    scores, scored = {}, None
+    scores, scored, joint = {}, None, None
     try:
         generators = {
-            it: replace(generator_of(totals[it], terms.layout.labels[it]), mechanisms=tuple(mechanisms[it]))
+            it: generator_of(totals[it], terms.layout.labels[it], (*mechanisms[None], *mechanisms[it]))
             for it in declared
         }
+        if terms.layout.joint and declared:
+            joint = generator_of(totals[None], terms.layout.joint, tuple(mechanisms[None]))
         if (evaluation := terms.layout.evaluation) and scorers and declared:
             shape = evaluation.shape(study.data, len(terms.layout.labels))
             scores = {label: totals[label][SCORES].numpy().reshape(shape) for label in declared}
@@ -80,6 +81,7 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
         generators,
         scores,
         roster.name,
+        joint,
         site=roster.name,
         round=max(each.last for each in headers),
         generator="gaussian",
@@ -97,17 +99,18 @@ def unhinted_noise(study: Study, budget: Budget) -> float:
     return math.sqrt(total.size) * total.mechanism.noise_multiplier
 
 
-def generator_of(totals: dict[str, Tensor], layout: LabelLayout) -> Generator:
+def generator_of(
+    totals: dict[str, Tensor], layout: LabelLayout, mechanisms: tuple[Mechanism, ...] = ()
+) -> Generator:
     """From an opened total. It has the form of a plain release's, so one pool takes both."""
-    kept = {"sum", *(kind.name for kind in FURTHER)}
-    arrays = {name: each.float().numpy() for name, each in totals.items() if name in kept}
+    single = ("count", "pilot count", "radius", SCORES)
+    arrays = {name: each.float().numpy() for name, each in totals.items() if name not in single}
     if layout.centre:
         arrays["centre"] = np.array(layout.centre, np.float32)
-    form: dict[str, str | int | float] = {
-        "pilot": round(totals["pilot count"].item()),
-        "radius": totals["radius"].item(),
-    }
-    return Generator(round(totals["count"].item()), arrays, form)
+    form: dict[str, str | int | float] = {}
+    if "sum" in totals:
+        form = {"pilot": round(totals["pilot count"].item()), "radius": totals["radius"].item()}
+    return Generator(round(totals["count"].item()) if "count" in totals else 0, arrays, form, mechanisms)
 
 
 class _Known(NamedTuple):
@@ -146,11 +149,10 @@ class Hinter:
                 self.add(label, generator)
 
     def add(self, label: str, generator: Generator) -> None:
-        measured = generator.measurements
+        if "radius" not in (measured := generator.measurements):
+            return
         count = (generator.count + int(generator.form["pilot"])) / 2
         precision, known = count / measured["count"].sigma, self._known.get(label)
-        if "radius" not in measured:
-            return
         if precision < LEAST_PRECISION:
             if self._moment_is_optional and not known:  # Too few for a centre, and so for a moment too.
                 self._known[label] = _Known(Hint(centre=(), clip=self._bound, count=max(round(count), 0)))

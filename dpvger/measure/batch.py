@@ -56,7 +56,7 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
             output.measure(label, vectors, curator, scores[index] if scores else None)
     if output.tallied and output.labels:
         declared = np.isin(records.labels, [study.labels.index(label) for label in plan.labels])
-        output.measure_joint(_rows(records)[declared], curator_for(randomness, output.part))
+        output.measure_joint(_rows(records)[torch.from_numpy(declared)], curator_for(randomness, output.part))
     return output.to_bytes(randomness.private)
 
 

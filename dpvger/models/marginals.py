@@ -59,8 +59,11 @@ class Tally:
 
     def histograms(self, grids: list[Grid], labels: list[str]) -> list["Histogram"]:
         rows = np.array([self.labels[label] for label in labels])
+        counts, count_noise, noise = rows.T[:3, :, None]
         parts = np.split(rows, np.cumsum([4, *(grid.entries for grid in grids[:-1])]), 1)[1:]
-        return [Histogram(grid, *rows.T[:3, :, None], own) for grid, own in zip(grids, parts, strict=True)]
+        return [
+            Histogram(grid, counts, count_noise, noise, own) for grid, own in zip(grids, parts, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Histogram:
 
     def totals(self, values: Array) -> tuple[Array, Array]:
         """Unbiased sums over records of `values`, which has a row for each cell; and their noises."""
-        weights = _inverse(self.grid.length, tuple(np.isfinite(self.grid.numbers[:-1]))) @ values
+        weights = total_weights(self.grid, values)
         noises = self.count_noise * weights[0] ** 2 + self.noise * (weights[1:] ** 2).sum(0)
         return np.c_[self.counts, self.entries[:, :-1]] @ weights, noises
 
@@ -94,18 +97,18 @@ class Histogram:
         The guess is from the shares `like`. Without them it is from a broad prior, and blanks and tails that
         noise could have made are left empty.
         """
-        grid, counts, possible = self.grid, np.maximum(self.counts, 1), np.isfinite(self.grid.numbers[:-1])
-        prior, weights = (_usual(grid, possible), BROAD) if like is None else (like, ALIKE)
+        grid, counts = self.grid, np.maximum(self.counts, 1)
+        prior, weights = (usual_shares(grid), BROAD) if like is None else (like, ALIKE)
         differences, noises = self.totals(np.pad(signs(grid.size), [(0, 1), (1, 0)]))
         blanks, doubt = self.entries[:, :1], self.count_noise + self.noise
         lost = _split(counts, blanks, self.noise, prior[-1:], weights)
         if like is None:
             lost[(lost > 0.9) & (counts - blanks < TAIL * np.sqrt(doubt))] = 1
             lost[blanks < BLANK * np.sqrt(self.noise)] = 0
-        shares, tails = np.ones_like(counts), like is None and _is_smooth(grid, possible)
+        shares, tails = np.ones_like(counts), like is None and _is_smooth(grid)
         for level in range(grid.depth):
             ends, nodes = cuts(grid.size, level + 1), slice(1 << level, 2 << level)
-            expected, room = (np.diff(np.r_[0, each.cumsum()][ends]) for each in (prior[:-1], possible))
+            expected, room = (np.diff(np.r_[0, each.cumsum()][ends]) for each in (prior[:-1], grid.possible))
             left, right, masses = expected[::2], expected[1::2], shares * counts * (1 - lost)
             if not grid.column.values:
                 right = right * _slope(np.log1p(masses) - np.log1p(counts * (left + right)))
@@ -116,7 +119,13 @@ class Histogram:
             split = np.where(room[::2] * room[1::2], np.where(lopsided, seen > least, split), room[1::2] > 0)
             shares = np.stack([shares * (1 - split), shares * split], 2).reshape(len(counts), -1)
             doubt = doubt.repeat(2, 1)
-        return np.c_[shares[:, np.diff(cuts(grid.size, grid.depth)) > 0] * (1 - lost), lost]
+        return np.hstack([shares[:, np.diff(cuts(grid.size, grid.depth)) > 0] * (1 - lost), lost])
+
+
+def total_weights(grid: Grid, values: Array) -> Array:
+    """Of the count and of a histogram's entries but the last, in the unbiased sums of `values`."""
+    weights: Array = _inverse(grid.length, tuple(grid.possible.tolist())) @ values
+    return weights
 
 
 @lru_cache(maxsize=256)
@@ -124,7 +133,7 @@ def _inverse(length: float, possible: tuple[bool, ...]) -> Array:
     """From the count and a histogram's entries to each cell's count, by least squares."""
     own = np.pad(signs(len(possible)) / length, [(0, 1), (2, 0)])
     own[:, 0] = own[-1, 1] = 1
-    return np.linalg.pinv(own * np.c_[[*possible, True]], 1e-9)
+    return np.linalg.pinv(own * np.append(possible, True)[:, None], 1e-9)
 
 
 def _split(masses: Array, seen: Array, noise: Array, guess: Array, weights: Array) -> Array:
@@ -145,14 +154,14 @@ def _slope(logs: Array) -> Array:
     return ratios
 
 
-def _is_smooth(grid: Grid, possible: Array) -> bool:
-    return not grid.column.values and bool(possible.sum() > FEW)
+def _is_smooth(grid: Grid) -> bool:
+    return not grid.column.values and bool(grid.possible.sum() > FEW)
 
 
-def _usual(grid: Grid, possible: Array) -> Array:
+def usual_shares(grid: Grid) -> Array:
     """Even shares, or for a number a broad bell about its typical value."""
-    shares, column = possible + 1e-300, grid.column
-    if _is_smooth(grid, possible):
+    shares, column = grid.possible + 1e-300, grid.column
+    if _is_smooth(grid):
         low, high = grid.middles[[0, -1]]
         middle = (low + high) / 2 if column.typical is None else grid.scaled(np.array(column.typical))
         shares *= 0.1 + np.exp(-(((grid.middles - middle) / (high - low) / USUAL_SPREAD) ** 2) / 2)

@@ -69,10 +69,12 @@ def interval(scores: Mapping[str, Any], name: str) -> str:
 
 
 def estimate(given: Mapping[str, float] | Sequence[float], form: str | None = None) -> str:
-    """A value with its low and high ends. Without a `form`, to as many digits as show the interval."""
+    """A value with its ends, if it has any. Without a `form`, to as many digits as show the interval."""
     value, low, high = (
         (given[key] for key in ("value", "low", "high")) if isinstance(given, Mapping) else given
     )
+    if low is None:
+        return format(value, _seen(value, form)) if form else plainly(float(f"{value:.3g}"))
     if form:
         middle, *ends = (format(each, _seen(value, form)) for each in (value, low, high))
     else:

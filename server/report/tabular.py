@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import combinations, islice
+from itertools import combinations
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dpvger.base.files import Array
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.estimate.gaussian import Estimate
 from dpvger.estimate.pool import Replay
+from dpvger.learning.cohort import QUANTILES
 from dpvger.learning.explanation import explanation
 from dpvger.learning.synthesis import synthetic_records
 from dpvger.models.model import Model, outcome_of
@@ -49,14 +50,15 @@ def parts_of(replay: Replay, model: Model | None, scorer: Scorer | None) -> Json
 def cohort_tables(found: Json, most_sites: int | None = None) -> Iterator[tuple[str, list[list[str]]]]:
     """Titles, and rows of which the first is the header. The largest sites come first."""
     labels, sites = found["cohort"]["labels"], found["cohort"]["sites"]
+    overall = [("Overall", found["cohort"]["overall"])] if "overall" in found["cohort"] else []
     largest = sorted(sites.items(), key=lambda pair: -pair[1]["records"]["value"])[:most_sites]
     for title, groups in (
-        ("By label", list(labels.items())),
+        ("By label", [*overall, *labels.items()]),
         ("By site", largest if len(sites) > 1 or found["summed"] else []),
     ):
         for start in range(0, len(groups), ACROSS):
-            own = dict(islice(groups, start, start + ACROSS))
-            cells = [dict(_cells(group, found["incomplete"])) for group in own.values()]
+            own, parts = zip(*groups[start : start + ACROSS], strict=True)
+            cells = [dict(_cells(group, found["incomplete"])) for group in parts]
             rows = dict.fromkeys(row for each in cells for row in each)
             body = [
                 [": ".join(filter(None, row[1:])), *(each.get(row, "-") for each in cells)] for row in rows
@@ -70,8 +72,8 @@ def _cells(group: Json, incomplete: list[str]) -> Iterator[tuple[tuple[str, str,
     for label, count in group.get("labels", {}).items():
         yield ("count", "Records", label), estimate(count, ",.0f")
     for name, column in group["columns"].items():
-        for kind in ("mean", "geometric_mean"):
-            if kind in column:
+        for kind in ("mean", "geometric_mean", *QUANTILES):
+            if column.get(kind):
                 yield (kind, name, kind.replace("_", " ")), estimate(column[kind])
         for category, share in column.get("shares", {}).items():
             yield ("share", name, category), estimate(share, ".1%")

@@ -1,9 +1,12 @@
 """Small tables, and their tallies through the site's own queries."""
 
+from unittest.mock import patch
+
 import numpy as np
 
 from dpvger import Budget, Study
 from dpvger.base.devices import CPU
+from dpvger.measure import table
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan
 from dpvger.models.marginals import Tally
@@ -34,3 +37,9 @@ def tally_of(*given, **options):
     """Takes the arguments of `release_of`: `values` has an array for each column."""
     release = release_of(*given, **options)
     return Tally.of(release.generators, release.joint)
+
+
+def moments_of(*given, **options):
+    """The same records as a release of clipped moments, as earlier versions made of every table."""
+    with patch.object(table, "tallied", return_value=False):
+        return release_of(*given, **options)

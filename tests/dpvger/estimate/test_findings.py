@@ -125,7 +125,7 @@ def test_no_histogram_that_a_site_may_send_breaks_the_results(study):
         receipt = made.header.scores
         binning = receipt.binning.model_copy(update={"centre": centre, "spread": spread, "cut": cut})
         summary = replace(
-            summary_of(made, True),
+            summary_of(made, study),
             receipt=receipt.model_copy(update={"binning": binning}),
             cells={it: size * random.choice([-1, 0, 1], own.shape) for it, own in made.scores.items()},
         )

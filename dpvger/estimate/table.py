@@ -1,0 +1,155 @@
+"""The default generator's pool for a table: a tally, to which releases of moments add their likely one."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from scipy.linalg import block_diag
+from scipy.special import softmax
+from torch import Tensor
+
+from dpvger.base.devices import CPU
+from dpvger.base.files import Array, check_arrays
+from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.encoders.columns import MISSING
+from dpvger.encoders.grid import between, grids_of
+from dpvger.estimate.gaussian import LARGEST_VALUE, Estimate, GaussianPool
+from dpvger.estimate.moments import Gaussian, average
+from dpvger.measure.kinds import Sampler
+from dpvger.measure.table import Histogram, Pairs, has_cohort
+from dpvger.models.marginals import Tally, usual_shares
+from dpvger.models.population import Population
+from dpvger.release import Generator, Release
+from dpvger.studies.study import Study
+
+MOMENT_ROWS = 4096
+LEAST_VARIANCE = 1e-4
+STEPS = 30
+
+
+def is_tallied(release: Release) -> bool:
+    tallies = any("histogram" in each.arrays for each in release.generators.values())
+    return release.header.generator == "gaussian" and tallies
+
+
+def check(release: Release, study: Study) -> None:
+    """Raises ValueError with the cause if a tallied release is unsafe to add to a pool."""
+    if not has_cohort(study):
+        raise ValueError("it holds histograms, which this study's releases do not")
+    size = Histogram(study).size
+    for generator in release.generators.values():
+        check_arrays(generator.arrays, {"histogram": (size,)}, LARGEST_VALUE)
+        _check_noise(generator, "count", "histogram")
+    if (joint := release.joint) and "pairs" in joint.arrays:
+        check_arrays({"pairs": joint.arrays["pairs"]}, {"pairs": (Pairs(study).size,)}, LARGEST_VALUE)
+        _check_noise(joint, "pairs")
+
+
+def _check_noise(generator: Generator, *names: str) -> None:
+    sigmas = {name: each.sigma for name, each in generator.measurements.items()}
+    if not all(1e-9 < sigmas.get(name, 0) < 1e12 for name in names):
+        raise ValueError("its receipt does not give a usable noise level for every statistic")
+
+
+class TablePool:
+    """Its size does not grow with the number of releases, and their order does not matter.
+
+    `clipped` pools the releases that hold moments of clipped vectors, as earlier versions made them.
+    """
+
+    def __init__(self, study: Study, with_pairs: bool = True) -> None:
+        self.study, self.clipped, self._with_pairs = study, GaussianPool(study), with_pairs
+        self._tally = Tally()
+
+    def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
+        """Each record counts as its label's weight."""
+        for name in ("tally", "population"):
+            vars(self).pop(name, None)
+        if is_tallied(release):
+            self._tally += Tally.of(release.generators, release.joint if self._with_pairs else None, weights)
+            return
+        for label, own in release.generators.items():
+            arrays = {name: it for name, it in own.arrays.items() if self._with_pairs or name != "moment"}
+            weight = weights[label] if weights else 1.0
+            self.clipped.add(label, Generator(own.count, arrays, own.form, own.mechanisms), weight)
+
+    @cached_property
+    def tally(self) -> Tally:
+        """It is unbiased, but for the labels of `clipped`."""
+        return (
+            self._tally + _likely_tally(self.study, self.clipped.estimate)
+            if self.clipped.sums
+            else self._tally
+        )
+
+    @cached_property
+    def population(self) -> Population:
+        return Population(self.study, self.tally)
+
+    def samplers(self, device: torch.device) -> dict[str, Sampler]:
+        return {label: partial(self._vectors, index) for index, label in enumerate(self.population.labels)}
+
+    def _vectors(self, label: int, size: int, random: torch.Generator) -> Tensor:
+        seed = int(torch.randint(1 << 62, (), generator=random, device=random.device))
+        values = self.population.draw(np.full(size, label), np.random.default_rng(seed))
+        return encoder_of(self.study).encode(values, random.device)
+
+    def gaussians(self) -> dict[str, Gaussian]:
+        found = {}
+        for label, draw in self.samplers(CPU).items():
+            vectors = draw(MOMENT_ROWS, torch.Generator().manual_seed(0)).double()
+            covariance = vectors.T.cov() + LEAST_VARIANCE * torch.eye(vectors.shape[1])
+            found[label] = Gaussian(vectors.mean(0), torch.linalg.cholesky(covariance).T)
+        return found
+
+
+def _likely_tally(study: Study, estimate: Estimate) -> Tally:
+    """Each column has the shares nearest a broad prior that give its terms' means to within their noise.
+
+    Its features vary with other columns as their regression on its terms does. Clipping is not undone: it
+    narrows every distribution somewhat, so no interval rests on this.
+    """
+    (means, covariances), grids = estimate.noisy(), grids_of(study.data)
+    counts, count_noises = np.array(list(estimate.counts.values())).T
+    counts, noises = np.maximum(counts, 1), np.array([each.noise for each in means]).clip(1e-7, 1e4)
+    centres = np.array([each.value.numpy() for each in means]).clip(-50, 50)
+    shared = average(known) if (known := [each for each in covariances if each]) else None
+    histograms, features, slopes = [], [], []
+    for grid, block in zip(grids, blocks_of(study).values(), strict=True):
+        terms, prior = block.encode(torch.tensor(grid.numbers).float()).double().numpy(), usual_shares(grid)
+        prior[-1] *= block.flagged + 1e-300  # Without a flag, a missing value looked like a typical one.
+        gaps = terms - centres[:, None, block.span]
+        if shared and block.rising and not block.flagged:  # A line's mean says nothing of its spread.
+            gaps = np.concatenate([gaps, gaps**2 - shared.value[block.span, block.span].item()], 2)
+        shares = _tilted(prior, gaps, noises)
+        whole = counts @ shares / counts.sum()
+        centred = terms - whole @ terms
+        ridge = (LEAST_VARIANCE + (shared.noise**0.5 if shared else 1)) * np.eye(terms.shape[1])
+        slopes.append(np.linalg.solve(centred.T * whole @ centred + ridge, centred.T * whole @ grid.features))
+        histograms.append(grid.entries_of(shares * counts[:, None]))
+        features.append(shares @ grid.features)
+    rows = np.c_[counts, count_noises, noises * (counts / MISSING) ** 2, counts * bool(shared), *histograms]
+    found = Tally(dict(zip(estimate.strata, rows, strict=True)))
+    if shared:
+        mean, slope = np.hstack(features), block_diag(*slopes)
+        products = (
+            mean.T * counts @ mean + counts.sum() * slope.T @ shared.value.numpy().clip(-50, 50) @ slope
+        )
+        found.pairs = products[between([grid.features.shape[1] for grid in grids])]
+        found.pair_noise = counts.sum() ** 2 * shared.noise * np.mean((slope**2).sum(0)) ** 2
+    return found
+
+
+def _tilted(prior: Array, gaps: Array, noises: Array) -> Array:
+    """For each label, the shares of most entropy whose `gaps` average 0 but for noise, by Newton's method."""
+    tilt, slack = np.zeros((len(gaps), gaps.shape[2], 1)), noises[:, None, None]
+    for _ in range(STEPS):
+        shares: Array = softmax(np.log(prior + 1e-300) + (gaps @ tilt)[..., 0], 1)
+        centred = gaps - (expected := shares[:, None] @ gaps)
+        curvature = (centred * shares[..., None]).mT @ centred + slack * np.eye(gaps.shape[2])
+        step = np.linalg.solve(curvature, expected.mT + slack * tilt)
+        # A step is cut short where it would make a rare cell the common one at a stroke.
+        rise = (np.log(shares + 1e-300) / 2 - (centred @ step)[..., 0]).max(1)
+        tilt -= step / np.maximum(rise, 1)[:, None, None]
+    return shares
