@@ -28,7 +28,7 @@ data:
     RDEF8: *deficit
 encoder: curves
 privacy: {epsilon: 1.0, delta: 1.0e-6}
-aggregation: {kind: secure, colluders: 1}
+aggregation: {kind: secure, colluders: 1, every: 1}
 rounds:
   - values: [91]
   - values: [92]

@@ -48,7 +48,9 @@ def study(
     colluders: Annotated[
         int | None, typer.Option(help="Use a secure sum, safe if so many sites help the server.")
     ] = None,
-    every: Annotated[int | None, typer.Option(help="Rounds to a secure sum.  [default: 1]")] = None,
+    every: Annotated[
+        int | None, typer.Option(help="Rounds to a secure sum.  [default: 1, 1, 2, 4, 8, 12...]")
+    ] = None,
     evaluation_share: Annotated[
         float | None, typer.Option(help="Spend this share of each budget on private scores; 0.1 is common.")
     ] = None,

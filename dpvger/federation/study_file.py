@@ -63,6 +63,11 @@ class StudyFile(Study):
             return Timetable(len(self.rounds), tuple(round.labels for round in self.rounds))
         return Timetable(self.rounds)
 
+    def as_begun(self, terms: dict[str, Any] | None) -> Self:
+        """With the schedule of sums in the `terms` that a folder has stored, if this file gives none."""
+        summing = self.aggregation and self.aggregation.as_begun((terms or {}).get("aggregation"))
+        return self.model_copy(update={"aggregation": summing})
+
     def without_ids(self) -> Schema:
         """For public files, which need none."""
         return self.data.model_copy(update={"patient": None, "id": None, "id_pattern": None})

@@ -1,9 +1,10 @@
 """Rounds, their labels and sums, and their place on a real clock. Times are as `time.time` gives them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import count
 from typing import Annotated, Any, Literal, Self
 
 from dateutil.relativedelta import relativedelta
@@ -37,6 +38,17 @@ class Timetable:
             return tuple(every)
         return tuple(label for label in every if any(label in each for each in rounds if each))
 
+    def new_labels(self) -> list[int]:
+        """The first round, and each that declares a label which no earlier one did."""
+        seen, found = set[str](), [1]
+        for round, labels in enumerate(self.labels, 1):
+            if round > 1 and (labels is None or not seen.issuperset(labels)):
+                found.append(round)
+            if labels is None:
+                break
+            seen.update(labels)
+        return found
+
     def next_release(self, after: int, release_every: int) -> int | None:
         """A site releases at the end of every `release_every`-th round, and of the last."""
         if self.last is not None and after >= self.last:
@@ -45,6 +57,7 @@ class Timetable:
         return regular if self.last is None else min(regular, self.last)
 
 
+DOUBLING, LONGEST_SUM = 16, 12  # In rounds.
 _MEAN_MONTH = 2_629_746
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604_800}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
@@ -164,15 +177,33 @@ def written(time: float) -> str:
 
 
 class Aggregation(Settings):
-    """A secure sum every so many rounds, private against the server and `colluders` sites together.
+    """A secure sum, private against the server and `colluders` sites together.
 
-    Every site gets the model and knows its own noise, so there is always one colluder.
+    Every site gets the model and knows its own noise, so there is always one colluder. Without `every`, sums
+    hold 1, 1, 2, 4, 8 and then 12 rounds: each costs the same noise, however few records it holds. That
+    schedule starts again with each round that declares a new label. The study's last round always has a sum.
     """
 
     kind: Literal["secure"]
     colluders: int = Field(ge=1, le=10**6)
-    every: int = Field(default=1, ge=1, le=10**6)
+    every: int | None = Field(default=None, ge=1, le=10**6)
 
-    def latest_sum(self, ended: int, last: int | None) -> int:
+    def latest_sum(self, ended: int, timetable: Timetable) -> int:
         """The latest round, of those that have ended, at whose end a sum is due; or 0."""
-        return last if last is not None and ended >= last else max(ended, 0) // self.every * self.every
+        if timetable.last is not None and ended >= timetable.last:
+            return timetable.last
+        if self.every or ended < 1:
+            return max(ended, 0) // (self.every or 1) * (self.every or 1)
+        before = max(round for round in timetable.new_labels() if round <= ended) - 1
+        rounds = ended - before
+        return before + (
+            1 << rounds.bit_length() - 1 if rounds < DOUBLING else rounds - (rounds - DOUBLING) % LONGEST_SUM
+        )
+
+    def next_sum(self, round: int, timetable: Timetable) -> int:
+        """The round whose sum is due to hold this one's batch."""
+        return next(it for it in count(round) if self.latest_sum(it, timetable) in (it, timetable.last))
+
+    def as_begun(self, begun: Mapping[str, Any] | None) -> Self:
+        """A study that has started keeps its calendar. `begun` is what its folder stored of these keys."""
+        return self.model_copy(update={"every": self.every or (begun or {}).get("every")})

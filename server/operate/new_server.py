@@ -81,7 +81,7 @@ def create_study(path: Path, keys: dict[str, Any]) -> study_file.StudyFile:
     calendar = {"start": study.start.isoformat(), "period": str(study.period), "rounds": keys.get("rounds")}
     settings = {**as_keys(study), **{key: value for key, value in calendar.items() if value}}
     if study.aggregation:
-        settings["aggregation"] = study.aggregation.model_dump()
+        settings["aggregation"] = study.aggregation.model_dump(exclude_none=True)
     if study.evaluation:
         settings["evaluation"] = study.evaluation.model_dump(mode="json")
     write_yaml(path, settings, "Public, and the same for the server and every site.")

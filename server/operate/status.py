@@ -132,7 +132,9 @@ def _show_sums(found: Json) -> None:
         "together, if the rest add their noise."
     )
     if len({round for _, round, *_ in rows}) < len(rows):
-        show("Two sums of one round pay for noise twice. Sites came late, or differ in cohort or budget.")
+        show(
+            "Two sums of one round pay for noise twice. Sites came late, or differ in participants or budget."
+        )
 
 
 def status(config: ServerConfig) -> Json:
@@ -230,12 +232,14 @@ def _findings(config: ServerConfig) -> list[Alert]:
         results = json.loads((config.folder / RESULTS).read_bytes())
     except (FileNotFoundError, ValueError):  # The server writes it afresh when it starts.
         return []
-    every = config.study.aggregation.every if config.study.aggregation else 1
+    aggregation, old = config.study.aggregation, results["round"]
+    for _ in range(RECENT):
+        old = aggregation.latest_sum(old - 1, config.study.timetable) if aggregation else old - 1
     return [
         Alert(code, each["text"], each.get("site"))
         for key, code in (("drift", ServerAlert.DRIFT), ("implausible", ServerAlert.RELEASE_IMPLAUSIBLE))
         for each in results.get(key, ())
-        if each["round"] > results["round"] - RECENT * every
+        if each["round"] > old
     ]
 
 

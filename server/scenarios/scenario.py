@@ -261,7 +261,7 @@ class Scenario(OwnFile):
         online = set(range(1, last + 1)) - set(site.offline)
         for round in range(1, max(online, default=0) + 1):
             released = round if timetable.next_release(released, site.release_every) == round else released
-            due = not aggregation or (round in online and aggregation.latest_sum(round, last) == round)
+            due = not aggregation or (round in online and aggregation.latest_sum(round, timetable) == round)
             if due and released > sent:
                 yield Window(sent + 1, released, round)
                 sent = released
@@ -329,7 +329,7 @@ def with_release_every(scenario: Scenario, rounds: int) -> Scenario:
 
 def with_sum(scenario: Scenario, **changes: int) -> Scenario:
     """With these keys of `aggregation` changed. A scenario without one gets a sum against one colluder."""
-    aggregation = scenario.aggregation or Aggregation(kind="secure", colluders=1)
+    aggregation = scenario.aggregation or Aggregation(kind="secure", colluders=1, every=1)
     return scenario.model_copy(update={"aggregation": aggregation.model_copy(update=changes)})
 
 

@@ -116,7 +116,10 @@ def load_config(path: Path) -> ServerConfig:
     """`path` is the server's file, or the folder that holds it."""
     path = path / FILE if path.is_dir() else path
     settings = load_settings(path, ServerFile)
-    return ServerConfig(path, settings, load_study(beside(path, settings.study)))
+    study = load_study(beside(path, settings.study))
+    if study.aggregation:
+        study = study.as_begun(State.load(beside(path, settings.folder)).terms)
+    return ServerConfig(path, settings, study)
 
 
 class State(Settings):

@@ -33,7 +33,7 @@ from server.simulate.backend import (
 )
 from server.simulate.consortium import Consortium
 
-FORMAT = 1
+FORMAT = 2
 FILE = "run.json"
 LOCK = "run.lock"
 MOST_SITES = 20
@@ -74,7 +74,7 @@ def default_folder(identity: Json) -> Path:
 
 def _is_free(path: Path, identity: Json) -> bool:
     try:
-        _stored_rounds(path, identity)
+        _stored(path, identity)
     except InputError:
         return False
     return True
@@ -82,38 +82,42 @@ def _is_free(path: Path, identity: Json) -> bool:
 
 @contextmanager
 def open_run(path: Path, identity: Json) -> Iterator[RunFolder]:
-    _stored_rounds(path, identity)
+    _stored(path, identity)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{path}: cannot be created ({error.strerror}). Choose another --out.") from None
     with exclusive(path / LOCK, f"{path}: another run is using this folder. Wait, or choose another --out."):
-        run = RunFolder(path, identity, _stored_rounds(path, identity))
+        run = RunFolder(path, *_stored(path, identity))
         remove_partial_files(path)
         run.save()
         yield run
 
 
-def _stored_rounds(path: Path, identity: Json) -> list[Json]:
-    """Raises InputError unless the folder is new, or holds this very run."""
+def _stored(path: Path, identity: Json) -> tuple[Json, list[Json]]:
+    """The run's identity and rounds. Raises InputError unless the folder is new, or holds this very run."""
     file = path / FILE
     if not file.exists():
         if path.exists() and (path.is_file() or any(_foreign(entry) for entry in path.iterdir())):
             raise InputError(f"{path}: holds something that is not a run. Choose a new folder with --out.")
-        return []
+        return identity, []
     try:
         stored = json.loads(file.read_bytes())
         version, known, rounds = stored["format"], stored["identity"], list(stored["rounds"])
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file}: is damaged. Restore it, or choose a new folder with --out.") from None
-    if version != FORMAT:
-        raise InputError(f"{file}: has format {version}; this dpvger reads {FORMAT}. Upgrade dpvger.")
+    if version not in (1, FORMAT):
+        raise InputError(f"{file}: has format {version}; this dpvger reads up to {FORMAT}. Upgrade dpvger.")
+    if (begun := known.get("aggregation")) and version == 1:  # It left out `every: 1`.
+        begun.setdefault("every", 1)
+    if begun and begun.get("every") == 1 and "aggregation" in identity:  # A run keeps its calendar.
+        identity = {**identity, "aggregation": {"every": 1, **identity["aggregation"]}}
     if key := first_difference(identity, known):
         other = "on other data" if key == "records" else f"of a scenario that differs in `{key}`"
         raise InputError(
             f"{path}: holds a run {other}. Undo the change to resume it, or choose a new folder with --out."
         )
-    return rounds
+    return identity, rounds
 
 
 def _foreign(entry: Path) -> bool:
@@ -129,6 +133,9 @@ def simulate(
 ) -> Json:
     """Writes the run's folder and returns its results. By default, fits run in this process."""
     with open_run(out, identity_of(scenario, stream, reproducible)) as run:
+        if scenario.aggregation:
+            summing = scenario.aggregation.as_begun(run.identity["aggregation"])
+            scenario = scenario.model_copy(update={"aggregation": summing})
         finished = len(run.rounds) == len(scenario.rounds)
         if finished:
             say(f"{out} already holds this run, finished. For a run with fresh noise, choose another --out.")

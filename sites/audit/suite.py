@@ -44,6 +44,7 @@ OF_ALL: dict[str, Check] = {
     "lies": lambda case, trials: [judged("lying server", sums.SUBJECT, sums.lies, case)],
     "histories": sums.check_histories,
     "all bytes": lambda case, trials: traffic.of_both_sites("all bytes", traffic.all_bytes),
+    "run time": lambda case, trials: traffic.of_both_sites("run time", traffic.run_time),
     "secrets": lambda case, trials: traffic.of_both_sites("secrets", traffic.secrets),
     "damage": lambda case, trials: traffic.of_both_sites("damage", traffic.damage),
 }

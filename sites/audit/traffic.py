@@ -161,6 +161,26 @@ def _conversation(subject: str, batches: Sequence[Records], case: Case) -> list[
         return site.replies
 
 
+def run_time(subject: str) -> str:
+    """The server speaks in a round's window, before the fit or after it. It must not learn which it was."""
+
+    def replies(moment: str) -> list[dict[str, Any]]:
+        def speak(step: str) -> None:
+            if step == f"the {moment} of round 2":
+                site.ask(closing=True, withdrawn=[2], pending=[2], hints=_HINTS, over=2)
+                site.ask(True, protocol.MODEL, model=made_up_model(_CASE.plan.study, seed=1))
+
+        with _history(subject, 3) as history:
+            site, history.meanwhile = history.site, speak
+            for round in 1, 2, 3:
+                site.pass_round(round)
+                history.collect(round)
+        return site.replies
+
+    _require_same(replies("arrivals"), replies("end"), "the time at which the fit ended")
+    return "no reply shows whether a message came before a fit or after it"
+
+
 def secrets(subject: str) -> str:
     """Changes each draw from the operating system in turn, and measures how much of the noise follows.
 

@@ -91,7 +91,8 @@ def _missing_releases(ledger: Ledger, fields: Fields, closing: bool, through: in
         ledger.halt("the server knows a release that this ledger does not, so it was lost or rolled back")
         ledger.note_lack(min(lacked, through))
     with suppress(sqlite3.Error):  # A full disk must not fail the reply.
-        ledger.note_held(held)
+        # Word of a round that has not ended would act only if its fit had, and so tell when that was.
+        ledger.note_held([each for each in held if each.round <= through])
     summing = FromMember()
     if ledger.summing and not ledger.fact("closed"):
         with Shares(ledger) as shares:

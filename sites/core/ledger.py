@@ -90,11 +90,12 @@ class Event:
 class Ledger(Database):
     """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key` and `first round`.
 
-    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `closed` (the time),
-    `confirmed`, `opened` and `withdrawn` (rounds, as the server last said), `lacks` (the round of the newest
-    release that the site is known to have made, and that is not here), `backed up` (the number of erased
-    hashes in the last backup), `compared` (deliveries) and `heir` (the folder that took over the used ids).
-    A secure sum adds `sum` (the latest round for which one was due), `hints` and `lost shares` (their ids).
+    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `erased before` (those
+    under earlier ledgers' keys), `closed` (the time), `confirmed`, `opened` and `withdrawn` (rounds, as the
+    server last said), `lacks` (the round of the newest release that the site is known to have made, and that
+    is not here), `backed up` (the number of erased hashes in the last backup), `compared` (deliveries) and
+    `heir` (the folder that took over the used ids). A secure sum adds `sum` (the latest round for which one
+    was due), `hints` and `lost shares` (their ids).
     """
 
     def __init__(
@@ -168,7 +169,7 @@ class Ledger(Database):
         """Forgets every id and the key. Without them no repeat could be told, so this is final."""
         with self.transaction():
             self._db.execute("DELETE FROM used")
-            self._db.execute("DELETE FROM facts WHERE name IN ('key', 'erased')")
+            self._db.execute("DELETE FROM facts WHERE name IN ('key', 'erased', 'erased before')")
             if not self.fact("closed"):
                 self.set_fact("halted", "the site is closed")
                 self.set_fact("closed", datetime.now(UTC).isoformat(timespec="seconds"))
@@ -255,8 +256,12 @@ class Ledger(Database):
 
     def _erasures(self) -> dict[str, set[str]]:
         erasures = self._erasures_beside()
-        if own := self.fact("erased"):
-            erasures.setdefault(self.fact("key"), set()).update(own)
+        for key, hashes in {
+            **(self.fact("erased before") or {}),
+            self.fact("key"): self.fact("erased"),
+        }.items():
+            if hashes:
+                erasures.setdefault(key, set()).update(hashes)
         return erasures
 
     def _erasures_beside(self) -> dict[str, set[str]]:
@@ -270,8 +275,10 @@ class Ledger(Database):
         if erasures != self._erasures_beside():
             text = json.dumps({"format": 1, "keys": {key: sorted(each) for key, each in erasures.items()}})
             self.disk.write(self.path.with_name(ERASED_FILE), text.encode(), 0o600)
-        if (own := sorted(erasures.get(self.fact("key"), ()))) != (self.fact("erased") or []):
-            self.set_fact("erased", own)
+        others = {key: sorted(each) for key, each in erasures.items()}
+        for name, value in (("erased", others.pop(self.fact("key"), None)), ("erased before", others)):
+            if value and value != self.fact(name):
+                self.set_fact(name, value)
 
     def commit(self, release: Release, used: Iterable[bytes], records: int) -> None:
         """One transaction: a crash before its end leaks nothing, and one after it loses nothing."""
@@ -341,9 +348,8 @@ class Ledger(Database):
         withdrawn |= set(self.fact("withdrawn") or ())
         confirmed = {round for each in (*(ours[it.round] for it in known), *gone) for round in each.rounds}
         # What a rolled-back ledger lacks held the records of its rounds, so those were not lost.
-        unknown = [
-            range(each.first, each.round + 1) for each in held if each.round not in ours and each.sha256
-        ]
+        spans = (range(it.first, it.round + 1) for it in held if it.sha256 and it.round not in ours)
+        unknown = [span for span in spans if not any(round in span for round in ours)]
         confirmed |= {it.round for it in self.receipts() if any(it.round in each for each in unknown)}
         opened = [each.round for each in known if ours[each.round].masked and not each.pending]
         facts = {"confirmed": sorted(confirmed), "withdrawn": sorted(withdrawn), "opened": sorted(opened)}

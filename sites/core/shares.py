@@ -29,6 +29,7 @@ _TABLES = {
     "models": "model BLOB NOT NULL",
     "staged": "round INTEGER NOT NULL",
 }
+_EVERY_ID = "SELECT id FROM shares UNION SELECT id FROM words"
 _SHARE = TypeAdapter(Share)
 Result = TypeVar("Result")
 
@@ -92,9 +93,11 @@ class Shares(Database):
 
     def answer(self, message: ToMember | None) -> FromMember:
         """Without a message, nothing changes. No masked share may leave before this has returned."""
+        if message is None:  # It takes no lock, or the reply would wait for a batch's commit.
+            return self.member().reply()
 
         def receive(member: Member) -> tuple[Member, FromMember]:
-            if message is not None and not self._ledger.fact("halted"):
+            if not self._ledger.fact("halted"):
                 after, masked = member.receive(message, self._words)
                 for data in masked:
                     self._ledger.enter_masked(parse_masked(data, "the new share").header, data)
@@ -111,23 +114,30 @@ class Shares(Database):
         """Finishes a change, and acts on a ledger or a share that was lost or brought back from a copy."""
         ledger = self._ledger
         with ledger.transaction():
-            stored, staged = self._stored(), dict(self.execute("SELECT id, round FROM staged"))
+            stored, staged = self._stored(), {key for (key,) in self.execute("SELECT id FROM staged")}
             newest = max((it.header.last for key, it in stored.items() if key not in staged), default=0)
             rolled_back = newest > ledger.closed_round()
-            if not (rolled_back or ledger.fact("halted")):
-                held = self.held()
-                spent = {
-                    key for (key,) in self.execute("SELECT id FROM shares UNION SELECT id FROM words")
-                } - held.keys()
-                if staged or spent:
-                    with self.transaction():
-                        self.execute("DELETE FROM staged")
-                        self._destroy(spent)
-                for key in ledger.open_shares().keys() - held.keys():
-                    ledger.note_lost_share(key)
+            if sound := not (rolled_back or ledger.fact("halted")):
+                spent = {key for (key,) in self.execute(_EVERY_ID)} - self.held().keys()
+            else:
+                spent = self._superseded(stored, staged)
+            if staged or spent:
+                with self.transaction():
+                    self.execute("DELETE FROM staged")
+                    self._destroy(spent)
+            for key in ledger.open_shares().keys() - self.held().keys() if sound else ():
+                ledger.note_lost_share(key)
         if rolled_back:
             ledger.halt("the ledger is older than the site's share, so it was lost or rolled back")
             ledger.note_lack(newest)
+
+    def _superseded(self, stored: dict[str, Share], staged: set[str]) -> set[str]:
+        """Even a halted site destroys these: two states of a share would give the batch between them."""
+        committed = staged & {each.sha256 for each in self._ledger.receipts()}
+        renewed = {stored[key].header.first for key in committed & stored.keys()}
+        masked = {each.round for each in self._ledger.outgoing()}
+        done = {key for key, it in stored.items() if it.header.last in masked or it.header.first in renewed}
+        return (staged | done) - committed
 
     def fold(
         self,

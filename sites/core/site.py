@@ -152,6 +152,7 @@ class Site:
             self.ledger.bar(())
             if (setup.joins_sums or self.ledger.summing) and not self.ledger.fact("closed"):
                 self.shares = Shares(self.ledger)
+                self.shares.reconcile()
                 if not setup.policy.evaluation:
                     self.shares.step(lambda member: (member.unscored(), None))
         except BaseException:
@@ -232,7 +233,7 @@ class Site:
     def _offer_shares(self, now: Moment) -> None:
         """By the calendar, whatever the shares hold."""
         if self.shares and self.setup.aggregation and not self.ledger.fact("halted"):
-            round = self.setup.aggregation.latest_sum(min(now.ended, now.closed), self.setup.timetable.last)
+            round = self.setup.aggregation.latest_sum(min(now.ended, now.closed), self.setup.timetable)
             self.shares.step(lambda member: (member.at_sum(round, self._keys), None))
 
     def _keys(self) -> tuple[Participants, str]:

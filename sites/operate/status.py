@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,6 @@ from dpvger.base.yaml_file import beside
 from dpvger.errors import InputError
 from dpvger.federation.monitoring import FILE as HEALTH
 from dpvger.federation.monitoring import Alert, Gauge, Gauges, Health, listed, one, shortage, timestamp
-from dpvger.federation.study_file import load_study
 from dpvger.privacy.accounting import after_resumptions
 from dpvger.studies.calendar import written
 from sites.core.ledger import Fate, Ledger
@@ -30,7 +30,15 @@ from sites.core.store import RecordFile, Store
 from sites.operate import participants
 from sites.operate.alerts import LASTING, SiteAlert, lasting_alerts
 from sites.operate.maintenance import as_begun, check_settings, checked_ledger, resumptions, unreleased
-from sites.service.config import CLIENT_LOCK, CLOSED, DELETING_LOCK, SiteConfig, SiteFile, load_site_file
+from sites.service.config import (
+    CLIENT_LOCK,
+    CLOSED,
+    DELETING_LOCK,
+    SiteConfig,
+    SiteFile,
+    load_config,
+    load_site_file,
+)
 from sites.service.inbox import INBOX, REJECTED, Inbox, rejected_in
 from sites.service.watermarks import Clock, Watermarks
 
@@ -160,8 +168,7 @@ def _expected(config: SiteConfig, round: int) -> float:
     study = config.study
     if not (study.aggregation and participants.joins(config)):
         return config.calendar.end(round)
-    due = round + -round % study.aggregation.every
-    return config.calendar.end(min(due, study.timetable.last or due)) + study.period.shortest / 2
+    return config.calendar.end(study.aggregation.next_sum(round, study.timetable)) + study.period.shortest / 2
 
 
 def _changes(config: SiteConfig, ledger: Ledger, running: bool) -> Iterator[Alert]:
@@ -278,7 +285,7 @@ log = logging.getLogger(__name__)
 def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
     found: dict[str, Any] | None
     try:
-        found = status(SiteConfig(path, settings, load_study(beside(path, settings.study))), clock)
+        found = status(replace(load_config(path), settings=settings), clock)
     except (InputError, OSError, sqlite3.Error):
         found = None
     yield "written_timestamp_seconds", "When this file was written.", one(time.time())

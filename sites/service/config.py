@@ -1,6 +1,8 @@
 """site.yaml: all that a real site decides for itself."""
 
 import re
+import sqlite3
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +15,7 @@ from dpvger.errors import InputError
 from dpvger.federation.setup import tidy_address
 from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.studies.calendar import Calendar, Seconds
+from sites.core.ledger import Ledger
 from sites.core.site import Policy, Setup
 
 FILE = "site.yaml"
@@ -124,6 +127,10 @@ def load_site_file(path: Path) -> tuple[Path, SiteFile]:
 
 def load_config(path: Path) -> SiteConfig:
     path, settings = load_site_file(path)
-    config = SiteConfig(path, settings, load_study(beside(path, settings.study)))
+    study = load_study(beside(path, settings.study))
+    if study.aggregation and not study.aggregation.every:
+        with suppress(InputError, sqlite3.Error), Ledger(beside(path, settings.folder)) as ledger:
+            study = study.as_begun(ledger.fact("study"))
+    config = SiteConfig(path, settings, study)
     config.check()
     return config

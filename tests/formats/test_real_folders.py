@@ -37,6 +37,9 @@ def test_a_deployment_that_was_left_with_shares_waiting_opens_its_sums(tmp_path,
     folder = shutil.copytree(ROOT / "tests/formats/2/deployment", tmp_path / "deployment")
     for key in folder.glob("*/sum.key"):
         key.chmod(0o600)
+    for path in folder.glob("*/study.yaml"):  # The schedule that it began with is in every folder.
+        path.write_text(path.read_text().replace(", every: 2", "", 1))
+        assert "every" not in path.read_text().partition("\n")[2]
     study = Study(folder, worker)
     assert [each["missing"] for each in study.sums("unopened")] == [["south", "west"]]
     study.pass_rounds(6)

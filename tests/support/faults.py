@@ -198,7 +198,7 @@ FAULTS = {
 
 def run(folder, count, seed, small_disks=False, secure_sum=False):
     """Every kind of fault comes once, in a random order, before any comes again."""
-    aggregation = {"kind": "secure", "colluders": 1} if secure_sum else None
+    aggregation = {"kind": "secure", "colluders": 1, "every": 1} if secure_sum else None
     with Rig(folder, small_disks, aggregation, count if secure_sum else None) as rig:
         try:
             trial, kinds = Trial(rig, seed), []

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dpvger import InputError
 from dpvger.base.yaml_file import validated
 from dpvger.federation.study_file import StudyFile
-from dpvger.studies.calendar import Moment, written
+from dpvger.studies.calendar import Aggregation, Moment, Timetable, written
 from dpvger.studies.study import disagreement
 from tests.support.rig import STUDY
 
@@ -71,3 +71,20 @@ def test_a_mismatch_names_its_field(field, value):
 def test_a_bad_study_is_refused_with_a_remedy(changes, words):
     with pytest.raises(InputError, match=words):
         study(**changes)
+
+
+@pytest.mark.parametrize(
+    ("every", "timetable", "sums"),
+    [
+        (None, Timetable(24), [1, 2, 4, 8, 16, 24]),
+        (None, Timetable(None), [1, 2, 4, 8, 16, 28, 40, 52]),
+        (None, Timetable(9, ["a", "a", "a", "a", "ab", "b", "a", "b", "a"]), [1, 2, 4, 5, 6, 8, 9]),
+        (None, Timetable(6, ["a", "a", None, "b", None, None]), [1, 2, 3, 4, 6]),
+        (5, Timetable(12, "abcdefghijkl"), [5, 10, 12]),
+    ],
+)
+def test_the_schedule_of_sums(every, timetable, sums):
+    summing = Aggregation(kind="secure", colluders=1, every=every)
+    for round in range(1, sums[-1] + 1):
+        assert summing.latest_sum(round, timetable) == max([0, *(each for each in sums if each <= round)])
+        assert summing.next_sum(round, timetable) == min(each for each in sums if each >= round)

@@ -30,7 +30,7 @@ SCENARIO = {
     },
     "encoder": "curves",
     "privacy": {"epsilon": 2, "delta": 1e-6},
-    "aggregation": {"kind": "secure", "colluders": 1},
+    "aggregation": {"kind": "secure", "colluders": 1, "every": 1},
     "evaluation": {"share": 0.1, "subgroups": ["sex"]},
     "half_life": 0.5,
     "rounds": [{"values": [round]} for round in (1, 2, 3)],

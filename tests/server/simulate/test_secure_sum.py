@@ -26,7 +26,7 @@ SITES = [
     {"name": "wary", "aggregation": "plain"},
     {"name": "gan", "generator": {"kind": "dp-gan", "steps": 2}, "retention": 5, "release_every": 5},
 ]
-SUM = {"kind": "secure", "colluders": 1}
+SUM = {"kind": "secure", "colluders": 1, "every": 1}
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ def test_a_run_that_has_ended_keeps_no_id_hash_or_key_though_it_was_cut_short(
     (tmp_path / "ward.csv").write_text("\n".join(["mrn,age,y", *rows]))
     columns = {"age": {"min": 0, "max": 100}}
     data = {"source": "ward.csv", "label": "y", "labels": [0, 1], "patient": "mrn", "columns": columns}
-    summing = {"kind": "secure", "colluders": 1}
+    summing = {"kind": "secure", "colluders": 1, "every": 1}
     path = toy.scenario(tmp_path, data=data, encoder="table", rounds=2, aggregation=summing)
     out, destroy, left = tmp_path / "run", Site.destroy_secrets, iter(range(sites_closed))
     with monkeypatch.context() as patch:

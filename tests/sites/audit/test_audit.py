@@ -45,7 +45,7 @@ def light(name):
 def test_the_command_passes_the_real_code(monkeypatch, capsys):
     monkeypatch.setattr("sites.audit.suite.all_cases", lambda device: [light(TABLE), CASES[GAN]])
     monkeypatch.setitem(suite.OF_ALL, "large draws", lambda case, trials: check_large_draws(5, 50_001))
-    for entry in "sums", "lies", "histories", "all bytes", "secrets", "damage":  # Other files run these.
+    for entry in "sums", "lies", "histories", "all bytes", "run time", "secrets", "damage":  # Run elsewhere.
         monkeypatch.delitem(suite.OF_ALL, entry)
     assert run_here("dpvger.audit", "--generator", "gaussian", "--trials", 500) == 0
     screen = capsys.readouterr().out

@@ -110,6 +110,28 @@ def test_shares_of_opened_sums_are_deleted_and_a_server_that_lost_them_is_told(t
     ring.close()
 
 
+def test_a_halted_site_keeps_no_two_states_of_a_share(tmp_path, monkeypatch):
+    """Their difference would be a batch with no noise."""
+    ring = Ring(tmp_path, "a", every=3)
+    site = ring.sites["a"]
+    pass_round(site, 1, records(30))
+    with monkeypatch.context() as killed:
+        killed.setattr(site.shares, "reconcile", lambda: None)
+        pass_round(site, 2, records(30))
+    assert site.shares.execute("SELECT COUNT(*) FROM words").fetchone() == (2,)
+    assert ring.ask("a", have=["1:x"]) == {"status": "halted"}
+    assert site.shares.execute("SELECT id FROM words").fetchall() == [(site.ledger.receipts()[-1].sha256,)]
+    ring.close()
+
+
+def test_a_server_cannot_hide_a_loss_behind_a_release_that_the_site_made(ward):
+    ward.take_in(rows(range(10)))
+    ward.open_round(4)
+    ward.until(lambda: 3 in ward.receipts())
+    ward.answer(have=["999:x"], first=[0])
+    assert ward.status()["lost"] == 10
+
+
 KILLED_FOLD = """
 import sys
 from pathlib import Path
@@ -167,6 +189,9 @@ def test_an_erasure_outlasts_the_ledger(ward, tmp_path, harm):
     else:
         ward.tick()
         maintenance.resume(ward.config, ward.clock)
+    ward.tick()
+    ward.stop()
+    (ward.folder / "erased.json").write_text("damaged")
     ward.pass_round(2, rows(range(10, 20)))
     assert ward.counts("released")[-1] == 9
     maintenance.back_up(ward.config, tmp_path / "next.sqlite")
