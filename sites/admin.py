@@ -104,11 +104,11 @@ def approve(
         list[Path] | None,
         typer.Argument(metavar="[SUM.pub]...", help="Keys to add.  [default: all that the server lists]"),
     ] = None,
-    fingerprint: Annotated[str | None, typer.Option(help="The cohort's, as the others read it out.")] = None,
+    fingerprint: Annotated[str | None, typer.Option(help="The participants', as others read it out.")] = None,
 ) -> None:
     """Approves other sites for the secure sum. Each must be a real party: the site relies on its noise.
 
-    It shows the cohort as it would be, and asks for the fingerprint. Without one, it approves nothing.
+    It shows the participants, and asks for the fingerprint. Without one, it approves nothing.
     """
     from sites.operate import participants
 
@@ -126,7 +126,7 @@ def approve(
 
 
 def revoke(site: SiteYaml, name: Annotated[str, typer.Argument(help="The other site.")]) -> None:
-    """Takes a site that has left, or whose key was stolen, out of this site's cohort."""
+    """Takes a site that has left, or whose key was stolen, off this site's list of participants."""
     from sites.operate import participants
 
     config = config_of(site)
@@ -144,7 +144,7 @@ def _show_participants(members: dict[str, str], before: dict[str, str]) -> None:
     console.show_table(
         ["site", "key", ""], [*rows, *((it, "", "DROPPED") for it in before if it not in members)]
     )
-    show(f"\nThe cohort's fingerprint is {fingerprint(members)}")
+    show(f"\nThe participants' fingerprint is {fingerprint(members)}")
 
 
 def doctor(

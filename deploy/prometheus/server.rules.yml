@@ -1,4 +1,4 @@
-# For the coordinator's Prometheus. docs/reference/alerts.md explains each code.
+# For the coordinator's Prometheus. docs/reference/monitoring.md explains each code.
 groups:
   - name: dpvger-server
     rules:

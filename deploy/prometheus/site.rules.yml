@@ -1,4 +1,4 @@
-# For the hospital's own Prometheus. docs/reference/alerts.md explains each code.
+# For the hospital's own Prometheus. docs/reference/monitoring.md explains each code.
 groups:
   - name: dpvger-site
     rules:

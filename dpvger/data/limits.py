@@ -1,4 +1,4 @@
-"""How much input is taken, and how files are opened. docs/reference/limits.md states these limits."""
+"""How much input is taken, and how files are opened. docs/reference/data.md states these limits."""
 
 import bz2
 import gzip

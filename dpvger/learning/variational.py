@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adam import adam
 
 from dpvger.estimate.pool import Draw, Replay
 from dpvger.learning.settings import ClassifierSettings
@@ -14,6 +16,8 @@ from dpvger.models.classifiers import Network
 STEPS_PER_DRAW = 50
 LONGEST_SHIFT = 0.5
 FEW_INPUTS = 32
+# The class Adam would import PyTorch's compiler, which takes longer than most trainings.
+_adam = partial(adam, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False)
 
 
 def training_draw(replay: Replay, device: torch.device) -> Draw:
@@ -83,10 +87,9 @@ def _batches(
 
 def minimise(network: Network, energies: Iterable[Tensor], steps: int, rate: float) -> None:
     """A step of Adam for each energy, which is computed only when it is asked for. The rate falls to zero."""
-    optimiser = torch.optim.Adam(network.parameters(), rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / max(steps, 1))
-    for energy in energies:
-        energy.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        schedule.step()
+    weights: list[Tensor] = list(network.parameters())
+    means, squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
+    counts = [each.new_zeros(()) for each in weights]
+    for step, energy in enumerate(energies):
+        gradients = list(torch.autograd.grad(energy, weights))
+        _adam(weights, gradients, means, squares, [], counts, lr=rate * (1 - step / steps), fused=True)

@@ -51,12 +51,12 @@ def own_participants(config: SiteConfig) -> Participants:
 
 
 def with_keys(config: SiteConfig, paths: Sequence[Path]) -> Participants:
-    """The cohort as it would be with the keys of these files. A known site's key is replaced."""
+    """The participants as they would be with the keys of these files. A known site's key is replaced."""
     return _checked(config, own_participants(config), [(str(path), read_key(path)) for path in paths])
 
 
 def from_server(config: SiteConfig) -> Participants:
-    """The cohort that the server's keys would give. Nothing vouches for them but the fingerprint."""
+    """The participants that the server's keys would give. Nothing vouches for them but the fingerprint."""
     name, source, own = (
         config.settings.name,
         f"The keys at {config.settings.server}",
@@ -76,8 +76,8 @@ def from_server(config: SiteConfig) -> Participants:
     return _checked(config, {name: own[name]}, keys)
 
 
-def _checked(config: SiteConfig, cohort: Participants, keys: list[tuple[str, SumKey]]) -> Participants:
-    given = {config.settings.name: cohort[config.settings.name]}
+def _checked(config: SiteConfig, members: Participants, keys: list[tuple[str, SumKey]]) -> Participants:
+    given = {config.settings.name: members[config.settings.name]}
     for path, found in keys:
         if found.kind == "private":
             raise InputError(f"{path}: is a private key. Its site must delete it, and send a new sum.pub.")
@@ -85,25 +85,25 @@ def _checked(config: SiteConfig, cohort: Participants, keys: list[tuple[str, Sum
             raise InputError(f"{path}: is for the study {found.study!r}. Ask {found.site} for this study's.")
         if given.setdefault(found.site, found.key) != found.key:
             raise InputError(f"{path}: holds a second key for {found.site}. Find out who made it.")
-        for site, key in cohort.items():
+        for site, key in members.items():
             if site != found.site and (key == found.key or site.casefold() == found.site.casefold()):
                 raise InputError(f"{path}: has the key or the name of {site}. Each site needs its own.")
-        cohort[found.site] = found.key
-    if len(cohort) > MAX_MEMBERS:
+        members[found.site] = found.key
+    if len(members) > MAX_MEMBERS:
         raise InputError(
             f"{config.folder / PARTICIPANTS_FILE}: can hold {MAX_MEMBERS:,} sites. Revoke some first."
         )
-    return cohort
+    return members
 
 
-def approve(config: SiteConfig, cohort: Participants, heard: str) -> None:
+def approve(config: SiteConfig, members: Participants, heard: str) -> None:
     """`heard` is the fingerprint that the other sites read out."""
-    if "".join(filter(str.isalnum, heard.lower())) != fingerprint(cohort).replace("-", ""):
+    if "".join(filter(str.isalnum, heard.lower())) != fingerprint(members).replace("-", ""):
         raise InputError(
-            "--fingerprint: is not that of this cohort, so nothing was approved. If it is typed right, the "
+            "--fingerprint: is not that of these sites, so nothing was approved. If it is typed right, the "
             "sites hold different keys: compare them site by site."
         )
-    _save(config, cohort)
+    _save(config, members)
 
 
 def introduce(sites: Sequence[SiteConfig]) -> None:
@@ -121,12 +121,12 @@ def revoke(config: SiteConfig, site: str) -> None:
     _save(config, others)
 
 
-def _save(config: SiteConfig, cohort: Participants) -> None:
+def _save(config: SiteConfig, members: Participants) -> None:
     with alone(config):
-        save_approved(config.folder, {k: v for k, v in cohort.items() if k != config.settings.name})
+        save_approved(config.folder, {k: v for k, v in members.items() if k != config.settings.name})
 
 
-def standing(config: SiteConfig, ledger: Ledger) -> dict[str, Any] | None:
+def status_of(config: SiteConfig, ledger: Ledger) -> dict[str, Any] | None:
     """For the status of a site that is in the sum, or ever was. `cohort` is None if its file is damaged."""
     if not (config.study.aggregation and (joins(config) or ledger.summing)):
         return None
@@ -164,7 +164,7 @@ def rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
     if found:
         others = "{colluders} other site".format(**found) + "s" * (found["colluders"] > 1)
         yield "", f"against the server and {others} together, if the rest add their noise: a secure sum"
-        yield "Participants", f"sites approved, this one among them: {found['cohort'] or 'unknown'}"
+        yield "Approved", f"sites in the sum, this one among them: {found['cohort'] or 'unknown'}"
         for share in found["shares"]:
             text = "of rounds {first} to {last}, unmasked: epsilon {epsilon:.3g} for whoever reads it once"
             yield "Share", text.format(**share)

@@ -79,7 +79,7 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
             "erased": totals["erased"],
             "id_hashes": ledger.used_count() + len(ledger.erased()),
             **_spent(config, ledger, watermarks, state == "halted"),
-            "aggregation": participants.standing(config, ledger),
+            "aggregation": participants.status_of(config, ledger),
             "model": (folder / MODEL_FILE).exists(),
         }
         lasting = lasting_alerts(ledger, waiting)
