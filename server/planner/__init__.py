@@ -1,1 +1,1 @@
-"""What epsilon, slower releases and more sites buy, and which labels would drown. See docs/how-to/compare.md."""
+"""`dpvger plan`: how a scenario fares as one setting varies. docs/how-to/compare.md has the guide."""
