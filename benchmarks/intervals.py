@@ -16,13 +16,11 @@ from dpvger.base.devices import CPU
 from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.cohort.marginals import supports_of
-from dpvger.estimate.pool import Replay
-from dpvger.learning.characteristics import SitePools
 from dpvger.learning.explanation import explanation
 from dpvger.learning.training import train_model
 from server.scenarios.scenario import Scenario, find_scenario, load_scenario
 from server.scenarios.sources import load_stream
-from server.simulate.trial import releases_of
+from server.simulate.trial import replay_of
 
 SETTINGS = [
     *((name, "curves", rounds) for name in ("stroke_trial", "sepsis", "adult") for rounds in (1, 12)),
@@ -90,11 +88,8 @@ class Exact:
 
 
 def explained(scenario, stream, seed):
-    replay, pools = Replay(stream.study), SitePools(stream.study)
-    for release in releases_of(scenario, stream):
-        replay.add(release)
-        pools.add(release)
-    return explanation(train_model(replay, scenario.classifier, seed, CPU), replay.cohort_pool, pools)
+    replay = replay_of(scenario, stream)
+    return explanation(train_model(replay, scenario.classifier, seed, CPU), replay)
 
 
 def summary(rows):
