@@ -1,12 +1,14 @@
 """Tables beside other private methods, from one release at (1, 1e-6). The peers are not dependencies.
 
 python -m benchmarks.peers models [TABLE]... [--runs 5]    needs: pip install interpret-core
-python -m benchmarks.peers rows PYTHON [--runs 5]          PYTHON has dpmm, which pins its own pandas
+python -m benchmarks.peers rows [PYTHON] [--runs 5]        PYTHON has dpmm, which pins its own pandas
 """
 
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
+from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
 from resource import RUSAGE_CHILDREN, getrusage
@@ -29,12 +31,14 @@ from server.compare.fedavg import FedAvg, Hyperparameters, batches_of, encoded, 
 from server.simulate.trial import replay_of
 
 BINS = 16
-MST = """
+PEERS = ("MST", "AIM")
+PROGRAM = """
 import sys, numpy, pandas
-from dpmm.pipelines import MSTPipeline
+from dpmm import pipelines
 cells, sizes = numpy.load(sys.argv[1]).values()
 frame = pandas.DataFrame(cells).rename(columns=str)
-model = MSTPipeline(epsilon=1, delta=1e-6, disable_processing=True, n_jobs=1)
+kind = getattr(pipelines, sys.argv[3] + "Pipeline")
+model = kind(epsilon=1, delta=1e-6, disable_processing=True, n_jobs=1)
 model.fit(frame, dict(zip(frame, sizes.tolist())))
 numpy.save(sys.argv[2], model.generate(len(frame))[list(frame)].to_numpy(int))
 """
@@ -92,12 +96,15 @@ def _ours(table: Table) -> tuple[Records, float]:
     return made, time.process_time() - start
 
 
-def _mst(python: Path, table: Table) -> tuple[Array, float]:
+def _peer(python: Path, peer: str, table: Table, minutes: float) -> tuple[Array | None, float]:
+    """Its rows, or None if it ran out of time, and its CPU seconds."""
     with tempfile.TemporaryDirectory() as folder:
         given, made, before = f"{folder}/given.npz", f"{folder}/made.npy", sum(getrusage(RUSAGE_CHILDREN)[:2])
         np.savez(given, *_binned(table, table.train))
-        subprocess.run([python, "-c", MST, given, made], check=True, capture_output=True)
-        return np.load(made), sum(getrusage(RUSAGE_CHILDREN)[:2]) - before
+        with suppress(subprocess.TimeoutExpired):
+            command = [python, "-c", PROGRAM, given, made, peer]
+            subprocess.run(command, check=True, capture_output=True, timeout=60 * minutes)
+        return np.load(made) if Path(made).exists() else None, sum(getrusage(RUSAGE_CHILDREN)[:2]) - before
 
 
 def _pair_error(real: Array, made: Array) -> float:
@@ -110,24 +117,31 @@ def _pair_error(real: Array, made: Array) -> float:
     return float(np.mean([np.abs(shares(real, pair) - shares(made, pair)).sum() / 2 for pair in pairs]))
 
 
-def rows(python: Path, name: str = "adult", runs: int = 5) -> None:
-    """Boosting on synthetic rows, tested on real ones. MST gets 16 bins a number, from the public bounds."""
-    found = []
+def rows(
+    python: Annotated[Path | None, typer.Argument()] = None,
+    name: str = "adult",
+    runs: int = 5,
+    minutes: float = 10,
+) -> None:
+    """Boosting on synthetic rows, tested on real ones. A peer gets 16 bins a number, and so many minutes."""
+    found = defaultdict(list)
     for table in (table_of(name, seed) for seed in range(runs)):
-        (ours, our_time), (theirs, their_time) = _ours(table), _mst(python, table)
-        real, test = _binned(table, table.train)[0], table.stream.test
+        (ours, our_time), real, test = _ours(table), _binned(table, table.train)[0], table.stream.test
         kinds = [bool(column.categories) for column in table.stream.study.data.columns.values()]
-        trials = [
-            (ours.values, _binned(table, ours)[0], test.values, our_time),
-            (theirs[:, :-1], theirs, _binned(table, test)[0][:, :-1], their_time),
-            (table.train.values, real, test.values, 0),
-        ]
-        for values, cells, inputs, seconds in trials:
+        trials = {"dpvger": (ours.values, _binned(table, ours)[0], test.values, our_time)}
+        for peer in PEERS if python else ():
+            theirs, seconds = _peer(python, peer, table, minutes)
+            if theirs is None:
+                console.say(f"{peer} had not finished after {seconds:.0f} CPU seconds.")
+            else:
+                trials[peer] = theirs[:, :-1], theirs, _binned(table, test)[0][:, :-1], seconds
+        trials["the real rows"] = table.train.values, real, test.values, 0
+        for method, (values, cells, inputs, seconds) in trials.items():
             trees = HistGradientBoostingClassifier(categorical_features=kinds).fit(values, cells[:, -1])
-            found.append([table.auc(trees.predict_proba(inputs)[:, 1]), _pair_error(real, cells), seconds])
-    means = dict(
-        zip(("dpvger", "MST", "the real rows"), np.reshape(found, (runs, 3, 3)).mean(0), strict=True)
-    )
+            found[method].append(
+                [table.auc(trees.predict_proba(inputs)[:, 1]), _pair_error(real, cells), seconds]
+            )
+    means = {method: np.mean(own, 0) for method, own in found.items()}
     for method, (area, error, seconds) in means.items():
         record("synthetic", method, area, *((error, seconds) if seconds else (None, None)))
     lines = ([method, *(f"{each:.3f}" for each in own)] for method, own in means.items())

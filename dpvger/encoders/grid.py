@@ -74,6 +74,12 @@ class Grid:
             own = np.c_[np.cos(angles), np.sin(angles)] * np.sqrt(2 * list(WAVES.values()))
         return np.block([[own, np.zeros((self.size, 1))], [np.zeros(own.shape[1]), 1]])
 
+    def is_code(self, numbers: Array) -> Array:
+        """Which of them the study would read as missing, or as another number."""
+        codes = dict.fromkeys((*self._missing, *self.column.missing), math.nan) | self.column.codes
+        coded = [it for code in codes for it in number_readings(code, ".", True) if it != codes[code]]
+        return np.isin(numbers, np.array(coded, numbers.dtype))
+
     @cached_property
     def numbers(self) -> Array:
         """What stands for each cell: its roundest number, since spikes lie at those.
@@ -82,18 +88,18 @@ class Grid:
         """
         if self.column.values:
             return np.append(self.lows, np.nan)
-        codes = dict.fromkeys((*self._missing, *self.column.missing), math.nan) | self.column.codes
-        coded = [it for code in codes for it in number_readings(code, ".", True) if it != codes[code]]
-        barred = np.array(coded, np.float32)
         middles, widths = (self.lows + self.highs) / 2, self.highs - self.lows
         digits = np.floor(np.log10(np.where(widths > 0, widths, 1))) + np.c_[[-1, 0, 1]]
-        steps = 10.0 ** (digits.clip(min=0) if self.column.integer else digits)
+        places = -(digits.clip(min=0) if self.column.integer else digits).astype(int)
+        rounded = np.vectorize(round, [float])(middles.astype(object), places.astype(object))
         least = [np.ceil(self.lows), np.floor(self.highs)] if self.column.integer else [self.lows]
         found = np.full(self.size + 1, np.nan)
-        for tried in (*least, *np.where(widths > 0, np.round(middles / steps) * steps, middles)):
+        for tried in (*least, *np.where(widths > 0, rounded, middles)):
             stored = tried.astype(np.float32)
-            fits = (self.cells(stored) == np.arange(self.size)) & ~np.isin(stored, barred)
+            fits = (self.cells(stored) == np.arange(self.size)) & ~self.is_code(stored)
             found[:-1][fits] = tried[fits]
+        if np.isnan(found).all():
+            found[0] = self.lows[0]
         return found
 
     @cached_property

@@ -14,6 +14,7 @@ from dpvger.base.files import Array
 from dpvger.data import limits
 from dpvger.data.images import folders
 from dpvger.encoders.choice import encoder_of
+from dpvger.encoders.grid import Grid, grids_of
 from dpvger.errors import InputError
 from dpvger.estimate.pool import CHUNK_ROWS, Replay
 from dpvger.learning.regression import regression_of
@@ -60,33 +61,35 @@ def as_frame(study: Study, records: Records) -> "DataFrame":
     import pandas as pd
 
     schema = study.data
-    labels = _cells(Column(values=schema.labels), records.labels)
+    labels = _cells(Grid(Column(values=schema.labels)), records.labels)
     if schema.image:
         images = records.values[..., 0] if schema.image.channels == 1 else records.values
         return pd.DataFrame({"image": list(images), "label": labels})
-    pairs = zip(schema.columns.items(), records.values.T, strict=True)
-    cells = {name: _cells(column, values) for (name, column), values in pairs}
+    pairs = zip(schema.columns, grids_of(schema), records.values.T, strict=True)
+    cells = {name: _cells(grid, values) for name, grid, values in pairs}
     name = schema.label or "label"
     while name in cells:
         name += "_"
     return pd.DataFrame({**cells, name: labels})
 
 
-def _cells(column: Column, values: Array) -> Any:
+def _cells(grid: Grid, values: Array) -> Any:
     import pandas as pd
 
-    if column.values:
+    if (column := grid.column).values:
         names = [(*column.values.get(name, ()), name)[0] for name in column.categories]
         return pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), pd.Index(names))
-    assert column.min is not None
-    assert column.max is not None
     # Bounds may be far wider than the values, as those of `vectors` are.
     present = values[~np.isnan(values)].astype(float)
     spread = (np.ptp(present) or abs(present[0])) if len(present) else 0
-    size = column.min if column.scale else min(spread or np.inf, column.max - column.min)
+    low, high = column.bounds
+    size = low if column.scale else min(spread or np.inf, high - low)
     first = int(np.floor(np.log10(size)))
     places = 0 if column.integer else DIGITS - 1 - first
-    numbers = values.astype(float).round(places).clip(column.min, column.max)
+    numbers, own = values.astype(float).round(places).clip(low, high), grid.numbers[grid.cells(values)]
+    numbers = np.where(own.astype(np.float32) == values, own, numbers)  # A cell's number is round already.
+    allowed, coded = grid.numbers[:-1][grid.possible], grid.is_code(numbers)
+    numbers[coded] = allowed[np.abs(numbers[coded, None] - allowed).argmin(1)]
     return pd.array(numbers, "Int64") if column.integer else numbers + 0.0
 
 

@@ -64,6 +64,15 @@ def test_a_frame_is_spelt_as_the_study_reads_it(generator):
     assert not frame.equals(dpvger.synthesize(made, 500, seed=1))
 
 
+@pytest.mark.parametrize("generator", ["gaussian", {"kind": "dp-gan", "steps": 5}])
+def test_no_number_is_a_missing_code(generator):
+    columns = {"score": {"min": 0, "max": 4, "integer": True, "missing": [2]}}
+    own = dpvger.Study(name="x", encoder="curves", data={"labels": ["a", "b"], "columns": columns})
+    rows = [{"score": score} for score in (1, 3, 3)] * 200
+    made = [dpvger.fit_release(own, rows, ["a", "b"] * 300, toy.BUDGET, generator=generator)]
+    assert set(dpvger.synthesize(made, 500).score.dropna()) <= {0, 1, 3, 4}
+
+
 @pytest.mark.parametrize("size", [1, 1e-2])
 def test_numbers_keep_their_digits_within_far_wider_bounds(tmp_path, size):
     random, encoder = np.random.default_rng(0), {"kind": "vectors", "length": 4, "bound": 5 * size}
