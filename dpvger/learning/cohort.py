@@ -4,14 +4,14 @@ An interval holds the values that a test does not reject, given the known noise 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.encoders.grid import Grid, grids_of
+from dpvger.encoders.grid import grids_of
 from dpvger.estimate.table import TablePool
-from dpvger.models.marginals import Histogram
+from dpvger.models.marginals import Histogram, histograms_in
 from dpvger.models.scores import Interval, Json, Z
 
 QUANTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
@@ -19,16 +19,19 @@ QUANTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
 
 def characteristics(whole: TablePool, sites: Mapping[str, TablePool]) -> Json:
     """A figure that rests on releases of clipped moments has None for `low` and `high`."""
-    grids, labels = grids_of(whole.study.data), whole.population.labels
-    return {
-        "overall": _group(whole, labels, grids),
-        "labels": {label: _group(whole, [label], grids) for label in labels},
-        "sites": {
-            site: _group(pool, own, grids) | {"labels": {label: _records(pool, [label]) for label in own}}
-            for site, pool in sorted(sites.items())
-            if (own := [label for label in labels if label in pool.tally.labels])
-        },
-    }
+    labels, schema = whole.population.labels, whole.study.data
+    found: Json = {"overall": {}, "labels": {label: {} for label in labels}, "sites": {}}
+    groups = [(found["overall"], whole, labels), *((found["labels"][it], whole, [it]) for it in labels)]
+    for site, pool in sorted(sites.items()):
+        if own := [label for label in labels if label in pool.tally.labels]:
+            found["sites"][site] = {"labels": {label: _records(pool.tally.labels[label]) for label in own}}
+            groups.append((found["sites"][site], pool, own))
+    rows = np.array([sum(pool.tally.labels[label] for label in own) for _, pool, own in groups])
+    sound = [not pool.clipped.sums.keys() & own for _, pool, own in groups]
+    columns = [_figures(each, sound) for each in histograms_in(rows, grids_of(schema))]
+    for (group, _, _), row, *own in zip(groups, rows, *columns, strict=True):
+        group.update(records=_records(row), columns=dict(zip(schema.columns, own, strict=True)))
+    return found
 
 
 def incomplete(cohort: Json) -> list[str]:
@@ -37,67 +40,67 @@ def incomplete(cohort: Json) -> list[str]:
     return [name for name in groups[0] if any(each[name]["missing"]["value"] for each in groups)]
 
 
-def _records(pool: TablePool, labels: list[str]) -> Json:
-    return Interval.normal(*sum(pool.tally.labels[label][:2] for label in labels)).within(0, math.inf).json()
+def _records(row: Array) -> Json:
+    return Interval.normal(*row[:2]).within(0, math.inf).json()
 
 
-def _group(pool: TablePool, labels: list[str], grids: list[Grid]) -> Json:
-    sound, histograms = not pool.clipped.sums.keys() & labels, pool.tally.histograms(grids, labels)
-    pairs = zip(pool.study.data.columns, histograms, strict=True)
-    return {
-        "records": _records(pool, labels),
-        "columns": {it: _column(own.merged(), sound) for it, own in pairs},
-    }
+def _figures(histogram: Histogram, sound: list[bool]) -> Iterator[Json]:
+    """For each group. A number's figures are of the values that are present, and None if none seem to be."""
+    grid, shares, counts = histogram.grid, histogram.shares(), np.maximum(histogram.counts, 1)
+    cells = np.eye(grid.size + 1)[:, 0 if grid.column.values else -1 :]
+    ends = _ratios(histogram, cells, np.ones(len(cells)), lambda ratio: counts * ratio * (1 - ratio))
+    parts = np.stack([shares @ cells, *ends], 2).clip(0, 1)
+    numbers = {} if grid.column.values else _numbers(histogram, shares)
+    for at, with_ends in enumerate(sound):
+        *categories, missing = (_figure(*each, with_ends) for each in parts[at].tolist())
+        found: Json = {
+            name: _figure(*each[at].tolist(), with_ends) if shares[at, -1] < 1 else None
+            for name, each in numbers.items()
+        }
+        if categories:
+            found["shares"] = dict(zip(grid.column.categories, categories, strict=True))
+        yield found | {"missing": missing}
 
 
-def _column(histogram: Histogram, sound: bool) -> Json:
-    """A number's figures are of the values that are present, and None if none seem to be."""
-    grid, [shares], count = histogram.grid, histogram.shares(), max(histogram.counts.item(), 1)
-    cells = np.arange(grid.size + 1)
+def _figure(value: float, low: float, high: float, with_ends: bool) -> Json:
+    if with_ends:
+        return Interval(min(max(value, low), high), low, high).json()
+    return {"value": value, "low": None, "high": None}
 
-    def figure(value: float, ends: Array, least: float = 0, most: float = 1) -> Json:
-        low, high = ends.clip(least, most).tolist()
-        value = float(np.clip(value, low, high) if sound else np.clip(value, least, most))
-        return {"value": value, "low": low if sound else None, "high": high if sound else None}
 
-    def share(cell: int) -> Json:
-        return figure(
-            shares[cell], _ratio(histogram, cells == cell, cells >= 0, lambda it: count * it * (1 - it))
-        )
-
-    found = {"missing": share(grid.size)}
-    if grid.column.values:
-        return {"shares": {name: share(cell) for cell, name in enumerate(grid.column.categories)}, **found}
-    key, present = "geometric_mean" if grid.column.scale else "mean", cells < grid.size
-    if shares[-1] == 1:
-        return dict.fromkeys([key, *QUANTILES]) | found
-    own, size, bounds = shares[:-1] / shares[:-1].sum(), max(count * (1 - shares[-1]), 1), grid.lows[[0, -1]]
-    (offset, noise), middle = (each.item() for each in histogram.offsets()), own @ grid.middles
-    gaps = np.append(grid.middles - middle, 0)
-    ends = _ratio(histogram, gaps, present, lambda _: size * own @ gaps[:-1] ** 2 + noise, offset)
-    mean = (middle + np.r_[offset / size, ends]).clip(*grid.middles[[0, -1]])
-    mean = np.exp(mean) if grid.column.scale else mean
-    figures, below = {key: figure(mean[0], mean[1:], *bounds)}, cells[:, None] <= cells[:-2]
+def _numbers(histogram: Histogram, shares: Array) -> dict[str, Array]:
+    """The mean and the quartiles, each with a value and two ends for each group."""
+    grid, cells = histogram.grid, np.arange(histogram.grid.size + 1)
+    present, sizes = cells < grid.size, np.maximum(histogram.counts * (1 - shares[:, -1:]), 1)
+    own = shares[:, :-1] / shares[:, :-1].sum(1, keepdims=True).clip(min=1e-300)
+    least, width, (offsets, noise) = grid.middles[0], np.ptp(grid.middles), histogram.offsets()
+    positions, offsets = (grid.middles[:, None] - least) / width, offsets / width
+    variance = sizes * (own @ positions**2 - (own @ positions) ** 2) + noise / width**2
+    ends = _ratios(histogram, np.r_[positions, [[0]]], present, lambda _: variance, offsets)
+    mean = least + width * np.hstack([own @ positions + offsets / sizes, *ends]).clip(0, 1)
+    found = {"geometric_mean": np.exp(mean)} if grid.column.scale else {"mean": mean}
     for name, level in QUANTILES.items():
-        [excess], [noises] = histogram.totals(below - level * present[:, None])
-        half = Z * np.sqrt(noises + size * level * (1 - level))
+        excess, noises = histogram.totals((cells[:, None] <= cells[:-2]) - level * present[:, None])
+        half = Z * np.sqrt(noises + sizes * level * (1 - level))
         # Noise makes the running total dip, so the cells that it rules out are counted, not looked for.
-        ends = np.array([grid.lows[(excess < -half).sum()], grid.highs[(excess <= half).sum()]])
-        ends = np.sort([np.ceil(ends[0]), np.floor(ends[1])]) if grid.column.integer else ends
-        figures[name] = figure(grid.numbers[own.cumsum().searchsorted(level)], ends, *bounds)
-    return figures | found
+        low, high = grid.lows[(excess < -half).sum(1)], grid.highs[(excess <= half).sum(1)]
+        low, high = np.sort([np.ceil(low), np.floor(high)], 0) if grid.column.integer else (low, high)
+        found[name] = np.c_[grid.numbers[(own.cumsum(1) < level).sum(1)], low, high]
+    return found
 
 
-def _ratio(
-    histogram: Histogram, above: Array, below: Array, sampling: Callable[[Array], Array], offset: float = 0
+def _ratios(
+    histogram: Histogram,
+    above: Array,
+    below: Array,
+    sampling: Callable[[int], Array],
+    offset: Array | int = 0,
 ) -> Array:
-    """Fieller's interval for the ratio of two totals. Three ratios fix the quadratic whose roots end it."""
-    unit = max(np.ptp(above * 1.0), 1e-300)
-    ratios = np.array([-unit, 0, unit])
-    [gaps], [noises] = histogram.totals(above[:, None] - below[:, None] * ratios)
-    before, c, after = (gaps + offset) ** 2 - Z**2 * (noises + sampling(ratios))
-    a, b = (before + after) / 2 - c, (after - before) / 2
-    if a <= 0 or gaps[0] <= gaps[2]:
-        return np.array([-math.inf, math.inf])
-    ends: Array = unit * (np.array([-1, 1]) * math.sqrt(max(b * b - 4 * a * c, 0)) - b) / (2 * a)
-    return ends
+    """Fieller's ends for the total of each column of `above` over that of `below`: a quadratic's roots."""
+    totals = {ratio: histogram.totals(above - ratio * below[:, None]) for ratio in (-1, 0, 1)}
+    before, c, after = (
+        (gap + offset) ** 2 - Z**2 * (noise + sampling(it)) for it, (gap, noise) in totals.items()
+    )
+    a, b, sides = (before + after) / 2 - c, (after - before) / 2, np.array([-1, 1])[:, None, None]
+    roots = (sides * np.sqrt((b**2 - 4 * a * c).clip(min=0)) - b) / (2 * a.clip(min=1e-9))
+    return np.where((a > 0) & (totals[-1][0] > totals[1][0]), roots, sides * np.inf)

@@ -58,12 +58,14 @@ class Tally:
         return Tally(labels, self.pairs + other.pairs, self.pair_noise + other.pair_noise)
 
     def histograms(self, grids: list[Grid], labels: list[str]) -> list["Histogram"]:
-        rows = np.array([self.labels[label] for label in labels])
-        counts, count_noise, noise = rows.T[:3, :, None]
-        parts = np.split(rows, np.cumsum([4, *(grid.entries for grid in grids[:-1])]), 1)[1:]
-        return [
-            Histogram(grid, counts, count_noise, noise, own) for grid, own in zip(grids, parts, strict=True)
-        ]
+        return histograms_in(np.array([self.labels[label] for label in labels]), grids)
+
+
+def histograms_in(rows: Array, grids: list[Grid]) -> list["Histogram"]:
+    """Each row is a label's of a tally, or a sum of those."""
+    counts, count_noise, noise = rows.T[:3, :, None]
+    parts = np.split(rows, np.cumsum([4, *(grid.entries for grid in grids[:-1])]), 1)[1:]
+    return [Histogram(grid, counts, count_noise, noise, own) for grid, own in zip(grids, parts, strict=True)]
 
 
 @dataclass(frozen=True)
