@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
@@ -20,8 +21,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            known = cls.model_fields
+        if isinstance(given, dict) and not given.keys() <= (known := cls.__pydantic_fields__).keys():
             for key in given:
                 if key not in known and str(key)[:1].isdigit() and given[key] is None:
                     raise problem_at(str(key), "unknown key. Write decimals with a point, as in 0.5.")
@@ -35,6 +35,7 @@ def problem_at(key: str, text: str) -> PydanticCustomError:
     return PydanticCustomError("at_key", "{key}: {text}", {"key": key, "text": text})
 
 
+@lru_cache(maxsize=4096)  # Every roster names every member.
 def _folder_safe(name: str) -> str:
     name = unicodedata.normalize("NFC", name)
     letters = "".join(c for c in name if not unicodedata.category(c).startswith("M"))

@@ -58,7 +58,7 @@ class Coordinator:
         nonces = {offer.nonce for offer in self.offers.get(site, ())}
         stale = site in self.hints_held and self.hints_held[site] != hints_digest(self.hints)
         rosters = [each for each in self.rosters.values() if each.members.get(site) in nonces]
-        return ToMember.model_construct(rosters=rosters, hints=self.hints if stale else "")
+        return ToMember.model_construct(rosters=rosters, hints=self.hints if stale else "", late=[])
 
     def address(self, site: str, sites: int) -> tuple[Self, ToMember]:
         """Adds to the `news` which of the site's offers came too late, and forgets them, so that they grow.
