@@ -130,7 +130,8 @@ class _Release:
         self._generators[label] = replace(generator, mechanisms=curator.mechanisms)
 
     def measure_joint(self, rows: Tensor, curator: Curator) -> None:
-        joint = table.fit_joint(rows, self._generators, task_of(self._job, 0, None), curator)
+        task = task_of(self._job, 0, None)
+        joint = table.fit_joint(rows, self._generators, self._job.plan.probe, task, curator)
         self._joint = replace(joint, mechanisms=curator.mechanisms) if curator.mechanisms else None
         for label, own in self._generators.items():
             self._generators[label] = replace(own, mechanisms=curator.mechanisms + own.mechanisms)
@@ -179,7 +180,8 @@ class _Term:
 
     def measure_joint(self, rows: Tensor, curator: Curator) -> None:
         if joint := self._layout.joint:
-            self._keep(joint, table.contribute(rows, table.joint_queries(self._plan.study), joint, curator))
+            queries = table.joint_queries(self._plan.study, len(self.labels), joint.centre)
+            self._keep(joint, table.contribute(rows, queries, joint, curator))
         for own in self._spent:
             _check_cost(curator.mechanisms + own, self._plan.budget)
 
@@ -199,7 +201,9 @@ def _layout(plan: Plan, fold: Fold) -> Layout:
         budget, scores = split.generator, [Statistic(mechanism=portable(split.scores), size=size)]
     if table.tallied(study):
         labels = dict.fromkeys(study.labels, table.lay_out(table.label_queries(study), budget))
-        joint = table.lay_out(queries, budget) if (queries := table.joint_queries(study)) else None
+        probe = table.held_probe(study, plan.probe)
+        queries = table.joint_queries(study, len(study.labels), probe)
+        joint = table.lay_out(queries, budget, probe) if queries else None
     else:
         labels, joint = {label: lay_out(study, budget, fold.hints.get(label)) for label in study.labels}, None
     labels = {

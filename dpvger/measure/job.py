@@ -2,11 +2,12 @@
 
 import hashlib
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from dpvger.base import files
 from dpvger.base.settings import Name, Settings, problem_at
@@ -14,7 +15,7 @@ from dpvger.errors import InputError
 from dpvger.measure.settings import GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.release import MAX_ROUND
-from dpvger.secagg.messages import Fold, Layout, ShareHeader, SumTerms
+from dpvger.secagg.messages import Fold, Layout, ShareHeader, SumTerms, Vector
 from dpvger.secagg.share import Share
 from dpvger.studies.evaluation import Binning, Evaluation
 from dpvger.studies.records import Records
@@ -62,6 +63,16 @@ def held_model(data: bytes, study: Study) -> HeldModel | None:
         return None
 
 
+def probe_in(data: bytes, study: Study) -> Vector:
+    """A model's probe. There is none in one that is damaged, foreign or large."""
+    if len(data) <= MAX_MODEL_BYTES and int.from_bytes(data[:8], "little") <= MAX_HEADER_BYTES:
+        with suppress(InputError, RecursionError, ValueError):
+            contents = files.unpack(data, "model", files.MODEL_FORMAT, "the model")
+            if contents.digest == study.digest:
+                return TypeAdapter[Vector](Vector).validate_python(contents.header.get("probe", ()))
+    return ()
+
+
 def _cut(threshold: Any, study: Study) -> float:
     """From the model's threshold and not the site's, so that all sites that hold a model bin alike."""
     if not threshold or len(study.labels) > 2:
@@ -90,6 +101,7 @@ class Plan(Settings):
     `seed` sets initial weights. It reaches the noise only if `reproducible`, which is not private.
     With a `fold`, the fit makes a term of a secure sum's share in place of a release. With an `evaluation`,
     histograms take their share of the budget: in a release if its job has a model, and in any new share.
+    `probe` is where the server's model asks for a table's score. Any is safe: see `Probe.of`.
     """
 
     study: Study
@@ -102,6 +114,7 @@ class Plan(Settings):
     reproducible: bool = False
     fold: Fold | None = None
     evaluation: Evaluation | None = None
+    probe: Vector = ()
 
     @model_validator(mode="after")
     def _generator_suits_study(self) -> Self:

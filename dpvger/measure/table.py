@@ -1,21 +1,27 @@
-"""At the site: the queries of a table. Each record's terms have a bounded length, so nothing is clipped.
+"""At the site: the queries of a table. Each record's terms have a bounded length.
 
 A query takes rows of float32 values, with the position of the row's label last. A label's generator is its
 count and its histogram. The joint statistics are of all labels' rows, and each label's receipt lists them.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from scipy.linalg import helmert
 from torch import Tensor
 
 from dpvger.base.files import Array
-from dpvger.encoders.choice import blocks_of
+from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.encoders.grid import between, grids_of
 from dpvger.measure.gaussian import Count, portable
 from dpvger.measure.kinds import Task
-from dpvger.privacy.accounting import SCORES
+from dpvger.models.marginals import Tally
+from dpvger.models.population import Population
+from dpvger.models.posterior import Posterior, Replayed
+from dpvger.models.steps import NAMES, Probe, Steps, gram, is_stepped, packed, terms_of
+from dpvger.privacy.accounting import SCORES, gaussian_mu
 from dpvger.privacy.budget import Budget, Measurement
 from dpvger.privacy.curator import Curator, Query
 from dpvger.release import Generator
@@ -23,7 +29,9 @@ from dpvger.secagg.messages import LabelLayout, Statistic
 from dpvger.studies.encoder_settings import CURVES_LIMITS
 from dpvger.studies.study import Study
 
-COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE = 0.02, 0.10, 0.06  # Of mu^2.
+COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  # Of mu^2.
+OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
+LARGE_BATCH = 12  # Its records outside the commonest label, in units of sqrt(weights) / mu.
 CHUNK_VALUES = 1 << 20
 SWITCHED = False
 
@@ -73,13 +81,44 @@ class Pairs(Query):
         return torch.from_numpy(total[self.mask])
 
 
+class Score(Query):
+    """The score and then the information at a probe, whose Mallows weights bound the two together."""
+
+    sensitivity = 1.0
+
+    def __init__(
+        self, study: Study, labels: int, vector: Sequence[float] | Array, name: str = "score"
+    ) -> None:
+        self.study, self.labels, self.probe = study, labels, Probe.of(study, labels, vector)
+        self.name, self.size = "moments" if self.probe.weights is None else name, self.probe.size(labels)
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        probe, (length, side) = self.probe, self.probe.shape(self.labels)
+        basis = np.eye(self.labels) if probe.weights is None else helmert(self.labels)
+        score, information = np.zeros(length), np.zeros((side, side))
+        for chunk in vectors.split(max(CHUNK_VALUES // 4 // side, 1024)):
+            seen = probe.see(terms_of(self.study, chunk.numpy()[:, :-1]))
+            kept = seen.kept(probe.balance)
+            residuals = (chunk.numpy()[:, -1:] == np.arange(self.labels)) - seen.chances
+            score += (basis @ residuals.T * kept @ seen.terms).ravel()
+            information += gram(seen.terms, seen.curvature * kept[:, None, None])
+        return torch.from_numpy(np.r_[score, probe.balance * packed(information)])
+
+
+def _share(study: Study, share: float) -> float:
+    """What a study does not measure is divided among the rest."""
+    return share if is_stepped(study) else share / (1 - STEP_SHARE)
+
+
 def label_queries(study: Study) -> Priced:
     spare = 0 if len(study.data.columns) > 1 else PAIRS_SHARE
-    return [(Count("count"), COUNT_SHARE), (Histogram(study), HISTOGRAM_SHARE + spare)]
+    shares = _share(study, COUNT_SHARE), _share(study, HISTOGRAM_SHARE + spare)
+    return list(zip((Count("count"), Histogram(study)), shares, strict=True))
 
 
-def joint_queries(study: Study) -> Priced:
-    return [(Pairs(study), PAIRS_SHARE)] if len(study.data.columns) > 1 else []
+def joint_queries(study: Study, labels: int, probe: Sequence[float] | Array) -> Priced:
+    pairs: Priced = [(Pairs(study), _share(study, PAIRS_SHARE))] if len(study.data.columns) > 1 else []
+    return [*pairs, (Score(study, labels, probe), STEP_SHARE)] if is_stepped(study, labels) else pairs
 
 
 def fit(rows: Tensor, task: Task, curator: Curator) -> Generator:
@@ -89,9 +128,38 @@ def fit(rows: Tensor, task: Task, curator: Curator) -> Generator:
     return Generator(noisy, _measured(others, rows, task.budget, curator))
 
 
-def fit_joint(rows: Tensor, generators: dict[str, Generator], task: Task, curator: Curator) -> Generator:
-    """The joint statistics of a plain release, which may follow its noisy `generators`."""
-    return Generator(0, _measured(joint_queries(task.study), rows, task.budget, curator))
+def fit_joint(
+    rows: Tensor, generators: dict[str, Generator], probe: Sequence[float], task: Task, curator: Curator
+) -> Generator:
+    """The joint statistics of a plain release, which may follow its noisy `generators`.
+
+    A large batch with no `probe` takes several steps, each placed by the noisy statistics before it.
+    """
+    study, budget, labels = task.study, task.budget, len(task.study.labels)
+    probe = held_probe(study, probe if len(generators) == labels else ())
+    queries, counts = joint_queries(study, labels, probe), sorted(it.count for it in generators.values())
+    mu, weights = gaussian_mu(budget.epsilon, budget.delta), (labels - 1) * (encoder_of(study).dimension + 1)
+    large = is_stepped(study) and len(counts) == labels and sum(counts[:-1]) * mu > LARGE_BATCH * weights**0.5
+    if probe or not large:
+        arrays = _measured(queries, rows, budget, curator)
+        return Generator(0, arrays | ({"centre": np.array(probe, "<f4")} if probe else {}))
+    queries[-1] = queries[-1][0], STEP_SHARE * OWN_STEPS[0]
+    arrays = _measured(queries, rows, budget, curator)
+    tally = Tally.of(generators, Generator(0, arrays, {}, curator.mechanisms))
+    replayed = Replayed(study, Population(study, tally))
+    for (name, place), part in zip(list(NAMES.items())[1:], OWN_STEPS[1:], strict=True):
+        steps, share = Steps(study), STEP_SHARE * part
+        steps.add(generators, Generator(0, arrays, {}, curator.mechanisms))
+        query = Score(study, labels, Posterior(steps, replayed).probe(1 / share / mu**2).vector(study), name)
+        arrays |= _measured([(query, share)], rows, budget, curator) | {place: query.probe.vector(study)}
+    return Generator(0, arrays)
+
+
+def held_probe(study: Study, probe: Sequence[float]) -> tuple[float, ...]:
+    """A server's probe within its bounds, or nothing for one that does not suit the study."""
+    return tuple(
+        Probe.of(study, len(study.labels), probe).vector(study).tolist() if is_stepped(study) else ()
+    )
 
 
 def _measured(queries: Priced, rows: Tensor, budget: Budget, curator: Curator) -> dict[str, Array]:
@@ -101,9 +169,9 @@ def _measured(queries: Priced, rows: Tensor, budget: Budget, curator: Curator) -
     }
 
 
-def lay_out(queries: Priced, budget: Budget) -> LabelLayout:
+def lay_out(queries: Priced, budget: Budget, centre: tuple[float, ...] = ()) -> LabelLayout:
     listed = (Statistic(mechanism=portable(it.priced(budget, share)), size=it.size) for it, share in queries)
-    return LabelLayout(centre=(), statistics=tuple(listed))
+    return LabelLayout(centre=centre, statistics=tuple(listed))
 
 
 def contribute(rows: Tensor, queries: Priced, layout: LabelLayout, curator: Curator) -> list[Measurement]:

@@ -109,6 +109,8 @@ class _Header(Shape):
     releases: tuple[tuple[str, int, str], ...]
     log_odds: tuple[float, float] | None = None
     half_life: float | None = Field(default=None, gt=0)
+    probe: tuple[float, ...] = ()
+    intervals: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -128,6 +130,7 @@ class Model:
     `releases` maps (site, round) to the SHA-256 of each release that the model was trained on. With
     private scores, `log_odds` is the mean and deviation that sites should expect of the model's. `half_life`
     is the one by which the releases were weighted, so that all that describes the model can do the same.
+    A table's `probe` says where sites measure next. With `intervals`, a regression's draws give sound ones.
     """
 
     study: Study
@@ -137,6 +140,8 @@ class Model:
     releases: dict[tuple[str, int], str] = field(repr=False)
     log_odds: tuple[float, float] | None = field(default=None, repr=False)
     half_life: float | None = field(default=None, repr=False)
+    probe: tuple[float, ...] = field(default=(), repr=False)
+    intervals: bool = field(default=False, repr=False)
 
     @property
     def outcome(self) -> str | None:
@@ -181,6 +186,8 @@ class Model:
             releases=tuple((*key, sha256) for key, sha256 in sorted(self.releases.items())),
             log_odds=self.log_odds,
             half_life=self.half_life,
+            probe=self.probe,
+            intervals=self.intervals,
         )
         return files.pack("model", MODEL_FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
 
@@ -221,7 +228,5 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
         raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
     network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
     releases = {(site, number): sha256 for site, number, sha256 in header.releases}
-    counts = dict(header.counts)
-    return Model(
-        study, network.to(device), counts, header.private, releases, header.log_odds, header.half_life
-    )
+    extras = header.log_odds, header.half_life, header.probe, header.intervals
+    return Model(study, network.to(device), dict(header.counts), header.private, releases, *extras)

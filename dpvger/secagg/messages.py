@@ -44,7 +44,7 @@ class Statistic(Settings):
 
 
 class LabelLayout(Settings):
-    """An empty `centre` is the origin."""
+    """An empty `centre` is the origin. That of a table's joint statistics is their probe."""
 
     centre: Vector
     statistics: tuple[Statistic, ...] = Field(min_length=1, max_length=64)

@@ -18,12 +18,13 @@ def study_of(columns, labels=("no", "yes"), encoder="curves"):
     return Study(name="table", data={"labels": list(labels), "columns": columns}, encoder=encoder)
 
 
-def release_of(study, values, labels, epsilon=1, seed=0, site="site", round=1):
+def release_of(study, values, labels, epsilon=1, seed=0, site="site", round=1, probe=(), declared=None):
     plan = Plan(
         study=study,
         site=site,
         round=round,
-        labels=study.labels,
+        labels=declared or study.labels,
+        probe=probe,
         budget=Budget(epsilon=epsilon, delta=1e-6),
         generator="gaussian",
         seed=seed,

@@ -1,0 +1,284 @@
+"""What a table's releases say of p(label | record): the score and information at public weights.
+
+A record's terms are its vector with a 1 in front. Weights and scores have a row for each of Helmert's
+contrasts of the labels, which stay as they are when a label is appended.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from scipy.linalg import helmert
+from scipy.sparse import csr_array
+from scipy.special import softmax
+
+from dpvger.base.files import Array, check_arrays
+from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.release import Generator
+from dpvger.studies.study import Study
+
+MOST_WEIGHTS = 1024  # The server's work grows with the cube of their number.
+GROUP = 4  # Whitening mixes at most so many terms, all of one column.
+GRID, LARGEST = 2.0**-16, 128.0  # Of each number in a probe, which float32 so holds exactly.
+LARGEST_TERM, LARGEST_GAP = 16.0, 30.0  # A gap between logits. No product then comes near a subnormal number.
+CONSTANT = 0.25  # The 1 in the first probe, against the usual length of a vector.
+INFORMATION_SHARE = 0.25  # Of the squared length of a usual record's statistics.
+NAMES = {"moments": "", "score": "centre", "score 2": "centre 2"}  # Each statistic, and its probe's array.
+
+
+def is_stepped(study: Study, labels: int = 0) -> bool:
+    """Whether the study's regression is small enough to be measured, with so many labels or all."""
+    return ((labels or len(study.labels)) - 1) * (encoder_of(study).dimension + 1) <= MOST_WEIGHTS
+
+
+def terms_of(study: Study, values: Array) -> Array:
+    """In float64, for rows of `Records.values`."""
+    columns = zip(blocks_of(study).values(), torch.from_numpy(values.T.astype(float, order="C")), strict=True)
+    parts = [torch.ones(len(values), 1).double(), *(block.encode(cells) for block, cells in columns)]
+    return torch.cat(parts, 1).nan_to_num_().clamp_(-LARGEST_TERM, LARGEST_TERM).numpy()
+
+
+def mixed_in(study: Study) -> Array:
+    """Which entries of a whitening may differ from 0: those that centre a term, and a triangle a group."""
+    spans = [range(block.span.start, block.span.stop) for block in blocks_of(study).values()]
+    groups = np.array([-1, *(at - (at - span.start) % GROUP for span in spans for at in span)])
+    return np.triu((groups[:, None] == groups) | (groups[:, None] < 0))
+
+
+def chances_of(logits: Array) -> Array:
+    """Each label's probability, from contrasts along the last axis."""
+    logs = sum(logits[..., [at]] * row for at, row in enumerate(helmert(logits.shape[-1] + 1)))
+    chances: Array = softmax((logs - np.max(logs, -1, keepdims=True)).clip(-LARGEST_GAP), -1)
+    return chances
+
+
+def curvature_of(chances: Array) -> Array:
+    """For each row, the covariance of its label's contrasts."""
+    basis = helmert(chances.shape[-1])
+    means = chances @ basis.T
+    curvature: Array = np.tensordot(chances, basis.T[:, :, None] * basis.T[:, None], 1)
+    curvature -= means[..., None] * means[..., None, :]
+    return curvature
+
+
+def gram(terms: Array, weights: Array) -> Array:
+    """The sum over rows of the Kronecker product of a row's symmetric `weights` and its terms' square."""
+    places = range(weights.shape[1])
+    blocks = {(a, b): (terms.T * weights[:, a, b]) @ terms for a in places for b in places[a:]}
+    return np.block([[blocks[min(a, b), max(a, b)] for b in places] for a in places])
+
+
+class Seen(NamedTuple):
+    """Rows under a probe. `score` and `information` are squared lengths, whatever a row's label is."""
+
+    terms: Array
+    chances: Array
+    curvature: Array
+    score: Array
+    information: Array
+
+    def kept(self, balance: float) -> Array:
+        """Mallows weights, which bound each row's statistics by 1. They ignore its label, so add no bias."""
+        kept: Array = np.maximum(self.score + balance**2 * self.information, 1) ** -0.5
+        return kept
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Where sites measure: a triangular `whitening` of the terms, and `weights`.
+
+    The information is scaled by `balance`. With no weights, a probe gives each label's sum and one second
+    moment, from which the score at any prevalence follows.
+    """
+
+    whitening: Array
+    weights: Array | None
+    balance: float
+
+    @classmethod
+    def first(cls, study: Study) -> Self:
+        encoder = encoder_of(study)
+        scales = np.r_[CONSTANT, np.full(encoder.dimension, 1 / encoder.bound)]
+        return cls(np.diag(scales * 0.93), None, math.sqrt(INFORMATION_SHARE) / (1 - INFORMATION_SHARE))
+
+    @classmethod
+    def of(cls, study: Study, labels: int, vector: Sequence[float] | Array) -> Self:
+        """Any vector is safe. It is bounded and rounded, and one of the wrong length gives the first probe."""
+        mask = mixed_in(study)
+        if len(vector) != 1 + mask.sum() + len(mask) * (labels - 1):
+            return cls.first(study)
+        numbers = np.round(np.nan_to_num(np.array(vector, float)).clip(-LARGEST, LARGEST) / GRID) * GRID + 0.0
+        whitening = np.zeros(mask.shape)
+        (balance,), whitening[mask], weights = np.split(numbers, [1, 1 + mask.sum()])
+        np.fill_diagonal(whitening, whitening.diagonal().clip(GRID))
+        return cls(whitening, weights.reshape(labels - 1, -1), max(float(balance), GRID))
+
+    def vector(self, study: Study) -> Array:
+        if self.weights is None:
+            return np.zeros(0, "<f4")
+        vector: Array = np.r_[self.balance, self.whitening[mixed_in(study)], self.weights.ravel()]
+        return vector.astype("<f4")
+
+    def see(self, terms: Array) -> Seen:
+        """A sparse product adds in one order, so no row's rounding depends on the rows beside it."""
+        white = np.ascontiguousarray((csr_array(self.whitening.T) @ terms.T).T)
+        squares = (white**2).sum(1)
+        if self.weights is None:
+            return Seen(white, np.zeros((len(terms), 1)), np.ones((len(terms), 1, 1)), squares, squares**2)
+        chances = chances_of((csr_array(self.weights) @ terms.T).T)
+        curvature, longest = curvature_of(chances), 1 - 2 * chances.min(1) + (chances**2).sum(1)
+        return Seen(white, chances, curvature, longest * squares, (curvature**2).sum((1, 2)) * squares**2)
+
+    def shape(self, labels: int) -> tuple[int, int]:
+        """The length of the score, and the side of the information."""
+        size = len(self.whitening)
+        return (labels * size, size) if self.weights is None else ((labels - 1) * size,) * 2
+
+    def size(self, labels: int) -> int:
+        score, side = self.shape(labels)
+        return score + side * (side + 1) // 2
+
+
+def packed(matrix: Array) -> Array:
+    """A symmetric matrix's upper triangle, scaled so that its L2 norm is the matrix's Frobenius norm."""
+    triangle: Array = (matrix * np.sqrt(2 - np.eye(len(matrix))))[np.triu_indices(len(matrix))]
+    return triangle
+
+
+def unpacked(triangle: Array) -> Array:
+    matrix = np.zeros((math.isqrt(2 * len(triangle)),) * 2)
+    matrix[np.triu_indices(len(matrix))] = triangle
+    whole: Array = (matrix + np.triu(matrix, 1).T) / np.sqrt(2 - np.eye(len(matrix)))
+    return whole
+
+
+@dataclass(frozen=True)
+class Step:
+    """Noisy sums under one probe. Each `noise` is a variance: in an entry of each row of `score`, in a
+    diagonal entry of `information`, and in each label's count.
+
+    Steps of one `batch` are of the same records. One that is not `sound` was clipped label by label.
+    """
+
+    probe: Probe
+    score: Array
+    information: Array
+    counts: Array
+    score_noise: Array
+    information_noise: float
+    count_noise: Array
+    batch: int = 0
+    sound: bool = True
+
+    def __add__(self, other: "Step") -> "Step":
+        names = ("score", "information", "counts", "score_noise", "information_noise", "count_noise")
+        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in names})
+
+
+class Steps:
+    """Releases under one probe are added up, with the same weight for each record.
+
+    `uneven` says that some release lacked a label. `noise` is the variance of all releases together, if
+    each had spent its budget on one statistic of sensitivity 1.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.uneven, self.noise = study, False, 0.0
+        self._steps: dict[object, Step] = {}
+
+    def add(
+        self,
+        generators: Mapping[str, Generator],
+        joint: Generator | None,
+        weights: Mapping[str, float] | None = None,
+    ) -> None:
+        """A release that passed `check`. Each record counts as its label's weight."""
+        labels = self.study.labels
+        if not generators or not is_stepped(self.study):
+            return
+        self.uneven |= len(generators) < len(labels)
+        says = np.array([(weights[it] if weights else 1.0) if it in generators else 0 for it in labels])
+        counts = np.zeros((2, len(labels)))
+        for label, own in generators.items():
+            counts[:, labels.index(label)] = own.count, own.measurements["count"].sigma ** 2
+        say = float(np.average(says, weights=(says > 0) * counts[0].clip(1)))
+        found = {name: own for name, own in (joint.measurements if joint else {}).items() if name in NAMES}
+        steps = [] if found else self._clipped(generators, *counts)
+        for name, own in found.items():
+            assert joint is not None
+            probe = Probe.of(self.study, len(generators), joint.arrays.get(NAMES[name], ()))
+            size, side = len(probe.whitening), probe.shape(len(generators))[1]
+            score, information = np.split(own.value.astype(float), [-side * (side + 1) // 2])
+            rows = score.reshape(-1, size)
+            if probe.weights is None:
+                rows = np.pad(rows[: len(labels)], ((0, max(len(labels) - len(rows), 0)), (0, 0)))
+            noises = np.full(len(rows), own.sigma**2), (own.sigma / probe.balance) ** 2
+            steps.append(
+                Step(probe, rows, unpacked(information) / probe.balance, counts[0], *noises, counts[1])
+            )
+        batch, mechanisms = len(self._steps) + 1, next(iter(generators.values())).mechanisms
+        self.noise += say / sum(each.noise_multiplier**-2 for each in mechanisms)
+        for index, step in enumerate(steps):
+            own = says if step.probe.weights is None else np.full(len(step.score), say)
+            sums = step.score * own[:, None], step.information * say, step.counts * says
+            noises = step.score_noise * own, step.information_noise * say, step.count_noise * says
+            key: object = (batch, index)
+            if len(steps) == 1:  # Budgets that differ much stay apart, lest the smallest drown the rest.
+                level = round(math.log(max(step.score_noise), 8))
+                key = step.probe.vector(self.study).tobytes(), step.sound, level * step.sound
+            step = Step(step.probe, *sums, *noises, batch, step.sound)
+            self._steps[key] = self._steps[key] + step if key in self._steps else step
+
+    def _clipped(self, generators: Mapping[str, Generator], counts: Array, count_noise: Array) -> list[Step]:
+        """The moments of an earlier version's release, as if nothing had been clipped."""
+        if not all({"sum", "moment"} <= own.measurements.keys() for own in generators.values()):
+            return []
+        first = Probe.first(self.study)
+        scales = first.whitening.diagonal() / 64  # So that every Mallows weight is 1.
+        sums, noises = np.zeros((len(counts), len(scales))), np.zeros(len(counts))
+        second, second_noise = np.zeros(first.whitening.shape), 0.0
+        for label, own in generators.items():
+            at, total, moment = self.study.labels.index(label), *map(own.measurements.get, ("sum", "moment"))
+            assert total is not None
+            assert moment is not None
+            centre = np.r_[1.0, own.arrays.get("centre", 0 * total.value)]
+            sums[at], noises[at] = own.count * centre + np.r_[0, total.value], total.sigma**2
+            second += np.outer(sums[at], centre) + np.outer(centre, np.r_[0, total.value])
+            second[1:, 1:] += unpacked(moment.value)
+            second_noise += moment.sigma**2 + 4 * total.sigma**2 * np.mean(centre[1:] ** 2)
+        probe, second = replace(first, whitening=np.diag(scales)), second * np.outer(scales, scales)
+        noise = noises * scales[1] ** 2, second_noise * scales[1] ** 4
+        return [Step(probe, sums * scales, second, counts, *noise, count_noise, sound=False)]
+
+    def listed(self) -> list[Step]:
+        """Where labels come and go, only the moments of all rounds together can tell them apart."""
+        found: dict[object, Step] = {}
+        for key, step in self._steps.items():
+            own = step.sound if self.uneven and step.probe.weights is None else key
+            found[own] = found[own] + step if own in found else step
+        return list(found.values())
+
+    def young(self) -> Probe | None:
+        """The latest probe that sites shared, until it has met a fifth of the records. So steps stay few."""
+        shared = [it for key, it in self._steps.items() if isinstance(key, tuple) and len(key) == 3]
+        latest = next((it for it in reversed(shared) if len(it.score) == len(self.study.labels) - 1), None)
+        total = sum({it.batch: it.counts.sum() for it in self._steps.values()}.values())
+        return latest.probe if latest and latest.counts.sum() < total / 5 else None
+
+
+def check(joint: Generator, study: Study, labels: Sequence[str]) -> None:
+    """Raises ValueError unless the steps suit the study. A score is of its first `labels`, all declared."""
+    size = encoder_of(study).dimension + 1
+    for name in NAMES.keys() & joint.arrays.keys():
+        own, vector = joint.measurements.get(name), joint.arrays.get(NAMES[name], np.zeros(0, "<f4"))
+        probe, rows = Probe.of(study, len(labels), vector.ravel()), len(labels)
+        if probe.weights is None:  # Moments have a row for each label that their site knew.
+            rows = max((joint.arrays[name].size - size * (size + 1) // 2) // size, rows)
+        shapes = {name: (probe.size(rows),), "probe": probe.vector(study).shape}
+        check_arrays({name: joint.arrays[name], "probe": vector}, shapes, 1e15)
+        whole = probe.weights is None or (rows > 1 and set(labels) == set(study.labels[:rows]))
+        if not (own and 1e-9 < own.sigma < 1e12 and whole):
+            raise ValueError("its receipt does not agree with its steps")

@@ -1,0 +1,82 @@
+"""The score and information at a probe, against their definitions and under hostile probes."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import helmert
+from scipy.special import softmax
+
+from dpvger.encoders.choice import encoder_of
+from dpvger.measure.table import Score
+from dpvger.models.steps import Probe, mixed_in, terms_of, unpacked
+from tests.support.tallies import study_of
+
+COLUMNS = {
+    "age": {"min": 0, "max": 100},
+    "ck": {"min": 1, "max": 900, "scale": "log"},
+    "grade": {"values": list("abcdef")},
+}
+
+
+def table(labels, size=300):
+    study, random = study_of(COLUMNS, "xyz"[:labels]), np.random.default_rng(0)
+    cells = [random.normal(50, 40, size), random.lognormal(4, 2, size), random.integers(6, size=size)]
+    values = np.where(random.random((size, 3)) < 0.1, np.nan, np.array(cells).T)
+    rows = torch.tensor(np.c_[values, random.integers(labels, size=size)], dtype=torch.float32)
+    mask = mixed_in(study)
+    return study, rows, random.normal(size=1 + mask.sum() + len(mask) * (labels - 1))
+
+
+@pytest.mark.parametrize("labels", [2, 3])
+def test_short_records_give_the_gradient_and_hessian_of_the_likelihood(labels):
+    study, rows, vector = table(labels)
+    vector[: 1 + mixed_in(study).sum()] = np.abs(vector[: 1 + mixed_in(study).sum()]) / 50 + 0.01
+    query, basis = Score(study, labels, vector), torch.tensor(helmert(labels))
+    probe, vectors = query.probe, encoder_of(study).encode(rows[:, :-1].numpy(), torch.device("cpu"))
+    terms = torch.cat([torch.ones(len(rows), 1), vectors], 1).double()
+    white, logits = terms @ torch.tensor(probe.whitening), terms @ torch.tensor(probe.weights).T
+
+    def likelihood(change):
+        moved = (logits + white @ change.view(labels - 1, -1).T) @ basis
+        return -torch.nn.functional.cross_entropy(moved, rows[:, -1].long(), reduction="sum")
+
+    origin = torch.zeros(probe.weights.size).double()
+    score, information = np.split(query.exact(rows).numpy(), [len(origin)])
+    assert score == pytest.approx(torch.func.grad(likelihood)(origin).numpy(), abs=1e-4)
+    hessian = torch.autograd.functional.hessian(likelihood, origin).numpy()
+    assert unpacked(information) / probe.balance == pytest.approx(-hessian, abs=1e-4)
+
+
+@pytest.mark.parametrize("scale", [0.3, 3, 1e18, 1e-320, np.nan])
+@pytest.mark.parametrize("labels", [2, 3])
+def test_one_record_moves_the_sums_by_at_most_1_and_no_other_records_terms(labels, scale):
+    study, rows, vector = table(labels, 41)
+    rows[0, :-1], rows[1, :-1] = torch.inf, -1e38
+    for query in Score(study, labels, vector * scale), Score(study, labels, ()):
+        whole, seen = query.exact(rows), query.probe.see(terms_of(study, rows[:, :-1].numpy()))
+        for at in range(len(rows)):
+            own, others = query.exact(rows[[at]]), query.exact(rows[np.arange(len(rows)) != at])
+            assert own.norm() <= 1 + 1e-12
+            assert (whole - others - own).norm() < 1e-11
+            alone = query.probe.see(terms_of(study, rows[[at], :-1].numpy()))
+            assert np.array_equal(alone.terms[0], seen.terms[at])
+            assert np.array_equal(alone.chances[0], seen.chances[at])
+
+
+@pytest.mark.parametrize("labels", [2, 3])
+def test_bounding_leaves_the_score_unbiased_at_the_true_weights(labels):
+    study, rows, vector = table(labels, 20)
+    query = Score(study, labels, 2 * vector)
+    terms = terms_of(study, rows[:, :-1].numpy())
+    chances = softmax(terms @ query.probe.weights.T @ helmert(labels), 1)
+    assert query.probe.see(terms).kept(query.probe.balance).max() < 0.5
+    for row, own in zip(rows, chances, strict=True):
+        scores = [query.exact(torch.cat([row[:-1], torch.tensor([it])])[None]) for it in range(labels)]
+        assert np.abs(own @ np.array(scores))[: query.probe.weights.size].max() < 1e-9
+
+
+def test_a_probe_that_a_site_has_bounded_reads_back_as_itself():
+    study, _, vector = table(3)
+    once = Probe.of(study, 3, vector * 100).vector(study)
+    assert np.array_equal(Probe.of(study, 3, once).vector(study), once)
+    assert Probe.of(study, 2, once).weights is None
