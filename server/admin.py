@@ -44,7 +44,7 @@ def study(
         list[str] | None, typer.Option(metavar="NAME=MIN:MAX|A,B", help="A table's column. Repeat it.")
     ] = None,
     image: Annotated[Text, typer.Option(metavar="HxW[x3]", help="The size of an image.")] = None,
-    encoder: Annotated[Text, typer.Option(help="[default: table, or gradients for images]")] = None,
+    encoder: Annotated[Text, typer.Option(help="[default: curves, or gradients for images]")] = None,
     colluders: Annotated[
         int | None, typer.Option(help="Use a secure sum, safe if so many sites help the server.")
     ] = None,
@@ -68,7 +68,7 @@ def study(
         "image": image and new_server.image_of(image),
     }
     keys["data"] |= {key: value for key, value in data.items() if value}
-    usual = keys.get("encoder") or ("gradients" if image else "table")
+    usual = keys.get("encoder") or ("gradients" if image else "curves")
     keys |= {"encoder": encoder or usual, "start": start, "period": period, "rounds": rounds}
     if given := {key: it for key, it in (("colluders", colluders), ("every", every)) if it is not None}:
         keys["aggregation"] = {"kind": "secure", **keys.get("aggregation", {}), **given}

@@ -1,6 +1,8 @@
 """The commands that use a run's model: `predict`, `explain`, `export` and `synthesize`."""
 
 import json
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -56,19 +58,25 @@ def _warn_unless_private(model: "Model") -> None:
 def explain(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A simulation's or a server's folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    per: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN=STEP", help="Give this number's odds ratio for that step, as in age=10."
+        ),
+    ] = None,
 ) -> None:
-    """Shows each column's odds ratios and the cohort's characteristics, with intervals."""
+    """Shows each column's odds ratios, the model's equation and the cohort's characteristics."""
     from dpvger.learning.explanation import explanation
     from dpvger.models.model import load_model
     from server.core.library import replay_of
 
     replay, model = replay_of(run), load_model(run)
-    if not replay.table:
+    if not replay.cohort:
         raise InputError(
             f"{run}: cannot be explained. That needs the encoder curves, or table within the same limits, "
             f"and `generator: gaussian` at every site. Its encoder is {replay.study.encoder.kind}."
         )
-    if not (found := explanation(model, replay)):
+    if not (found := explanation(model, replay, _steps(per or []))):
         raise InputError(
             f"{run}: its model is behind its releases. Let the server or the simulation catch up."
         )
@@ -79,12 +87,25 @@ def explain(
         _show(found)
 
 
+def _steps(given: list[str]) -> dict[str, float]:
+    steps = {}
+    for text in given:
+        name, _, step = text.rpartition("=")
+        with suppress(ValueError):
+            steps[name] = float(step)
+        if not 0 < steps.get(name, 0) < math.inf:
+            raise InputError(
+                f"--per {text}: is not understood. Give a column and a step, as in --per age=10."
+            )
+    return steps
+
+
 def _show(found: dict[str, Any]) -> None:
     from server.report.figures import estimate, plainly
-    from server.report.tabular import cohort_tables
+    from server.report.tabular import cohort_tables, equation_rows, step_rows
 
     for label, columns in found["odds_ratios"].items():
-        show(f"\nOdds of {label} against {found['against']}, with the other columns at their average")
+        show(f"\nOdds of {label} against {found['against']}, adjusted for the other columns")
         show_table(
             ["Column", "At", "Odds ratio (95% interval)"],
             (
@@ -97,6 +118,12 @@ def _show(found: dict[str, Any]) -> None:
                 for index, point in enumerate(effect["points"])
             ),
         )
+        if rows := step_rows(columns):
+            show("")
+            show_table(["Number", "Step", "Mean odds ratio (95% interval)"], rows)
+    for label, equation in (found["equation"] or {}).items():
+        show(f"\nThe model's log odds of {label} against {found['against']} are the sum of these parts")
+        show_table(["Column", "Part"], equation_rows(equation, found["incomplete"]))
     if pairs := found["interactions"]:
         show(f"\nEffects that depend on each other: {'; '.join(map(' with '.join, pairs))}.")
     for title, (header, *rows) in cohort_tables(found):

@@ -17,9 +17,11 @@ from dpvger.encoders.grid import between, grids_of
 from dpvger.estimate.gaussian import LARGEST_VALUE, Estimate, GaussianPool
 from dpvger.estimate.moments import Gaussian, average
 from dpvger.measure.kinds import Sampler
-from dpvger.measure.table import Histogram, Pairs, has_cohort
+from dpvger.measure.table import STEP_SHARE, Histogram, Pairs, has_cohort
+from dpvger.models import steps
 from dpvger.models.marginals import Tally, usual_shares
 from dpvger.models.population import Population
+from dpvger.models.posterior import Posterior, Replayed
 from dpvger.release import Generator, Release
 from dpvger.studies.study import Study
 
@@ -44,6 +46,8 @@ def check(release: Release, study: Study) -> None:
     if (joint := release.joint) and "pairs" in joint.arrays:
         check_arrays({"pairs": joint.arrays["pairs"]}, {"pairs": (Pairs(study).size,)}, LARGEST_VALUE)
         _check_noise(joint, "pairs")
+    if joint:
+        steps.check(joint, study, list(release.generators))
 
 
 def _check_noise(generator: Generator, *names: str) -> None:
@@ -60,12 +64,14 @@ class TablePool:
 
     def __init__(self, study: Study, with_pairs: bool = True) -> None:
         self.study, self.clipped, self._with_pairs = study, GaussianPool(study), with_pairs
-        self._tally = Tally()
+        self._tally, self.steps = Tally(), steps.Steps(study)
 
     def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
         """Each record counts as its label's weight."""
-        for name in ("tally", "population"):
+        for name in ("tally", "population", "posterior"):
             vars(self).pop(name, None)
+        if self._with_pairs:
+            self.steps.add(release.generators, release.joint, weights)
         if is_tallied(release):
             self._tally += Tally.of(release.generators, release.joint if self._with_pairs else None, weights)
             return
@@ -86,6 +92,20 @@ class TablePool:
     @cached_property
     def population(self) -> Population:
         return Population(self.study, self.tally)
+
+    @cached_property
+    def posterior(self) -> Posterior | None:
+        """None with one label, and where the regression is too large to have been measured."""
+        if len(self.population.labels) < 2 or not self.steps.listed():
+            return None
+        return Posterior(self.steps, Replayed(self.study, self.population))
+
+    def probe(self) -> tuple[float, ...]:
+        """Where sites are to measure next. It is empty until every label has arrived."""
+        if not self.posterior or len(self.population.labels) < len(self.study.labels):
+            return ()
+        probe = self.steps.young() or self.posterior.probe(self.steps.noise / STEP_SHARE)
+        return tuple(probe.vector(self.study).tolist())
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
         return {label: partial(self._vectors, index) for index, label in enumerate(self.population.labels)}

@@ -1,149 +1,174 @@
-"""All that `dpvger explain` says, as JSON values: odds ratios with their intervals, and the cohort."""
+"""All that `dpvger explain` says, as JSON values: odds ratios, the model's equation, and the cohort."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 
 import numpy as np
 import torch
+from scipy.linalg import block_diag
 
 from dpvger.base.files import Array
 from dpvger.encoders.choice import blocks_of
 from dpvger.encoders.columns import Block
-from dpvger.estimate.cohort.covariance import between_columns
-from dpvger.estimate.cohort.inference import Cohort, effects_of
+from dpvger.errors import InputError, suggest
 from dpvger.estimate.pool import Replay
-from dpvger.learning.characteristics import by_label, by_site
-from dpvger.learning.regression import regression_of
+from dpvger.estimate.table import TablePool
+from dpvger.learning.cohort import characteristics, incomplete
+from dpvger.models.classifiers import Regression
 from dpvger.models.model import Model, outcome_of
-from dpvger.models.scores import Interval, Json, Z
+from dpvger.models.scores import Json, Z
+from dpvger.studies.schema import Column
 
 FORMAT = 1
-SELDOM = 0.005  # A column that is not surely missing more often than this is treated as complete.
 POINTS = 11
 TAIL = 0.005  # A curve leaves out this share of the records at each end.
 LARGEST = 30.0  # Of a log odds ratio.
 
 
-def explanation(model: Model, replay: Replay) -> Json | None:
-    """None unless `replay` has a cohort, and is the pool that the model was trained on."""
-    if not replay.table or (model.releases, model.half_life) != (replay.releases, replay.half_life):
+def explanation(model: Model, replay: Replay, steps: Mapping[str, float] | None = None) -> Json | None:
+    """None unless `replay` has a cohort, and is the pool that the model was trained on.
+
+    `steps` replace those of the study's columns.
+    """
+    if not (pool := replay.cohort) or (model.releases, model.half_life) != (
+        replay.releases,
+        replay.half_life,
+    ):
         return None
-    estimate, names = replay.table, list(model.study.data.columns)
-    labels, sites = by_label(names, estimate), {site: each.estimate for site, each in replay.sites.items()}
-    incomplete = [
-        name
-        for name in names
-        if any(own["columns"][name].get("missing", {"low": 0})["low"] > SELDOM for own in labels.values())
-    ]
+    columns, labels = model.study.data.columns, pool.population.labels
+    numbers = [name for name, column in columns.items() if not column.values]
+    for name in (steps or {}).keys() - numbers:
+        raise InputError(f"--per {name}: is not one of the study's numbers. {suggest(name, numbers)}")
+    cohort, base = characteristics(pool, replay.by_site), int(model.outcome == labels[0] and len(labels) > 1)
     owners = [name for name, block in blocks_of(model.study).items() for _ in block.terms]
-    pairs = dict.fromkeys((owners[a], owners[b]) for a, b in model.network.pairs)
     return {
         "format": FORMAT,
         "name": model.study.name,
         "private": model.private,
         "level": 0.95,
         "half_life": replay.half_life,
-        **odds_ratios(model, estimate.cohort, estimate.strata, incomplete),
-        "interactions": list(map(list, pairs)),
-        "incomplete": incomplete,
+        "against": labels[base],
+        "odds_ratios": _odds_ratios(model, pool, base, incomplete(cohort), steps or {}),
+        "equation": _equations(model, base),
+        "interactions": [*map(list, dict.fromkeys((owners[a], owners[b]) for a, b in model.network.pairs))],
+        "incomplete": incomplete(cohort),
         "summed": not all(each.plain for each in replay.summaries),
-        "cohort": {"labels": labels, "sites": by_site(names, estimate, sites)},
+        "cohort": cohort,
     }
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """Chosen on the stroke, sepsis, census and diabetes tables. docs/explanation/intervals.md says why."""
-
-    draws: int = 400
-    prior_inflation: float = 8.0  # Of its variance. What suits prediction would pull an interval to 1.
-    # Moments do not fix a logistic regression. These are the errors that are allowed for that, as shares of:
-    size: float = 0.12  # the log odds ratio,
-    shape: float = 0.5  # its distance from the linear discriminant's,
-    overlap: float = 0.06  # and how far other columns can stand in for this one,
-    least_overlap: float = 0.25  # which is taken to be at least this share of its own variance.
-    ridge: float = 1e-3
+def _terms(block: Block, cells: Array | list[float]) -> Array:
+    return block.encode(torch.tensor(cells, dtype=torch.float64)).numpy()
 
 
-TUNING = Tuning()
+def _odds_ratios(
+    model: Model, pool: TablePool, base: int, blanks: list[str], steps: Mapping[str, float]
+) -> Json:
+    """For each label but that at `base`: by column, the odds ratio at each point, and for a step.
 
-
-class _Posterior:
-    """Where a logistic regression on the records would put each label's log odds against that at `base`."""
-
-    def __init__(self, cohort: Cohort, base: int) -> None:
-        moments, tight, supports = cohort.moments, cohort.effects, cohort.populations[0].supports
-        covariance, ridge = tight.covariance, TUNING.ridge * np.eye(len(tight.prior))
-        errors = np.full_like(covariance, 0.5 / (1 / moments.covariance_noise).sum())
-        loose = effects_of(moments, covariance, errors, TUNING.prior_inflation * tight.prior, tight.weights)
-        people = [
-            replace(each, mean=mean) for each, mean in zip(cohort.populations, loose.means, strict=True)
-        ]
-        additive = regression_of(
-            replace(cohort, populations=people, effects=loose, pairs={}), 0, TUNING.draws
-        )
-        self._draws = (additive.weights - additive.weights[..., [base]]).double().numpy()
-        self._discriminant = (loose.weights - loose.weights[base]).T
-        alone = covariance * ~between_columns(supports)
-        self._inflation = np.linalg.inv(covariance + ridge) - (1 - TUNING.least_overlap) * np.linalg.inv(
-            alone + ridge
-        )
-        scores = tight.weights - tight.weights[base]
-        self._separation = (scores @ covariance * scores).sum(1)
-
-    def ends(self, span: slice, changes: Array) -> tuple[Array, Array]:
-        """The low and high ends, by label, for each row of `changes` to the terms in `span`."""
-        ratios = changes @ self._draws[:, span]
-        middle, overlap = ratios.mean(0), (changes @ self._inflation[span, span] * changes).sum(1).clip(min=0)
-        misfit = (TUNING.size * middle) ** 2 + (
-            TUNING.shape * (middle - changes @ self._discriminant[span])
-        ) ** 2
-        half = Z * np.sqrt(ratios.var(0) + misfit + TUNING.overlap**2 * np.outer(overlap, self._separation))
-        return middle - half, middle + half
-
-
-def odds_ratios(model: Model, cohort: Cohort, labels: list[str], incomplete: list[str]) -> Json:
-    """For each label but the one that they are set against: by column, the odds ratio at each point.
-
-    The value is the model's. The interval is that of a logistic regression on the same terms, given the
-    cohort's noise, and is stretched to reach the value. `incomplete` columns have a point for missing.
+    Columns in `blanks` have a point for missing, if the encoder marks it.
     """
-    base = int(model.outcome == labels[0])
-    posterior = _Posterior(cohort, base)
-    prevalence, places = cohort.moments.prevalence, outcome_of(model.study).targets(labels)
-    average = torch.tensor(prevalence @ cohort.effects.means).float()
+    population, labels = pool.population, pool.population.labels
     found: Json = {label: {} for label in labels if label != labels[base]}
-    for index, name in enumerate(model.study.data.columns):
-        block = cohort.populations[0].supports[index].block
-        cells, reference = _points(block, prevalence @ [each.shares[index] for each in cohort.populations])
-        terms = block.encode(torch.tensor(cells + [math.nan] * (name in incomplete), dtype=torch.float32))
-        vectors = average.repeat(len(terms), 1)
-        vectors[:, block.span] = terms
-        logs = np.log(model.predict_vectors(vectors).probabilities[:, places].clip(min=1e-38))
-        logs -= logs[:, [base]]
-        values = logs - logs[reference]
-        lows, highs = posterior.ends(block.span, (terms - terms[reference]).numpy())
-        figures = np.stack([values, np.minimum(lows, values), np.maximum(highs, values)], 2)
-        ats = [*(block.column.categories or cells), None]
+    for (name, block), known in zip(blocks_of(model.study).items(), population.columns, strict=True):
+        column, present = block.column, np.isfinite(known.grid.numbers)
+        numbers, shares = known.grid.numbers[present], (population.prevalence @ known.shares)[present] + 1e-9
+        cells, reference = _points(column, numbers, shares / shares.sum())
+        terms = _terms(block, cells + [math.nan] * (name in blanks and block.flagged))
+        ats, mixes, step = [*(column.categories or cells), None][: len(terms)], np.eye(len(terms)), None
+        mixes[:, reference] -= 1
+        if not column.values:
+            step, slope = _slope(column, numbers.astype(float), shares, steps.get(name, column.step))
+            terms, mixes = np.r_[terms, _terms(block, numbers)], block_diag(mixes, slope)
         for label, columns in found.items():
-            own = np.exp(figures[:, labels.index(label)].clip(-LARGEST, LARGEST)).tolist()
+            contrast = np.eye(len(labels))[labels.index(label)] - np.eye(len(labels))[base]
+            figures = _figures(model, pool, contrast, block.span, terms, mixes)
             columns[name] = {
-                "kind": "category" if block.column.categories else "number",
+                "kind": "category" if column.categories else "number",
                 "reference": ats[reference],
-                "points": [{"at": at, **Interval(*ends).json()} for at, ends in zip(ats, own, strict=False)],
-            }
-    return {"against": labels[base], "odds_ratios": found}
+                "points": [{"at": at, **own} for at, own in zip(ats, figures, strict=False)],
+            } | ({"per": {"times" if column.scale else "step": step, **figures[-1]}} if step else {})
+    return found
 
 
-def _points(block: Block, shares: Array) -> tuple[list[float], int]:
+def _figures(
+    model: Model, pool: TablePool, contrast: Array, span: slice, terms: Array, mixes: Array
+) -> list[Json]:
+    """An odds ratio for each row of `mixes`, which weighs the log odds at the rows of a column's `terms`.
+
+    Without sound steps it is the model's, with the other columns at their average, and has no interval.
+    """
+    if effects := pool.posterior and pool.posterior.effects:
+        changes = np.zeros((len(mixes), effects.mean.shape[1]))
+        changes[:, 1:][:, span] = mixes @ terms
+        values, variances = effects.of(contrast, changes)
+        ends = np.exp((values + np.outer([0, -Z, Z], np.sqrt(variances))).clip(-LARGEST, LARGEST))
+        return [dict(zip(("value", "low", "high"), own, strict=True)) for own in ends.T.tolist()]
+    vectors = model.network.centre.cpu().repeat(len(terms), 1)
+    vectors[:, span] = torch.tensor(terms)
+    chances = model.predict_vectors(vectors).probabilities[:, outcome_of(model.study).targets(model.counts)]
+    values = np.exp((mixes @ np.log(chances.clip(1e-38)) @ contrast).clip(-LARGEST, LARGEST))
+    return [{"value": value, "low": None, "high": None} for value in values.tolist()]
+
+
+def _slope(column: Column, numbers: Array, shares: Array, step: float | None) -> tuple[float, Array]:
+    """The step, and weights that give a curve's mean rise over it: its least-squares line in the cohort.
+
+    On a log scale the step is a factor, by default 2. Else it is by default a round number near the spread.
+    """
+    places, totals = np.log(numbers) if column.scale else numbers, shares.cumsum() / shares.sum()
+    middle = (totals > TAIL) & (totals - shares / shares.sum() < 1 - TAIL)
+    shares = shares * middle if middle.sum() > 1 else shares
+    gaps = places - np.average(places, weights=shares)
+    variance = max(np.average(gaps**2, weights=shares), 1e-300)
+    rounded = max(10.0 ** round(math.log10(variance) / 2), column.integer)
+    step = step or (2.0 if column.scale else rounded)
+    return step, (math.log(step) if column.scale else step) * gaps * shares / shares.sum() / variance
+
+
+def _equations(model: Model, base: int) -> Json | None:
+    """By label, the log odds under the model's mean weights: an `intercept`, and a part for each column.
+
+    A number's `line` and `waves` multiply its position u and cos(k pi u). Other parts are listed by cell.
+    """
+    if not isinstance(network := model.network, Regression) or network.pairs:
+        return None
+    weights, found = network.weights.double().mean(0).cpu().numpy(), Json()
+    weights[-1] += np.log(list(model.counts.values())) - network.centre.cpu().numpy() @ weights[:-1]
+    for label, own in zip(model.counts, (weights - weights[:, [base]]).T, strict=True):
+        intercept, columns = own[-1], Json()
+        for name, block in blocks_of(model.study).items():
+            column, (low, high) = block.column, (0, 1) if block.column.values else block.column.bounds
+            places = (
+                np.linspace(0, 1, 129)
+                if block.rising
+                else (np.arange(column.bins or 0) + 0.5) / (column.bins or 1)
+            )
+            cells = low * (high / low) ** places if column.scale else low + (high - low) * places
+            cells = np.arange(len(column.categories)) if column.values else cells
+            *parts, blank = _terms(block, np.r_[cells, math.nan]) @ own[block.span]
+            if block.rising:
+                orders = np.arange(len(block.terms) * block.flagged or 1)
+                basis = np.c_[np.cos(math.pi * np.outer(places, orders)), places]
+                origin, *waves, line = np.linalg.lstsq(basis, parts)[0].tolist()
+                part = {"min": low, "max": high, "log": bool(column.scale), "line": line, "waves": waves}
+            else:
+                origin, ats = parts[0], column.categories or cells.tolist()
+                part = {
+                    "points": [{"at": at, "value": it - origin} for at, it in zip(ats, parts, strict=True)]
+                }
+            intercept, columns[name] = intercept + origin, part | {"missing": blank - origin}
+        found[label] = {"intercept": intercept, "columns": columns}
+    return {label: own for at, (label, own) in enumerate(found.items()) if at != base}
+
+
+def _points(column: Column, numbers: Array, shares: Array) -> tuple[list[float], int]:
     """Cells, and which is the reference: the first category, or `typical`, or else the cohort's median."""
-    column = block.column
     if column.categories:
         return list(range(len(column.categories))), 0
     assert column.min is not None
     assert column.max is not None
-    places = np.searchsorted(shares[:-1].cumsum(), np.array([TAIL, 0.5, 1 - TAIL]) * shares[:-1].sum())
-    low, median, high = block.cells().numpy()[places]
+    low, median, high = numbers[shares.cumsum().searchsorted([TAIL, 0.5, 1 - TAIL])].tolist()
     low, high = (low, high) if low < high else (column.min, column.max)
     spaced = [*(np.geomspace if column.scale else np.linspace)(low, high, POINTS), median]
     steps = (

@@ -26,6 +26,7 @@ from dpvger.studies.study import Study
 
 LEAST_PUSH = 0.05  # In log odds.
 TITLES = ("pushed_up", "pushed_down")
+ENDS = ("risk_low", "risk_high")
 SCALE = 10**9
 LEAST_SHARE = 1e-6
 USUAL_DEPARTURE = 0.7  # A site's count of a label is expected within this share of the usual one.
@@ -83,7 +84,9 @@ def _check_target(source: Path, out: Path) -> None:
     if out.is_file():
         with out.open("rb") as file:
             first = file.readline(1 << 20)
-        if first and not first.rstrip().endswith((b"uncertainty", TITLES[-1].encode())):
+        if first and not first.decode(errors="replace").rstrip().endswith(
+            ("uncertainty", TITLES[1], ENDS[1])
+        ):
             raise InputError(f"{out}: exists, and holds no predictions. Delete it, or choose another --out.")
 
 
@@ -99,21 +102,28 @@ def _as_csv(model: Model, reading: Reading, reasons: int) -> bytes:
     good[reading.rows] = True
     result = model.predict_values(reading.records.values)
     titles = ["prediction", *(f"p_{label}" for label in result.labels), "uncertainty"]
-    titles += TITLES if reasons else ()
+    titles += (TITLES if reasons else ()) + (ENDS if model.intervals else ())
+    ends = model.ends(reading.records.values, _targets(result))[:, : 2 * model.intervals]
     pushes = reasons_for(model, reading.records.values, result, reasons) if reasons else [[]] * len(good)
     copied = [f"input_{name}" if name in titles else name for name in reading.extras]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(inert, [*copied, *titles]))
     names, blank = [inert(label) for label in result.labels], [""] * len(titles)
-    answers = (result.choices, result.probabilities, result.uncertainty, pushes)
-    for usable, choice, probabilities, uncertainty, why, *texts in zip(
+    answers = (result.choices, result.probabilities, result.uncertainty, pushes, ends.tolist())
+    for usable, choice, probabilities, uncertainty, why, own, *texts in zip(
         good, *answers, *reading.extras.values(), strict=True
     ):
         numbers = (f"{number:.8f}" for number in (*probabilities.tolist(), uncertainty))
-        answer = [names[choice], *numbers, *map(inert, why)]
+        answer = [names[choice], *numbers, *map(inert, why), *(f"{it:.8f}" * (it >= 0) for it in own)]
         writer.writerow([*map(inert, texts), *(answer if usable else blank)])
     return text.getvalue().encode(errors="replace")
+
+
+def _targets(prediction: Prediction) -> Array:
+    """For each row, the outcome's place among the labels, or else the predicted label's."""
+    choices = prediction.choices
+    return choices if prediction.position is None else np.full(len(choices), prediction.position)
 
 
 def reasons_for(model: Model, values: Array, prediction: Prediction, most: int) -> list[list[str]]:
@@ -122,8 +132,7 @@ def reasons_for(model: Model, values: Array, prediction: Prediction, most: int) 
     The odds are the outcome's, or else the predicted label's. A column's factor is how they differ from
     those with that column at its average.
     """
-    names, found = list(model.study.data.columns), []
-    targets = prediction.choices if prediction.position is None else np.full(len(values), prediction.position)
+    names, targets, found = list(model.study.data.columns), _targets(prediction), []
     for start in range(0, len(values), CHUNK_ROWS):
         rows = slice(start, start + CHUNK_ROWS)
         pushes = _pushes(model, values[rows], targets[rows])

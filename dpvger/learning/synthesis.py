@@ -17,7 +17,6 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.grid import Grid, grids_of
 from dpvger.errors import InputError
 from dpvger.estimate.pool import CHUNK_ROWS, Replay
-from dpvger.learning.regression import regression_of
 from dpvger.models.model import outcome_of
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
@@ -47,8 +46,9 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
     random, counts = np.random.default_rng(seed), np.array(list(replay.counts.values()))
     drawn = random.permutation((counts.cumsum() / counts.sum()).searchsorted((np.arange(rows) + 0.5) / rows))
     values = replay.values(drawn, random, seed)
-    if replay.table:  # Noise leaves each label with bumps of its own, which a flexible model would learn.
-        regression, log_prior = regression_of(replay.table.cohort, seed), torch.tensor(counts).float().log()
+    if replay.cohort and (posterior := replay.cohort.posterior):
+        # Noise leaves each label with bumps of its own, which a flexible model would learn.
+        regression, log_prior = posterior.regression(counts), torch.tensor(counts).float().log()
         for start in range(0, rows, CHUNK_ROWS):
             part = slice(start, start + CHUNK_ROWS)
             totals = regression.probabilities(encoder.encode(values[part], CPU), log_prior).numpy().cumsum(1)

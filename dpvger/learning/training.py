@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,14 +10,14 @@ from scipy.special import logit
 
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError
-from dpvger.estimate.cohort.pooling import replays_rows
 from dpvger.estimate.pool import Replay
-from dpvger.learning.regression import regression_of
 from dpvger.learning.settings import ClassifierSettings, Kind
 from dpvger.learning.subspaces import components_of, subspaces_of
 from dpvger.learning.variational import train_network, training_draw
+from dpvger.measure.table import has_cohort
 from dpvger.models.classifiers import Classifier, Network, Regression, Subspaces
 from dpvger.models.model import Model, evened, outcome_of
+from dpvger.models.steps import is_stepped
 from dpvger.studies.study import Study
 
 LOG_ODDS_ROWS = 2000
@@ -47,7 +48,10 @@ def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device:
             stacklevel=1,
         )
     trained_on = replay.counts, replay.private, dict(replay.releases)
-    return Model(replay.study, fitted.to(device), *trained_on, half_life=replay.half_life)
+    model = Model(replay.study, fitted.to(device), *trained_on, half_life=replay.half_life)
+    if not (pool := replay.cohort):
+        return model
+    return replace(model, probe=pool.probe(), intervals=fitted.kind == "regression" and not pool.clipped.sums)
 
 
 def classifier_kind(study: Study, settings: ClassifierSettings) -> Kind:
@@ -64,7 +68,7 @@ def classifier_kind(study: Study, settings: ClassifierSettings) -> Kind:
         )
     if settings.kind:
         return settings.kind
-    if replays_rows(study) and not settings.hidden:
+    if has_cohort(study) and is_stepped(study) and not settings.hidden:
         return "regression"
     return "subspaces" if study.data.image and small and settings.hidden is None else "network"
 
@@ -81,7 +85,8 @@ def _network(replay: Replay, settings: ClassifierSettings, seed: int, device: to
 
 
 def _regression(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Regression | None:
-    return regression_of(replay.table.cohort, seed) if replay.table else None
+    posterior = replay.cohort and replay.cohort.posterior
+    return posterior.regression(np.array(list(replay.counts.values()))) if posterior else None
 
 
 def _subspaces(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Subspaces | None:

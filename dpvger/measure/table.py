@@ -33,7 +33,7 @@ COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
 LARGE_BATCH = 12  # Its records outside the commonest label, in units of sqrt(weights) / mu.
 CHUNK_VALUES = 1 << 20
-SWITCHED = False
+SWITCHED = True
 
 Priced = list[tuple[Query, float]]
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import torch
 from pydantic import Field, model_validator
+from scipy.special import stdtrit
 from torch import Tensor
 
 from dpvger.base import files
@@ -20,7 +21,7 @@ from dpvger.base.files import MAX_BYTES, MODEL_FILE, MODEL_FORMAT, Array
 from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
-from dpvger.models.classifiers import CLASSIFIERS, Classifier, Shape
+from dpvger.models.classifiers import CLASSIFIERS, Classifier, Regression, Shape
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
@@ -166,6 +167,27 @@ class Model:
         if self.study.data.columns:
             weights[np.isnan(values).all(1)] = list(self.counts.values())
         return outcome_of(self.study).prediction(self.counts, weights)
+
+    def ends(self, values: Array, targets: Array) -> Array:
+        """For each row, the 95% interval of its probability of the label at its place in `targets`.
+
+        It is NaN for a row with no value, and for a model without `intervals`.
+        """
+        network, ends = self.network, np.full((len(values), 2), np.nan)
+        if not (self.intervals and isinstance(network, Regression)):
+            return ends
+        weights, places = network.weights.cpu(), torch.tensor(outcome_of(self.study).targets(self.counts))
+        biases = weights[:, -1:] + torch.tensor(list(self.counts.values())).log()
+        for start in range(0, len(values), CHUNK_ROWS // 4):
+            rows = slice(start, start + CHUNK_ROWS // 4)
+            vectors = encoder_of(self.study).encode(values[rows], network.centre.device)
+            logits = network.features(vectors).cpu() @ weights[:, :-1] + biases
+            own = torch.tensor(targets[rows])[:, None] == places
+            odds = logits.where(own, -math.inf).logsumexp(2) - logits.where(~own, -math.inf).logsumexp(2)
+            half = stdtrit(len(odds) // 2, 0.975) * odds.std(0, correction=0)  # Draws come in pairs.
+            ends[rows] = (odds.mean(0) + torch.stack([-half, half])).sigmoid().T
+        ends[np.isnan(values).all(1)] = np.nan
+        return ends
 
     def predict_vectors(self, vectors: Tensor) -> Prediction:
         return outcome_of(self.study).prediction(self.counts, self._by_stratum(vectors))

@@ -5,11 +5,11 @@ Replay says what given weights would give, and the measured information corrects
 docs/explanation/tables.md derives it. It reads noisy statistics alone, so a site may run it between steps.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.linalg import helmert
 
 from dpvger.base.files import Array
@@ -107,6 +107,15 @@ class _Linear(NamedTuple):
     replay: Array
 
 
+class _Draws:
+    """Each row's chances under `each` draw of the weights, with their mean and their mean curvature."""
+
+    def __init__(self, each: Array) -> None:
+        self.each, self.chances = each, each.mean(1)
+        apart = (each - self.chances[:, None]) @ helmert(each.shape[2]).T
+        self.curvature = curvature_of(self.chances) - apart.mT @ apart / each.shape[1]
+
+
 class _Equation:
     """A step beside its replay. `gap` is the measured information less the replayed, which `back` takes to
     the `common` coordinates, where the steps' gaps are pooled.
@@ -150,13 +159,14 @@ class _Equation:
         self.inverse = np.linalg.inv(replayed)
         self.stretch = _power(replayed + self.excess, 0.5) @ _power(self.inverse, 0.5)
 
-    def near(self, draws: Array, spread: Array) -> _Linear:
-        """`draws` has each row's chances under draws from a posterior whose covariance is `spread`."""
+    def near(self, draws: _Draws, spread: Array) -> _Linear:
+        """`draws` are from a posterior whose covariance is `spread`."""
         labels, terms, weights = self.chances.shape[1], self.terms, self.count * self.weights
-        draws = (draws * self.shift)[..., :labels]
-        draws /= draws.sum(2, keepdims=True)
-        curvature = curvature_of(draws).mean(1) * weights[:, None, None]
-        moved = (draws.mean(1) - self.chances) @ helmert(labels).T
+        if (self.shift != 1).any() or labels < len(self.shift):
+            odds = (draws.each * self.shift)[..., :labels]
+            draws = _Draws(odds / odds.sum(2, keepdims=True))
+        curvature = draws.curvature * weights[:, None, None]
+        moved = (draws.chances - self.chances) @ helmert(labels).T
         expected = ((moved.T * weights) @ terms).ravel()
         newton = self.inverse @ expected  # The Newton step that replay would take.
         slope = np.zeros((len(newton), len(spread)))
@@ -203,16 +213,16 @@ def _settle(equations: list[_Equation]) -> None:
         each.settle(*found)
 
 
-@dataclass(frozen=True)
-class Effects:
-    """Weights that no prior has shrunk, as a row for each contrast, and their `covariance`.
-
-    `prior` holds the variances that keep weights finite where nothing was measured.
-    """
+class Effects(NamedTuple):
+    """Weights that no prior has shrunk, as a row for each contrast, and their `covariance`."""
 
     mean: Array
     covariance: Array
-    prior: Array
+
+    def of(self, labels: Array, changes: Array) -> tuple[Array, Array]:
+        """What each row of `changes` to the terms adds to a contrast of `labels`, and its variance."""
+        contrasts = np.kron(helmert(len(labels)) @ labels, changes)
+        return contrasts @ self.mean.ravel(), (contrasts @ self.covariance * contrasts).sum(1).clip(0)
 
 
 class Posterior:
@@ -223,7 +233,7 @@ class Posterior:
     """
 
     def __init__(self, steps: Steps, rows: Replayed) -> None:
-        self.rows, self._steps, basis = rows, steps, helmert(len(rows.counts))
+        self.rows, basis = rows, helmert(len(rows.counts))
         common = rows.whitening(rows.shares, 0.01)
         self._common = np.kron(np.eye(len(basis)), common)
         self._equations = [_Equation(step, rows, common, steps.uneven) for step in steps.listed()]
@@ -257,6 +267,14 @@ class Posterior:
         draws: Array = mean + np.r_[errors, -errors].reshape(-1, *mean.shape)
         return draws
 
+    def regression(self, counts: Array) -> Regression:
+        """A model adds the logarithms of its labels' `counts` to the logits, so the biases lack them."""
+        centre, draws = self.rows.centre, self.draws(self.mean).mT @ helmert(len(counts))
+        regression = Regression((len(centre) - 1, len(counts)), ())
+        weights = np.concatenate([draws[:, 1:], (centre @ draws - np.log(counts))[:, None]], 1)
+        regression.centre, regression.weights = (torch.tensor(it).float() for it in (centre[1:], weights))
+        return regression
+
     def _damped(self, start: Array, end: Array) -> tuple[Array, float]:
         """A change that moves the logits of undecided rows by at most 1, and how far the whole would."""
         change, terms = end.reshape(start.shape) - start, self.rows.terms
@@ -271,7 +289,7 @@ class Posterior:
         sum however they are correlated, and the parts are those that make the bound least.
         """
         rows, basis = self.rows, helmert(len(mean) + 1)
-        draws = chances_of(np.tensordot(rows.terms, self.draws(mean), (1, 2)))
+        draws = _Draws(chances_of(np.tensordot(rows.terms, self.draws(mean), (1, 2))))
         found = [each.near(draws, self.spread) for each in equations]
         sizes = np.array([((each.slope @ self._common) ** 2).sum() + 1e-100 for each in found])
         sampling, noise, replay = np.array([[*map(np.trace, it[2:])] for it in found]).T / sizes + 1e-100
@@ -284,10 +302,8 @@ class Posterior:
                 (every / every.sum()).clip(1e-6),
             )
         # The counts give the prevalence, which replay turns into the intercepts.
-        slope = np.einsum(
-            "n,nab,nj->abj", rows.shares, curvature_of(draws).mean(1), rows.terms, optimize=True
-        )
-        miss = basis @ (rows.prevalence - rows.shares @ draws.mean(1))
+        slope = np.einsum("n,nab,nj->abj", rows.shares, draws.curvature, rows.terms, optimize=True)
+        miss = basis @ (rows.prevalence - rows.shares @ draws.chances)
         doubt = basis * (rows.noise + (0.1 * rows.prevalence) ** 2) @ basis.T
         parts = [(miss, slope.reshape(len(mean), -1), doubt)] + [
             (each.residual, each.slope, each.sampling / a + each.noise + each.replay / b)
@@ -318,7 +334,7 @@ class Posterior:
             mean = mean + 0.7 * change
         prior = np.maximum(10 * self._prior, FLAT)
         covariance = np.linalg.inv(precision + np.diag(1 / prior))
-        return Effects((covariance @ target).reshape(mean.shape), covariance, prior)
+        return Effects((covariance @ target).reshape(mean.shape), covariance)
 
     def probe(self, noise: float) -> Probe:
         """For releases that hold the variance `noise` for as many records as there have been.

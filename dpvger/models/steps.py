@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from scipy.linalg import helmert
 from scipy.sparse import csr_array
-from scipy.special import softmax
 
 from dpvger.base.files import Array, check_arrays
 from dpvger.encoders.choice import blocks_of, encoder_of
@@ -50,8 +49,9 @@ def mixed_in(study: Study) -> Array:
 
 def chances_of(logits: Array) -> Array:
     """Each label's probability, from contrasts along the last axis."""
-    logs = sum(logits[..., [at]] * row for at, row in enumerate(helmert(logits.shape[-1] + 1)))
-    chances: Array = softmax((logs - np.max(logs, -1, keepdims=True)).clip(-LARGEST_GAP), -1)
+    logs = csr_array(helmert(logits.shape[-1] + 1).T) @ logits.T.reshape(logits.shape[-1], -1)
+    odds = np.exp((logs - logs.max(0)).clip(-LARGEST_GAP))
+    chances: Array = (odds / sum(odds)).reshape(len(odds), *logits.T.shape[1:]).T
     return chances
 
 
@@ -106,7 +106,7 @@ class Probe:
 
     @classmethod
     def of(cls, study: Study, labels: int, vector: Sequence[float] | Array) -> Self:
-        """Any vector is safe. It is bounded and rounded, and one of the wrong length gives the first probe."""
+        """Any vector is safe. It is bounded and rounded; one of the wrong length gives the first probe."""
         mask = mixed_in(study)
         if len(vector) != 1 + mask.sum() + len(mask) * (labels - 1):
             return cls.first(study)
@@ -129,7 +129,7 @@ class Probe:
         if self.weights is None:
             return Seen(white, np.zeros((len(terms), 1)), np.ones((len(terms), 1, 1)), squares, squares**2)
         chances = chances_of((csr_array(self.weights) @ terms.T).T)
-        curvature, longest = curvature_of(chances), 1 - 2 * chances.min(1) + (chances**2).sum(1)
+        curvature, longest = curvature_of(chances), 1 - 2 * chances.min(1) + sum(chances.T**2)
         return Seen(white, chances, curvature, longest * squares, (curvature**2).sum((1, 2)) * squares**2)
 
     def shape(self, labels: int) -> tuple[int, int]:

@@ -116,7 +116,8 @@ class Column(Settings):
     """A number with public bounds, or a category with public values. `codes` are texts for numbers.
 
     With `bins`, each of so many equal ranges of a number has an effect of its own. With `scale: log`, equal
-    ratios count as equal steps. `integer` is for synthetic rows, and changes no vector.
+    ratios count as equal steps. `integer` is for synthetic rows, and `step` for odds ratios: they change
+    no vector.
     """
 
     min: float | None = None
@@ -125,6 +126,7 @@ class Column(Settings):
     bins: int | None = Field(default=None, ge=3, le=64)
     scale: Annotated[Literal["log"] | None, BeforeValidator(_as_scale)] = None
     integer: bool = Field(default=False, exclude_if=lambda given: not given)  # A run's identity rests on it.
+    step: float | None = Field(default=None, gt=0, exclude_if=lambda given: given is None)
     values: Groups | None = None
     other: bool = False
     missing: Texts = ()
@@ -135,7 +137,7 @@ class Column(Settings):
         if self.values is not None:
             if (self.min, self.max, self.typical) != (None, None, None):
                 raise ValueError("has both values and bounds. Keep `values`, or `min` and `max`.")
-            for key in ("bins", "scale", "integer"):
+            for key in ("bins", "scale", "integer", "step"):
                 if getattr(self, key):
                     raise problem_at(key, "is for numbers. Remove it.")
             if not self.values:

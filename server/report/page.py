@@ -16,6 +16,7 @@ from dpvger.base.disk import write_atomically
 from dpvger.base.files import MODEL_FILE
 from dpvger.encoders.choice import encoder_of
 from dpvger.measure.gaussian import MAX_NOISE_RATIO, noise_ratio
+from dpvger.measure.table import has_cohort
 from dpvger.models.model import load_model
 from dpvger.privacy.budget import Budget
 from dpvger.release import Header
@@ -181,8 +182,9 @@ def too_noisy(library: Library) -> dict[str, int]:
         return noise_ratio(library.study, Budget(epsilon=epsilon, delta=delta), 1)
 
     def noise(header: Header, label: str) -> float:
-        if not header.sum:
-            return plain_noise(header.epsilon, header.delta)
+        if not header.sum or has_cohort(library.study):
+            doses = sum(each.part for each in header.sum.members.values()) if header.sum else 1
+            return plain_noise(header.epsilon, header.delta) * math.sqrt(doses)
         sigma = max(each.sigma for each in header.labels[label].mechanisms if each.name == "sum")
         return sigma * math.sqrt(encoder.dimension) / encoder.bound
 

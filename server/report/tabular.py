@@ -22,7 +22,7 @@ from dpvger.studies.study import Study
 from server.core.results import Json
 from server.core.scoring import Scorer
 from server.report.charts import Axis, Chart, Line
-from server.report.figures import estimate
+from server.report.figures import estimate, plainly
 from server.report.scores import grouping
 
 MOST_CONTRASTS = 3
@@ -44,7 +44,33 @@ def parts_of(replay: Replay, model: Model | None, scorer: Scorer | None) -> Json
         "contrasts": found and contrasts(found, replay.study.data.columns),
         "cohort_tables": found and list(cohort_tables(found, MOST_SITES)),
         "most_sites": MOST_SITES,
+        "step_rows": step_rows,
+        "equation_rows": equation_rows,
     }
+
+
+def step_rows(columns: Json) -> list[list[str]]:
+    steps = {name: each["per"] for name, each in columns.items() if "per" in each}
+    return [
+        [name, f"x{plainly(it['times'])}" if "times" in it else f"+{plainly(it['step'])}", estimate(it)]
+        for name, it in steps.items()
+    ]
+
+
+def equation_rows(equation: Json, incomplete: list[str]) -> list[list[str]]:
+    rows = [["", f"{equation['intercept']:.4f}"]]
+    for name, part in equation["columns"].items():
+        if "points" in part:
+            text = "; ".join(f"{plainly(it['at'])}: {it['value']:.4f}" for it in part["points"])
+        else:
+            low, high = plainly(part["min"]), plainly(part["max"])
+            place = (
+                f"ln(x / {low}) / ln({high} / {low})" if part["log"] else f"(x - {low}) / ({high} - {low})"
+            )
+            waves = "".join(f" {it:+.4f} cos({order} pi u)" for order, it in enumerate(part["waves"], 1))
+            text = f"{part['line']:.4f} u{waves}, for u = {place} within 0 to 1"
+        rows.append([name, text + f"; missing: {part['missing']:.4f}" * (name in incomplete)])
+    return rows
 
 
 def cohort_tables(found: Json, most_sites: int | None = None) -> Iterator[tuple[str, list[list[str]]]]:
@@ -96,7 +122,7 @@ def contrasts(found: Json, columns: dict[str, Column]) -> list[Contrast]:
     shown = []
     for label, own in list(found["odds_ratios"].items())[:MOST_CONTRASTS]:
         points = [point for each in own.values() for point in each["points"]]
-        low, high = min(point["low"] for point in points), max(point["high"] for point in points)
+        low, high = min(min(_ends(it)) for it in points), max(max(_ends(it)) for it in points)
         ends = min(max(low, 1 / WIDEST), 0.5), max(min(high, WIDEST), 2)
         axis = Axis.ratios("Odds ratio (log scale)", *ends)
         curves = {
@@ -106,9 +132,13 @@ def contrasts(found: Json, columns: dict[str, Column]) -> list[Contrast]:
     return shown
 
 
+def _ends(point: Json) -> tuple[float, float]:
+    return point["low"] or point["value"], point["high"] or point["value"]
+
+
 def _curve(name: str, column: Column, effect: Json, axis: Axis) -> Chart:
     points = [point for point in effect["points"] if point["at"] is not None]
-    xs, ys, lows, highs = ([point[key] for point in points] for key in ("at", "value", "low", "high"))
+    xs, ys, lows, highs = map(list, zip(*((it["at"], it["value"], *_ends(it)) for it in points), strict=True))
     across = (Axis.ratios if column.scale else Axis.over)("", xs[0], xs[-1])
     return Chart(name, across, axis, [Line("", xs, ys, band=(lows, highs))], level=1)
 

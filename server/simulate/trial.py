@@ -121,12 +121,12 @@ class _MemoryShelf(Shelf):
 
 
 class _SparingTrainer(Trainer):
-    """Private scores cost the generators the same whichever model is scored, so the first one serves."""
+    """A table's sites measure at the latest model. Private scores cost the same for any: the first serves."""
 
     every_round = False
 
     def update(self, library: Library) -> None:
-        if self.every_round or (library.evaluation and not self.model):
+        if self.every_round or library.replay.cohort or (library.evaluation and not self.model):
             super().update(library)
 
 

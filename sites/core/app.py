@@ -2,8 +2,8 @@
 
 The node's own configuration names the site's `folder`. A real site adds the last round that has `ended`:
 a release waits for the end of its round, so that its time of departure does not tell how long the fit took.
-For the same reason a site's part in a sum stands still while a round is `closing`, and in a study with
-private scores a new model waits: which model or hint a release names would tell when its fit began.
+For the same reason a site's part in a sum stands still while a round is `closing`, and a new model waits
+if the study has a table or private scores: the model or hint in a release would tell when its fit began.
 """
 
 import hashlib
@@ -144,7 +144,7 @@ def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
 def _place_model(ledger: Ledger, data: bytes, closing: bool) -> None:
     """No data recalls the model."""
     path, waiting = map(ledger.path.with_name, (files.MODEL_FILE, NEXT_MODEL_FILE))
-    if closing and "evaluation" in ledger.fact("study"):
+    if closing and ("evaluation" in (terms := ledger.fact("study")) or terms["data"]["columns"]):
         ledger.disk.write(waiting, data)
         return
     if data:

@@ -15,7 +15,7 @@ from dpvger.base.files import MODEL_FILE
 from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.errors import InputError
 from dpvger.federation.study_file import check_unchanged
-from dpvger.measure.job import MAX_MODEL_BYTES, FitJob, HeldModel, Plan, held_model
+from dpvger.measure.job import MAX_MODEL_BYTES, FitJob, HeldModel, Plan, held_model, probe_in
 from dpvger.measure.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.release import MAX_ROUND, parse_release
@@ -254,6 +254,14 @@ class Site:
             fold = Fold(part=part, hints=self.shares.member().clipping)
         return plan.model_copy(update={"fold": fold}), key
 
+    def _probe(self) -> tuple[float, ...]:
+        """A score is of all labels, and a share may go on. So it waits until every round has them all."""
+        study, rounds = self.setup.study, self.setup.timetable.labels[self.ledger.closed_round() :]
+        if study.data.columns and all(each is None or set(each) >= set(study.labels) for each in rounds):
+            with suppress(OSError):
+                return probe_in(self._disk.read(self.folder / MODEL_FILE, MAX_MODEL_BYTES + 1), study)
+        return ()
+
     def _held_model(self, share: str | None) -> HeldModel | None:
         """The model to score. A batch is new to it, as no release has used these records."""
         if not (self.setup.evaluation and self.setup.policy.evaluation):
@@ -306,6 +314,7 @@ class Site:
             reproducible=setup.reproducible,
             # Sites that refuse scores must agree with the others on whether a new share has room for them.
             evaluation=setup.evaluation if self._disk.has(self.folder / MODEL_FILE) else None,
+            probe=self._probe(),
         )
         plan, share = self._as_fold(plan)
         held = self._held_model(share) if share or plan.evaluation else None

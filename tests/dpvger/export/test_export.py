@@ -10,7 +10,7 @@ import torch
 from dpvger import InputError, Study, train
 from dpvger.encoders.choice import encoder_of
 from dpvger.export.whole import IMAGE_ENCODERS, as_onnx
-from dpvger.models.classifiers import Network
+from dpvger.models.classifiers import Network, Regression
 from dpvger.models.model import Model
 from tests.support import patients
 from tests.support.commands import run_here
@@ -119,7 +119,9 @@ def test_vectors():
 def test_the_command_exports_a_regression_with_its_interactions(tmp_path, capsys):
     study, records = patients.study(), patients.patients(30_000)
     model = train(patients.releases(study, records, epsilon=8))
-    assert model.network.pairs
+    network = Regression(model.network.sizes, [(0, 5), (9, 16)])  # As earlier versions fitted them.
+    network.weights = torch.cat([model.network.weights[:, :2], model.network.weights], 1)
+    model = replace(model, network=network)
     replace(model, study=study.model_copy(update={"threshold": 0.2})).save(tmp_path / "model.safetensors")
     assert run_here("dpvger", "export", tmp_path, "--out", tmp_path / "new" / "m.onnx") == 0
     assert "NOT PRIVATE" in capsys.readouterr().err

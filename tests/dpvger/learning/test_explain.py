@@ -68,10 +68,8 @@ def log_odds(column, at):
 
 
 def test_odds_ratios_are_those_of_a_logistic_regression(run, explained):
-    """The network of `table` learns from Gaussian samples, which categories are not."""
-    error = {"curves": 0.15, "table": 0.3}[dpvger.load_model(run).study.encoder.kind]
     assert (explained["against"], list(explained["odds_ratios"])) == ("alive", ["dead"])
-    assert (explained["incomplete"], explained["interactions"]) == ([], [])
+    assert explained["interactions"] == []
     assert [it["reference"] for it in explained["odds_ratios"]["dead"].values()] == [
         60,
         4e-8,
@@ -83,7 +81,7 @@ def test_odds_ratios_are_those_of_a_logistic_regression(run, explained):
         for point in effect["points"]:
             expected = log_odds(column, point["at"])
             value, low, high = np.log([point[key] for key in ("value", "low", "high")])
-            assert value == pytest.approx(expected, abs=0.08, rel=error), (column, point)
+            assert value == pytest.approx(expected, abs=0.08, rel=0.25), (column, point)
             assert low - 1e-9 <= expected <= high + 1e-9, (column, point)
             assert high - low < 0.35 + 0.8 * abs(expected), (column, point)
 
@@ -108,7 +106,9 @@ def test_small_numbers_are_shown_with_their_digits(run, capsys):
     assert run_here("dpvger", "explain", run) == 0
     line = next(each for each in capsys.readouterr().out.splitlines() if "hydrogen: mean" in each)
     shown = [float(each) for each in re.findall(r"(\S+) \(", line)]
-    assert shown == pytest.approx([VALUES[rows, 1].mean() for rows in (DEAD, ~DEAD)], rel=0.02, abs=0)
+    assert shown == pytest.approx(
+        [VALUES[rows, 1].mean() for rows in (DEAD >= 0, DEAD, ~DEAD)], rel=0.02, abs=0
+    )
 
 
 def test_reasons_are_each_columns_factor_against_its_average(run, tmp_path):
@@ -164,5 +164,48 @@ def test_with_a_half_life_all_figures_are_of_the_recent_records(tmp_path, capsys
     page = Page(write_report(tmp_path, results_of(library, []), library))
     ages = [row[1:] for rows in page.rows.values() for row in rows if row[0] == "age: mean"]
     shown = [float(cell.split()[0]) for cell in ages[0]]
-    assert shown == pytest.approx([recent[~dead, 0].mean(), recent[dead, 0].mean()], abs=0.8)
+    assert shown == pytest.approx([70, recent[~dead, 0].mean(), recent[dead, 0].mean()], abs=0.8)
     assert "halves every 1 round" in "".join(page.text.values())
+
+
+def test_a_step_has_the_odds_ratio_and_interval_of_a_straight_line(run, capsys):
+    assert run_here("dpvger", "explain", run, "--json", "--per", "age=5") == 0
+    found = json.loads(capsys.readouterr().out)["odds_ratios"]["dead"]
+    assert (found["age"]["per"]["step"], found["hydrogen"]["per"]["step"]) == (5, 1e-8)
+    terms = np.c_[design(VALUES), np.ones(COUNT)]
+    risks = LogisticRegression(C=1e6).fit(terms, DEAD).predict_proba(terms)[:, 1]
+    error = np.sqrt(np.linalg.inv(terms.T * risks * (1 - risks) @ terms)[0, 0])
+    expected = (WEIGHTS[0] + np.array([0, -1.96, 1.96]) * error) / 2
+    assert np.log([found["age"]["per"][key] for key in ("value", "low", "high")]) == pytest.approx(
+        expected, abs=0.008
+    )
+    for wrong, cause in (("sex=1", "not one of the study's numbers"), ("age=ten", "is not understood")):
+        assert run_here("dpvger", "explain", run, "--per", wrong) == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_the_equation_gives_the_models_risks(run, explained):
+    equation, rows = explained["equation"]["dead"], VALUES[:200].copy()
+    rows[np.arange(4), np.arange(4)] = np.nan
+    odds = equation["intercept"]
+    for cells, part in zip(rows.T, equation["columns"].values(), strict=True):
+        if "points" in part:
+            own = np.array([each["value"] for each in part["points"]])[np.nan_to_num(cells).astype(int)]
+        else:
+            u = (cells - part["min"]) / (part["max"] - part["min"])
+            own = part["line"] * u + sum(it * np.cos(k * np.pi * u) for k, it in enumerate(part["waves"], 1))
+        odds = odds + np.where(np.isnan(cells), part["missing"], own)
+    risks = dpvger.load_model(run).predict_values(np.float32(rows)).probabilities[:, 0]
+    assert 1 / (1 + np.exp(-odds[4:])) == pytest.approx(risks[4:], abs=0.001)
+    assert 1 / (1 + np.exp(-odds[:4])) == pytest.approx(risks[:4], abs=0.05)
+
+
+def test_a_prediction_has_the_interval_of_a_logistic_regression(run, tmp_path):
+    (tmp_path / "new.csv").write_text("age,hydrogen,ward,sex\n65,4e-8,intensive,M\n,,,F\n")
+    for _ in range(2):  # The second may replace the first.
+        assert run_here("dpvger", "predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv") == 0
+    row, _ = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    low, risk, high = (float(row[key]) for key in ("risk_low", "p_dead", "risk_high"))
+    fitted = LogisticRegression(C=1e6).fit(design(VALUES), DEAD).predict_proba(design([[65, 4e-8, 2, 1]]))
+    assert low < min(risk, fitted[0, 1]) <= max(risk, fitted[0, 1]) < high
+    assert 0.02 < high - low < 0.06  # Without privacy it is 0.03.

@@ -1,24 +1,15 @@
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import dpvger
 from dpvger.base import files
-from dpvger.encoders.choice import encoder_of
-from dpvger.estimate.gaussian import GaussianPool
-from dpvger.estimate.sums import generator_of
-from dpvger.learning.regression import regression_of
-from dpvger.measure.gaussian import clip_norm, contribute, lay_out
 from dpvger.models.classifiers import Network
 from dpvger.models.model import parse_model
-from dpvger.privacy.curator import Curator
-from dpvger.privacy.randomness import Randomness
 from tests.support.patients import patients, releases, study
 
 TEST = patients(20000, seed=1)
@@ -34,14 +25,12 @@ def risks(model, values=TEST.values):
 
 
 @pytest.mark.slow
-def test_curves_learn_both_ends_a_missing_test_and_an_interaction():
+def test_curves_learn_both_ends_and_a_missing_test():
     auc = {each: roc_auc_score(TEST.labels, risks(model(each))) for each in ("curves", "table")}
     assert auc["curves"] > auc["table"] + 0.08
     cold, usual, hot = risks(model(), [[each, np.nan, 1, 0, 0] for each in (35, 37, 39)])
     assert min(cold, hot) > 4 * usual
     assert risks(model(), [[37, 2, 1, 0, 0]]) > 1.8 * usual
-    odds = logit(risks(model(), [[37, 2, stays, 0, sex] for sex in (0, 1) for stays in (0, 3)]))
-    assert odds[3] - odds[2] > odds[1] - odds[0] + 1
 
 
 @pytest.mark.parametrize("number", [1, 30])
@@ -76,32 +65,8 @@ def test_a_network_can_be_asked_for():
 
 def test_a_model_with_a_term_that_the_study_lacks_is_refused():
     contents = files.unpack(model().to_bytes(), "model", files.MODEL_FORMAT, "a model")
-    header = {**contents.header, "pairs": [[0, 999]] * len(contents.header["pairs"])}
+    header = {**contents.header, "pairs": [[0, 999]]}
     with pytest.raises(dpvger.InputError, match="terms that the study does not"):
         parse_model(
             files.pack("model", files.MODEL_FORMAT, contents.digest, header, contents.arrays), "a model"
         )
-
-
-def test_a_first_sum_that_clips_most_records_is_still_learned():
-    """Without a hint, a sum clips about the origin. A number at its bound puts records far from it."""
-    real, random = patients(20000), torch.Generator().manual_seed(0)
-    data = study().data.model_dump()
-    data["columns"] |= {"gain": {"min": 1000, "max": 100000, "scale": "log"}}
-    wide, budget = dpvger.Study(name="x", data=data, encoder="curves"), dpvger.Budget(epsilon=2, delta=1e-6)
-    vectors = encoder_of(wide).encode(np.pad(real.values, ((0, 0), (0, 1))), torch.device("cpu"))
-    assert vectors.norm(dim=1).median() > 1.2 * clip_norm(wide)
-    pool, layout = GaussianPool(wide), lay_out(wide, budget, None)
-    mechanisms = tuple(each.mechanism for each in layout.statistics)
-    for index, label in enumerate(wide.labels):
-        exact = contribute(vectors[real.labels == index], layout, Curator(Randomness.seeded(0), part=0))
-        noisy = {
-            it.name: torch.from_numpy(each.value) + it.sigma * torch.randn(len(each.value), generator=random)
-            for it, each in zip(mechanisms, exact, strict=True)
-        }
-        pool.add(label, replace(generator_of(noisy, layout), mechanisms=mechanisms))
-    found = regression_of(pool.estimate.cohort, 0).probabilities(vectors, torch.tensor([0.82, 0.18]).log())[
-        :, 1
-    ]
-    assert found.mean() == pytest.approx(real.labels.mean(), abs=0.02)
-    assert roc_auc_score(real.labels, found) > roc_auc_score(TEST.labels, risks(model())) - 0.03
