@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from dpvger.federation import credentials, protocol
+from dpvger.secagg.coordinator import Coordinator
 from server.core.exchange import Exchange
-from server.core.index import Withdrawn
 from server.core.site_state import SiteState
 from server.service.link.gateway import Gateway
 from server.service.link.superlink import SuperLink
@@ -40,17 +40,8 @@ class Line(ExitStack):
         session = self.enter_context(superlink.session())
         session.register([self.fleet.public_key])
         gateway.admitted, gateway.nodes, gateway.upstream = session.nodes, session.nodes, session.url
-        sums = SimpleNamespace(
-            rosters_for=lambda site: [], over=lambda sites: 0, name_rosters=lambda sites: None, offers={}
-        )
         library = SimpleNamespace(
-            terms={},
-            aggregation=None,
-            sums=sums,
-            open_sums=lambda: None,
-            withdrawn=Withdrawn(),
-            known=lambda site: {},
-            add=self._add,
+            terms={}, aggregation=None, coordinator=Coordinator(None, 0), held=lambda site: [], add=self._add
         )
         self._sites = defaultdict(SiteState)
         self.exchange = Exchange(session.grid, library, lambda node: "far", print, self._sites)

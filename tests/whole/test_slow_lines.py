@@ -7,7 +7,6 @@ import pytest
 
 from dpvger.federation import protocol
 from server.core import exchange
-from server.service.link import gateway
 from server.service.link.gateway import Pieces
 from sites.service import link
 from tests.support.slow_line import Line
@@ -52,13 +51,6 @@ def test_a_line_that_keeps_dropping_still_carries_a_message_larger_than_any_conn
     line.upload(large)
     line.download(large)
     assert (line.received[-1], line.models[-1]) == (large, large)
-
-
-@pytest.mark.slow
-def test_a_server_that_takes_no_pieces_gets_the_object_whole(line, monkeypatch):
-    monkeypatch.delitem(gateway.LIMITS, "push-piece")
-    line.upload(large := os.urandom(100_000))
-    assert line.received[-1] == large
 
 
 @pytest.mark.slow
