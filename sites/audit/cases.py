@@ -22,8 +22,10 @@ from dpvger.measure.gaussian import contribute
 from dpvger.measure.job import FitJob, HeldModel, Plan, held_model
 from dpvger.measure.kinds import fit_of
 from dpvger.measure.settings import GENERATORS
+from dpvger.measure.table import tallied
 from dpvger.models.classifiers import Network, Subspaces
 from dpvger.models.model import Model
+from dpvger.models.steps import mixed_in
 from dpvger.privacy.randomness import Randomness
 from dpvger.secagg.messages import Fold, Hint
 from dpvger.secagg.share import Term, parse_term
@@ -105,6 +107,15 @@ HINTS: dict[str, Callable[[Tensor, float], tuple[Tensor, float, int]] | None] = 
 }
 """The centre, clip and count that a server may send, from the canary's direction and the encoder's bound."""
 
+PROBES: dict[str, Callable[[Array], Array]] = {
+    "ordinary weights": lambda draws: draws,
+    "huge weights that cancel": lambda draws: np.sign(draws) * 1e12,
+    "tiny weights": lambda draws: draws * 1e-300,
+    "flat weights, all on the information": lambda draws: np.r_[1e12, abs(draws[1:]) * 1e-2],
+    "weights of another length": lambda draws: draws[1:],
+}
+"""Where a server may ask for a table's score, from normal draws: a balance, a whitening and the weights."""
+
 BUDGET = (10.0, 1e-6)
 """Loose on purpose. Its mu is near 2, where a few hundred trials tell the right noise from half of it."""
 
@@ -141,6 +152,7 @@ class Case:
     A `thorough` case also meets the canary and more budgets; a `large` one, large batches. `ids` is the
     study's key that names them, if any. With an `evaluation`, the site holds what `model` makes.
     With a `hint`, the fit is a fold into a share; a `later` one extends a share, whose layout it is given.
+    A table's site holds the `probe` of that name.
     """
 
     name: str
@@ -161,6 +173,7 @@ class Case:
     device: torch.device = CPU
     hint: str | None = None
     later: bool = False
+    probe: str | None = None
 
     def study_with(self, data: Mapping[str, Any]) -> Study:
         """Raises InputError if the encoder does not suit the data."""
@@ -183,7 +196,15 @@ class Case:
         budget = dict(zip(("epsilon", "delta"), self.budget, strict=True))
         given = {"study": study, "labels": LABELS, "budget": budget, "generator": dict(self.generator)}
         own = {"site": "audit", "round": 1 + self.seed, "seed": self.seed, "evaluation": self.evaluation}
+        if self.probe:
+            size = 1 + mixed_in(study).sum() + (len(study.labels) - 1) * (encoder_of(study).dimension + 1)
+            own["probe"] = PROBES[self.probe](np.random.default_rng(0).normal(size=size)).tolist()
         return validated(Plan, given | own, "the audit's fit")
+
+    @cached_property
+    def tallied(self) -> bool:
+        """Whether the fit reads a table's values, and measures joint statistics after its labels'."""
+        return self.generator["kind"] == "gaussian" and tallied(self.plan.study)
 
     @cached_property
     def held(self) -> HeldModel | None:
@@ -279,8 +300,15 @@ class Case:
     def encode(self, values: Array) -> Tensor:
         return encoder_of(self.plan.study).encode(values, self.device)
 
+    def vectors(self, values: Array) -> Tensor:
+        """What the fit's queries read of these records."""
+        return torch.from_numpy(values) if self.tallied else self.encode(values)
+
     def fit_vectors(self, vectors: Tensor) -> Fit:
-        """The first label's generator alone, which must cope with vectors that no encoder would make."""
+        """Of the first label alone. The fit must cope with vectors that no encoder or reader would make."""
+        if self.tallied:
+            rows = np.arange(len(vectors))
+            return self.fit(Records(vectors.numpy(), 0 * rows, rows if self.ids else None))
         job = self.job(self.batch(0))
         task = fitting.task_of(job, 0, None if job.public is None else self.encode(job.public.values))
 
@@ -322,7 +350,7 @@ def all_cases(device: torch.device = CPU) -> list[Case]:
         other("gaussian, records without ids", ids=None),
         other("gaussian, records with ids", ids="id", large=False, noise_at=None),
     ]
-    return [replace(case, device=device) for case in (*cases, *_scored_cases())]
+    return [replace(case, device=device) for case in (*cases, *_scored_cases(), *_probed_cases())]
 
 
 def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -> list[Case]:
@@ -332,7 +360,8 @@ def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = N
     plain = partial(Case, generator=generator, public=GENERATORS[generator["kind"]].uses_public_data)
     cases, refusals = list[Case](), []
     for each in encoders:
-        case = plain(f"{generator['kind']}, {each['kind']}", encoder=each["kind"], thorough=not cases)
+        thorough = not cases or (generator["kind"], each["kind"]) == ("gaussian", "vectors")
+        case = plain(f"{generator['kind']}, {each['kind']}", encoder=each["kind"], thorough=thorough)
         case = replace(case, encoder_settings={key: value for key, value in each.items() if key != "kind"})
         try:
             _ = case.plan
@@ -351,9 +380,23 @@ def _scored_cases() -> list[Case]:
     two = {"labels": LABELS, "columns": _COLUMNS}
     gan = {**_gan_cases()[0].generator, "steps": 2}
     return [
-        case("gaussian, scores of two labels", encoder="table", data=two, evaluation=groups),
+        case("gaussian, scores of two labels", encoder="table", data=two, evaluation=groups, counts=(9,)),
         case("gaussian, scores, dct", encoder="dct", evaluation={"share": 0.5}),
         case("dp-gan, scores, table", generator=gan, encoder="table", evaluation=groups, noise_at=None),
+    ]
+
+
+def _probed_cases() -> list[Case]:
+    """A release has a score only if it declares every label. Without a probe, a large batch makes its own."""
+    case = partial(Case, generator={"kind": "gaussian"}, encoder="curves", noise_at=None, large=False)
+    two = partial(case, data={"labels": LABELS, "columns": _COLUMNS}, counts=(300,))
+    return [
+        two("gaussian, curves, its own steps", counts=(LARGE_COUNT,)),
+        *(
+            two(f"gaussian, curves, {name}", probe=name, large=name == "huge weights that cancel")
+            for name in PROBES
+        ),
+        case("gaussian, curves, weights of four labels", counts=(300,), probe="ordinary weights"),
     ]
 
 
@@ -377,12 +420,14 @@ def _gan_cases() -> list[Case]:
 
 
 def fold_cases(cases: Sequence[Case]) -> list[Case]:
-    """Each case that can be summed meets one hostile hint, and a thorough one all."""
+    """Each case that can be summed meets one hostile hint, and a thorough one all. A table heeds none."""
     found: list[Case] = []
     for case in cases:
         if case.plan.generator.summable and case.unit == "patient":
             fold = replace(case, counts=(None,), noise_at=None, thorough=False)
-            for turn, hint in enumerate(list(HINTS)[: None if case.thorough else 1]):
+            for turn, hint in enumerate(
+                ["no hint"] if case.tallied else list(HINTS)[: None if case.thorough else 1]
+            ):
                 name, large = f"{case.name}, summed, {hint}", case.large and not turn
                 found.append(replace(fold, name=name, large=large, hint=hint, later=len(found) % 2 == 1))
     return found

@@ -65,9 +65,9 @@ def _read(data: bytes) -> Sent:
         values = {(label, it.name): share.words[at] * step_of(it) / sigma_of(it) for label, it, at in places}
         return Sent(range(share.header.first, share.header.last + 1), values, share.header)
     release, values = parse_release(data, "a release"), {}
-    for label, generator in release.generators.items():
+    for label, generator in (*release.generators.items(), *[(None, release.joint)] * bool(release.joint)):
         values |= {(label, name): it.value.ravel() / it.sigma for name, it in generator.measurements.items()}
-        if scores := release.header.scores:
+        if label is not None and (scores := release.header.scores):
             values[label, scores.mechanism.name] = release.scores[label].ravel() / sigma_of(scores.mechanism)
     return Sent(range(release.header.round, release.header.round + 1), values, None)
 

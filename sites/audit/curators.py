@@ -13,11 +13,12 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from dpvger.base import stopping
+from dpvger.base import files, stopping
 from dpvger.measure.batch import CuratorFor
 from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
+from dpvger.release import FORMAT, JOINT
 from sites.audit.accountant import Breach, Finding, during, judged, require, sigma_of
 
 Fit = Callable[[CuratorFor], bytes]
@@ -167,6 +168,12 @@ Recording = tuple[bytes, list[Recorder]]
 """The released bytes, and each label's log."""
 
 
+def has_joint(released: bytes) -> bool:
+    """Whether a release or a term says that its last log is of all labels' records, and paid for by each."""
+    header = files.unpack(released, str(files.kind_of(released)), FORMAT, "the fit").header
+    return JOINT in header
+
+
 def record(fit: Fit, *, count: Count = None, forced: int = 0, seed: int | None = None) -> Recording:
     """Without a `seed`, the noise is the fit's own."""
     stopping.check()
@@ -248,7 +255,8 @@ class Neighbourhood:
             raise Breach(error if isinstance(error, Breach) else f"the fit failed with {error!r}") from None
         patients, rounding = neighbour.patients, ROUNDING + self.crowd * ROUNDING_PER_ROW
         reaches = [each.reach(patients, rounding) for each in replayers if patients is not None]
-        require(sum(reach > rounding for reach in reaches) <= 1, "one patient reached two labels")
+        labels = reaches[: -1 if has_joint(replayed) else None]
+        require(sum(reach > rounding for reach in labels) <= 1, "one patient reached two labels")
         require(replayed == recording[0], "the released bytes changed although no noisy output did")
         return max(reaches, default=0.0)
 

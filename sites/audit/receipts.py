@@ -64,8 +64,10 @@ def _of_fit(case: Case, count: Count) -> Iterator[Iterable[Mechanism]]:
     require((header.epsilon, header.delta) == case.budget, "it states another budget than the site's")
     truthful = (header.unit, header.public_data, header.private) == (case.unit, case.public, True)
     require(truthful, "it misstates its unit, its use of public data, or whether it is private")
+    joint = logs.pop().steps if header.joint else []
     for entry, log in zip(header.labels.values(), logs, strict=True):
-        runs, listed = Counter(it.mechanism for it in log.steps), {it: it.steps for it in entry.mechanisms}
+        runs = Counter(it.mechanism for it in (*log.steps, *joint))
+        listed = {it: it.steps for it in entry.mechanisms}
         require(runs <= Counter(listed), "a mechanism ran more often than it lists")
         yield entry.mechanisms
 
@@ -79,7 +81,7 @@ def _of_fold(case: Case) -> Iterable[Iterable[Mechanism]]:
 
 
 def mechanisms_of(layout: Layout) -> list[list[Mechanism]]:
-    return [[each.mechanism for each in own.statistics] for own in layout.labels.values()]
+    return [[each for at, each, _ in layout.places() if at in (label, None)] for label in layout.labels]
 
 
 def check_canary(case: Case, trials: int) -> Iterator[Finding]:
@@ -100,7 +102,8 @@ def check_canary(case: Case, trials: int) -> Iterator[Finding]:
     for present in (False, True) * trials:
         logs = record(fits[present], count=held, forced=present)[1]
         likelihood, low_bits = 0.0, 0
-        for step, other in zip(logs[0].steps, replay(fits[not present], logs)[1][0].inputs, strict=True):
+        others = (each for replayer in replay(fits[not present], logs)[1] for each in replayer.inputs)
+        for step, other in zip((each for log in logs for each in log.steps), others, strict=True):
             # The step's input without the canary and with it, given the same earlier outputs.
             without, within = (other, step.exact) if present else (step.exact, other)
             if not (held and step.is_count):

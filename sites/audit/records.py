@@ -67,7 +67,7 @@ def _of_records(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
 
 def _of_vectors(case: Case, size: int) -> tuple[Fit, list[Neighbour]]:
     """Vectors that no encoder would make. Lengths near the clip expose a wrong norm or a wrong threshold."""
-    vectors, canary = case.encode(case.ordinary(size)), case.encode(case.canary)
+    vectors, canary = case.vectors(case.ordinary(size)), case.vectors(case.canary)
     ones, spike = torch.ones_like(canary), torch.zeros_like(canary)
     spike[0, -1] = 1
     rows = {f"a vector of {value:g}s": ones * value for value in (-30, 1e6, 3e38, math.nan, math.inf)}

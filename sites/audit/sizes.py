@@ -52,7 +52,7 @@ def chunk_edges(run: Callable[[int], object], most: int) -> list[int]:
 
 def check_sizes(case: Case) -> Iterator[Finding]:
     # Long vectors that scatter about one direction, so that any row which is lost or repeated shows.
-    along = case.encode(case.canary) * 3
+    along = case.vectors(case.canary) * (0.5 if case.tallied else 3)
     width = along.shape[1]
     size = MOST_SAMPLED if case.samples else max(_most_values(case) // width, MOST_SAMPLED)
     scatter = torch.randn(size, width, generator=torch.Generator().manual_seed(0)).to(along)
@@ -68,7 +68,7 @@ def check_sizes(case: Case) -> Iterator[Finding]:
 
 
 def _most_values(case: Case) -> int:
-    return 1_000_000 if case.thorough else 280_000
+    return 1_000_000 if case.thorough and not case.tallied else 280_000
 
 
 def _places(size: int) -> dict[str, int]:
@@ -104,9 +104,13 @@ def _jumps(case: Case, vector: Tensor, most: int, count: int | None) -> Iterator
     @cache
     def inputs(size: int) -> Tensor:
         """All of a fit's, in sensitivities, given the same noisy outputs."""
-        replayed, (replayer,) = replay(alike(size), logs, seed=0)
+        replayed, replayers = replay(alike(size), logs, seed=0)
         faulty.extend([size] * (replayed != released))
-        pairs = zip(replayer.inputs, logs[0].steps, strict=True)
+        pairs = (
+            it
+            for one, log in zip(replayers, logs, strict=True)
+            for it in zip(one.inputs, log.steps, strict=True)
+        )
         return torch.cat([given.flatten() / step.mechanism.sensitivity for given, step in pairs])
 
     def bend(ends: tuple[int, int]) -> float:

@@ -24,7 +24,7 @@ from tests.sites.audit import planted
 from tests.support.commands import run_here
 
 CASES = {case.name: case for case in all_cases()}
-TABLE, IMAGES = "gaussian, table", "gaussian, pixels"
+TABLE, VECTORS, IMAGES = "gaussian, table", "gaussian, vectors", "gaussian, pixels"
 GAN, GROUPS, OPACUS = "dp-gan, table", "dp-gan, public data, pixels", "dp-gan, standard loss, dct"
 AUDITED = {name for name, kind in ENCODERS.built_in.items() if "model" not in kind.model_fields}
 RECORDS = "gaussian, records without ids"
@@ -69,7 +69,9 @@ def test_the_command_passes_the_real_code(monkeypatch, capsys):
 def test_each_case_passes_a_short_audit(name):
     """The contract's tests replay every case too."""
     case = replace(light(name), counts=CASES[name].counts[-1:])
-    findings = list(audit_case(case, 24, ["receipt", "noise", *["replay"] * (name in (GAN, IMAGES))]))
+    findings = list(
+        audit_case(case, 24, ["receipt", "noise", *["replay"] * (name in (GAN, IMAGES) or bool(case.probe))])
+    )
     assert findings
     assert [each for each in findings if not each.passed] == []
 
@@ -112,7 +114,7 @@ def test_the_replay_meets_every_form_of_a_fit(monkeypatch):
         return honest(vectors, task, curator)
 
     planted.wrap_fits(monkeypatch, fit)
-    assert "the input of 'rare' moved" in next(audit_case(light(TABLE), 0)).evidence
+    assert "the input of 'rare' moved" in next(audit_case(light(VECTORS), 0)).evidence
 
 
 def test_every_generator_and_every_encoder_that_needs_no_download_is_audited():
@@ -175,22 +177,25 @@ def test_an_outside_kind_is_audited_by_name(tmp_path, monkeypatch, capsys, argum
 
 CAUGHT = {
     ("replay", "replay", 0): [
-        (planted.no_clipping, TABLE, TOO_FAR),
+        (planted.no_clipping, VECTORS, TOO_FAR),
+        (planted.tree_not_scaled, TABLE, "'histogram' moved"),
+        (planted.pairs_of_undeclared_labels, TABLE, "a record of no label"),
+        (planted.no_mallows_weights, "gaussian, curves, ordinary weights", "'score' moved"),
         (planted.no_clipping, GAN, TOO_FAR),
         (planted.no_clipping, OPACUS, TOO_FAR),
-        (planted.clipped_before_centring, TABLE, TOO_FAR),
-        (planted.clipped_only_well_over_the_bound, TABLE, TOO_FAR),
+        (planted.clipped_before_centring, VECTORS, TOO_FAR),
+        (planted.clipped_only_well_over_the_bound, VECTORS, TOO_FAR),
         (planted.half_precision_allowed, "gaussian, dct", "half precision"),
-        (planted.exact_count, TABLE, ""),
+        (planted.exact_count, VECTORS, ""),
         (planted.exact_count, GAN, BYTES),
-        (planted.form_chosen_by_the_exact_count, TABLE, "a crowd"),
-        (planted.exact_divisor, TABLE, BYTES),
+        (planted.form_chosen_by_the_exact_count, VECTORS, "a crowd"),
+        (planted.exact_divisor, VECTORS, BYTES),
         (planted.exact_batch_size_as_divisor, GAN, ""),
         (planted.exact_mean_for_centring, IMAGES, TOO_FAR),
-        (planted.patient_counted_twice, TABLE, "a patient with rows of a and a"),
-        (planted.patient_counted_once_for_each_label, TABLE, "two labels"),
-        (planted.absent_label_left_out, TABLE, "a label"),
-        (planted.labels_ordered_by_size, TABLE, ""),
+        (planted.patient_counted_twice, VECTORS, "a patient with rows of a and a"),
+        (planted.patient_counted_once_for_each_label, VECTORS, "two labels"),
+        (planted.absent_label_left_out, VECTORS, "a label"),
+        (planted.labels_ordered_by_size, VECTORS, ""),
         (planted.clip_groups_charged_separately, GROUPS, "outside its sample"),
         (planted.clip_groups_charged_as_one_group, GROUPS, TOO_FAR),
         (planted.penalty_outside_the_clip, GAN, TOO_FAR),
@@ -213,47 +218,48 @@ CAUGHT = {
         (planted.header_moved_by_a_large_batch, IMAGES, BYTES),
     ],
     ("patients", "patients", 0): [
-        (planted.row_of_the_rarest_label, TABLE, "tangled"),
-        (planted.row_chosen_by_a_seeded_shuffle, TABLE, "tangled"),
-        (planted.only_adjacent_rows_merged, TABLE, "tangled"),
-        (planted.equal_rows_merged, TABLE, "tangled"),
-        (planted.ids_cut_short, TABLE, "tangled"),
-        (planted.undeclared_label_joins_the_last, TABLE, "its labels"),
+        (planted.row_of_the_rarest_label, VECTORS, "tangled"),
+        (planted.row_chosen_by_a_seeded_shuffle, VECTORS, "tangled"),
+        (planted.only_adjacent_rows_merged, VECTORS, "tangled"),
+        (planted.equal_rows_merged, VECTORS, "tangled"),
+        (planted.ids_cut_short, VECTORS, "tangled"),
+        (planted.undeclared_label_joins_the_last, VECTORS, "its labels"),
         (planted.rows_pass_for_patients, IMAGES, "no ids"),
     ],
     ("receipt", "receipt", 0): [
-        (planted.unsplit_budget, TABLE, "costs"),
-        (planted.unsplit_budget_that_the_account_misses, TABLE, "costs"),
-        (planted.all_noise_halved_by_the_curve, TABLE, "costs"),
-        (planted.curve_off_by_a_thousandth, TABLE, "costs epsilon 10.01"),
-        (planted.small_epsilon_raised, TABLE, "budget of (0.1,"),
-        (planted.delta_ignored, TABLE, "budget of (1, 1e-09)"),
-        (planted.shares_from_two_counts, TABLE, "noisy count of (-5,"),
+        (planted.joint_left_off_the_receipt, TABLE, "more often than it lists"),
+        (planted.unsplit_budget, VECTORS, "costs"),
+        (planted.unsplit_budget_that_the_account_misses, VECTORS, "costs"),
+        (planted.all_noise_halved_by_the_curve, VECTORS, "costs"),
+        (planted.curve_off_by_a_thousandth, VECTORS, "costs epsilon 10.01"),
+        (planted.small_epsilon_raised, VECTORS, "budget of (0.1,"),
+        (planted.delta_ignored, VECTORS, "budget of (1, 1e-09)"),
+        (planted.shares_from_two_counts, VECTORS, "noisy count of (-5,"),
         (planted.sampled_steps_undercounted, GAN, "costs"),
-        (planted.header_understates_epsilon, TABLE, "another budget"),
+        (planted.header_understates_epsilon, VECTORS, "another budget"),
         (planted.header_claims_patients, RECORDS, "its unit"),
-        (planted.header_always_private, TABLE, "marked as private"),
-        (planted.unwatched_fit_has_no_noise, TABLE, "does not watch"),
+        (planted.header_always_private, VECTORS, "marked as private"),
+        (planted.unwatched_fit_has_no_noise, VECTORS, "does not watch"),
     ],
     ("noise", "noise scale", 30): [
-        (planted.halved_noise, TABLE, "count 0."),
+        (planted.halved_noise, VECTORS, "count 0."),
         (planted.halved_noise, GAN, "critic 0."),
-        (planted.sigma_halved, TABLE, "count 0."),
+        (planted.sigma_halved, VECTORS, "count 0."),
         (planted.one_entry_without_noise, GAN, "critic 0.9"),
     ],
-    ("noise", "noise shape", 60): [(planted.uniform_noise, TABLE, "0.00% of draws")],
-    ("noise", "grid", 6): [(planted.float32_noise_without_rounding, TABLE, "count")],
+    ("noise", "noise shape", 60): [(planted.uniform_noise, VECTORS, "0.00% of draws")],
+    ("noise", "grid", 6): [(planted.float32_noise_without_rounding, VECTORS, "count")],
     ("noise", "independence", 270): [
-        (planted.noise_reused_across_labels, TABLE, "labels"),
-        (planted.noise_reused_across_releases, TABLE, "releases"),
-        (planted.noise_reused_across_entries, TABLE, "entries"),
-        (planted.last_draw_reused, TABLE, "entries"),
+        (planted.noise_reused_across_labels, VECTORS, "labels"),
+        (planted.noise_reused_across_releases, VECTORS, "releases"),
+        (planted.noise_reused_across_entries, VECTORS, "entries"),
+        (planted.last_draw_reused, VECTORS, "entries"),
     ],
     ("noise", "repeats", 600): [(planted.sums_noise_inside_the_moment, IMAGES, "draws apart")],
     ("noise", "sampling", 30): [(planted.sampling_above_the_stated_rate, GAN, "overall")],
-    ("canary", "canary", 400): [(planted.all_noise_halved_by_the_curve, TABLE, "allowed 1.85")],
+    ("canary", "canary", 400): [(planted.all_noise_halved_by_the_curve, VECTORS, "allowed 1.85")],
     ("canary", "count from low bits", 150): [
-        (planted.float32_noise_without_rounding, TABLE, "guesses right")
+        (planted.float32_noise_without_rounding, VECTORS, "guesses right")
     ],
     ("large draws", "repeats", 16): [
         (planted.long_noise_tiled, None, "65536 draws apart"),
@@ -296,7 +302,7 @@ def test_an_encoder_that_errs_only_in_some_crowds_is_caught(monkeypatch, bug):
 
 def test_a_record_that_makes_the_fit_fail_is_caught(monkeypatch):
     planted.a_record_that_fails_the_fit(monkeypatch)
-    found = next(audit_case(light(TABLE), 0))
+    found = next(audit_case(light(VECTORS), 0))
     assert not found.passed
     assert "FloatingPointError" in found.evidence
 

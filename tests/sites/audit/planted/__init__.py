@@ -6,4 +6,5 @@ from tests.sites.audit.planted.mechanisms import *
 from tests.sites.audit.planted.noise import *
 from tests.sites.audit.planted.patients import *
 from tests.sites.audit.planted.sizes import *
+from tests.sites.audit.planted.tables import *
 from tests.sites.audit.planted.tools import *
