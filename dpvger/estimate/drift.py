@@ -2,24 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy.special import chdtrc
 
 from dpvger.base.files import Array
-from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.estimate.pool import Replay
 from dpvger.estimate.private_scores import Scores, private_scores
 from dpvger.estimate.summaries import Summary
+from dpvger.models.population import Population
 from dpvger.models.scores import Json
 from dpvger.studies.evaluation import Evaluation
 
 WINDOWS = (1, 2, 4)
 # Each round's chance of a false alarm, for columns, prevalence, and each of two scores: 3% in 24 rounds.
 COLUMN_LEVEL, PREVALENCE_LEVEL, SCORE_LEVEL = 0.0006, 0.0002, 0.0004
-COLUMN_SLACK = 0.04  # In deviations of a record. Releases clip differently, which moves a mean a little.
+COLUMN_SLACK = 0.04  # In deviations of a record. A change so small is of no interest.
 SCORE_SLACK = 0.01  # Each round scores another model.
 SURE = 5.0  # A share's error is close to Gaussian if its divisor is so many deviations of its noise.
 ALIKE = 0.8  # Sums are compared if they have this share of their sites in common.
@@ -30,7 +30,8 @@ CASE_MIX = 1 / 6  # Honest sites' means may differ by this share of a column's r
 def findings_of(replay: Replay, evaluation: Evaluation | None) -> Json:
     """Private scores, drift and implausible releases, as results.json has them, in any order of arrival."""
     study, summaries = replay.study, sorted(replay.summaries, key=lambda it: (it.round, sorted(it.sites)))
-    columns = Columns(replay) if any(each.sums for each in summaries) else None
+    watched = any(each.watched for each in summaries)
+    columns = Columns(replay, replay.tables.population) if watched and replay.tables else None
     scores, rounds = private_scores(study, evaluation, summaries) if evaluation else (None, {})
     found = [*_of_prevalence(summaries, study.outcome), *_of_scores(rounds)]
     found += _of_columns(summaries, columns) if columns else ()
@@ -131,25 +132,21 @@ def _test(before: Array, after: Array, slack: Array, level: float) -> tuple[floa
 
 
 class Columns:
-    """`spans` holds each column's entries of a vector. `spread` is, for each entry, a record's variance in
-    the direction in which its column varies most. For a number, the first entry rises with it, and `ranges`
-    says by how much from bound to bound.
+    """`spans` holds each column's part of what is watched, and `spread` a record's variance in each entry.
+
+    The first entry of each of `numbers` is its position between the bounds, and the second its blanks.
     """
 
-    def __init__(self, replay: Replay) -> None:
-        blocks, self._bound = blocks_of(replay.study), encoder_of(replay.study).bound
-        self.spans = {name: block.span for name, block in blocks.items()}
-        self._widths = [len(block.terms) for block in blocks.values()]
-        self.ranges = {
-            name: float(it.encode(torch.tensor([it.column.min, it.column.max]).float())[:, 0].double().diff())
-            for name, it in blocks.items()
-            if it.rising
-        }
-        counts, gaussians = replay.counts, replay.gaussians()
-        total = sum(counts[label] for label in gaussians)
-        within = torch.stack([each.covariance * counts[label] / total for label, each in gaussians.items()])
-        own = (within.sum(0).numpy()[span, span] for span in self.spans.values())
-        self.spread = np.repeat([np.linalg.eigvalsh(each)[-1] for each in own], self._widths)
+    def __init__(self, replay: Replay, population: Population) -> None:
+        columns, widths = replay.study.data.columns, [each.shape[1] for each in replay.directions]
+        self.spans = dict(zip(columns, starmap(slice, pairwise(np.cumsum([0, *widths]))), strict=True))
+        self.numbers = {name: span.start for name, span in self.spans.items() if not columns[name].values}
+        self._lengths = np.concatenate([(each**2).sum(0) for each in replay.directions])
+        spreads = []
+        for column, axes in zip(population.columns, replay.directions, strict=True):
+            terms = column.grid.entries_of(np.eye(column.grid.size + 1)) @ axes
+            spreads.append(population.prevalence @ (column.shares @ terms**2 - (column.shares @ terms) ** 2))
+        self.spread = np.concatenate(spreads).clip(min=0)
 
     def offsets(self, summaries: Sequence[Summary], source: Source | None = None) -> Iterator[Point]:
         """Each release's means less the usual ones, with their variance from noise and sampling.
@@ -158,11 +155,11 @@ class Columns:
         Without a `source`, each site is one, and all sums together are one with no site.
         """
         usual = {
-            label: self._mean([each for each in summaries if label in each.sums], label)
-            for label in {label for each in summaries for label in each.sums}
+            label: self._mean([each for each in summaries if label in each.watched], label)
+            for label in {label for each in summaries for label in each.watched}
         }
-        for summary in filter(lambda each: each.sums, summaries):
-            parts = np.array([self._offset(summary, label, usual[label]) for label in summary.sums])
+        for summary in filter(lambda each: each.watched, summaries):
+            parts = np.array([self._offset(summary, label, usual[label]) for label in summary.watched])
             precision = (1 / parts[:, 1]).sum(0)
             value = (parts[:, 0] / parts[:, 1]).sum(0) / precision
             own = source or Source(summary.sites if summary.plain else frozenset())
@@ -171,19 +168,23 @@ class Columns:
     def _mean(self, summaries: list[Summary], label: str) -> Array:
         total, records = np.zeros(len(self.spread)), 0.0
         for each in summaries:
-            own, count, size = each.sums[label], each.counts[label].value, _size(each, label)
-            weight = size / float(np.mean(own.noise) + size * self.spread.mean())
-            total, records = total + weight * (own.total + count * own.centre), records + weight * count
-        return total / max(records, float(np.linalg.norm(total)) / (2 * self._bound), 1e-30)
+            own, size = each.watched[label], _size(each, label)
+            weight = size / (own.noise + size * self.spread.mean())
+            total, records = total + weight * own.totals, records + weight * each.counts[label].value
+        return total / max(records, float(np.abs(total).max()), 1e-30)
 
     def _offset(self, summary: Summary, label: str, usual: Array) -> tuple[Array, Array]:
-        own, count, size = summary.sums[label], summary.counts[label], _size(summary, label)
-        offset = usual - own.centre
-        squares = np.repeat([np.square(offset[span]).sum() for span in self.spans.values()], self._widths)
-        variance = (
-            (own.noise + count.noise * squares) / size**2 + self.spread / size + own.clipping**2 * squares
+        own, count, size = summary.watched[label], summary.counts[label], _size(summary, label)
+        squares = np.concatenate(
+            [np.full_like(usual[it], usual[it] @ usual[it]) for it in self.spans.values()]
         )
-        return (own.total - count.value * offset) / size, variance
+        offset, noise = own.totals - count.value * usual, own.noise * self._lengths + count.noise * squares
+        at = np.array(list(self.numbers.values()), int)
+        # A blank counts as the usual position, so that a test that is seldom done moves no mean.
+        position = (usual[at] / (1 - usual[at + 1]).clip(min=1e-9)).clip(-1, 1)
+        offset[at] += position * offset[at + 1]
+        noise[at] += position**2 * noise[at + 1]
+        return offset / size, noise / size**2 + self.spread / size
 
 
 def _size(summary: Summary, label: str) -> float:
@@ -211,7 +212,7 @@ def _of_columns(summaries: Sequence[Summary], columns: Columns) -> Iterator[tupl
         by_source[sources.of(each.sites)].append(each)
     points = [each for source, own in by_source.items() for each in columns.offsets(own, source)]
     for move in moves(points, columns.spans, COLUMN_SLACK**2 * columns.spread, COLUMN_LEVEL):
-        if move.what in columns.ranges and move.change[0] ** 2 >= (move.change**2).sum() / 3:
+        if move.what in columns.numbers and move.change[0] ** 2 >= (move.change**2).sum() / 12:
             yield "column", move, f"The mean of {move.what} {_way(move)}"
         else:
             yield "column", move, f"The values of {move.what} changed"
@@ -282,9 +283,8 @@ def _implausible(summaries: Sequence[Summary], columns: Columns | None) -> list[
 
 def _outliers(summaries: Sequence[Summary], columns: Columns) -> Iterator[_Flag]:
     """A release must be far from over half of the other sites, so that a faulty site taints no sound one."""
-    names, offsets = list(columns.ranges), list(columns.offsets(summaries))
-    entries = [columns.spans[name].start for name in names]
-    allowed = np.minimum(CASE_MIX * np.array(list(columns.ranges.values())), columns.spread[entries] ** 0.5)
+    names, entries = list(columns.numbers), list(columns.numbers.values())
+    offsets, allowed = list(columns.offsets(summaries)), np.minimum(CASE_MIX, columns.spread[entries] ** 0.5)
     sums: defaultdict[Source, Array] = defaultdict(lambda: np.zeros((2, len(entries))))
     for each in offsets:
         sums[each.source] += np.array([each.value / each.variance, 1 / each.variance])[:, entries]

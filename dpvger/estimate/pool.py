@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from torch import Tensor
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
+from dpvger.encoders.grid import grids_of
 from dpvger.errors import InputError
 from dpvger.estimate import table
 from dpvger.estimate.dp_gan import GanPool
 from dpvger.estimate.gaussian import Estimate, GaussianPool
 from dpvger.estimate.moments import Gaussian
-from dpvger.estimate.summaries import Summary, count_of, summary_of
+from dpvger.estimate.summaries import Summary, count_of, directions, summary_of
 from dpvger.estimate.table import TablePool
 from dpvger.measure import table as measured
 from dpvger.measure.kinds import Pool, kind_of
@@ -71,7 +73,7 @@ class Replay:
 
     def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
         """Takes a release that passed `check`. `weights` scale a stratum's count and its part in a pool."""
-        header, summary = release.header, summary_of(release, self.study)
+        header, summary = release.header, summary_of(release, self.directions)
         if header.generator not in self._pools:
             tabular = header.generator == "gaussian" and measured.SWITCHED and measured.has_cohort(self.study)
             self._pools[header.generator] = (TablePool if tabular else kind_of(header.generator).pool)(
@@ -95,6 +97,11 @@ class Replay:
         self.summaries.append(summary)
         self.releases[header.site, header.round] = release.sha256
         self.private &= header.private
+
+    @cached_property
+    def directions(self) -> list[Array]:
+        """Of each column, for a table that has a cohort."""
+        return [*map(directions, grids_of(self.study.data))] if measured.has_cohort(self.study) else []
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -122,6 +129,11 @@ class Replay:
         """None unless there are generators, and all of them are `gaussian` ones of a table."""
         pool = self._pools.get("gaussian")
         return pool if isinstance(pool, TablePool) and len(self._pools) == 1 and self.labels else None
+
+    @property
+    def tables(self) -> TablePool | None:
+        """The pool of a table's `gaussian` releases, whatever the others are."""
+        return pool if isinstance(pool := self._pools.get("gaussian"), TablePool) else None
 
     def gaussians(self) -> dict[str, Gaussian]:
         """From those releases that hold moments, whatever the others are."""

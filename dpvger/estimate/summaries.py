@@ -5,19 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from dpvger.base.files import Array
-from dpvger.encoders.choice import blocks_of
-from dpvger.encoders.grid import grids_of
+from dpvger.encoders.grid import Grid, signs
 from dpvger.models.marginals import total_weights
-from dpvger.privacy.budget import Measurement
 from dpvger.release import Entry, Generator, Release, ScoreReceipt
-from dpvger.studies.study import Study
 
 DEVIATIONS = 7.0  # An honest release passes this about once in a million million checks.
 MOST_SIGMA = 1e12
-CLIPPING = 0.1  # About so much of the way from a release's centre to its mean is lost to clipping.
 
 
 class Count(NamedTuple):
@@ -33,36 +28,33 @@ def count_of(generator: Generator | Entry) -> Count:
     return Count(generator.count, min(measured.sigma, MOST_SIGMA) ** 2 if measured else 0.0)
 
 
-@dataclass(frozen=True)
-class VectorSum:
-    """The noisy `total` of one label's vectors less `centre`, and the variance of the noise in an entry."""
+class Watched(NamedTuple):
+    """The totals of one label's records along each column's `directions`, and the noise in a unit's."""
 
-    total: Array
-    centre: Array
-    noise: Array | float
-    clipping: float = 0
+    totals: Array
+    noise: float
 
 
 @dataclass(frozen=True)
 class Summary:
     """`sites` holds the members of a sum, or the one site of a `plain` release.
 
-    Only `gaussian` releases of columns have `sums`. `fault` says how a release contradicts its own receipt.
+    Only a table's histograms are `watched`. `fault` says how a release contradicts its own receipt.
     """
 
     round: int
     sites: frozenset[str]
     plain: bool
     counts: dict[str, Count]
-    sums: dict[str, VectorSum]
+    watched: dict[str, Watched]
     receipt: ScoreReceipt | None
     cells: dict[str, Array]
     fault: str | None
 
 
-def summary_of(release: Release, study: Study) -> Summary:
-    """Takes a release that passed `Replay.check`."""
-    header, counts, sums, faults = release.header, {}, {}, []
+def summary_of(release: Release, axes: list[Array]) -> Summary:
+    """Takes a release that passed `Replay.check`, and the `directions` of a table's columns."""
+    header, counts, watched, faults = release.header, {}, {}, []
     gaussian = header.generator == "gaussian"
     for label, generator in release.generators.items():
         measured = generator.measurements
@@ -77,27 +69,31 @@ def summary_of(release: Release, study: Study) -> Summary:
         if header.scores and _exceeds(release.scores[label][0, 0], header.scores.mechanism.sigma, count):
             faults.append(f"for the label {label}, it has scored more records than it counts")
         if gaussian and "histogram" in generator.arrays:
-            sums[label] = _sum_of(measured["histogram"], study)
-        elif gaussian and blocks_of(study):
-            total = measured["sum"].value.astype(float)
-            centre = generator.arrays.get("centre", 0 * total).astype(float)
-            sums[label] = VectorSum(total, centre, measured["sum"].sigma ** 2, CLIPPING)
+            parts = np.split(generator.arrays["histogram"], np.cumsum([len(each) for each in axes[:-1]]))
+            watched[label] = Watched(
+                np.concatenate([*map(np.matmul, parts, axes)]), measured["histogram"].sigma ** 2
+            )
     sites = frozenset(release.contributions)
     fault = next(iter(faults), None)
-    return Summary(header.round, sites, not header.sum, counts, sums, header.scores, release.scores, fault)
+    return Summary(header.round, sites, not header.sum, counts, watched, header.scores, release.scores, fault)
 
 
-def _sum_of(histogram: Measurement, study: Study) -> VectorSum:
-    """Unbiased. The noise in a column's entries is correlated, and is stated as its worst direction's."""
-    centres, totals, noises, start = [], [], [], 0
-    for grid, block in zip(grids_of(study.data), blocks_of(study).values(), strict=True):
-        weights = total_weights(grid, block.encode(torch.tensor(grid.numbers).float()).double().numpy())
-        lengths = np.linalg.norm(weights[1:], axis=0) + 1e-9
-        centres.append(weights[0])
-        totals.append(histogram.value[start : start + grid.entries - 1] @ weights[1:])
-        noises.append((histogram.sigma * lengths * max(np.linalg.norm(weights[1:] / lengths, 2), 1)) ** 2)
-        start += grid.entries
-    return VectorSum(np.concatenate(totals), np.concatenate(centres), np.concatenate(noises))
+def directions(grid: Grid) -> Array:
+    """Orthogonal weights of a histogram's entries, in columns, along which a change would show.
+
+    A category has all its entries. A number has the unbiased total of its positions between the bounds, less
+    their usual one; its blanks; what piles up at each bound, as under a wrong unit; and its spread.
+    """
+    entries = grid.entries_of(np.eye(grid.size + 1)[[-1, 0, -2]]).T
+    if grid.column.values:
+        return np.eye(grid.entries)[:, np.r_[True, signs(grid.size).any(0), False]]
+    positions = np.append((grid.middles - grid.middles[0]) / np.ptp(grid.middles), 0)
+    trend, spread = np.pad(
+        total_weights(grid, np.c_[positions, (positions - 0.5) ** 2])[2:], [(1, 1), (0, 0)]
+    ).T
+    axes, lengths = np.linalg.qr(np.c_[trend, entries, spread])
+    found: Array = axes * np.r_[lengths[0, 0], np.copysign(1, lengths.diagonal()[1:])]
+    return found
 
 
 def _fault(counts: list[Count], generator: Generator, clipped: set[str]) -> str | None:

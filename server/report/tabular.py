@@ -6,11 +6,10 @@ from itertools import combinations
 
 import numpy as np
 
-from dpvger.base.devices import CPU
 from dpvger.base.files import Array
-from dpvger.encoders.choice import blocks_of, encoder_of
-from dpvger.estimate.gaussian import Estimate
+from dpvger.encoders.choice import blocks_of
 from dpvger.estimate.pool import Replay
+from dpvger.estimate.table import TablePool
 from dpvger.learning.cohort import QUANTILES
 from dpvger.learning.explanation import explanation
 from dpvger.learning.synthesis import synthetic_records
@@ -18,7 +17,6 @@ from dpvger.models.model import Model, outcome_of
 from dpvger.models.scores import Z
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
-from dpvger.studies.study import Study
 from server.core.results import Json
 from server.core.scoring import Scorer
 from server.report.charts import Axis, Chart, Line
@@ -76,10 +74,9 @@ def equation_rows(equation: Json, incomplete: list[str]) -> list[list[str]]:
 def cohort_tables(found: Json, most_sites: int | None = None) -> Iterator[tuple[str, list[list[str]]]]:
     """Titles, and rows of which the first is the header. The largest sites come first."""
     labels, sites = found["cohort"]["labels"], found["cohort"]["sites"]
-    overall = [("Overall", found["cohort"]["overall"])] if "overall" in found["cohort"] else []
     largest = sorted(sites.items(), key=lambda pair: -pair[1]["records"]["value"])[:most_sites]
     for title, groups in (
-        ("By label", [*overall, *labels.items()]),
+        ("By label", [("Overall", found["cohort"]["overall"]), *labels.items()]),
         ("By site", largest if len(sites) > 1 or found["summed"] else []),
     ):
         for start in range(0, len(groups), ACROSS):
@@ -158,18 +155,22 @@ class Fidelity:
 
 def fidelity(replay: Replay, scorer: Scorer | None) -> Fidelity | None:
     rows = synthetic_records(replay, SYNTHETIC_ROWS)
-    agreeing = _agreeing(replay.study, replay.table, rows) if replay.table else None
+    agreeing = _agreeing(replay.cohort, rows) if replay.cohort else None
     if not scorer or not len(scorer.truth):
-        return Fidelity(agreeing) if replay.table else None
+        return Fidelity(agreeing) if replay.cohort else None
     return Fidelity(agreeing, *distances(replay.study.data, Records(scorer.values, scorer.truth), rows))
 
 
-def _agreeing(study: Study, table: Estimate, rows: Records) -> float:
-    moments, vectors, near = table.cohort.moments, encoder_of(study).encode(rows.values, CPU).numpy(), []
-    targets = outcome_of(study).targets(table.strata)
-    for target, mean, noise in zip(targets, moments.mean, moments.mean_noise, strict=True):
-        if len(own := vectors[rows.labels == target]):
-            near.append(np.abs(own.mean(0) - mean) <= Z * np.sqrt(noise + own.var(0) / len(own)))
+def _agreeing(pool: TablePool, rows: Records) -> float:
+    near, population = list[bool](), pool.population
+    histograms = pool.tally.histograms([each.grid for each in population.columns], population.labels)
+    for at, target in enumerate(outcome_of(pool.study).targets(population.labels)):
+        own, count = rows.values[rows.labels == target], population.counts[at]
+        for histogram, values in zip(histograms, own.T, strict=True) if len(own) else ():
+            grid = histogram.grid
+            found = grid.features[grid.cells(values)]
+            gaps, noises = histogram.totals(grid.features - found.mean(0))
+            near += list(np.abs(gaps[at]) <= Z * np.sqrt(noises[at] + count**2 * found.var(0) / len(own)))
     return float(np.mean(near))
 
 
