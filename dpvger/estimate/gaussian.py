@@ -9,10 +9,6 @@ from torch import Tensor
 
 from dpvger.base.files import check_arrays
 from dpvger.encoders.choice import encoder_of
-from dpvger.estimate.cohort import pooling as tables
-from dpvger.estimate.cohort.inference import Cohort, participants_of
-from dpvger.estimate.cohort.marginals import supports_of
-from dpvger.estimate.cohort.moments import Moments
 from dpvger.estimate.moments import Gaussian, Noisy, Totals, denoised, sharpened, weight_of
 from dpvger.measure.gaussian import COUNT_SHARE, FURTHER, Ball, fit, recipe_of, unpacked
 from dpvger.measure.kinds import Sampler
@@ -50,7 +46,6 @@ class GaussianPool:
         least = min((size for size, shares in self.recipe.tiers.items() if shares.moment), default=0)
         self._least_for_moment = least * math.sqrt(COUNT_SHARE * self.encoder.dimension)
         self.sums, self.moments = defaultdict[str, Totals](Totals), defaultdict[str, Totals](Totals)
-        self.clips = tables.Clips(self.encoder, self.variance) if tables.has_cohort(study) else None
         self._estimate: Estimate | None = None
 
     def add(self, label: str, generator: Generator, weight: float = 1.0) -> None:
@@ -73,8 +68,6 @@ class GaussianPool:
             totals.add(precision, weight, count, total, sigma)
             moment = unpacked(arrays["moment"]).addr_(centre, total).addr_(residuals, centre)
             totals.moment = totals.moment + precision * moment
-        if self.clips:
-            self.clips.add(label, generator, weight)
 
     @property
     def estimate(self) -> "Estimate":
@@ -82,8 +75,6 @@ class GaussianPool:
         return self._estimate
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
-        if self.clips and tables.replays_rows(self.study):
-            return tables.samplers(self.estimate.strata, self.estimate.cohort, self.variance)
         spread = self.recipe.spread
         return {
             stratum: partial(_draw, each.mean.float().to(device), (each.root * spread).float().to(device))
@@ -101,12 +92,12 @@ def _draw(mean: Tensor, root: Tensor, size: int, random: torch.Generator) -> Ten
 class Estimate:
     """What a pool says of each stratum's records, until its next release. A part is worked out on first use.
 
-    `strata` are those that have a generator, in the study's order, which is that of a cohort's arrays.
+    `strata` are those that have a generator, in the study's order.
     `counts` has each one's noisy count, and the variance of its noise.
     """
 
     def __init__(self, pool: GaussianPool) -> None:
-        self._pool, self.has_cohort = pool, pool.clips is not None
+        self._pool = pool
         self.strata = [each for each in outcome_of(pool.study).strata if each in pool.sums]
         self.counts = {it: (pool.sums[it].records, pool.sums[it].records_variance) for it in self.strata}
 
@@ -118,19 +109,7 @@ class Estimate:
     @cached_property
     def gaussians(self) -> dict[str, Gaussian]:
         pool = self._pool
-        if self.has_cohort and tables.replays_rows(pool.study):
-            return tables.gaussians(self.strata, self.cohort)
         means = {stratum: each.mean() for stratum, each in sorted(pool.sums.items())}
         covariances = {stratum: each.covariance() for stratum, each in sorted(pool.moments.items())}
         found = denoised(means, covariances, pool.variance, pool.recipe)
         return {stratum: found[stratum] for stratum in self.strata}
-
-    @cached_property
-    def clipped(self) -> Moments:
-        """A cohort's moments as the sites measured them."""
-        assert self._pool.clips
-        return self._pool.clips.moments(self.strata, self._pool.sums, self._pool.moments)
-
-    @cached_property
-    def cohort(self) -> Cohort:
-        return participants_of(supports_of(self._pool.study), self.clipped)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -20,8 +19,8 @@ from dpvger.estimate.gaussian import Estimate, GaussianPool
 from dpvger.estimate.moments import Gaussian
 from dpvger.estimate.summaries import Summary, count_of, directions, summary_of
 from dpvger.estimate.table import TablePool
-from dpvger.measure import table as measured
 from dpvger.measure.kinds import Pool, kind_of
+from dpvger.measure.table import has_cohort
 from dpvger.models.model import outcome_of
 from dpvger.release import Header, Release
 from dpvger.studies.study import Study, disagreement
@@ -37,15 +36,14 @@ class Replay:
     """Pools releases as they come, and keeps of each only its summary.
 
     `half_life` is the one that `recent_replay` weighted them by. Where there is a cohort, `sites` has the
-    pool of each site's own plain releases, less their second moments.
+    pool of each site's own plain releases, without what relates columns.
     """
 
     def __init__(self, study: Study, half_life: float | None = None) -> None:
         self.study, self.half_life, self.private = study, half_life, True
         self.releases: dict[tuple[str, int], str] = {}
         self.summaries: list[Summary] = []
-        self.sites = defaultdict[str, GaussianPool](lambda: GaussianPool(study))
-        self.by_site = defaultdict[str, TablePool](lambda: TablePool(study, with_pairs=False))
+        self.sites = defaultdict[str, TablePool](lambda: TablePool(study, with_pairs=False))
         self._pools: dict[str, Pool | TablePool] = {}
         self._counts: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
 
@@ -75,15 +73,14 @@ class Replay:
         """Takes a release that passed `check`. `weights` scale a stratum's count and its part in a pool."""
         header, summary = release.header, summary_of(release, self.directions)
         if header.generator not in self._pools:
-            tabular = header.generator == "gaussian" and measured.SWITCHED and measured.has_cohort(self.study)
-            self._pools[header.generator] = (TablePool if tabular else kind_of(header.generator).pool)(
-                self.study
-            )
+            tabular = header.generator == "gaussian" and has_cohort(self.study)
+            pool_of = TablePool if tabular else kind_of(header.generator).pool
+            self._pools[header.generator] = pool_of(self.study)
         pool = self._pools[header.generator]
         if isinstance(pool, TablePool):
             pool.add(release, weights)
             if summary.plain:
-                self.by_site[header.site].add(release, weights)
+                self.sites[header.site].add(release, weights)
         for stratum, generator in release.generators.items():
             weight = weights[stratum] if weights else 1.0
             self._counts[stratum][header.generator] += generator.count * weight
@@ -91,9 +88,6 @@ class Replay:
                 pool.add(stratum, generator, weight)
             elif not isinstance(pool, TablePool):
                 pool.add(stratum, generator)  # A weight scales only a plug-in's share of the samples.
-            if isinstance(pool, GaussianPool) and pool.clips and summary.plain:
-                means = {name: array for name, array in generator.arrays.items() if name != "moment"}
-                self.sites[header.site].add(stratum, replace(generator, arrays=means), weight)
         self.summaries.append(summary)
         self.releases[header.site, header.round] = release.sha256
         self.private &= header.private
@@ -101,7 +95,7 @@ class Replay:
     @cached_property
     def directions(self) -> list[Array]:
         """Of each column, for a table that has a cohort."""
-        return [*map(directions, grids_of(self.study.data))] if measured.has_cohort(self.study) else []
+        return [*map(directions, grids_of(self.study.data))] if has_cohort(self.study) else []
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -120,15 +114,9 @@ class Replay:
         return pool.estimate if isinstance(pool, GaussianPool) and len(self._pools) == 1 else None
 
     @property
-    def table(self) -> Estimate | None:
-        """The estimate, if it has a cohort."""
-        return found if (found := self.estimate) and found.has_cohort else None
-
-    @property
     def cohort(self) -> TablePool | None:
         """None unless there are generators, and all of them are `gaussian` ones of a table."""
-        pool = self._pools.get("gaussian")
-        return pool if isinstance(pool, TablePool) and len(self._pools) == 1 and self.labels else None
+        return self.tables if len(self._pools) == 1 and self.labels else None
 
     @property
     def tables(self) -> TablePool | None:
@@ -170,10 +158,6 @@ class Replay:
         assert sample is not None
         values = np.empty((len(strata), *sample.shape[1:]), sample.dtype)
         places = [np.flatnonzero(strata == index) for index in range(len(self.labels))]
-        if self.table:
-            for own, population in zip(places, self.table.cohort.populations, strict=True):
-                values[own] = population.values(len(own), random)
-            return values
         draw, seeded = self.sampler(CPU), torch.Generator().manual_seed(seed)
         for start in range(0, max(map(len, places)), step):
             for own, vectors in zip(places, draw(step, seeded)[0].split(step), strict=True):

@@ -1,97 +1,106 @@
-"""Who the records were: each column's mean or shares, by label and by site."""
+"""Who the records were: each column's mean and quartiles, or shares; overall, by label and by site.
+
+An interval holds the values that a test does not reject, given the known noise and the sampling of records.
+"""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.estimate.cohort.marginals import Support, after_clipping, likeliest_shares
-from dpvger.estimate.cohort.moments import Moments
-from dpvger.estimate.gaussian import Estimate
-from dpvger.models.scores import Interval, Json
+from dpvger.encoders.grid import grids_of
+from dpvger.estimate.table import TablePool
+from dpvger.models.marginals import Histogram, histograms_in
+from dpvger.models.scores import Interval, Json, Z
 
-MISFIT = 0.1  # The error allowed for what the terms do not measure, as a share of its deviation.
-UNCLIPPING = 0.015, 0.035  # That for undoing the clipping, under `curves` and under `table`, in deviations.
-
-
-def by_label(names: list[str], estimate: Estimate) -> dict[str, Json]:
-    cohort = estimate.cohort
-    return {
-        label: {"records": _count(*count), "columns": _columns(names, each.supports, each.shares, noise)}
-        for (label, count), each, noise in zip(
-            estimate.counts.items(), cohort.populations, _noises(cohort.moments), strict=True
-        )
-    }
+QUANTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
 
 
-def by_site(names: list[str], whole: Estimate, sites: dict[str, Estimate]) -> dict[str, Json]:
-    """A site's clipping is undone by what it would do to rows of the whole cohort."""
-    populations, found = dict(zip(whole.strata, whole.cohort.populations, strict=True)), {}
-    rows = {label: each.vectors(0, np.random.default_rng(0)) for label, each in populations.items() if sites}
-    for site, estimate in sorted(sites.items()):
-        own, people = estimate.clipped, [populations[label] for label in estimate.strata]
-        clipped = map(after_clipping, (rows[label] for label in estimate.strata), own.clippings)
-        expected, _, factors, _ = map(np.array, zip(*clipped, strict=True))
-        weights, supports, shares = own.prevalence / factors, people[0].supports, []
-        mean = (own.prevalence @ [each.mean for each in people] + weights @ (own.mean - expected))[None]
-        noise = np.tensordot(weights**2, _noises(own), 1)
-        variance = noise.diagonal().mean()
-        for index, support in enumerate(supports):
-            prior = own.prevalence @ [each.shares[index] for each in people]
-            near = replace(support, prior=0.99 * prior + 0.01 * support.prior)
-            shares.append(likeliest_shares(near, mean, variance[None], 0 * mean, np.full(1, 1e9))[0])
-        found[site] = {
-            "records": _count(*np.sum(list(estimate.counts.values()), 0)),
-            "labels": {label: _count(*each) for label, each in estimate.counts.items()},
-            "columns": _columns(names, supports, shares, noise),
-        }
+def characteristics(whole: TablePool, sites: Mapping[str, TablePool]) -> Json:
+    """A figure that rests on releases of clipped moments has None for `low` and `high`."""
+    labels, schema = whole.population.labels, whole.study.data
+    found: Json = {"overall": {}, "labels": {label: {} for label in labels}, "sites": {}}
+    groups = [(found["overall"], whole, labels), *((found["labels"][it], whole, [it]) for it in labels)]
+    for site, pool in sorted(sites.items()):
+        if own := [label for label in labels if label in pool.tally.labels]:
+            found["sites"][site] = {"labels": {label: _records(pool.tally.labels[label]) for label in own}}
+            groups.append((found["sites"][site], pool, own))
+    rows = np.array([sum(pool.tally.labels[label] for label in own) for _, pool, own in groups])
+    sound = [not pool.clipped.sums.keys() & own for _, pool, own in groups]
+    columns = [_figures(each, sound) for each in histograms_in(rows, grids_of(schema))]
+    for (group, _, _), row, *own in zip(groups, rows, *columns, strict=True):
+        group.update(records=_records(row), columns=dict(zip(schema.columns, own, strict=True)))
     return found
 
 
-def _noises(moments: Moments) -> Array:
-    """For each label, the covariance of the error in its mean."""
-    offset = moments.offset * np.sqrt(moments.count_noise)[:, None]
-    noises: Array = (
-        moments.mean_noise[:, None, None] * np.eye(offset.shape[1]) + offset[:, None] * offset[..., None]
+def incomplete(cohort: Json) -> list[str]:
+    """The columns in which more values are missing than noise explains."""
+    groups = [cohort["overall"]["columns"], *(each["columns"] for each in cohort["labels"].values())]
+    return [name for name in groups[0] if any(each[name]["missing"]["value"] for each in groups)]
+
+
+def _records(row: Array) -> Json:
+    return Interval.normal(*row[:2]).within(0, math.inf).json()
+
+
+def _figures(histogram: Histogram, sound: list[bool]) -> Iterator[Json]:
+    """For each group. A number's figures are of the values that are present, and None if none seem to be."""
+    grid, shares, counts = histogram.grid, histogram.shares(), np.maximum(histogram.counts, 1)
+    cells = np.eye(grid.size + 1)[:, 0 if grid.column.values else -1 :]
+    ends = _ratios(histogram, cells, np.ones(len(cells)), lambda ratio: counts * ratio * (1 - ratio))
+    parts = np.stack([shares @ cells, *ends], 2).clip(0, 1)
+    numbers = {} if grid.column.values else _numbers(histogram, shares)
+    for at, with_ends in enumerate(sound):
+        *categories, missing = (_figure(*each, with_ends) for each in parts[at].tolist())
+        found: Json = {
+            name: _figure(*each[at].tolist(), with_ends) if shares[at, -1] < 1 else None
+            for name, each in numbers.items()
+        }
+        if categories:
+            found["shares"] = dict(zip(grid.column.categories, categories, strict=True))
+        yield found | {"missing": missing}
+
+
+def _figure(value: float, low: float, high: float, with_ends: bool) -> Json:
+    if with_ends:
+        return Interval(min(max(value, low), high), low, high).json()
+    return {"value": value, "low": None, "high": None}
+
+
+def _numbers(histogram: Histogram, shares: Array) -> dict[str, Array]:
+    """The mean and the quartiles, each with a value and two ends for each group."""
+    grid, cells = histogram.grid, np.arange(histogram.grid.size + 1)
+    present, sizes = cells < grid.size, np.maximum(histogram.counts * (1 - shares[:, -1:]), 1)
+    own = shares[:, :-1] / shares[:, :-1].sum(1, keepdims=True).clip(min=1e-300)
+    least, width, (offsets, noise) = grid.middles[0], np.ptp(grid.middles), histogram.offsets()
+    positions, offsets = (grid.middles[:, None] - least) / width, offsets / width
+    variance = sizes * (own @ positions**2 - (own @ positions) ** 2) + noise / width**2
+    ends = _ratios(histogram, np.r_[positions, [[0]]], present, lambda _: variance, offsets)
+    mean = least + width * np.hstack([own @ positions + offsets / sizes, *ends]).clip(0, 1)
+    found = {"geometric_mean": np.exp(mean)} if grid.column.scale else {"mean": mean}
+    for name, level in QUANTILES.items():
+        excess, noises = histogram.totals((cells[:, None] <= cells[:-2]) - level * present[:, None])
+        half = Z * np.sqrt(noises + sizes * level * (1 - level))
+        # Noise makes the running total dip, so the cells that it rules out are counted, not looked for.
+        low, high = grid.lows[(excess < -half).sum(1)], grid.highs[(excess <= half).sum(1)]
+        low, high = np.sort([np.ceil(low), np.floor(high)], 0) if grid.column.integer else (low, high)
+        found[name] = np.c_[grid.numbers[(own.cumsum(1) < level).sum(1)], low, high]
+    return found
+
+
+def _ratios(
+    histogram: Histogram,
+    above: Array,
+    below: Array,
+    sampling: Callable[[int], Array],
+    offset: Array | int = 0,
+) -> Array:
+    """Fieller's ends for the total of each column of `above` over that of `below`: a quadratic's roots."""
+    totals = {ratio: histogram.totals(above - ratio * below[:, None]) for ratio in (-1, 0, 1)}
+    before, c, after = (
+        (gap + offset) ** 2 - Z**2 * (noise + sampling(it)) for it, (gap, noise) in totals.items()
     )
-    return noises
-
-
-def _count(value: float, variance: float) -> Json:
-    return Interval.normal(value, variance).within(0, math.inf).json()
-
-
-def _columns(names: list[str], supports: list[Support], shares: list[Array], noise: Array) -> Json:
-    return {
-        name: _column(support, own, noise[support.span, support.span])
-        for name, support, own in zip(names, supports, shares, strict=True)
-    }
-
-
-def _column(support: Support, shares: Array, noise: Array) -> Json:
-    cells, column = support.block.cells(), support.block.column
-    weights, terms = np.sqrt(shares + 0.05 * support.prior), np.c_[support.states, np.ones(len(cells))]
-    inverse = np.linalg.pinv(terms * weights[:, None], 1e-6) * weights
-
-    def mean(values: Array, least: float = 0, most: float = 1) -> Json:
-        """The noise reaches a mean through the combination of terms that is nearest to `values`."""
-        slopes, value = inverse @ values, float(shares @ values)
-        misfit = MISFIT**2 * (values - terms @ slopes) ** 2
-        misfit += UNCLIPPING[not support.block.flagged] ** 2 * (values - value) ** 2
-        variance = slopes[:-1] @ noise @ slopes[:-1] + shares @ misfit
-        return Interval.normal(value, variance).within(least, most).json()
-
-    states, found = np.eye(len(cells)), Json()
-    if column.categories:
-        found["shares"] = {name: mean(states[index]) for index, name in enumerate(column.categories)}
-    else:
-        numbers = np.log(cells.numpy()[:-1]) if column.scale else cells.numpy()[:-1]
-        present = shares[:-1].sum() + 1e-9
-        middle = shares[:-1] @ numbers / present
-        figure = mean(middle + np.append(numbers - middle, 0) / present, numbers[0], numbers[-1])
-        if column.scale:
-            found["geometric_mean"] = {key: math.exp(each) for key, each in figure.items()}
-        else:
-            found["mean"] = figure
-    return found | ({"missing": mean(states[-1])} if support.block.flagged else {})
+    a, b, sides = (before + after) / 2 - c, (after - before) / 2, np.array([-1, 1])[:, None, None]
+    roots = (sides * np.sqrt((b**2 - 4 * a * c).clip(min=0)) - b) / (2 * a.clip(min=1e-9))
+    return np.where((a > 0) & (totals[-1][0] > totals[1][0]), roots, sides * np.inf)

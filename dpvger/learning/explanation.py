@@ -13,7 +13,7 @@ from dpvger.encoders.columns import Block
 from dpvger.errors import InputError, suggest
 from dpvger.estimate.pool import Replay
 from dpvger.estimate.table import TablePool
-from dpvger.learning.cohort import characteristics, incomplete
+from dpvger.learning.characteristics import characteristics, incomplete
 from dpvger.models.classifiers import Regression
 from dpvger.models.model import Model, outcome_of
 from dpvger.models.scores import Json, Z
@@ -39,7 +39,7 @@ def explanation(model: Model, replay: Replay, steps: Mapping[str, float] | None 
     numbers = [name for name, column in columns.items() if not column.values]
     for name in (steps or {}).keys() - numbers:
         raise InputError(f"--per {name}: is not one of the study's numbers. {suggest(name, numbers)}")
-    cohort, base = characteristics(pool, replay.by_site), int(model.outcome == labels[0] and len(labels) > 1)
+    cohort, base = characteristics(pool, replay.sites), int(model.outcome == labels[0] and len(labels) > 1)
     owners = [name for name, block in blocks_of(model.study).items() for _ in block.terms]
     return {
         "format": FORMAT,

@@ -7,7 +7,7 @@ of mu^2 sum to one on every path, and Gaussian DP composes fully adaptively (Smi
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -29,16 +29,11 @@ MAX_NOISE_RATIO = 0.5
 
 @dataclass(frozen=True)
 class Shares:
-    """Shares of the budget's mu^2. A statistic with no share is not released; the sum gets what is left.
-
-    The centre is sought within `reach` times the bound, and the clip is `slack` times the radius about it.
-    """
+    """Shares of the budget's mu^2. A statistic with no share is not released; the sum gets what is left."""
 
     centre: float = 0
     radius: float = 0
     moment: float = 0
-    reach: float = 1
-    slack: float = 1
 
     @property
     def left(self) -> float:
@@ -48,7 +43,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One for images, and one for each encoder of tables. docs/results/ablation.md says what a part buys."""
+    """One for images, and one for other vectors. docs/results/ablation.md says what a part buys."""
 
     tiers: dict[float, Shares]  # By the least batch size, in units of sqrt(dimension) / mu.
     individuality: float  # How far a label's covariance is expected to stray from the shared one.
@@ -78,23 +73,9 @@ TABLES = Recipe(
     ridge=1.5,
     spread=1.2,
 )
-# A rare label's mean limits what can be learned, so the second moment is left to the common labels. As noise
-# matters less, so the clip is looser: it hits the sickest patients hardest.
-CURVES = replace(
-    TABLES,
-    tiers={
-        0: Shares(moment=0.2),
-        12: Shares(centre=0.08, radius=0.02, moment=0.15),
-        40: Shares(centre=0.08, radius=0.02, moment=0.15, reach=1.4, slack=1.1),
-        100: Shares(centre=0.05, radius=0.01, moment=0.35, reach=2, slack=1.25),
-        400: Shares(centre=0.03, radius=0.01, moment=0.4, reach=2, slack=1.5),
-    },
-)
 
 
 def recipe_of(study: Study) -> Recipe:
-    if study.encoder.kind == "curves":
-        return CURVES
     return TABLES if study.data.image is None else IMAGES
 
 
@@ -253,10 +234,10 @@ def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
     shares = recipe_of(task.study).shares(pilot, len(origin), task.budget)
     ball, arrays = Ball(origin, clip_norm(task.study)), dict[str, Array]()
     if shares.centre:
-        divisor, bound = max((pilot + count) / 2, 1), shares.reach * ball.clip
+        divisor, bound = max((pilot + count) / 2, 1), ball.clip
         centre = _shrunk(measure(Sum(Ball(origin, bound), "centre"), shares.centre), divisor).to(origin)
         radius = measure(Radius(Ball(centre, bound)), shares.radius).value.item() / divisor
-        ball = Ball(centre, min(max(shares.slack * radius, SMALLEST_CLIP * bound), bound))
+        ball = Ball(centre, min(max(radius, SMALLEST_CLIP * bound), bound))
         arrays["centre"] = centre.cpu().numpy()
     arrays |= {query.name: measure(query, share).value for query, share in planned(ball, shares)}
     return Generator(count, {name: each.astype("<f4") for name, each in arrays.items()}, {"pilot": pilot})

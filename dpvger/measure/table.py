@@ -33,7 +33,6 @@ COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
 LARGE_BATCH = 12  # Its records outside the commonest label, in units of sqrt(weights) / mu.
 CHUNK_VALUES = 1 << 20
-SWITCHED = True
 
 Priced = list[tuple[Query, float]]
 
@@ -45,7 +44,7 @@ def has_cohort(study: Study) -> bool:
 def tallied(study: Study) -> bool:
     """Whether `gaussian` measures these queries. Beyond the limits, histograms would be too large."""
     cells = len(study.labels) * len(study.data.columns)
-    return SWITCHED and has_cohort(study) and cells <= CURVES_LIMITS["labels"] * CURVES_LIMITS["columns"]
+    return has_cohort(study) and cells <= CURVES_LIMITS["labels"] * CURVES_LIMITS["columns"]
 
 
 class Histogram(Query):

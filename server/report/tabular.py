@@ -10,7 +10,7 @@ from dpvger.base.files import Array
 from dpvger.encoders.choice import blocks_of
 from dpvger.estimate.pool import Replay
 from dpvger.estimate.table import TablePool
-from dpvger.learning.cohort import QUANTILES
+from dpvger.learning.characteristics import QUANTILES
 from dpvger.learning.explanation import explanation
 from dpvger.learning.synthesis import synthetic_records
 from dpvger.models.model import Model, outcome_of

@@ -13,11 +13,6 @@ from tests.support.tallies import study_of, tally_of
 AGE = {"min": 18, "max": 100}
 
 
-@pytest.fixture(autouse=True)
-def switched(monkeypatch):
-    monkeypatch.setattr(table, "SWITCHED", True)
-
-
 def rows_of(columns, values, labels=None, size=20_000, **options):
     study = study_of(columns)
     labels = np.arange(len(values[0])) % 7 < 2 if labels is None else labels

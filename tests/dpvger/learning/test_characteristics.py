@@ -7,8 +7,7 @@ import pytest
 from scipy import stats
 
 from dpvger.estimate.pool import Replay
-from dpvger.learning.cohort import characteristics, incomplete
-from dpvger.measure import table
+from dpvger.learning.characteristics import characteristics, incomplete
 from tests.support.tallies import moments_of, release_of, study_of
 
 STUDY = study_of(
@@ -29,11 +28,6 @@ LAWS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def switched(monkeypatch):
-    monkeypatch.setattr(table, "SWITCHED", True)
-
-
 def patients(count, seed=0, lacking=0.3):
     random = np.random.default_rng(seed)
     values = [
@@ -49,7 +43,7 @@ def cohort_of(*releases):
     for release in releases:
         replay.check(release, "a release")
         replay.add(release)
-    return characteristics(replay.cohort, replay.by_site)
+    return characteristics(replay.cohort, replay.sites)
 
 
 def truths(group):
