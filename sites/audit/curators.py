@@ -170,8 +170,8 @@ Recording = tuple[bytes, list[Recorder]]
 
 def has_joint(released: bytes) -> bool:
     """Whether a release or a term says that its last log is of all labels' records, and paid for by each."""
-    header = files.unpack(released, str(files.kind_of(released)), FORMAT, "the fit").header
-    return JOINT in header
+    kind = files.kind_of(released)
+    return kind is not None and JOINT in files.unpack(released, kind, FORMAT, "the fit").header
 
 
 def record(fit: Fit, *, count: Count = None, forced: int = 0, seed: int | None = None) -> Recording:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 # The ranges that thresholds are drawn from: a shift of the mean in the export's own standard deviations, a
 # ratio of means, and the model's AUC. Each applies beyond the published interval and three standard errors.
 SHIFT, RATIO, AUC = (1.5, 2.0), (2.5, 3.5), (0.40, 0.47)
-RESOLUTION = 0.02  # Of a column's range. The published cohort is no finer.
+RESOLUTION = 0.02  # Of a column's range. A published mean without an interval is no finer.
 LEAST_ROWS, LEAST_VALUES = 20, 5
 MOST_VALUES, MOST_ROWS, SECONDS = 1 << 19, 5000, 300
 log = logging.getLogger(__name__)
@@ -111,16 +111,18 @@ def differences(folder: Path, study: Study, records: Records) -> list[str]:
 
 def _unlike_cohort(folder: Path, study: Study, records: Records) -> Iterator[str]:
     published = json.loads(read_limited(folder / REFERENCE_FILE, REFERENCE_BYTES))
-    known = [index for index, label in enumerate(study.labels) if label in published]
     for (name, column), cells in zip(study.data.columns.items(), records.values.T, strict=True):
+        key, scale = ("geometric_mean", np.log) if column.scale else ("mean", np.asarray)
+        means = [published[it]["columns"][name].get(key) if it in published else None for it in study.labels]
+        known = [index for index, each in enumerate(means) if each]
         rows = np.isin(records.labels, known) & ~np.isnan(cells)
         if column.categories or rows.sum() < LEAST_ROWS or len(np.unique(cells[rows])) < LEAST_VALUES:
             continue
-        key, scale = ("geometric_mean", np.log) if column.scale else ("mean", np.asarray)
-        means = [published[study.labels[index]]["columns"][name][key] for index in known]
         # The published means, for this export's own mix of labels.
         mix = np.bincount(records.labels[rows], minlength=len(study.labels))[known] / rows.sum()
-        low, usual, high = mix @ scale([[each[end] for end in ("low", "value", "high")] for each in means])
+        ends = scale(np.array([[means[at][end] for end in ("low", "value", "high")] for at in known], float))
+        rough = ends[:, 1:2] + RESOLUTION * np.ptp(scale(column.bounds)) * np.array([-1, 0, 1])
+        low, usual, high = mix @ np.where(np.isnan(ends), rough, ends)
         values = scale(cells[rows].astype(float).clip(column.min, column.max))
         if _is_far(values, low, high, column):
             here, there = (np.exp if column.scale else np.asarray)([values.mean(), usual])
@@ -128,11 +130,10 @@ def _unlike_cohort(folder: Path, study: Study, records: Records) -> Iterator[str
 
 
 def _is_far(values: Array, low: float, high: float, column: Column) -> bool:
-    least, most = (np.log if column.scale else np.asarray)(np.array([column.min, column.max], float))
     mean, spread, draw = values.mean(), values.std(), random.SystemRandom().uniform
-    slack = 3 * spread / math.sqrt(len(values)) + RESOLUTION * (most - least)
+    slack = 3 * spread / math.sqrt(len(values))
     shifted = max(low - mean, mean - high) - slack > draw(*SHIFT) * spread
-    multiplied = not column.scale and least >= 0 and mean - slack > draw(*RATIO) * high > 0
+    multiplied = not column.scale and column.bounds[0] >= 0 and mean - slack > draw(*RATIO) * high > 0
     return bool(shifted or multiplied)
 
 

@@ -14,6 +14,7 @@ import dpvger
 from server.simulate.consortium import Consortium
 from tests.support import scored, toy
 from tests.support.commands import run_here
+from tests.support.tallies import release_of, study_of
 
 TABLE = {"labels": toy.LABELS, "columns": {"x": {"min": 0, "max": 255}, "y": {"values": [0, 1]}}}
 CURVES = {**TABLE, "columns": {**TABLE["columns"], "x": {"min": 1, "max": 255, "scale": "log"}}}
@@ -58,6 +59,22 @@ def private_scores(folder):
     )
 
 
+def tallies(folder):
+    """A release that took its own steps, one at the probe of the model that followed, and that model."""
+    folder.mkdir(parents=True)
+    first = tallied(0)
+    (model := dpvger.train([first])).save(folder / "model.safetensors")
+    for release in first, tallied(1, model.probe):
+        release.save(folder / f"site-{release.header.round:04d}.safetensors")
+
+
+def tallied(seed, probe=()):
+    batch = scored.records(8000, seed)
+    columns = {**scored.COLUMNS, "lab": {"min": 0.5, "max": 12, "scale": "log"}}
+    batch.values[::5, 1] = np.nan
+    return release_of(study_of(columns), batch.values.T, batch.labels, round=seed + 1, probe=probe)
+
+
 def interrupted_run(folder):
     """Stopped before round 2, while one site still holds records that it has not released."""
     folder.mkdir()
@@ -76,4 +93,5 @@ def interrupted_run(folder):
 if __name__ == "__main__":
     releases_and_models(Path(sys.argv[1], "generators"))
     private_scores(Path(sys.argv[1], "scores"))
+    tallies(Path(sys.argv[1], "tallies"))
     interrupted_run(Path(sys.argv[1], "simulation"))

@@ -79,7 +79,9 @@ def seeded_releases():
         yield release
 
 
-def test_seeded_sums_and_scores_are_those_of_the_second_format():
+def test_seeded_sums_and_scores_are_those_of_the_second_format(monkeypatch):
+    """Moments of a table's vectors, as a share that an earlier version began still takes."""
+    monkeypatch.setattr("dpvger.measure.table.tallied", lambda study: False)
     stored = [load_release(path) for path in sorted((SAMPLES / "2/reproducible").iterdir())]
     assert [contents(each) for each in seeded_releases()] == [contents(each) for each in stored]
     assert [(bool(each.header.sum), bool(each.scores)) for each in stored] == [(0, 1), (1, 0), (1, 1), (1, 1)]

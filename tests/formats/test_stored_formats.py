@@ -12,6 +12,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.drift import findings_of
 from dpvger.models.scores import auc
 from server.core.library import Library
+from tests.formats.make import tallied
 from tests.server.simulate.test_simulation import committed, releases, results, simulate
 from tests.support import scored
 from tests.support.commands import ROOT
@@ -57,6 +58,23 @@ def test_a_stored_release_gives_the_private_scores_of_its_stored_model(tmp_path)
     assert model.log_odds == (-0.8, 1.1)
     assert found["auc"]["value"] == pytest.approx(exact, abs=0.015)
     assert [each["records"] for each in found["subgroups"][-2:]] == pytest.approx([10_000] * 2, abs=300)
+
+
+def test_stored_tallies_keep_their_cells_and_give_their_records_figures():
+    stored = [dpvger.load_release(path) for path in sorted(FORMATS.glob("3/tallies/site-*"))]
+    again = tallied(0)
+    for label, own in stored[0].generators.items():
+        np.testing.assert_allclose(
+            own.arrays["histogram"], again.generators[label].arrays["histogram"], atol=0.1
+        )
+    np.testing.assert_allclose(stored[0].joint.arrays["pairs"], again.joint.arrays["pairs"], atol=0.1)
+    batch = scored.records(4000, 2)
+    for model in dpvger.train(stored), dpvger.load_model(FORMATS / "3/tallies"):
+        assert auc(model.predict_values(batch.values).probabilities[:, 1], batch.labels == 1) > 0.73
+    rows = dpvger.synthesize(stored, 10_000)
+    assert (rows.age.mean(), rows.lab.mean(), rows.lab.isna().mean()) == pytest.approx(
+        (50, 4.3, 0.2), rel=0.04
+    )
 
 
 def test_a_stored_run_resumes_with_its_ledgers_records_and_releases(tmp_path):

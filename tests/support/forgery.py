@@ -23,6 +23,6 @@ def release(site, round):
 
 def altered(data, factor=1, **changes):
     """With a checksum that is right."""
-    contents = files.unpack(data, "release", 2, "a release")
+    contents = files.unpack(data, "release", 3, "a release")
     arrays = {name: array * factor for name, array in contents.arrays.items()}
-    return files.pack("release", 2, contents.digest, {**contents.header, **changes}, arrays)
+    return files.pack("release", contents.format, contents.digest, {**contents.header, **changes}, arrays)

@@ -10,7 +10,7 @@ from scipy.special import expit
 from dpvger import Budget
 from dpvger.estimate import private_scores
 from dpvger.estimate.drift import findings_of
-from dpvger.estimate.pool import recent_replay
+from dpvger.estimate.pool import Replay, recent_replay
 from dpvger.estimate.private_scores import Bootstrap, Tally
 from dpvger.estimate.summaries import summary_of
 from dpvger.models.model import parse_model
@@ -18,6 +18,7 @@ from dpvger.models.scores import auc, scores
 from dpvger.studies.evaluation import Binning
 from dpvger.studies.records import joined
 from tests.support.scored import EVALUATION, GROUPED, STUDY, THREE, model_bytes, records, release
+from tests.support.tallies import moments_of
 
 MODEL = model_bytes()
 LAVISH = Budget(epsilon=100, delta=1e-6)
@@ -125,7 +126,7 @@ def test_no_histogram_that_a_site_may_send_breaks_the_results(study):
         receipt = made.header.scores
         binning = receipt.binning.model_copy(update={"centre": centre, "spread": spread, "cut": cut})
         summary = replace(
-            summary_of(made, study),
+            summary_of(made, Replay(study).directions),
             receipt=receipt.model_copy(update={"binning": binning}),
             cells={it: size * random.choice([-1, 0, 1], own.shape) for it, own in made.scores.items()},
         )
@@ -182,12 +183,33 @@ def test_a_model_that_gets_worse_raises_the_alarm_and_one_that_gets_better_does_
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda it: replace(it, count=it.count + 900), "two counts differ"),
         (lambda it: replace(it, count=-900), "below zero"),
-        (lambda it: replace(it, arrays=it.arrays | {"sum": it.arrays["sum"] + 1e4}), "sum is larger"),
+        (
+            lambda it: replace(it, arrays=it.arrays | {"histogram": it.arrays["histogram"] + 1e4}),
+            "histogram is larger",
+        ),
     ],
 )
 def test_a_release_that_contradicts_its_receipt_is_flagged(steady, change, cause):
     forged = replace(steady[0], generators={it: change(own) for it, own in steady[0].generators.items()})
     [flag] = found_in([forged])["implausible"]
     assert cause in flag["text"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda it: replace(it, count=it.count + 900), "two counts differ"),
+        (lambda it: replace(it, arrays=it.arrays | {"sum": it.arrays["sum"] + 1e4}), "sum is larger"),
+    ],
+)
+def test_so_is_one_of_moments(change, cause):
+    made = moments_of(STUDY, records(500).values.T, records(500).labels)
+    [flag] = found_in([replace(made, generators={"ill": change(made.generators["ill"])})])["implausible"]
+    assert cause in flag["text"]
+
+
+def test_a_site_that_seldom_measures_a_column_has_no_implausible_mean():
+    batches = {site: records(20_000, at, lab=0.3) for at, site in enumerate("abc")}
+    batches["c"].values[1000:, 1] = np.nan
+    assert found_in([release(own, site=site) for site, own in batches.items()])["implausible"] == []

@@ -31,8 +31,8 @@ def made(encoder, count=2000):
         ("curves", {"hidden": []}, "regression"),
         ("curves", {"hidden": [4], "steps": 5}, "network"),
         ("curves", {"kind": "network", "steps": 5}, "network"),
-        ("table", {"steps": 5}, "network"),
-        ("table", {"kind": "regression"}, "regression"),
+        ("table", {"kind": "network", "steps": 5}, "network"),
+        ("table", {}, "regression"),
     ],
 )
 def test_each_kind_is_named_in_its_file_and_comes_back_whole(encoder, keys, kind):

@@ -112,7 +112,7 @@ def test_a_model_that_is_refused_leaves_the_release_as_it_is_without_the_key(nam
 @pytest.mark.parametrize("count", [0, 2000])
 def test_the_histograms_take_their_share_of_mu_squared_and_the_generator_the_rest(count):
     made, whole = release(records(count), model_bytes(), GROUPED), gaussian_mu(1, 1e-6) ** 2
-    assert files.unpack(made.data, "release", 2, "").format == 2
+    assert files.unpack(made.data, "release", 3, "").format == 3
     for entry in made.header.labels.values():
         *own, scores = entry.mechanisms
         assert scores == made.header.scores.mechanism
@@ -164,9 +164,9 @@ def test_a_patient_is_scored_once():
 
 @pytest.mark.parametrize("damage", [{"scores/0": np.zeros(3)}, {"scores/1": np.full((1, 1, 5), np.inf)}])
 def test_a_release_whose_scores_do_not_fit_its_receipt_is_refused(damage):
-    contents = files.unpack(release(records(5), model_bytes()).data, "release", 2, "")
+    contents = files.unpack(release(records(5), model_bytes()).data, "release", 3, "")
     with pytest.raises(InputError, match="scores do not agree"):
-        parse_release(files.pack("release", 2, STUDY.digest, contents.header, contents.arrays | damage), "it")
+        parse_release(files.pack("release", 3, STUDY.digest, contents.header, contents.arrays | damage), "it")
 
 
 @pytest.mark.parametrize(("threshold", "cut"), [(None, 0.5), (0.2, 0.2), ({STUDY.labels[0]: 0.9}, 0.1)])

@@ -28,6 +28,12 @@ VECTORS = encoder_of(scored.STUDY).encode(RECORDS.values[RECORDS.labels == 0], C
 OWN = {"study": scored.STUDY, "round": 1, "labels": scored.STUDY.labels, "budget": scored.BUDGET}
 
 
+@pytest.fixture(autouse=True)
+def _moments(monkeypatch):
+    """The study's vectors stand for those of images."""
+    monkeypatch.setattr("dpvger.measure.table.tallied", lambda study: False)
+
+
 class Above(Further):
     """For each entry, how many vectors lie above the centre."""
 
@@ -91,7 +97,7 @@ def test_it_is_measured_within_the_budget(make, doses):
 def test_the_audit_holds_it_to_its_sensitivity(monkeypatch, understated):
     if understated:
         monkeypatch.setattr(Above, "exact", lambda self, vectors: 3 * (vectors > self.centre).sum(0).double())
-    case = replace(all_cases()[0], thorough=False, counts=(300,))
+    case = replace(next(it for it in all_cases() if it.encoder == "vectors"), thorough=False, counts=(300,))
     for each in case, *fold_cases([case]):
         [found] = audit_case(each, 0, ["replay"])
         assert (found.passed, "'above' moved" in found.evidence) == (not understated, understated)

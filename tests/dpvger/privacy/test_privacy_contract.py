@@ -13,26 +13,28 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dpvger.base.devices import CPU
+from dpvger.estimate.pool import Replay
+from dpvger.measure import table
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob
-from dpvger.measure.kinds import fit_of, kind_of
+from dpvger.measure.kinds import fit_of
 from dpvger.measure.settings import GENERATORS
 from dpvger.privacy.accounting import share_of
 from dpvger.privacy.budget import Budget
 from dpvger.privacy.curator import Curator
 from dpvger.release import parse_release
 from dpvger.studies.records import NO_LABEL, Records
-from sites.audit.cases import Case, all_cases, with_patient
+from sites.audit.cases import all_cases, with_patient
 from sites.audit.curators import record, replay
 from tests.dpvger.privacy.test_privacy_accounting import independent_epsilon
 
 TABLES = {
     kind: next(c for c in all_cases() if (c.generator["kind"], c.encoder) == (kind, "table"))
     for kind in GENERATORS
-}
+} | {"moments": next(each for each in all_cases() if each.encoder == "vectors")}
 
 
-@pytest.fixture(params=list(GENERATORS))
+@pytest.fixture(params=list(TABLES))
 def case(request):
     return TABLES[request.param]
 
@@ -61,7 +63,7 @@ def test_each_labels_receipt_spends_most_of_the_budget_by_an_independent_account
 
 
 def test_a_fit_that_overspends_releases_nothing(case, monkeypatch):
-    kind = sys.modules[fit_of(case.plan.generator.kind).__module__]
+    kind = table if case.tallied else sys.modules[fit_of(case.plan.generator.kind).__module__]
 
     def greedy(vectors, task, curator, fit=kind.fit):
         curator.count(share_of(task.budget, 0.2, "one more", 1), len(vectors))
@@ -72,20 +74,21 @@ def test_a_fit_that_overspends_releases_nothing(case, monkeypatch):
         fit_batch(job(case), CPU)
 
 
-@pytest.mark.parametrize("kind", GENERATORS)
+@pytest.mark.parametrize("kind", list(TABLES))
 @settings(derandomize=True, deadline=None, database=None, max_examples=30)
 @given(data=st.data())
 def test_any_vector_added_to_any_batch_moves_each_input_by_at_most_its_sensitivity(kind, data):
     case = TABLES[kind]
-    shape = (data.draw(st.integers(1, 6)), case.encode(case.ordinary(1)).shape[1])
+    shape = (data.draw(st.integers(1, 6)), case.vectors(case.ordinary(1)).shape[1])
     cells = st.floats(-9, 9, width=32) | st.floats(width=32)
     vectors = torch.from_numpy(data.draw(arrays(np.float32, shape, elements=cells)))
     count = data.draw(st.sampled_from(case.held_counts))
-    before, (log,) = record(case.fit_vectors(vectors[1:]), count=count, seed=0)
-    after, (replayer,) = replay(case.fit_vectors(vectors), [log], seed=0)
+    before, logs = record(case.fit_vectors(vectors[1:]), count=count, seed=0)
+    after, replayers = replay(case.fit_vectors(vectors), logs, seed=0)
     assert after == before
-    for step, moved in zip(log.steps, replayer.inputs, strict=True):
-        assert (moved - step.exact).norm() <= step.mechanism.sensitivity * (1 + 1e-4)
+    for log, replayer in zip(logs, replayers, strict=True):
+        for step, moved in zip(log.steps, replayer.inputs, strict=True):
+            assert (moved - step.exact).norm() <= step.mechanism.sensitivity * (1 + 1e-4)
 
 
 def test_a_record_reaches_its_own_label_only(case):
@@ -104,8 +107,9 @@ def test_a_patient_gives_their_first_row_alone_whatever_its_label(case, labels):
 
 def test_a_patients_row_is_chosen_before_undeclared_labels_are_left_out(case):
     records = with_patient(case.batch(0), case.ordinary(2), [1, 0])
-    (log,) = record(case.fit(records, ["a"]), seed=0)[1]
-    assert {step.exact.item() for step in log.steps if step.is_count} == {0}
+    logs = record(case.fit(records, ["a"]), seed=0)[1]
+    assert {step.exact.item() for step in logs[0].steps if step.is_count} == {0}
+    assert not any(step.exact.any() for log in logs[1:] for step in log.steps)
 
 
 def test_a_study_of_patients_refuses_records_without_ids(case):
@@ -151,12 +155,11 @@ def test_bad_rows_and_senseless_counts_still_give_a_generator_that_a_server_acce
     records = Records(values, np.array([0, 0, 0, 0, NO_LABEL]), np.arange(5).astype(str))
     release = parse_release(record(case.fit(records), count=count, seed=0)[0], "the release")
     assert len(release.generators) == 2
-    for generator in release.generators.values():
-        kind_of(release.header.generator).check(generator, case.plan.study)
+    Replay(case.plan.study).check(release, "the release")
 
 
 def test_a_bad_row_is_dropped_by_itself():
-    case = Case("", {"kind": "gaussian"}, "table")
+    case = TABLES["moments"]
     vectors = case.encode(case.ordinary(5))
     spoilt = torch.cat([torch.full_like(vectors[:1], math.nan), vectors])
     log = record(case.fit_vectors(vectors), count=300, seed=0)[1]
@@ -181,7 +184,7 @@ def test_no_seed_reaches_the_noise(case):
             np.random.seed(0)
             torch.manual_seed(0)
             releases.append(fit_batch(job(case, seed=0), CPU, curator_for))
-    assert len(set(keys)) == 4
+    assert len(set(keys)) == len(keys) >= 4
     assert releases[0] != releases[1]
     assert parse_release(releases[0], "the release").header.private
 

@@ -69,14 +69,14 @@ def test_an_odds_ratio_is_drawn_where_the_log_axis_says(report):
     line = np.polyfit(places, np.log(values), 1)
     np.testing.assert_allclose(np.polyval(line, places), np.log(values), atol=0.01)
     (dot,) = re.findall(r'<circle cx="([\d.]+)%', forest)
-    written = float(Page(report).rows["effects"][1][2].split()[0])
+    written = float(next(row for row in Page(report).rows["effects"] if "smokes" in " ".join(row))[-2].split()[0])
     assert math.exp(np.polyval(line, float(dot))) == pytest.approx(written, abs=0.06)
     assert written == pytest.approx(3, abs=0.5)
 
 
 def test_a_tiny_mean_keeps_its_digits(report):
     row = next(row for row in Page(report).rows["cohort"] if row[0] == "hydrogen: mean")
-    assert [float(cell.split()[0]) for cell in row[1:]] == pytest.approx([3.9e-8, 4.25e-8], rel=0.03)
+    assert [float(cell.split()[0]) for cell in row[1:]] == pytest.approx([4e-8, 3.9e-8, 4.25e-8], rel=0.03)
 
 
 def test_the_card_covers_every_item_of_the_checklist(report):

@@ -50,9 +50,19 @@ def test_the_threshold_is_drawn_afresh_for_each_export(tmp_path):
     study = dpvger.Study(
         name="s", data={"labels": LABELS, "columns": {"x": {"min": -5, "max": 5}}}, encoder="table"
     )
-    (tmp_path / "reference.json").write_text(cohort(LABELS, "x", 2.05, 0))
+    (tmp_path / "reference.json").write_text(cohort(LABELS, "x", 1.85, 0))
     records = Records(np.random.default_rng(0).normal(size=(1000, 1)).astype(np.float32), np.zeros(1000, int))
     assert {len(differences(tmp_path, study, records)) for _ in range(200)} == {0, 1}
+
+
+def test_a_column_without_figures_or_a_mean_without_an_interval_hides_no_other_unit(tmp_path):
+    columns = {name: {"min": 0, "max": 1000} for name in "xy"}
+    study = dpvger.Study(name="s", data={"labels": LABELS, "columns": columns}, encoder="curves")
+    figures = {"x": {"mean": None}, "y": {"mean": {"value": 90, "low": None, "high": None}}}
+    (tmp_path / "reference.json").write_text(json.dumps({"well": {"columns": figures}}))
+    values = np.random.default_rng(0).normal(1, 0.1, (300, 2)).astype(np.float32)
+    found = [differences(tmp_path, study, Records(values * size, np.zeros(300, int))) for size in (1, 85)]
+    assert found == [["y is about 1 here, and 90 in the published cohort"], []]
 
 
 @pytest.fixture
