@@ -25,7 +25,7 @@ from dpvger.models.posterior import Posterior, Replayed
 from dpvger.release import Generator, Release
 from dpvger.studies.study import Study
 
-MOMENT_ROWS = 4096
+MOMENT_ROWS = CHUNK_ROWS = 4096
 LEAST_VARIANCE = 1e-4
 STEPS = 30
 
@@ -106,6 +106,17 @@ class TablePool:
             return ()
         probe = self.steps.young() or self.posterior.probe(self.steps.noise / STEP_SHARE)
         return tuple(probe.vector(self.study).tolist())
+
+    def chances(self, values: Array) -> Array | None:
+        """Each row's probability of each label, by the regression, if there is one."""
+        if not self.posterior:
+            return None
+        encoder, counts = encoder_of(self.study), self.population.counts
+        regression, log_prior = self.posterior.regression(counts), torch.tensor(counts).float().log()
+        chunks = (
+            encoder.encode(values[at : at + CHUNK_ROWS], CPU) for at in range(0, len(values), CHUNK_ROWS)
+        )
+        return torch.cat([regression.probabilities(each, log_prior) for each in chunks]).numpy()
 
     def samplers(self, device: torch.device) -> dict[str, Sampler]:
         return {label: partial(self._vectors, index) for index, label in enumerate(self.population.labels)}

@@ -15,6 +15,7 @@ from dpvger.models.marginals import Histogram, histograms_in
 from dpvger.models.scores import Interval, Json, Z
 
 QUANTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
+ROWS = 8192
 
 
 def characteristics(whole: TablePool, sites: Mapping[str, TablePool]) -> Json:
@@ -28,25 +29,39 @@ def characteristics(whole: TablePool, sites: Mapping[str, TablePool]) -> Json:
             groups.append((found["sites"][site], pool, own))
     rows = np.array([sum(pool.tally.labels[label] for label in own) for _, pool, own in groups])
     sound = [not pool.clipped.sums.keys() & own for _, pool, own in groups]
-    columns = [_figures(each, sound) for each in histograms_in(rows, grids_of(schema))]
+    columns = []
+    for histogram, by_label in zip(histograms_in(rows, grids_of(schema)), _by_label(whole), strict=True):
+        shares = histogram.shares()
+        shares[1 : 1 + len(labels)] = by_label
+        columns.append(_figures(histogram, shares, sound))
     for (group, _, _), row, *own in zip(groups, rows, *columns, strict=True):
         group.update(records=_records(row), columns=dict(zip(schema.columns, own, strict=True)))
     return found
 
 
+def _by_label(pool: TablePool) -> Iterator[Array]:
+    """A rare label's histogram is mostly noise, so it is shrunk towards what the regression implies."""
+    population = pool.population
+    values = population.rows(ROWS, np.random.default_rng(0))[0]
+    chances, grids = pool.chances(values), [each.grid for each in population.columns]
+    histograms = pool.tally.histograms(grids, population.labels)
+    for column, histogram, numbers in zip(population.columns, histograms, values.T, strict=True):
+        like = None if chances is None else column.implied(population.prevalence, numbers, chances)
+        yield column.shares if like is None else histogram.shares(like)
+
+
 def incomplete(cohort: Json) -> list[str]:
     """The columns in which more values are missing than noise explains."""
-    groups = [cohort["overall"]["columns"], *(each["columns"] for each in cohort["labels"].values())]
-    return [name for name in groups[0] if any(each[name]["missing"]["value"] for each in groups)]
+    return [name for name, figures in cohort["overall"]["columns"].items() if figures["missing"]["value"]]
 
 
 def _records(row: Array) -> Json:
     return Interval.normal(*row[:2]).within(0, math.inf).json()
 
 
-def _figures(histogram: Histogram, sound: list[bool]) -> Iterator[Json]:
+def _figures(histogram: Histogram, shares: Array, sound: list[bool]) -> Iterator[Json]:
     """For each group. A number's figures are of the values that are present, and None if none seem to be."""
-    grid, shares, counts = histogram.grid, histogram.shares(), np.maximum(histogram.counts, 1)
+    grid, counts = histogram.grid, np.maximum(histogram.counts, 1)
     cells = np.eye(grid.size + 1)[:, 0 if grid.column.values else -1 :]
     ends = _ratios(histogram, cells, np.ones(len(cells)), lambda ratio: counts * ratio * (1 - ratio))
     parts = np.stack([shares @ cells, *ends], 2).clip(0, 1)
@@ -64,7 +79,7 @@ def _figures(histogram: Histogram, sound: list[bool]) -> Iterator[Json]:
 
 def _figure(value: float, low: float, high: float, with_ends: bool) -> Json:
     if with_ends:
-        return Interval(min(max(value, low), high), low, high).json()
+        return Interval(value, min(value, low), max(value, high)).json()
     return {"value": value, "low": None, "high": None}
 
 

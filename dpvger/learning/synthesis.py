@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dpvger.base.devices import CPU
 from dpvger.base.disk import write_atomically
 from dpvger.base.files import Array
 from dpvger.data import limits
@@ -16,7 +15,7 @@ from dpvger.data.images import folders
 from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.grid import Grid, grids_of
 from dpvger.errors import InputError
-from dpvger.estimate.pool import CHUNK_ROWS, Replay
+from dpvger.estimate.pool import Replay
 from dpvger.models.model import outcome_of
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Schema
@@ -46,13 +45,9 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
     random, counts = np.random.default_rng(seed), np.array(list(replay.counts.values()))
     drawn = random.permutation((counts.cumsum() / counts.sum()).searchsorted((np.arange(rows) + 0.5) / rows))
     values = replay.values(drawn, random, seed)
-    if replay.cohort and (posterior := replay.cohort.posterior):
-        # Noise leaves each label with bumps of its own, which a flexible model would learn.
-        regression, log_prior = posterior.regression(counts), torch.tensor(counts).float().log()
-        for start in range(0, rows, CHUNK_ROWS):
-            part = slice(start, start + CHUNK_ROWS)
-            totals = regression.probabilities(encoder.encode(values[part], CPU), log_prior).numpy().cumsum(1)
-            drawn[part] = (totals[:, :-1] < random.random((len(totals), 1))).sum(1)
+    # Noise leaves each label with bumps of its own, which a flexible model would learn.
+    if replay.cohort and (chances := replay.cohort.chances(values)) is not None:
+        drawn = (chances.cumsum(1)[:, :-1] < random.random((rows, 1))).sum(1)
     return Records(values, outcome_of(study).targets(replay.labels)[drawn])
 
 

@@ -96,22 +96,23 @@ class Histogram:
     def shares(self, like: Array | None = None) -> Array:
         """Of each cell, found by splitting the records down the tree. Each split is shrunk towards a guess.
 
-        The guess is from the shares `like`. Without them it is from a broad prior, and blanks and tails that
-        noise could have made are left empty.
+        The guess is from the shares `like`, which have one row or one for each group. Without them it is from
+        a broad prior, and blanks and tails that noise could have made are left empty.
         """
         grid, counts = self.grid, np.maximum(self.counts, 1)
-        prior, weights = (usual_shares(grid), BROAD) if like is None else (like, ALIKE)
+        prior, weights = (usual_shares(grid)[None], BROAD) if like is None else (like, ALIKE)
         differences, noises = self.totals(np.pad(signs(grid.size), [(0, 1), (1, 0)]))
         blanks, doubt = self.entries[:, :1], self.count_noise + self.noise
-        lost = _split(counts, blanks, self.noise, prior[-1:], weights)
+        lost = _split(counts, blanks, self.noise, prior[:, -1:], weights)
         if like is None:
             lost[(lost > 0.9) & (counts - blanks < TAIL * np.sqrt(doubt))] = 1
             lost[blanks < BLANK * np.sqrt(self.noise)] = 0
         shares, tails = np.ones_like(counts), like is None and _is_smooth(grid)
+        running = np.pad(prior.cumsum(1), [(0, 0), (1, 0)]), np.append(0, grid.possible.cumsum())
         for level in range(grid.depth):
             ends, nodes = cuts(grid.size, level + 1), slice(1 << level, 2 << level)
-            expected, room = (np.diff(np.r_[0, each.cumsum()][ends]) for each in (prior[:-1], grid.possible))
-            left, right, masses = expected[::2], expected[1::2], shares * counts * (1 - lost)
+            expected, room = (np.diff(each[..., ends]) for each in running)
+            left, right, masses = expected[:, ::2], expected[:, 1::2], shares * counts * (1 - lost)
             if not grid.column.values:
                 right = right * _slope(np.log1p(masses) - np.log1p(counts * (left + right)))
             seen, doubt = (masses + differences[:, nodes]) / 2, (doubt + noises[:, nodes]) / 4

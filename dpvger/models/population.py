@@ -38,12 +38,12 @@ class _Column:
     def __init__(self, histogram: Histogram, prevalence: Array) -> None:
         self.grid = grid = histogram.grid
         merged = histogram.merged()
-        self.shares = histogram.shares(merged.shares()[0])
+        self.shares = histogram.shares(merged.shares())
         whole, groups = prevalence @ self.shares, np.arange(grid.size + 1)
         if not grid.column.values and np.count_nonzero(whole[:-1]) > GROUPS:
             sizes = whole[:-1] ** EVENNESS
             groups[:-1] = (sizes.cumsum() - sizes / 2) / sizes.sum() * GROUPS
-        hot = groups[:, None] == np.unique(groups[whole > 0])
+        self._hot = hot = groups[:, None] == np.unique(groups[whole > 0])
         self.masses, means = self.shares @ hot, self.shares @ grid.features
         grouped = (hot.T * whole) @ grid.features / (whole @ hot)[:, None]
         within = (grouped.T * (whole @ hot)) @ grouped - (means.T * prevalence) @ means
@@ -51,6 +51,13 @@ class _Column:
         self.axes = axes[:, variances > LEAST_VARIANCE] / np.sqrt(variances[variances > LEAST_VARIANCE])
         self.terms, self.means = grouped @ self.axes, means @ self.axes
         [self.noise] = merged.totals(grid.features @ self.axes - prevalence @ self.means)[1]
+
+    def implied(self, prevalence: Array, numbers: Array, chances: Array) -> Array:
+        """Each label's shares by Bayes' rule, from drawn `numbers` and their rows' `chances`."""
+        in_groups = chances.T @ self._hot[self.grid.cells(numbers)] + prevalence[:, None]
+        joint = prevalence @ self.shares * ((in_groups / in_groups.sum(0)) @ self._hot.T)
+        shares: Array = joint / joint.sum(1, keepdims=True)
+        return shares
 
     def numbers_in(self, groups: Array, labels: Array, random: np.random.Generator) -> Array:
         """Draws a cell of each group. One search serves all labels, whose running shares are set apart."""

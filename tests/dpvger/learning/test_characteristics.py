@@ -86,6 +86,19 @@ def test_without_noise_the_figures_are_those_of_the_records():
     assert list(columns["grade"]["shares"]["II"].values()) == pytest.approx(wilson, abs=3e-4)
 
 
+def test_a_rare_labels_mean_is_far_nearer_the_truth_than_its_histogram_alone_could_put_it():
+    errors, halves = [], []
+    for seed in range(4):
+        values, _ = patients(30_000, seed)
+        labels = np.random.default_rng(seed).logistic(size=30_000) < (values[0] - 60) / 20 - 3.5
+        found = cohort_of(release_of(STUDY, values, labels, seed=seed))["labels"]["yes"]["columns"]["age"][
+            "mean"
+        ]
+        errors.append(abs(found["value"] - values[0][labels].mean()))
+        halves.append((found["high"] - found["low"]) / 2)
+    assert np.mean(errors) < 1 < np.mean(halves) / 4
+
+
 def test_a_site_that_never_measures_a_column_has_no_figures_for_it():
     found = cohort_of(
         *(

@@ -257,7 +257,7 @@ CAUGHT = {
     ],
     ("noise", "repeats", 600): [(planted.sums_noise_inside_the_moment, IMAGES, "draws apart")],
     ("noise", "sampling", 30): [(planted.sampling_above_the_stated_rate, GAN, "overall")],
-    ("canary", "canary", 400): [(planted.all_noise_halved_by_the_curve, VECTORS, "allowed 1.85")],
+    ("canary", "canary", 400): [(planted.all_noise_halved_by_the_curve, TABLE, "allowed 1.85")],
     ("canary", "count from low bits", 150): [
         (planted.float32_noise_without_rounding, VECTORS, "guesses right")
     ],
