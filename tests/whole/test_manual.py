@@ -3,6 +3,8 @@
 import re
 from pkgutil import resolve_name
 
+import pytest
+
 from dpvger.cli import COMMANDS
 from tests.support.commands import ROOT
 
@@ -23,3 +25,16 @@ def test_the_reference_lists_every_command():
         found = resolve_name(home)
         below = {each.__name__.replace("_", "-") for each in found} if isinstance(found, tuple) else set()
         assert {name, *below} <= set(re.findall(r"[\w-]+", listed))
+
+
+def test_the_architecture_gives_the_size_of_what_a_reviewer_reads():
+    rows = re.findall(
+        r"^\| [^|]+ \| (`.*\.py`) \| ([\d,]+) \|$", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M
+    )
+    assert rows
+    for patterns, stated in rows:
+        paths = []
+        for folder, names in re.findall(r"`([\w/]+)/\{?([\w,*]+)\}?\.py`", patterns):
+            paths += [path for name in names.split(",") for path in (ROOT / folder).glob(f"{name}.py")]
+        lines = sum(len(path.read_text("utf-8").splitlines()) for path in paths)
+        assert lines == pytest.approx(int(stated.replace(",", "")), rel=0.1), patterns
