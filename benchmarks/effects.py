@@ -1,0 +1,215 @@
+"""A simulation study: tables whose truth is known, through the real sites and server.
+
+python -m benchmarks.effects [KIND]... [--runs 20] [--first-seed 100]
+
+The estimator's constants were chosen on the real tables, and on seeds under 100.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import typer
+from scipy.optimize import brentq
+from scipy.special import expit, logit
+
+from benchmarks.results import record
+from dpvger import Study
+from dpvger.base import console
+from dpvger.base.devices import CPU
+from dpvger.learning.explanation import explanation
+from dpvger.learning.training import train_model
+from dpvger.models.scores import Z, auc
+from dpvger.models.steps import terms_of
+from dpvger.studies.records import Records
+from server.scenarios.arrivals import Arrivals
+from server.scenarios.scenario import Scenario
+from server.scenarios.sources import Stream
+from server.simulate.trial import Trial
+
+GRADES, GRADE_SHARES, GRADE_EFFECTS = list("abcd"), [0.85, 0.125, 0.017, 0.008], np.array([0, 0.7, 1.4, 2.5])
+NUMBERS = {  # A column, its value for a standard normal score, and that score for a value.
+    "level": ({"min": 20, "max": 100}, lambda z: 60 + 10 * z, lambda x: (x - 60) / 10),
+    "ratio": ({"min": 0.05, "max": 20, "scale": "log"}, lambda z: np.exp(0.7 * z), lambda x: np.log(x) / 0.7),
+    "skewed": ({"min": 0, "max": 1500}, lambda z: 120 * np.exp(0.6 * z), lambda x: (x - 144) / 95),
+}
+TEST_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`every` is None for plain releases, and 0 for sums by the default schedule.
+
+    With `differing`, sites and rounds differ in their patients, and the last site lacks the first column.
+    """
+
+    columns: int = 10
+    rows: int = 40_000
+    outcome: float = 0.07
+    sites: int = 3
+    rounds: int = 24
+    every: int | None = 0
+    epsilon: float = 1
+    differing: bool = False
+    missing: float = 0
+
+
+KINDS = {
+    "schedule": Kind(),
+    "one column": Kind(columns=1, rows=2000, outcome=0.5, sites=1, rounds=1, every=None),
+    "plain, once": Kind(sites=3, rounds=1, every=None, differing=True, outcome=0.3),
+    "plain, monthly": Kind(every=None, missing=0.2, outcome=0.2),
+    "one sum": Kind(rounds=1),
+    "two sums": Kind(rounds=2, differing=True, outcome=0.2),
+    "monthly sums": Kind(every=1, columns=5, differing=True, outcome=0.2),
+    "small": Kind(rows=4000, rounds=4, every=1, outcome=0.3, missing=0.2),
+    "rare outcome": Kind(rows=200_000, outcome=0.01, rounds=8, columns=6),
+    "wide": Kind(columns=60, rounds=4, outcome=0.3, missing=0.1),
+    "four sums, epsilon 1,000": Kind(rounds=4, every=1, epsilon=1000, differing=True),
+    "one sum, epsilon 1,000": Kind(rounds=1, epsilon=1000),
+    "plain, epsilon 1,000": Kind(rounds=1, every=None, epsilon=1000, differing=True),
+    "drowned": Kind(rows=2000, outcome=0.3, sites=40, rounds=2, every=None, epsilon=0.3),
+}
+
+
+class Table:
+    """Correlated numbers and flags; and from five columns on, a rare grade and a harmless drug for the sick.
+
+    `parts` holds what each column truly adds to the log odds, as a function of its cells.
+    """
+
+    def __init__(self, kind: Kind, seed: int) -> None:
+        random, size = np.random.default_rng(seed), kind.rows + TEST_ROWS
+        sites, rounds = random.integers(kind.sites, size=size), 1 + random.integers(kind.rounds, size=size)
+        frailty = random.normal(size=size) + kind.differing * (sites / kind.sites + rounds / kind.rounds - 1)
+        columns, cells, self.parts = {}, {}, {}
+        for at in range(free := kind.columns - 2 * (kind.columns >= 5)):
+            form = (*NUMBERS, "flag")[at % 4]
+            name, score = f"{form}{at}", 0.5 * frailty + 0.87 * random.normal(size=size)
+            weight = 0.8 if at == 0 else random.normal() * 0.7 / math.sqrt(free)
+            columns[name], value, inverse = NUMBERS.get(form, ({"values": [0, 1]}, lambda z: z > 1, abs))
+            cells[name] = np.clip(value(score), columns[name].get("min", 0), columns[name].get("max", 1)) * 1.0
+            lacking = kind.differing and at == 0 and sites == kind.sites - 1
+            cells[name][lacking | (random.random(size) < kind.missing * (at % 2))] = np.nan
+            self.parts[name] = lambda x, weight=weight, inverse=inverse: np.nan_to_num(weight * inverse(x))
+        if free < kind.columns:
+            columns["grade"], cells["grade"] = {"values": GRADES}, random.choice(4, size, p=GRADE_SHARES)
+            self.parts["grade"] = lambda x: GRADE_EFFECTS[np.int64(x)]
+        odds = sum(self.parts[name](own) for name, own in cells.items())
+        if free < kind.columns:
+            columns["drug"], cells["drug"] = {"values": [0, 1]}, random.logistic(size=size) < odds - 1.6
+            self.parts["drug"] = lambda x: 0 * x
+        self.risks = expit(odds + brentq(lambda it: expit(odds + it).mean() - kind.outcome, -20, 20))
+        records = Records(np.float32(list(cells.values())).T, np.int64(random.random(size) < self.risks))
+        data = {"label": "outcome", "labels": ["no", "yes"], "columns": columns}
+        summed = {"kind": "secure", "colluders": 1, "every": kind.every or None}
+        self.study = Study(name="table", data=data, encoder="curves")
+        self.scenario = Scenario(
+            name="table",
+            data={"source": "none.csv", **data},
+            encoder="curves",
+            privacy={"epsilon": kind.epsilon, "delta": 1e-6},
+            aggregation=None if kind.every is None else summed,
+            rounds=kind.rounds,
+            sites=kind.sites,
+            seed=seed,
+        )
+        train, self.test = np.arange(size) < kind.rows, records.take(slice(kind.rows, None))
+        self.arrivals, self.risks = Arrivals(records, sites, rounds).take(train), self.risks[~train]
+
+    def fitted(self):
+        """The model, and what `explain` says of it. The noise is seeded."""
+        stream = Stream(self.study, self.arrivals, self.test, np.full(TEST_ROWS, -1), None)
+        replay = Trial(self.scenario, stream, reproducible=True).play().replay
+        model = train_model(replay, self.scenario.classifier, 0, CPU)
+        return model, explanation(model, replay)
+
+    def ratios(self, explained):
+        """For each point: its column and place, and on the log scale its truth, value and ends, and then the
+        value and the half-width that a logistic regression on all the records gives.
+        """
+        terms, truth = terms_of(self.study, self.arrivals.records.values), self.arrivals.records.labels
+        weights, covariance = logistic(terms, truth)
+        for index, (name, effect) in enumerate(explained["odds_ratios"]["yes"].items()):
+            names, rows = self.study.data.columns[name].categories, np.zeros((2, len(self.parts)))
+            for point in effect["points"]:
+                if point["at"] not in (None, effect["reference"]):
+                    ats = point["at"], effect["reference"]
+                    rows[:, index] = [names.index(it) if names else it for it in ats]
+                    change = np.subtract(*terms_of(self.study, rows))
+                    yield (
+                        (name, point["at"] if names else None),
+                        np.subtract(*self.parts[name](rows[:, index])),
+                        *np.log([point[key] for key in ("value", "low", "high")]),
+                        change @ weights,
+                        Z * math.sqrt(change @ covariance @ change),
+                    )
+
+
+def logistic(terms, truth, ridge=1e-3):
+    """The weights by Newton's method, and their covariance."""
+    weights = np.zeros(terms.shape[1])
+    for _ in range(25):
+        risks = expit(terms @ weights)
+        covariance = np.linalg.inv(terms.T * (risks * (1 - risks)) @ terms + ridge * np.eye(len(weights)))
+        weights += (step := covariance @ (terms.T @ (truth - risks) - ridge * weights))
+        if np.abs(step).max() < 1e-3:
+            break
+    return weights, covariance
+
+
+def study(kind: Kind, seeds) -> dict[str, float | None]:
+    """Coverage is of the truth. Widths and `apart`, the RMS distance in its errors, are the pooled fit's."""
+    points, runs = defaultdict(list), defaultdict(list)
+    for seed in seeds:
+        table = Table(kind, seed)
+        model, explained = table.fitted()
+        for key, *figures in table.ratios(explained):
+            points[key].append(figures)
+        values, truth = table.test.values, table.test.labels
+        risks = model.predict_values(values).probabilities[:, 1].clip(1e-9, 1 - 1e-9)
+        low, high = model.ends(values, np.ones(len(values), int)).T
+        runs["risks covered"].append(np.mean((low <= table.risks) & (table.risks <= high)))
+        runs["auc lost"].append(auc(table.risks, truth == 1) - auc(risks, truth == 1))
+        runs["slope"].append(logistic(np.c_[logit(risks), np.ones(len(risks))], truth)[0][0])
+        losses = (-np.log(np.where(truth, it, 1 - it)).mean() for it in (risks, truth.mean()))
+        runs["loss"].append(np.divide(*losses))
+        if "grade" in table.parts:
+            runs["rare risk"].append(np.abs((risks - table.risks)[values[:, -2] == 3].mean()))
+    points = {key: np.array(own).T for key, own in points.items()}
+    covered, widths = defaultdict(list), {}
+    for key, (truth, _, low, high, _, half) in points.items():
+        covered[key[0]] += list((low <= truth) & (truth <= high))
+        widths[key] = np.median((high - low) / 2 / half)
+    _, value, _, _, pooled, half = np.hstack(list(points.values()))
+    drug, rare = points.get(("drug", "1")), widths.pop(("grade", "d"), None)
+    return {
+        "covered": np.mean([np.mean(own) for own in covered.values()]),
+        "worst column": min(map(np.mean, covered.values())),
+        "drug": None if drug is None else math.exp(np.median(drug[1])),
+        "width": np.median(list(widths.values())),
+        "widest": max(widths.values()),
+        "rare width": rare,
+        "apart": np.sqrt(np.mean(((value - pooled) / half * Z) ** 2)),
+        "rare risk": np.mean(runs["rare risk"]) if drug is not None else None,
+        "risks covered": np.mean(runs["risks covered"]),
+        "auc lost": np.mean(runs["auc lost"]),
+        "slope": np.median(runs["slope"]),
+        "worst loss": max(runs["loss"]),
+    }
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 20, first_seed: int = 100
+) -> None:
+    for name in names or KINDS:
+        found = study(KINDS[name], range(first_seed, first_seed + runs))
+        console.show(f"{name}: " + ", ".join(f"{key} {it:.3f}" for key, it in found.items() if it is not None))
+        shown = "covered", "worst column", "drug", "width", "rare width", "risks covered", "auc lost", "slope"
+        record("effects", name, *map(found.get, shown))
+
+
+if __name__ == "__main__":
+    console.run(main)
