@@ -18,6 +18,7 @@ from dpvger.models.classifiers import Regression
 from dpvger.models.population import Population
 from dpvger.models.steps import (
     INFORMATION_SHARE,
+    NAMES,
     Probe,
     Step,
     Steps,
@@ -122,7 +123,7 @@ class _Equation:
     """
 
     def __init__(self, step: Step, rows: Replayed, common: Array, uneven: bool) -> None:
-        self.step, seen, places = step, step.probe.see(rows.terms), rows.places
+        self.step, self.rows, seen, places = step, rows, step.probe.see(rows.terms), rows.places
         self.terms, self.kept, self.chances = seen.terms, seen.kept(step.probe.balance), seen.chances
         own = np.maximum(step.counts, np.sqrt(step.count_noise))[places]
         # Where labels come and go, a step has a prevalence of its own, which shifts its intercepts.
@@ -236,7 +237,11 @@ class Posterior:
         self.rows, basis = rows, helmert(len(rows.counts))
         common = rows.whitening(rows.shares, 0.01)
         self._common = np.kron(np.eye(len(basis)), common)
-        self._equations = [_Equation(step, rows, common, steps.uneven) for step in steps.listed()]
+        # A site that placed its own steps did so for its own kind of patients, so those are replayed.
+        listed, study = steps.listed(), rows.study
+        tallies = {it.batch: it.tally for it in listed if len(listed) > len(NAMES) and not steps.uneven}
+        own = {at: Replayed(study, Population(study, it)) for at, it in tallies.items() if it}
+        self._equations = [_Equation(it, own.get(it.batch, rows), common, steps.uneven) for it in listed]
         for size in {len(each.gap) for each in self._equations}:
             _settle([each for each in self._equations if len(each.gap) == size])
         terms = [1 + term for block in blocks_of(rows.study).values() for term in block.terms]
@@ -252,8 +257,8 @@ class Posterior:
                 best, known = self.spread @ target, (1 - self.spread.diagonal() / self._prior).clip(0)
                 squares = np.bincount(kinds, best**2 * scales[kinds] / self._prior)
                 scales = (squares + KIND_COUNT * usual) / (np.bincount(kinds, known) + KIND_COUNT)
-                own = (TERM_COUNT * scales[kinds] + best**2) / (TERM_COUNT + known)
-                self._prior = np.where(kinds, own, 1e4)
+                variances = (TERM_COUNT * scales[kinds] + best**2) / (TERM_COUNT + known)
+                self._prior = np.where(kinds, variances, 1e4)
             change, size = self._damped(self.mean, best)
             pace *= 0.5 if np.vdot(change @ rows.terms.T * rows.shares, last @ rows.terms.T) < 0 else 1
             self.mean, last = self.mean + pace * change, change
@@ -289,8 +294,9 @@ class Posterior:
         sum however they are correlated, and the parts are those that make the bound least.
         """
         rows, basis = self.rows, helmert(len(mean) + 1)
-        draws = _Draws(chances_of(np.tensordot(rows.terms, self.draws(mean), (1, 2))))
-        found = [each.near(draws, self.spread) for each in equations]
+        weights, replays = self.draws(mean), {rows, *(each.rows for each in equations)}
+        drawn = {it: _Draws(chances_of(np.tensordot(it.terms, weights, (1, 2)))) for it in replays}
+        draws, found = drawn[rows], [each.near(drawn[each.rows], self.spread) for each in equations]
         sizes = np.array([((each.slope @ self._common) ** 2).sum() + 1e-100 for each in found])
         sampling, noise, replay = np.array([[*map(np.trace, it[2:])] for it in found]).T / sizes + 1e-100
         batches, own, every = np.array([each.step.batch for each in equations]), *np.ones((2, len(found)))

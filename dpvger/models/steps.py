@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 
 from dpvger.base.files import Array, check_arrays
 from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.models.marginals import Tally
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 
@@ -160,7 +161,8 @@ class Step:
     """Noisy sums under one probe. Each `noise` is a variance: in an entry of each row of `score`, in a
     diagonal entry of `information`, and in each label's count.
 
-    Steps of one `batch` are of the same records. One that is not `sound` was clipped label by label.
+    Steps of one `batch` are of the same records, whose `tally` they keep if they are several. One that
+    is not `sound` was clipped label by label.
     """
 
     probe: Probe
@@ -172,6 +174,7 @@ class Step:
     count_noise: Array
     batch: int = 0
     sound: bool = True
+    tally: Tally | None = None
 
     def __add__(self, other: "Step") -> "Step":
         names = ("score", "information", "counts", "score_noise", "information_noise", "count_noise")
@@ -221,6 +224,7 @@ class Steps:
             )
         batch, mechanisms = len(self._steps) + 1, next(iter(generators.values())).mechanisms
         self.noise += say / sum(each.noise_multiplier**-2 for each in mechanisms)
+        tally = Tally.of(generators, joint) if len(steps) > 1 else None
         for index, step in enumerate(steps):
             own = says if step.probe.weights is None else np.full(len(step.score), say)
             sums = step.score * own[:, None], step.information * say, step.counts * says
@@ -229,7 +233,7 @@ class Steps:
             if len(steps) == 1:  # Budgets that differ much stay apart, lest the smallest drown the rest.
                 level = round(math.log(max(step.score_noise), 8))
                 key = step.probe.vector(self.study).tobytes(), step.sound, level * step.sound
-            step = Step(step.probe, *sums, *noises, batch, step.sound)
+            step = Step(step.probe, *sums, *noises, batch, step.sound, tally)
             self._steps[key] = self._steps[key] + step if key in self._steps else step
 
     def _clipped(self, generators: Mapping[str, Generator], counts: Array, count_noise: Array) -> list[Step]:
