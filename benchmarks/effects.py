@@ -90,7 +90,9 @@ class Table:
             name, score = f"{form}{at}", 0.5 * frailty + 0.87 * random.normal(size=size)
             weight = 0.8 if at == 0 else random.normal() * 0.7 / math.sqrt(free)
             columns[name], value, inverse = NUMBERS.get(form, ({"values": [0, 1]}, lambda z: z > 1, abs))
-            cells[name] = np.clip(value(score), columns[name].get("min", 0), columns[name].get("max", 1)) * 1.0
+            cells[name] = (
+                np.clip(value(score), columns[name].get("min", 0), columns[name].get("max", 1)) * 1.0
+            )
             lacking = kind.differing and at == 0 and sites == kind.sites - 1
             cells[name][lacking | (random.random(size) < kind.missing * (at % 2))] = np.nan
             self.parts[name] = lambda x, weight=weight, inverse=inverse: np.nan_to_num(weight * inverse(x))
@@ -206,7 +208,9 @@ def main(
 ) -> None:
     for name in names or KINDS:
         found = study(KINDS[name], range(first_seed, first_seed + runs))
-        console.show(f"{name}: " + ", ".join(f"{key} {it:.3f}" for key, it in found.items() if it is not None))
+        console.show(
+            f"{name}: " + ", ".join(f"{key} {it:.3f}" for key, it in found.items() if it is not None)
+        )
         shown = "covered", "worst column", "drug", "width", "rare width", "risks covered", "auc lost", "slope"
         record("effects", name, *map(found.get, shown))
 

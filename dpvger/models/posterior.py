@@ -36,6 +36,8 @@ SIGNAL = 1.0  # The variance of the logits that the prior expects, before any ev
 KIND_COUNT, TERM_COUNT = 2.0, 3.0  # which counts for so many terms in a kind's scale, and that in a term's.
 FLAT = 25.0  # The least prior variance of a weight that is quoted.
 RIDGE = 0.05  # Of a step's mean information, where replay's is inverted.
+TRIM = 2.5  # Deviations of noise, within which a tail could be invented.
+COMMON_RIDGE = 0.01
 ITERATIONS, SETTLED = 16, 0.01
 GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None, None]  # A mixture's variances, for a correlation's miss.
 
@@ -64,25 +66,35 @@ def _denoised(gaps: Array, noise: Array, diagonal: Array) -> tuple[Array, Array]
 class Replayed:
     """Rows of a population, as many of each label: their `terms`, `labels` and `shares` of the records.
 
-    Noise can erase a column's tail, which would pass for certainty. So cells are redrawn evenly, as often as
-    noise could have hidden them.
+    Noise can erase a column's tail, or invent one. `blurred` rows have tails wherever noise could hide them,
+    which keeps predictions cautious. The others have none that noise could make, lest intervals rest on one.
     """
 
-    def __init__(self, study: Study, population: Population) -> None:
+    def __init__(self, study: Study, population: Population, blurred: bool = True) -> None:
         random, blocks = np.random.default_rng(0), blocks_of(study).values()
         noise = np.sqrt(population.count_noise)
-        self.study, self.counts = study, np.maximum(population.counts, noise)
+        self.study, self.population, self.blurred = study, population, blurred
+        self.counts = np.maximum(population.counts, noise)
         self.places = [study.labels.index(label) for label in population.labels]
         self.prevalence, self.noise = self.counts / self.counts.sum(), (noise / self.counts.sum()) ** 2
         self.labels = np.arange(len(noise)).repeat(ROWS // len(noise))
         self.shares = self.prevalence[self.labels] / (ROWS // len(noise))
         values = population.draw(self.labels, random)
-        hidden = np.minimum(noise * np.sqrt(len(blocks) / 5) / self.counts, 0.5)[self.labels]
+        hidden = np.minimum(noise * np.sqrt(len(blocks) / 5) / self.counts, 0.5)
         for cells, block in zip(values.T, blocks, strict=True):
-            chosen = random.random(len(cells)) < hidden
-            cells[chosen] = random.choice(block.cells().numpy()[:-1], chosen.sum())
+            if blurred:
+                chosen = random.random(len(cells)) < hidden[self.labels]
+                cells[chosen] = random.choice(block.cells().numpy()[:-1], chosen.sum())
+            elif not block.column.values and (present := np.isfinite(cells)).any():
+                tail, weights = min(TRIM * self.prevalence @ hidden, 0.1), self.shares[present]
+                ends = np.quantile(cells[present], [tail, 1 - tail], method="inverted_cdf", weights=weights)
+                cells.clip(*ends, out=cells)
         self.terms = terms_of(study, values)
         self.centre = self.shares @ self.terms
+
+    @cached_property
+    def trimmed(self) -> "Replayed":
+        return Replayed(self.study, self.population, blurred=False)
 
     def whitening(self, weights: Array, ridge: float) -> Array:
         """Centres the terms, and whitens them within groups."""
@@ -214,6 +226,17 @@ def _settle(equations: list[_Equation]) -> None:
         each.settle(*found)
 
 
+def _equations(steps: Steps, listed: list[Step], rows: Replayed) -> list[_Equation]:
+    """A site that placed its own steps did so for its own kind of patients, so those are replayed."""
+    study, common = rows.study, rows.whitening(rows.shares, COMMON_RIDGE)
+    tallies = {it.batch: it.tally for it in listed if len(listed) > len(NAMES) and not steps.uneven}
+    own = {at: Replayed(study, Population(study, it), rows.blurred) for at, it in tallies.items() if it}
+    equations = [_Equation(it, own.get(it.batch, rows), common, steps.uneven) for it in listed]
+    for size in {len(each.gap) for each in equations}:
+        _settle([each for each in equations if len(each.gap) == size])
+    return equations
+
+
 class Effects(NamedTuple):
     """Weights that no prior has shrunk, as a row for each contrast, and their `covariance`."""
 
@@ -235,15 +258,9 @@ class Posterior:
 
     def __init__(self, steps: Steps, rows: Replayed) -> None:
         self.rows, basis = rows, helmert(len(rows.counts))
-        common = rows.whitening(rows.shares, 0.01)
+        common = rows.whitening(rows.shares, COMMON_RIDGE)
         self._common = np.kron(np.eye(len(basis)), common)
-        # A site that placed its own steps did so for its own kind of patients, so those are replayed.
-        listed, study = steps.listed(), rows.study
-        tallies = {it.batch: it.tally for it in listed if len(listed) > len(NAMES) and not steps.uneven}
-        own = {at: Replayed(study, Population(study, it)) for at, it in tallies.items() if it}
-        self._equations = [_Equation(it, own.get(it.batch, rows), common, steps.uneven) for it in listed]
-        for size in {len(each.gap) for each in self._equations}:
-            _settle([each for each in self._equations if len(each.gap) == size])
+        self._steps, equations = steps, _equations(steps, steps.listed(), rows)
         terms = [1 + term for block in blocks_of(rows.study).values() for term in block.terms]
         kinds = np.tile([0, *terms], len(basis))
         usual = SIGNAL / max(rows.shares @ ((rows.terms - rows.centre) ** 2).sum(1), 0.01)
@@ -251,7 +268,7 @@ class Posterior:
         self.mean = np.outer(basis @ np.log(rows.prevalence), np.arange(len(common)) == 0)
         self.spread, pace, last = np.zeros((self.mean.size,) * 2), 1.0, 0 * self.mean
         for _ in range(ITERATIONS):
-            precision, target = self._quadratic(self._equations, self.mean)
+            precision, target = self._quadratic(equations, self.mean)
             for _ in range(4):  # MacKay's updates of the prior.
                 self.spread = np.linalg.inv(precision + np.diag(1 / self._prior))
                 best, known = self.spread @ target, (1 - self.spread.diagonal() / self._prior).clip(0)
@@ -327,9 +344,9 @@ class Posterior:
 
         None without a sound step. Equations are linearised under a prior that is loose, but not yet flat.
         """
-        if not (equations := [each for each in self._equations if each.step.sound]):
+        if not (sound := [each for each in self._steps.listed() if each.sound]):
             return None
-        mean = self.mean
+        mean, equations = self.mean, _equations(self._steps, sound, self.rows.trimmed)
         for _ in range(ITERATIONS // 2):
             precision, target = self._quadratic(equations, mean)
             change, size = self._damped(
@@ -338,8 +355,7 @@ class Posterior:
             if size < 5 * SETTLED:
                 break
             mean = mean + 0.7 * change
-        prior = np.maximum(10 * self._prior, FLAT)
-        covariance = np.linalg.inv(precision + np.diag(1 / prior))
+        covariance = np.linalg.inv(precision + np.diag(1 / np.maximum(10 * self._prior, FLAT)))
         return Effects((covariance @ target).reshape(mean.shape), covariance)
 
     def probe(self, noise: float) -> Probe:
@@ -348,7 +364,7 @@ class Posterior:
         Terms are whitened down to the variance that noise would drown. Records are bounded at the length
         that gives the least variance, of sampling and noise together.
         """
-        rows, records, size = self.rows, self.rows.counts.sum(), self.mean.size
+        rows, records, size = self.rows.trimmed, self.rows.counts.sum(), self.mean.size
         says = rows.shares * _traces(curvature_of(chances_of(rows.terms @ self.mean.T))) / len(self.mean)
         mass = records * says.sum()
         whitening = rows.whitening(says, min(2 * (1 + size * noise / mass) / mass, 1) + 1e-5)
