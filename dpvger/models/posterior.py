@@ -324,11 +324,12 @@ class Posterior:
                 (own / np.bincount(batches, own)[batches]).clip(1e-6),
                 (every / every.sum()).clip(1e-6),
             )
-        # The counts give the prevalence, which replay turns into the intercepts.
+        # The counts give the prevalence, which has a flat prior: one made-up record of each label.
         slope = np.einsum("n,nab,nj->abj", rows.shares, draws.curvature, rows.terms, optimize=True)
-        miss = basis @ (rows.prevalence - rows.shares @ draws.chances)
+        shares, slope = rows.shares @ draws.chances, slope.reshape(len(mean), -1)
         doubt = basis * (rows.noise + (0.1 * rows.prevalence) ** 2) @ basis.T
-        parts = [(miss, slope.reshape(len(mean), -1), doubt)] + [
+        parts = [(basis @ (rows.prevalence - shares), slope, doubt)]
+        parts += [(-basis @ shares, slope, curvature_of(shares) / len(shares))] + [
             (each.residual, each.slope, each.sampling / a + each.noise + each.replay / b)
             for each, a, b in zip(found, own, every, strict=True)
         ]
