@@ -155,8 +155,8 @@ def _cost(job: FitJob, sites: int, colluders: int, repeats: int) -> list:
     (layout, words), folding = _quickest(
         repeats, lambda: parse_term(fit_batch(FitJob(plan, job.records), CPU))
     )
-    cohort = {name: public_of(key) for name, key in keys.items()}
-    share = plan.new_share(1, colluders, layout, None).with_keys(cohort, keys[plan.site])
+    participants = {name: public_of(key) for name, key in keys.items()}
+    share = plan.new_share(1, colluders, layout, None).with_keys(participants, keys[plan.site])
     offer = share.offer(1)
     nonces = {name: public_of(new_key()) for name in keys} | {plan.site: offer.nonce}
     roster = Roster(round=1, agreement=offer.agreement, members=nonces)

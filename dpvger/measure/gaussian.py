@@ -43,7 +43,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One for images, and one for other vectors. docs/results/ablation.md says what a part buys."""
+    """One for images, and one for other vectors. docs/results/images.md says what a part buys."""
 
     tiers: dict[float, Shares]  # By the least batch size, in units of sqrt(dimension) / mu.
     individuality: float  # How far a label's covariance is expected to stray from the shared one.

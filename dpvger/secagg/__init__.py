@@ -1,1 +1,1 @@
-"""The secure sum: cohorts, shares and rosters. docs/explanation/secure-sum.md has the protocol and proof."""
+"""The secure sum. docs/explanation/secure-sum.md has the protocol and its proof."""

@@ -50,9 +50,9 @@ def own_key(folder: Path, study: str, site: str, seed: int | None = None) -> str
     return found.key
 
 
-def fingerprint(cohort: Participants) -> str:
-    """160 bits, so that whoever passes the keys round cannot find two cohorts that read alike."""
-    digest = participants_digest(cohort)
+def fingerprint(participants: Participants) -> str:
+    """160 bits, so that whoever passes the keys round cannot find two sets that read alike."""
+    digest = participants_digest(participants)
     return "-".join(digest[start : start + 5] for start in range(0, 40, 5))
 
 
@@ -89,7 +89,7 @@ def save_approved(folder: Path, sites: Participants) -> None:
 
 def participants_of(folder: Path, site: str, key: str) -> Participants:
     """Raises InputError unless each site has a key of its own: else one party could count as several."""
-    cohort = {**approved(folder), site: public_of(key)}
-    if len(set(cohort.values())) < len(cohort):
+    participants = {**approved(folder), site: public_of(key)}
+    if len(set(participants.values())) < len(participants):
         raise InputError(f"{folder / PARTICIPANTS_FILE}: lists one key under two names. Remove one of them.")
-    return cohort
+    return participants

@@ -114,7 +114,7 @@ def hints_digest(hints: str) -> str:
 
 
 class SumTerms(Settings):
-    """What the members of a sum must have in common, besides their cohort."""
+    """What the members of a sum must have in common, besides the participants."""
 
     study: Name
     digest: Hex
@@ -122,15 +122,15 @@ class SumTerms(Settings):
     private: bool
     layout: Layout
 
-    def agreement(self, cohort: str) -> str:
-        """`cohort` is the digest of a cohort."""
-        return _agreement(self.model_dump_json(), cohort)
+    def agreement(self, participants: str) -> str:
+        """`participants` is their digest."""
+        return _agreement(self.model_dump_json(), participants)
 
 
 @lru_cache(maxsize=8)
-def _agreement(terms: str, cohort: str) -> str:
+def _agreement(terms: str, participants: str) -> str:
     """Python takes milliseconds to write a layout's centres, and each share asks several times."""
-    return digest_of([json.loads(terms), cohort])
+    return digest_of([json.loads(terms), participants])
 
 
 class Offer(Settings):
@@ -201,7 +201,7 @@ class ShareHeader(Settings):
 
 
 class MaskedHeader(ShareHeader):
-    cohort: Hex
+    cohort: Hex  # The participants' digest.
     roster: Roster
 
     @model_validator(mode="after")

@@ -37,12 +37,12 @@ def public_of(private: str) -> str:
     return public_key(bytes.fromhex(private)).hex()
 
 
-def participants_digest(cohort: Participants) -> str:
-    return digest_of(sorted(cohort.items()))
+def participants_digest(participants: Participants) -> str:
+    return digest_of(sorted(participants.items()))
 
 
 class ShareKeys(Settings):
-    """Fixed before a share is offered, so that no later change of cohort makes the site fail a roster."""
+    """Fixed before a share is offered, so that no later approval makes the site fail a roster."""
 
     cohort: Participants
     site: Hex
@@ -74,9 +74,9 @@ class Share:
         """Its histograms will be replaced by noise."""
         return replace(self, header=self.header.model_copy(update={"binning": None}))
 
-    def with_keys(self, cohort: Participants, key: str) -> Self:
+    def with_keys(self, participants: Participants, key: str) -> Self:
         seed = () if self.seed is None else (self.seed, self.header.site, self.header.first)
-        return replace(self, keys=ShareKeys(cohort=cohort, site=key, share=new_key(*seed)))
+        return replace(self, keys=ShareKeys(cohort=participants, site=key, share=new_key(*seed)))
 
     def offer(self, round: int) -> Offer:
         assert self.keys is not None

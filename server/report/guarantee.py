@@ -119,7 +119,7 @@ def assumptions(colluders: int, sites: Sequence[Json]) -> list[str]:
         "keys. Whoever keeps the messages and later breaks it sees each share with only its site's noise.",
         "Until it is masked, a site's share stays on its disk, after the records are deleted and beyond the "
         f"reach of erasure. Among {counted(len(sites), 'site')}, one look at it has epsilon up to "
-        f"{on_disk:,.2f} at delta {exact(worst.delta)}, and more in a larger cohort. Two looks, or one at an "
+        f"{on_disk:,.2f} at delta {exact(worst.delta)}, and more with more sites. Two looks, or one at an "
         "unencrypted disk, can give the exact sums of the records in between. A share that is restored from "
         "a copy is outside the guarantee.",
     ]

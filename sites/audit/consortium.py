@@ -141,16 +141,18 @@ class Watched:
 
 
 class Consortium:
-    """The cohort has the `sites`, and `others` more whose keys the audit holds."""
+    """The participants are the `sites`, and `others` more whose keys the audit holds."""
 
     def __init__(self, folder: Path, setups: Sequence[Setup], others: int, curator: type[Curator] = Curator):
         self.sites = [Watched(folder / each.policy.name, each, curator) for each in setups]
         self._keys = {f"other-{it}": (new_key("site", it), new_key("share", it)) for it in range(others)}
-        self._cohort = {name: public_of(key) for name, (key, _) in self._keys.items()}
+        self._participants = {name: public_of(key) for name, (key, _) in self._keys.items()}
         for site in self.sites:
-            self._cohort[site.name] = public_of(own_key(site.folder, site.setup.study.name, site.name))
+            self._participants[site.name] = public_of(own_key(site.folder, site.setup.study.name, site.name))
         for site in self.sites:
-            save_approved(site.folder, {name: it for name, it in self._cohort.items() if name != site.name})
+            save_approved(
+                site.folder, {name: it for name, it in self._participants.items() if name != site.name}
+            )
 
     def roster(self, others: int, offer: Offer | None = None) -> Roster:
         """Of so many others, and the `offer` or else each site's newest. It takes the first site's terms."""
@@ -165,7 +167,7 @@ class Consortium:
         shares = [share for site in self.sites for share in site.answers(roster)]
         fields = {name: getattr(shares[0].header, name) for name in ShareHeader.model_fields}
         for name in roster.members.keys() & self._keys.keys():
-            keys = ShareKeys(cohort=self._cohort, site=self._keys[name][0], share=self._keys[name][1])
+            keys = ShareKeys(cohort=self._participants, site=self._keys[name][0], share=self._keys[name][1])
             share = Share(ShareHeader(**{**fields, "site": name, "part": 1}), keys=keys)
             shares.append(parse_masked(share.mask(np.zeros_like(shares[0].words), roster), name))
         return shares

@@ -20,7 +20,7 @@ from scipy.stats import poisson
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.errors import InputError
-from dpvger.estimate import sums as opening
+from dpvger.estimate.sums import added, open_sum
 from dpvger.privacy.budget import step_of
 from dpvger.secagg import masks
 from dpvger.secagg.masks import KeyPair, public_key
@@ -111,7 +111,7 @@ def _uniform(shares: Sequence[Array]) -> str:
 
 @dataclass(frozen=True)
 class _Sum:
-    """The roster has the `honest` sites and `joining` colluders. The cohort has `others` beside the first."""
+    """The roster has the `honest` sites and `joining` colluders. `others` are approved beside the first."""
 
     name: str
     honest: int
@@ -136,7 +136,7 @@ class _Sum:
 
 
 SUMS = (
-    _Sum("whole cohort", 3, 1, 1, 1, sums=2),
+    _Sum("all participants", 3, 1, 1, 1, sums=2),
     _Sum("small roster, three folds", 2, 2, 2, 9, every=3),
     _Sum("one site, two colluders", 1, 3, 2, 8),
     _Sum("scores of other models", 3, 1, 1, 4, scored=True),
@@ -168,7 +168,7 @@ def check_sums(case: Case, trials: int) -> Iterator[Finding]:
 
 
 def _opened(shares: list[MaskedShare]) -> Iterator[Step]:
-    total = opening.added(shares)[0]
+    total = added(shares)[0]
     for _, mechanism, place in shares[0].header.terms.layout.places():
         noise = torch.from_numpy(total[place] * step_of(mechanism))
         yield Step(mechanism, torch.zeros_like(noise), noise, noise, is_count=False)
@@ -176,7 +176,7 @@ def _opened(shares: list[MaskedShare]) -> Iterator[Step]:
 
 def _receipt(case: Case, colluders: int, shares: list[MaskedShare]) -> str:
     """The noise was measured against the layout, so the layout must be within the budget."""
-    header, layout = opening.open_sum(case.plan.study, shares).header, shares[0].header.terms.layout
+    header, layout = open_sum(case.plan.study, shares).header, shares[0].header.terms.layout
     stated = (header.epsilon, header.delta, header.private, header.sum and header.sum.colluders)
     require(stated == (*case.budget, True, colluders), "the opened sum misstates its budget or its colluders")
     return f"a label costs {part_spent(mechanisms_of(layout), *case.budget):.4f} of its budget"

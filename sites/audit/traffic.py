@@ -72,7 +72,7 @@ class _System:
 
 
 class _History:
-    """One site, whose curators are blind, with two others in its cohort and a server that scores a model."""
+    """One site, whose curators are blind, with two other participants and a server that scores a model."""
 
     def __init__(self, folder: Path, setup: Setup, system: _System) -> None:
         self.system, self._consortium = system, Consortium(folder, [setup], 2, Blind)
@@ -268,7 +268,7 @@ def damage(subject: str) -> str:
                         _require_same(replies.setdefault(where, site.replies), site.replies, "the records")
                         if _has_another_key(last, usual, site.replies):
                             back({path: data}, salt=1)
-                            fresh = _cohort(last) != _cohort(_go_on(history, batches[-1]))
+                            fresh = _participants(last) != _participants(_go_on(history, batches[-1]))
                             require(fresh, "a key was replaced by one that is not random")
                 back({})
     return "whatever left had its whole noise, left once and told nothing else"
@@ -299,15 +299,15 @@ def _go_on(history: _History, batch: Records) -> Sent:
     return [*history.site.sent.values()][-1]
 
 
-def _cohort(sent: Sent) -> str | None:
+def _participants(sent: Sent) -> str | None:
     return sent.masked.cohort if sent.masked else None
 
 
 def _has_another_key(last: Sent, usual: Sent, replies: Sequence[dict[str, Any]]) -> bool:
-    """Its cohort is another, although it is as large as before."""
+    """Its participants are others, although they are as many as before."""
     offers = (it for each in replies for it in each.get(f"{protocol.RECORD}.offers", ()))
     whole = any(Offer.model_validate_json(each).cohort_size == 3 for each in offers)
-    return whole and _cohort(last) != _cohort(usual)
+    return whole and _participants(last) != _participants(usual)
 
 
 def _check_rules(site: Watched) -> None:

@@ -248,7 +248,7 @@ class Site:
         if key := self.shares.step(lambda member: member.extending(closed, plan.budget, plan.labels)):
             fold = Fold(part=0, layout=self.shares.held()[key].header.terms.layout)
         else:
-            part = 1.0  # A damaged key or cohort must not cost the batch. Offering the share reports it.
+            part = 1.0  # A damaged file of keys must not cost the batch. Offering the share reports it.
             with suppress(InputError):
                 part = noise_part(len(self._keys()[0]), self.setup.aggregation.colluders)
             fold = Fold(part=part, hints=self.shares.member().clipping)

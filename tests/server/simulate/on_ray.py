@@ -86,7 +86,7 @@ def place_and_retry(path):
 
 
 def lose_a_node(path, python):
-    """Two nodes, started as docs/how-to/clusters.md says. The second dies, whole, in the middle of a fit."""
+    """Two nodes, started as docs/how-to/simulate.md says. The second dies, whole, in the middle of a fit."""
     path = Path(path)
 
     def die_with_the_second_node(job, resources, version):
