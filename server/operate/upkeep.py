@@ -111,8 +111,11 @@ def withdraw(config: ServerConfig, site: str, rounds: Sequence[int], sums: bool 
 
 
 def give_up_gone(config: ServerConfig) -> dict[str, list[int]]:
-    """Withdraws the shares that the server has lost, and that their sites no longer keep. Returns them."""
+    """Withdraws the shares that neither the server nor their sites keep, and the sums that wait for them."""
     gone = {site: own["gone"] for site, own in State.load(config.folder).sites.items() if own.get("gone")}
+    for name, each in Index(config.releases).pending.items():
+        if any(each.roster.round in gone.get(site, ()) for site in each.missing):
+            withdraw(config, name, ())
     with _tombstones(config) as withdrawn:
         releases = {
             site: dict.fromkeys(rounds, "") | withdrawn.releases.get(site, {})
