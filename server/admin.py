@@ -183,16 +183,20 @@ def withdraw(
 
     NAME may also be that of a secure sum, as the status shows it.
     """
+    from server.core.trainer import History
     from server.operate import upkeep
 
     config = _config(server)
     if not yes:
         raise InputError("The server never takes a withdrawn release again. Add --yes to go ahead.")
-    dropped = upkeep.withdraw(config, site, rounds or (), sums)
+    chosen = History(config.folder, config.settings.keep_models).chosen
+    was_chosen, dropped = chosen.exists(), upkeep.withdraw(config, site, rounds or (), sums)
     console.say("Retraining. If you stop this command, the server still does it.")
     upkeep.retrain(config)
-    show(f"Releases of {site} withdrawn: {len(dropped)}. The server's model never saw them.")
-    show("Each admitted site gets that model when it next connects; the status shows which have it.")
+    show(f"Releases of {site} withdrawn: {len(dropped)}. The server's model is now made without them.")
+    if was_chosen and not chosen.exists():
+        show("The earlier model that you chose for the sites had seen them, and is deleted.")
+    show("Each admitted site gets its model when it next connects; the status shows which have it.")
 
 
 COMMANDS = (study, init, invite, certificate, admit, run, withdraw, give_up, model, status)

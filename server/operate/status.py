@@ -21,6 +21,7 @@ from dpvger.federation import monitoring
 from dpvger.federation.credentials import expiries
 from dpvger.federation.monitoring import Alert, Gauge, Gauges, listed, one
 from dpvger.federation.setup import split_address
+from dpvger.federation.study_file import check_unchanged
 from dpvger.models.model import parse_model
 from dpvger.studies.calendar import written
 from server.core import site_state
@@ -95,7 +96,7 @@ class Status:
     def show(self) -> None:
         show(f"{self.study}: {self.phase}. The server {'runs' if self.running else 'is off'}.")
         for alert in self.alerts:
-            show(f"ALERT {alert.text}")
+            show(f"ALERT {alert.text} [{alert.code}]")
         header = [
             "site",
             "admitted",
@@ -126,7 +127,8 @@ def _show_sums(found: Json) -> None:
     for each in found["unopened"]:
         state = f"waits for {', '.join(each['missing'])}" if each["missing"] else "has all its shares"
         rows.append((each["name"], each["round"], len(each["members"]), state))
-    show_table(["secure sum", "round", "sites", "state"], rows)
+    if rows:
+        show_table(["secure sum", "round", "sites", "state"], rows)
     show(
         f"\nA site's budget holds against this server and up to {found['colluders']} of the other sites "
         "together, if the rest add their noise."
@@ -161,6 +163,7 @@ def read_status(config: ServerConfig) -> Status:
     model = served and hashlib.sha256(served).hexdigest()
     alerts = list(_own_alerts(config, running, expires, now))
     blind = any(alert.code in _BLINDING for alert in alerts)
+    alerts += _changes(config, state, running and not blind)
     at_fault = blind or any(alert.code == ServerAlert.CERTIFICATE_ENDED for alert in alerts)
     sites = {}
     for name in sorted({*admitted, *held, *withdrawn.releases}):
@@ -225,6 +228,17 @@ def _own_alerts(config: ServerConfig, running: bool, expires: float | None, now:
         code, _, site = key.partition(":")
         if not (causes and code == ServerAlert.STARTING):
             yield Alert(code, text, site or None)
+
+
+def _changes(config: ServerConfig, state: State, serving: bool) -> Iterator[Alert]:
+    terms = {**config.study.terms(), **config.study.calendar_terms()}
+    try:
+        check_unchanged(state.terms or terms, terms, config.folder)
+        if serving and state.terms not in (None, terms):
+            text = "the study has changed since the server began. Restart it."
+            yield Alert(ServerAlert.SETTINGS_CHANGED, text)
+    except InputError as error:
+        yield Alert(ServerAlert.SETTINGS_CHANGED, str(error))
 
 
 def _findings(config: ServerConfig) -> list[Alert]:

@@ -35,6 +35,7 @@ class ServerAlert(StrEnum):
     DISK_FULL = "disk-full"
     TURN_FAILING = "turn-failing"
     SUPERLINK_DOWN = "superlink-down"
+    SETTINGS_CHANGED = "settings-changed"
     CERTIFICATE_ENDING = "certificate-ending"
     CERTIFICATE_ENDED = "certificate-ended"
     SITE_SILENT = "site-silent"

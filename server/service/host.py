@@ -85,6 +85,10 @@ class RealHost:
             self._rest(max(0.0, began + self._config.poll - time.monotonic()))
             stopping.check()
 
+    @property
+    def all_connected(self) -> bool:
+        return all(self.site_states.get(site, SiteState()).connected for site in self._admitted.values())
+
     def site_of(self, node: int) -> str | None:
         return self._sites.get(node)
 
@@ -136,8 +140,8 @@ class RealHost:
         results.write_json(self._config.folder / results.FILE, outcome)
         write_report(self._config.folder, outcome, library, self._scorer if model else None)
         self._remember(rounds=rounds, training=self._training, withdrawn=library.withdrawn)
-        self._published = (model, basis)
-        if model:
+        before, self._published = self._published, (model, basis)
+        if model and not (before and before[0] is model):
             accuracy = rounds[-1]["accuracy"] if rounds else None
             scored = "" if accuracy is None else f" Its accuracy on the validation file is {accuracy:.1%}."
             log.info(

@@ -55,7 +55,7 @@ def run_server(config: ServerConfig) -> None:
     identity = _identity(config)
     checks: list[Check] = [partial(_check_certificate, identity[0], credentials.expiries(identity[0])[0])]
     with _locked(config), pulsing(HealthWriter(config.folder / monitoring.FILE), checks) as record:
-        record.report(ServerAlert.STARTING, "the server is starting, and has not finished a turn yet.")
+        record.report(ServerAlert.STARTING, "the server is starting, and the sites need time to connect.")
         host = RealHost(config)
         with _listen(config) as listener, reaper() as (scratch, mark):
             link = SuperLink(scratch, mark, partial(record.report, ServerAlert.SUPERLINK_DOWN))
@@ -85,8 +85,11 @@ def _keep_link(
 
 
 def _serve(host: RealHost, session: Session, gateway: Gateway, record: HealthWriter, poll: float) -> None:
-    """Outlasts all but the SuperLink's failure: a full disk, for one, may be cleared."""
-    failures = 0
+    """Outlasts all but the SuperLink's failure: a full disk, for one, may be cleared.
+
+    The start lasts until the sites have had time to connect again, or they would be blamed for it.
+    """
+    failures, started = 0, time.monotonic() + min(host.patience, RETRY_SECONDS)
 
     def admit(keys: dict[bytes, str]) -> None:
         session.register(keys)
@@ -101,7 +104,8 @@ def _serve(host: RealHost, session: Session, gateway: Gateway, record: HealthWri
     def rest(seconds: float) -> None:
         nonlocal failures
         failures = 0
-        record.report(ServerAlert.STARTING, None)
+        if time.monotonic() > started or host.all_connected:
+            record.report(ServerAlert.STARTING, None)
         record.report(ServerAlert.TURN_FAILING, None)
         wait(seconds)
 

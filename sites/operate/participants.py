@@ -100,7 +100,7 @@ def approve(config: SiteConfig, members: Participants, heard: str) -> None:
     """`heard` is the fingerprint that the other sites read out."""
     if "".join(filter(str.isalnum, heard.lower())) != fingerprint(members).replace("-", ""):
         raise InputError(
-            "--fingerprint: is not that of these sites, so nothing was approved. If it is typed right, the "
+            "The fingerprint is not that of these sites, so nothing was approved. If it is typed right, the "
             "sites hold different keys: compare them site by site."
         )
     _save(config, members)

@@ -64,6 +64,7 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
             "study": config.study.name,
             "state": state,
             "reason": ledger.fact("halted"),
+            "heir": ledger.fact("heir"),
             "running": running,
             "last_contact": health.contact and written(health.contact),
             "only_deleting": is_held(folder / DELETING_LOCK),
@@ -152,7 +153,8 @@ def _process_alerts(config: SiteConfig, found: dict[str, Any], health: Health) -
 def _passing_alerts(config: SiteConfig, found: dict[str, Any], time: float) -> Iterator[Alert]:
     held, due, end = found["held"], found["due"]["release"], config.calendar.end
     if found["state"] == "halted":
-        yield Alert(SiteAlert.HALTED, f"the site has stopped releasing: {found['reason']}")
+        remedy = "Restore a ledger that has every release, or see `dpvger site resume --help`."
+        yield Alert(SiteAlert.HALTED, f"the site has stopped releasing: {found['reason']}. {remedy}")
     if held["overdue"] or held["overdue_files"]:
         yield Alert(SiteAlert.DELETION_OVERDUE, "records or files are overdue for deletion")
     if due and end(due["round"]) < time:
@@ -245,6 +247,7 @@ def status_lines(found: dict[str, Any]) -> list[str]:
     rows = [
         ("Site", f"{found['site']}, of {found['study']}: {found['phase']}"),
         ("State", state),
+        ("", found["heir"] and f"it takes no more records: the study in {found['heir']} has taken over"),
         ("Server", f"last reached at {found['last_contact']}" if found["last_contact"] else "never reached"),
         *(("ALERT", "{text} [{code}]".format(**alert)) for alert in found["alert_details"]),
         (

@@ -84,9 +84,13 @@ class Intake:
             self._reject_unread(site, entry, str(refusal), headless)
         elif (last := site.setup.timetable.last) and max(entry.round, site.ledger.closed_round() + 1) > last:
             reason = f"Intake has closed for round {last}, the study's last. An extension takes it in."
-            self._reject(site, entry, reason, ended=True)
-        elif refusal := self._too_late(site, entry, now):
-            self._reject(site, entry, refusal)
+            self._reject(site, entry, reason, "the study has ended", ended=True)
+        elif heir := site.ledger.fact("heir"):
+            reason = f"The study in {heir} has taken over this site's patients. Deliver it there."
+            self._reject(site, entry, reason, "another study has taken over")
+        elif self._too_late(site, entry, now):
+            reason = f"It came in round {entry.round}, which is closed. Drop it again as a new arrival."
+            self._reject(site, entry, reason, "its round is closed")
         else:
             self._store(site, entry, data)
         return True
@@ -134,13 +138,9 @@ class Intake:
         log.warning("A file was rejected%s. Until it expires, it is in %s with the reason.", cause, place)
         site.ledger.log("rejected", entry.round, 0, f"a file, moved to {place}{cause}", place)
 
-    def _too_late(self, site: Site, entry: InboxEntry, now: Moment) -> str | None:
+    def _too_late(self, site: Site, entry: InboxEntry, now: Moment) -> bool:
         """A file that was finished too late for its round joins the next. One that waited would overstay."""
         closed = site.ledger.closed_round()
-        if heir := site.ledger.fact("heir"):
-            return f"The study in {heir} has taken over this site's patients. Deliver it there."
-        if entry.round <= closed and (
+        return entry.round <= closed and (
             entry.round <= now.ended or self._inbox.round_of(entry.changed) <= closed
-        ):
-            return f"It came in round {entry.round}, which is closed. Drop it again as a new arrival."
-        return None
+        )

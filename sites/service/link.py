@@ -304,7 +304,7 @@ def explain(error: Exception) -> str:
             remedy = (
                 "Ask its operator for the new one"
                 if cause.verify_code == _EXPIRED
-                else "Check `certificate` and `server`"
+                else "Check `server`, and that `certificate` holds the one that the server now uses"
             )
             return f"its certificate is refused ({cause.verify_message}). {remedy}."
         cause = cause.__cause__ or cause.__context__

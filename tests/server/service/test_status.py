@@ -10,6 +10,7 @@ import pytest
 
 from dpvger import InputError, load_model
 from dpvger.base.disk import exclusive
+from dpvger.errors import Failure
 from dpvger.federation import credentials
 from dpvger.federation.monitoring import HealthWriter
 from server import serve as commands
@@ -84,6 +85,56 @@ def test_a_restarted_server_remembers_a_halt_the_model_and_every_resumption(ward
     assert (results()[0], status(server)["sites"]["north"]["has_model"]) == (2, False)
 
 
+def test_a_changed_study_is_an_alert_until_the_server_has_started_with_it(server):
+    def changed(old, new):
+        path.write_text(text.replace(old, new))
+        return load_config(server.path)
+
+    text = (path := server.folder / "study.yaml").read_text()
+    one_turn(server)
+    with running(server, -60):
+        assert codes(server) == []
+        longer = changed("period:", "rounds: 9\nperiod:")
+        assert codes(longer) == [("settings-changed", None)]
+        one_turn(longer)
+        assert codes(longer) == []
+    assert "Restore the study" in status(changed("max: 100", "max: 120"))["alerts"][-1]
+
+
+@pytest.mark.parametrize("comes", [True, False])
+def test_no_site_is_blamed_until_it_has_had_time_to_connect(server, monkeypatch, comes):
+    host, record, seen = RealHost(server), HealthWriter(server.folder / "health"), []
+    session = mock.Mock(ended=threading.Event(), **{"grid.get_nodes.return_value": []})
+    monkeypatch.setattr(time, "monotonic", lambda: len(seen) * host.patience * 0.6)
+
+    def run(grid, admit, rest):
+        host._grid, host._admit = grid, admit
+        next(host.turns())
+        for turn in range(3):
+            host.site_states["north"].connected = comes and turn > 0
+            rest(0)
+            seen.append("starting" in record.health.troubles)
+        session.ended.set()
+
+    host.run = run
+    record.report("starting", "starting")
+    with pytest.raises(Failure):
+        server_process._serve(host, session, mock.Mock(), record, 1)
+    assert seen == [True, not comes, False]
+
+
+def test_only_a_new_model_is_announced(ward, server, caplog):
+    ward.pass_round(1, rows(range(30)))
+    one_turn(server, ward)
+    host = RealHost(server)
+    with caplog.at_level("INFO", "server"):
+        caplog.clear()
+        host.catch_up()
+        host.site_states["north"].resumed = {1}
+        host.catch_up()
+    assert caplog.text.count("A new model") == 1
+
+
 def test_a_certificate_near_its_end_raises_an_alert(server):
     left = credentials.expiries(server.folder / "server.crt")[0] - server.study.start.timestamp()
     for days, raised in ((61, False), (59, True)):
@@ -152,7 +203,8 @@ def test_the_sites_get_a_chosen_model_until_the_newest_is_chosen_or_it_saw_a_wit
     upkeep.withdraw(server, "north", [1])
     with pytest.raises(InputError, match="saw a withdrawn release"):
         commands.model(server.path, 3)
-    upkeep.retrain(server)
+    assert run_here("dpvger", "server", "withdraw", server.path, "north", "--round", "1", "--yes") == 0
+    assert "that you chose for the sites had seen them" in capsys.readouterr().out
     assert [sorted(load_model(it).releases) for it in server.folder.glob("models/*")] == [
         [("north", 2), ("north", 3)]
     ]
@@ -180,6 +232,7 @@ def test_the_status_says_when_a_site_last_answered_and_the_check_fails_on_any_al
     ward.tick()
     assert run_here("dpvger", "server", "status", server.path) == 0
     assert run_here("dpvger", "server", "status", server.path, "--check") == 1
+    assert "is not running [not-running]" in capsys.readouterr().out
     with running(server, -60):
         assert codes(server) == []
     with running(server):

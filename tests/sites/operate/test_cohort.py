@@ -13,7 +13,7 @@ from tests.support.summing import NAMES, approve_all, codes, fingerprint
 
 def test_sites_approve_the_cohort_whose_fingerprint_they_heard(dpvger, tmp_path):
     alone = fingerprint(dpvger("site cohort north"))
-    assert "--fingerprint" in dpvger(f"site approve north south/sum.pub --fingerprint {alone}", status=2)
+    assert "is not that" in dpvger(f"site approve north south/sum.pub --fingerprint {alone}", status=2)
     assert fingerprint(dpvger("site cohort north")) == alone
     heard = approve_all(dpvger)
     assert {fingerprint(dpvger(f"site cohort {name}")) for name in NAMES} == {heard}

@@ -9,8 +9,10 @@ import pytest
 
 from server.core.index import Withdrawn
 from server.operate.status import status
+from server.service.config import State
 from sites.core.ledger import KEPT_SHARES, Ledger
 from sites.operate import maintenance
+from sites.operate.status import status_lines
 from sites.service.config import load_config
 from tests.support.commands import ROOT, run_here
 from tests.support.consortium import Ring, records
@@ -86,6 +88,7 @@ def test_records_in_an_opened_sum_are_not_lost_with_a_restored_ledger(dpvger, st
     north.tick()
     assert counts(north) == (0, 0, 0, 100)  # As far as the site can know.
     study.turn()
+    assert any("dpvger site resume" in text for text in north.status()["alerts"])
     maintenance.resume(north.config, north.clock)
     assert (counts(north), codes(north.status())) == ((100, 0, 0, 0), set())
 
@@ -108,6 +111,21 @@ def test_shares_of_opened_sums_are_deleted_and_a_server_that_lost_them_is_told(t
     ring.turn()
     assert ring.exchange._sites["a"].gone == []
     ring.close()
+
+
+@pytest.mark.slow
+def test_giving_up_lost_sums_ends_only_the_sum_that_waits_for_a_lost_share(dpvger, study):
+    approve_all(dpvger)
+    for rounds in ((1, 2), (3, 4)):
+        study.pass_rounds(*rounds)
+        study.turn(away=["west"])
+    assert [each["round"] for each in study.sums("unopened")] == [2, 4]
+    State(sites={"west": {"gone": [2]}}).save(study.config.folder)
+    assert server_codes(study) == {"sums-lost"}
+    dpvger("server give-up hub --yes")
+    assert ([each["round"] for each in study.sums("unopened")], server_codes(study)) == ([4], set())
+    study.turn()
+    assert [each["round"] for each in study.sums()] == [4]
 
 
 def test_a_halted_site_keeps_no_two_states_of_a_share(tmp_path, monkeypatch):
@@ -242,6 +260,9 @@ def test_a_second_study_skips_the_patients_of_the_first(ward, tmp_path, worker, 
     ward.open_round(4)
     ward.tick()
     assert (list(ward.receipts()), codes(ward.status()) - {"release-unconfirmed"}) == ([1], {"file-rejected"})
+    shown = "\n".join(status_lines(ward.status()))
+    assert "another study has taken over" in shown
+    assert f"the study in {tmp_path / 'second'} has taken over" in shown
 
 
 def test_an_extended_study_skips_the_rounds_between_and_takes_the_waiting_export(ward):
@@ -250,7 +271,7 @@ def test_an_extended_study_skips_the_rounds_between_and_takes_the_waiting_export
     ward.pass_round(1, rows(range(10)))
     ward.open_round(4)
     ward.take_in(rows(range(10, 30)))
-    assert "file-rejected" in codes(ward.status())
+    assert "the study has ended" in ward.status()["alerts"][-1]
     ward.stop()
     edit(study_file, "rounds: 1", "rounds: 6")
     ward.config = load_config(ward.config.path)
