@@ -139,13 +139,16 @@ class Replay:
         }
 
         def draw(per_label: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+            targets = torch.arange(len(counts), device=device).repeat_interleave(per_label)
+            if self.cohort:  # All labels at once, as a draw's cost is mostly in its number of columns.
+                return self.cohort.vectors(targets, random), targets
             vectors = [
                 samplers[kind][label](size, random)
                 for label, by_kind in counts.items()
                 for kind, size in _apportion(per_label, by_kind).items()
                 if size
             ]
-            return torch.cat(vectors), torch.arange(len(counts), device=device).repeat_interleave(per_label)
+            return torch.cat(vectors), targets
 
         return draw
 

@@ -118,13 +118,17 @@ class TablePool:
         )
         return torch.cat([regression.probabilities(each, log_prior) for each in chunks]).numpy()
 
-    def samplers(self, device: torch.device) -> dict[str, Sampler]:
-        return {label: partial(self._vectors, index) for index, label in enumerate(self.population.labels)}
-
-    def _vectors(self, label: int, size: int, random: torch.Generator) -> Tensor:
+    def vectors(self, labels: Tensor, random: torch.Generator) -> Tensor:
+        """A row's vector for each position in the population's labels."""
         seed = int(torch.randint(1 << 62, (), generator=random, device=random.device))
-        values = self.population.draw(np.full(size, label), np.random.default_rng(seed))
+        values = self.population.draw(labels.cpu().numpy(), np.random.default_rng(seed))
         return encoder_of(self.study).encode(values, random.device)
+
+    def samplers(self, device: torch.device) -> dict[str, Sampler]:
+        def draw(label: int, size: int, random: torch.Generator) -> Tensor:
+            return self.vectors(torch.full((size,), label), random)
+
+        return {label: partial(draw, index) for index, label in enumerate(self.population.labels)}
 
     def gaussians(self) -> dict[str, Gaussian]:
         found = {}

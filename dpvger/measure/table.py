@@ -32,7 +32,7 @@ from dpvger.studies.study import Study
 COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  # Of mu^2.
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
 LARGE_BATCH = 12  # Its records outside the commonest label, in units of sqrt(weights) / mu.
-CHUNK_VALUES = 1 << 20
+CHUNK_VALUES = 1 << 21
 
 Priced = list[tuple[Query, float]]
 
