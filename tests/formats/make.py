@@ -4,6 +4,7 @@ Run it once for each new format version, into a new folder. Samples that exist a
 """
 
 import sys
+from contextlib import chdir, closing
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -11,9 +12,15 @@ from unittest import mock
 import numpy as np
 
 import dpvger
+from server.service.host import RealHost
 from server.simulate.consortium import Consortium
+from sites.operate.maintenance import erase
+from sites.operate.participants import introduce
+from sites.service.config import load_config
+from sites.service.worker import Worker
 from tests.support import scored, toy
 from tests.support.commands import run_here
+from tests.support.summing import NAMES, STUDY, Study
 from tests.support.tallies import release_of, study_of
 
 TABLE = {"labels": toy.LABELS, "columns": {"x": {"min": 0, "max": 255}, "y": {"values": [0, 1]}}}
@@ -90,8 +97,48 @@ def interrupted_run(folder):
         run_here("server.simulate", path, "--backend=local", "--out", folder / "run")
 
 
+def deployment(folder):
+    """One sum is opened. For the next, only north has masked. Round 5 is in a share at every site."""
+    folder.mkdir(parents=True)
+    table = "--column age=0:100 --column sex=F,M --colluders 1 --every 2 --period 1h"
+    lines = [
+        f"server study study.yaml {STUDY} {table}",
+        "server init hub --study study.yaml --host 127.0.0.1",
+    ]
+    for name in NAMES:
+        lines += [
+            f"site init {name} --name {name} --invitation hub/invitation.json --epsilon 100 --delta 1e-6"
+        ]
+        lines += [f"server admit hub {name}/{name}.keys.json"]
+    with chdir(folder):
+        assert not any(run_here("dpvger", *line.split()) for line in lines)
+    for path in folder.glob("*/site.yaml"):
+        path.write_text(path.read_text() + "settle: 0 s\npoll: 0.05 s\n")
+    introduce([load_config(folder / name) for name in NAMES])
+    with closing(Worker("gaussian")) as worker:
+        study = Study(folder, worker)
+        study.pass_rounds(1, 2)
+        study.turn()
+        study.turn()
+        host = RealHost(study.config)
+        host.catch_up()
+        study.exchange.offer_model(host.trainer.data, host.reference())
+        study.exchange.settle(0)
+        study.pass_rounds(3, 4)
+        study.turn(away=["south", "west"])
+        study.pass_rounds(5)
+        erase(study.wards[0].config, "p600", study.wards[0].clock)
+        for ward in study.wards:
+            ward.stop()
+    for pattern in "*.lock", "site.key", "server.key", "*.crt", "report.html", "results.json", "health":
+        for path in folder.rglob(pattern):
+            path.unlink()
+    (folder / "study.yaml").unlink()
+
+
 if __name__ == "__main__":
     releases_and_models(Path(sys.argv[1], "generators"))
     private_scores(Path(sys.argv[1], "scores"))
     tallies(Path(sys.argv[1], "tallies"))
+    deployment(Path(sys.argv[1], "deployment").absolute())
     interrupted_run(Path(sys.argv[1], "simulation"))

@@ -32,9 +32,10 @@ def test_a_site_and_a_server_of_format_1_carry_on(tmp_path, worker):
 
 
 @pytest.mark.slow
-def test_a_deployment_that_was_left_with_shares_waiting_opens_its_sums(tmp_path, worker):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_deployment_that_was_left_with_shares_waiting_opens_its_sums(tmp_path, worker, version):
     """One sum is opened. For the next, only north has masked. Round 5 is in a share at every site."""
-    folder = shutil.copytree(ROOT / "tests/formats/2/deployment", tmp_path / "deployment")
+    folder = shutil.copytree(ROOT / f"tests/formats/{version}/deployment", tmp_path / "deployment")
     for key in folder.glob("*/sum.key"):
         key.chmod(0o600)
     for path in folder.glob("*/study.yaml"):  # The schedule that it began with is in every folder.

@@ -77,8 +77,9 @@ def test_stored_tallies_keep_their_cells_and_give_their_records_figures():
     )
 
 
-def test_a_stored_run_resumes_with_its_ledgers_records_and_releases(tmp_path):
-    folder = shutil.copytree(FORMATS / "1/simulation", tmp_path / "simulation")
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_stored_run_resumes_with_its_ledgers_records_and_releases(tmp_path, version):
+    folder = shutil.copytree(FORMATS / f"{version}/simulation", tmp_path / "simulation")
     out = folder / "run"
     before, first_round = committed(out), json.loads((out / "run.json").read_text())["rounds"][0]
     assert len(before) == 2
