@@ -33,10 +33,9 @@ from sites.service.worker import compare_request
 if TYPE_CHECKING:
     from sites.service.worker import Job, Worker
 
-# The ranges that thresholds are drawn from: a shift of the mean in the export's own standard deviations, a
-# ratio of means, and the model's AUC. Each applies beyond the published interval and three standard errors.
+# The ranges that thresholds are drawn from: a shift of the median in the export's own standard deviations, a
+# ratio of medians, and the model's AUC. Each applies beyond the published interval and three standard errors.
 SHIFT, RATIO, AUC = (1.5, 2.0), (2.5, 3.5), (0.40, 0.47)
-RESOLUTION = 0.02  # Of a column's range. A published mean without an interval is no finer.
 LEAST_ROWS, LEAST_VALUES = 20, 5
 MOST_VALUES, MOST_ROWS, SECONDS = 1 << 19, 5000, 300
 log = logging.getLogger(__name__)
@@ -101,7 +100,7 @@ def _sample(site: Site, export: RecordFile) -> Records:
 
 
 def differences(folder: Path, study: Study, records: Records) -> list[str]:
-    """Runs in the child. They quote column names and rounded means, and no text of the server's."""
+    """Runs in the child. They quote column names and rounded medians, and no text of the server's."""
     found: list[str] = []
     for check in (_unlike_cohort, _unlike_model) if len(records) >= LEAST_ROWS else ():
         with suppress(Exception):  # The server's files may be missing, or hostile.
@@ -110,31 +109,27 @@ def differences(folder: Path, study: Study, records: Records) -> list[str]:
 
 
 def _unlike_cohort(folder: Path, study: Study, records: Records) -> Iterator[str]:
+    """By medians, whose intervals wide bounds do not widen, and by label, as a rare one's is wide anyway."""
     published = json.loads(read_limited(folder / REFERENCE_FILE, REFERENCE_BYTES))
     for (name, column), cells in zip(study.data.columns.items(), records.values.T, strict=True):
-        key, scale = ("geometric_mean", np.log) if column.scale else ("mean", np.asarray)
-        means = [published[it]["columns"][name].get(key) if it in published else None for it in study.labels]
-        known = [index for index, each in enumerate(means) if each]
-        rows = np.isin(records.labels, known) & ~np.isnan(cells)
-        if column.categories or rows.sum() < LEAST_ROWS or len(np.unique(cells[rows])) < LEAST_VALUES:
-            continue
-        # The published means, for this export's own mix of labels.
-        mix = np.bincount(records.labels[rows], minlength=len(study.labels))[known] / rows.sum()
-        ends = scale(np.array([[means[at][end] for end in ("low", "value", "high")] for at in known], float))
-        rough = ends[:, 1:2] + RESOLUTION * np.ptp(scale(column.bounds)) * np.array([-1, 0, 1])
-        low, usual, high = mix @ np.where(np.isnan(ends), rough, ends)
-        values = scale(cells[rows].astype(float).clip(column.min, column.max))
-        if _is_far(values, low, high, column):
-            here, there = (np.exp if column.scale else np.asarray)([values.mean(), usual])
-            yield f"{name} is about {_rounded(here)} here, and {_rounded(there)} in the published cohort"
+        for index, label in enumerate(study.labels):
+            values = cells[(records.labels == index) & ~np.isnan(cells)].astype(float)
+            usual = published[label]["columns"][name].get("median") if label in published else None
+            enough = len(values) >= LEAST_ROWS and len(np.unique(values)) >= LEAST_VALUES
+            if enough and usual and usual["low"] is not None and _is_far(values, usual, column):
+                here, there = _rounded(np.median(values)), _rounded(usual["value"])
+                yield f"{name} is about {here} here, and {there} in the published cohort, for {label}"
+                break
 
 
-def _is_far(values: Array, low: float, high: float, column: Column) -> bool:
-    mean, spread, draw = values.mean(), values.std(), random.SystemRandom().uniform
-    slack = 3 * spread / math.sqrt(len(values))
-    shifted = max(low - mean, mean - high) - slack > draw(*SHIFT) * spread
-    multiplied = not column.scale and column.bounds[0] >= 0 and mean - slack > draw(*RATIO) * high > 0
-    return bool(shifted or multiplied)
+def _is_far(values: Array, usual: dict[str, float], column: Column) -> bool:
+    draw, scale = random.SystemRandom().uniform, np.log if column.scale else np.asarray
+    values, (low, high) = scale(values.clip(*column.bounds)), scale([usual["low"], usual["high"]])
+    least, most = np.quantile(values, 0.5 + np.array([-1.5, 1.5]) / math.sqrt(len(values)))
+    gap, spread = max(low - most, least - high), values.std()
+    multiplied = not column.scale and column.bounds[0] >= 0 and least > draw(*RATIO) * high > 0
+    # A ratio alone says little where half of the values are 0.
+    return bool(gap > (1 if multiplied else draw(*SHIFT)) * spread)
 
 
 def _rounded(value: Any) -> str:

@@ -15,8 +15,8 @@ from tests.support.rig import rows
 LABELS = ["well", "ill"]
 
 
-def cohort(labels, column, value, half, key="mean"):
-    figure = {key: {"value": value, "low": value - half, "high": value + half}}
+def cohort(labels, column, value, half):
+    figure = {"median": {"value": value, "low": value - half, "high": value + half}}
     return json.dumps({label: {"columns": {column: figure}} for label in labels})
 
 
@@ -38,8 +38,7 @@ def test_other_units_within_the_bounds_are_found_and_a_sicker_site_is_not(
     study = dpvger.Study(
         name="s", data={"labels": LABELS, "columns": {"creatinine": column}}, encoder="curves"
     )
-    key = "geometric_mean" if scale else "mean"
-    (tmp_path / "reference.json").write_text(cohort(LABELS, "creatinine", published, published / 10, key))
+    (tmp_path / "reference.json").write_text(cohort(LABELS, "creatinine", published, published / 10))
     random = np.random.default_rng(0)
     values = (factor * 85 * random.lognormal(0, 0.35, (300, 1))).astype(np.float32)
     found = [differences(tmp_path, study, Records(values, random.integers(0, 2, 300))) for _ in range(20)]
@@ -55,14 +54,16 @@ def test_the_threshold_is_drawn_afresh_for_each_export(tmp_path):
     assert {len(differences(tmp_path, study, records)) for _ in range(200)} == {0, 1}
 
 
-def test_a_column_without_figures_or_a_mean_without_an_interval_hides_no_other_unit(tmp_path):
+def test_a_column_without_figures_or_a_label_with_a_wide_interval_hides_no_other_unit(tmp_path):
     columns = {name: {"min": 0, "max": 1000} for name in "xy"}
     study = dpvger.Study(name="s", data={"labels": LABELS, "columns": columns}, encoder="curves")
-    figures = {"x": {"mean": None}, "y": {"mean": {"value": 90, "low": None, "high": None}}}
-    (tmp_path / "reference.json").write_text(json.dumps({"well": {"columns": figures}}))
-    values = np.random.default_rng(0).normal(1, 0.1, (300, 2)).astype(np.float32)
-    found = [differences(tmp_path, study, Records(values * size, np.zeros(300, int))) for size in (1, 85)]
-    assert found == [["y is about 1 here, and 90 in the published cohort"], []]
+    x = [None, {"value": 500, "low": None, "high": None}]
+    y = [{"value": 90, "low": 70, "high": 110}, {"value": 90, "low": 0, "high": 900}]
+    figures = {it: {"columns": {"x": {"median": x[n]}, "y": {"median": y[n]}}} for n, it in enumerate(LABELS)}
+    (tmp_path / "reference.json").write_text(json.dumps(figures))
+    values = np.random.default_rng(0).normal(1.1, 0.1, (300, 2)).astype(np.float32)
+    found = [differences(tmp_path, study, Records(values * size, np.arange(300) % 2)) for size in (1, 85)]
+    assert found == [["y is about 1.1 here, and 90 in the published cohort, for well"], []]
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def alerts_after(ward, text):
 
 @pytest.mark.slow
 def test_the_alert_stays_at_the_site_and_holds_back_nothing(ward, informed):
-    informed(cohort(ward.config.study.labels, "age", 48, 1))
+    informed(cohort(ward.config.study.labels, "age", 48, 30))
     assert alerts_after(ward, rows(range(200))) == []
     swapped = (
         rows(range(200, 400)).replace("home", "x").replace("readmitted", "home").replace(",x", ",readmitted")
@@ -104,7 +105,7 @@ def test_the_alert_stays_at_the_site_and_holds_back_nothing(ward, informed):
     )
     before = ward.answer()
     [text] = alerts_after(ward, f"patient,age,sex,outcome\n{decades}")
-    assert "age is about 4.8 here, and 48 in the published cohort" in text
+    assert "age is about 2.3 here, and 48 in the published cohort" in text
     assert ward.answer() == before
     ward.release(1)
     assert ward.counts("released") == [400]
@@ -112,7 +113,7 @@ def test_the_alert_stays_at_the_site_and_holds_back_nothing(ward, informed):
 
 @pytest.mark.slow
 def test_a_hostile_reference_changes_nothing(ward, informed):
-    informed('{"home": {"columns": {"age": {"mean": {"value": "\\u001b[2J", "low": 1e999, "high": []}}}}}')
+    informed('{"home": {"columns": {"age": {"median": {"value": "\\u001b[2J", "low": 1e999, "high": []}}}}}')
     assert alerts_after(ward, rows(range(200))) == []
     ward.release(1)
     assert ward.counts("released") == [200]
