@@ -6,6 +6,8 @@ count and its histogram. The joint statistics are of all labels' rows, and each 
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -133,6 +135,7 @@ def fit_joint(
     """The joint statistics of a plain release, which may follow its noisy `generators`.
 
     A large batch with no `probe` takes several steps, each placed by the noisy statistics before it.
+    A step that cannot be placed stays where the last was. Redoing the fit would pick among draws of noise.
     """
     study, budget, labels = task.study, task.budget, len(task.study.labels)
     probe = held_probe(study, probe if len(generators) == labels else ())
@@ -145,11 +148,15 @@ def fit_joint(
     queries[-1] = queries[-1][0], STEP_SHARE * OWN_STEPS[0]
     arrays = _measured(queries, rows, budget, curator)
     tally = Tally.of(generators, Generator(0, arrays, {}, curator.mechanisms))
-    replayed = Replayed(study, Population(study, tally))
+    replayed, first = None, Probe.first(study)
+    placed = replace(first, weights=np.zeros((labels - 1, len(first.whitening))))
     for (name, place), part in zip(list(NAMES.items())[1:], OWN_STEPS[1:], strict=True):
         steps, share = Steps(study), STEP_SHARE * part
         steps.add(generators, Generator(0, arrays, {}, curator.mechanisms))
-        query = Score(study, labels, Posterior(steps, replayed).probe(1 / share / mu**2).vector(study), name)
+        with suppress(ArithmeticError, LookupError, ValueError):
+            replayed = replayed or Replayed(study, Population(study, tally))
+            placed = Posterior(steps, replayed).probe(1 / share / mu**2)
+        query = Score(study, labels, placed.vector(study), name)
         arrays |= _measured([(query, share)], rows, budget, curator) | {place: query.probe.vector(study)}
     return Generator(0, arrays)
 

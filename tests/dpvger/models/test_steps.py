@@ -1,5 +1,7 @@
 """The score and information at a probe, against their definitions and under hostile probes."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,9 @@ from scipy.special import softmax
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.measure.table import Score
-from dpvger.models.steps import Probe, mixed_in, terms_of, unpacked
-from tests.support.tallies import study_of
+from dpvger.models.steps import Probe, check, mixed_in, terms_of, unpacked
+from dpvger.privacy.accounting import composed_mu, gaussian_mu
+from tests.support.tallies import release_of, study_of
 
 COLUMNS = {
     "age": {"min": 0, "max": 100},
@@ -80,3 +83,14 @@ def test_a_probe_that_a_site_has_bounded_reads_back_as_itself():
     once = Probe.of(study, 3, vector * 100).vector(study)
     assert np.array_equal(Probe.of(study, 3, once).vector(study), once)
     assert Probe.of(study, 2, once).weights is None
+
+
+@pytest.mark.parametrize("failing", ["Population", "Posterior"])
+def test_a_step_that_cannot_be_placed_does_not_fail_the_fit(monkeypatch, failing):
+    """The site would redo it with new noise until it succeeded, which the budget does not pay for."""
+    study, rows, _ = table(2, 2000)
+    monkeypatch.setattr(f"dpvger.measure.table.{failing}", Mock(side_effect=np.linalg.LinAlgError))
+    release = release_of(study, rows[:, :-1].T.numpy(), rows[:, -1].numpy())
+    assert {"moments", "score", "score 2"} <= release.joint.measurements.keys()
+    assert composed_mu(release.generators["x"].mechanisms) == pytest.approx(gaussian_mu(1, 1e-6))
+    check(release.joint, study, study.labels)
