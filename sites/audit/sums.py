@@ -121,6 +121,7 @@ class _Sum:
     every: int = 1
     sums: int = 1
     scored: bool = False
+    table: bool = False
 
     def consortium(self, folder: Path, case: Case) -> Consortium:
         """Only two labels ever arrive. No two sites score one model, and the last scores none."""
@@ -140,18 +141,22 @@ SUMS = (
     _Sum("small roster, three folds", 2, 2, 2, 9, every=3),
     _Sum("one site, two colluders", 1, 3, 2, 8),
     _Sum("scores of other models", 3, 1, 1, 4, scored=True),
+    _Sum("a table, small roster, two folds", 2, 1, 1, 4, every=2, table=True),
 )
+TABLE = {"columns": {name: {"min": 0, "max": 1} for name in "abcdefghijkl"}}
+"""So many columns give enough draws of the noise in each joint statistic."""
 
 
 def check_sums(case: Case, trials: int) -> Iterator[Finding]:
     """The more labels the study has, the more draws there are of each count's noise."""
     labels = [*LABELS, *map(str, range(trials // 5))]
-    case = replace(case, data={"labels": labels, "image": {"height": 4, "width": 4}})
+    images = replace(case, data={"labels": labels, "image": {"height": 4, "width": 4}})
     streams, masked = [], []
     for each in SUMS:
+        own = replace(case, encoder="curves", data=TABLE) if each.table else images
         measured, subject = Measured(), f"{SUBJECT}, {each.name}"
         with scratch() as folder:
-            consortium = each.consortium(folder, case)
+            consortium = each.consortium(folder, own)
             for round in range(1, each.every * each.sums + 1):
                 for site in consortium.sites:
                     site.pass_round(round)
@@ -162,7 +167,7 @@ def check_sums(case: Case, trials: int) -> Iterator[Finding]:
                         streams.append(step.noise)
                     masked += [share.words for share in shares[: each.honest]] if each.sums > 1 else []
         yield from (found for found in measured.findings(subject) if found.check != "grid")
-        yield judged("receipt", subject, _receipt, case, each.colluders, shares)
+        yield judged("receipt", subject, _receipt, own, each.colluders, shares)
     yield repeats(SUBJECT, [torch.cat(streams)])
     yield judged("masks", SUBJECT, _uniform, masked, risk=LEVEL)
 

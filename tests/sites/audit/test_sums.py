@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dpvger.measure import gaussian, histograms, job
+from dpvger.measure import batch, gaussian, histograms, job
 from dpvger.privacy import accounting
 from dpvger.secagg import masks, member, share
 from dpvger.studies.evaluation import Evaluation
@@ -47,6 +47,15 @@ def noise_divided_by_too_many(patch):
 def noise_of_the_cohort_on_a_smaller_roster(patch):
     only(patch, sum=1)
     patch.setattr(share, "noise_part", lambda members, colluders: 0)
+
+
+def joint_statistics_without_their_part_of_the_noise(patch):
+    def measure_joint(honest, term, rows, curator):
+        curator._part = 0
+        return honest(term, rows, curator)
+
+    only(patch, sum=4)
+    wrap(patch, batch._Term, "measure_joint", measure_joint)
 
 
 def one_mask_for_every_sum(patch):
@@ -142,6 +151,7 @@ def test_the_real_code_passes(entry, case):
     [
         (noise_divided_by_too_many, "sums", None, "noise scale", "0."),
         (noise_of_the_cohort_on_a_smaller_roster, "sums", None, "noise scale", "0."),
+        (joint_statistics_without_their_part_of_the_noise, "sums", None, "noise scale", "moments 0."),
         (one_mask_for_every_sum, "sums", None, "masks", "two shares together"),
         (no_masks, "sums", None, "masks", "a masked share"),
         (ring_that_colluders_can_cut, "mask keys", None, "mask keys", "can part the others"),

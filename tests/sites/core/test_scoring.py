@@ -13,6 +13,7 @@ from dpvger.base.files import MODEL_FILE
 from dpvger.federation import protocol
 from dpvger.measure.histograms import histograms
 from dpvger.measure.job import held_model
+from dpvger.models.steps import mixed_in
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
 from dpvger.studies.calendar import Timetable
@@ -61,6 +62,21 @@ def test_a_site_scores_the_model_that_it_held_when_intake_closed(tmp_path):
         first, second, third = (release_of(site, round).header.scores for round in (1, 2, 3))
     assert (first, second.binning, third.binning) == (None, binning(OLD), binning(NEW))
     assert third.evaluation == EVALUATION
+
+
+def test_a_table_is_measured_at_the_probe_held_when_intake_closed_even_without_scores(tmp_path):
+    size = 1 + mixed_in(STUDY).sum() + len(mixed_in(STUDY))
+    setup = Setup(STUDY, Policy(name="north", privacy=BUDGET), Timetable(None))
+    with closing(Site(tmp_path, setup, Fits())) as site:
+        tell(site, protocol.MODEL, model=model_bytes(probe=[1e9] * size))
+        tell(site, protocol.MODEL, window=True, model=model_bytes(probe=[0.5] * size))
+        pass_round(site, 1, records(20))
+        tell(site, protocol.RELEASES)
+        pass_round(site, 2, records(20))
+        tell(site, protocol.MODEL, model=model_bytes(probe=[10**400] * size))
+        pass_round(site, 3, records(20))
+        probes = [set(release_of(site, round).joint.arrays.get("centre", ())) for round in (1, 2, 3)]
+    assert probes == [{128}, {0.5}, set()]
 
 
 def test_a_site_that_refuses_gives_its_generators_the_whole_budget(tmp_path):
