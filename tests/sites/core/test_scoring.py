@@ -34,6 +34,10 @@ def binning(model):
     return held_model(model, STUDY).binning
 
 
+def probing(number):
+    return model_bytes(probe=[number] * (1 + mixed_in(STUDY).sum() + len(mixed_in(STUDY))))
+
+
 def open_site(folder, **policy):
     terms = {"evaluation": EVALUATION.model_dump(mode="json")}
     policy = Policy(name="north", privacy=BUDGET, **policy)
@@ -65,15 +69,14 @@ def test_a_site_scores_the_model_that_it_held_when_intake_closed(tmp_path):
 
 
 def test_a_table_is_measured_at_the_probe_held_when_intake_closed_even_without_scores(tmp_path):
-    size = 1 + mixed_in(STUDY).sum() + len(mixed_in(STUDY))
     setup = Setup(STUDY, Policy(name="north", privacy=BUDGET), Timetable(None))
     with closing(Site(tmp_path, setup, Fits())) as site:
-        tell(site, protocol.MODEL, model=model_bytes(probe=[1e9] * size))
-        tell(site, protocol.MODEL, window=True, model=model_bytes(probe=[0.5] * size))
+        tell(site, protocol.MODEL, model=probing(1e9))
+        tell(site, protocol.MODEL, window=True, model=probing(0.5))
         pass_round(site, 1, records(20))
         tell(site, protocol.RELEASES)
         pass_round(site, 2, records(20))
-        tell(site, protocol.MODEL, model=model_bytes(probe=[10**400] * size))
+        tell(site, protocol.MODEL, model=probing(10**400))
         pass_round(site, 3, records(20))
         probes = [set(release_of(site, round).joint.arrays.get("centre", ())) for round in (1, 2, 3)]
     assert probes == [{128}, {0.5}, set()]
@@ -142,6 +145,17 @@ def test_a_share_keeps_the_model_that_it_was_made_with(ring):
     second = fold(ring, 2)
     ring.turn()
     assert_holds(total_of(ring), OLD, [*first.values(), *second.values()])
+
+
+def test_a_share_keeps_its_first_probe_and_joins_no_sum_at_another(ring):
+    ring = ring({"a": probing(0.5), "b": probing(0.5), "c": probing(2)}, every=2)
+    fold(ring, 1)
+    give(ring, dict.fromkeys("ac", probing(1)))
+    fold(ring, 2)
+    roster = ring.roster("abc")
+    a, b, c = (ring.answer(name, roster) for name in "abc")
+    assert [set(each.header.terms.layout.joint.centre) for each in (a, b)] == [{0.5}, {0.5}]
+    assert c is None
 
 
 def test_a_site_that_refuses_or_holds_another_model_stays_in_the_sum_and_adds_only_noise(ring):
