@@ -19,7 +19,7 @@ ROWS = 8192
 
 
 def characteristics(whole: TablePool, sites: Mapping[str, TablePool]) -> Json:
-    """A figure that rests on releases of clipped moments has None for `low` and `high`."""
+    """Releases of clipped moments give shares without `low` and `high`, and no figures of a number."""
     labels, schema = whole.population.labels, whole.study.data
     found: Json = {"overall": {}, "labels": {label: {} for label in labels}, "sites": {}}
     groups = [(found["overall"], whole, labels), *((found["labels"][it], whole, [it]) for it in labels)]
@@ -69,7 +69,7 @@ def _figures(histogram: Histogram, shares: Array, sound: list[bool]) -> Iterator
     for at, with_ends in enumerate(sound):
         *categories, missing = (_figure(*each, with_ends) for each in parts[at].tolist())
         found: Json = {
-            name: _figure(*each[at].tolist(), with_ends) if shares[at, -1] < 1 else None
+            name: _figure(*each[at].tolist(), with_ends) if with_ends and shares[at, -1] < 1 else None
             for name, each in numbers.items()
         }
         if categories:

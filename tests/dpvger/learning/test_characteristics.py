@@ -118,9 +118,8 @@ def test_releases_of_clipped_moments_pool_with_new_ones_and_have_no_intervals():
     old[0] += 12
     found = cohort_of(moments_of(STUDY, old, old_labels, site="old"), release_of(STUDY, new, new_labels))
     overall, sites = found["overall"]["columns"], found["sites"]
-    assert overall["age"]["mean"] == {"value": pytest.approx(69, abs=1.5), "low": None, "high": None}
-    assert overall["urea"]["missing"]["value"] == pytest.approx(0.45, abs=0.04)
-    assert sites["old"]["columns"]["age"]["mean"]["value"] == pytest.approx(72, abs=1)
+    assert overall["urea"]["missing"] == {"value": pytest.approx(0.45, abs=0.04), "low": None, "high": None}
+    assert overall["age"]["mean"] is sites["old"]["columns"]["age"]["median"] is None
     assert (
         sites["site"]["columns"]["age"]["mean"]["low"] < 60 < sites["site"]["columns"]["age"]["mean"]["high"]
     )
