@@ -1,7 +1,7 @@
-"""Private scores beside the exact scores of the same predictions, and the drift alarm, under the secure sum.
+"""Private scores beside the exact scores of the same predictions, under the secure sum; and the drift alarm.
 
 python -m benchmarks.private_scores scores [--runs 20]
-python -m benchmarks.private_scores drift [--runs 30]
+python -m benchmarks.private_scores drift [--runs 20]
 """
 
 from dataclasses import replace
@@ -11,8 +11,14 @@ import numpy as np
 from benchmarks.results import record
 from benchmarks.tables import Table, table_of
 from dpvger.base import console
+from dpvger.base.devices import CPU
 from dpvger.estimate.drift import findings_of
+from dpvger.estimate.pool import Replay
+from dpvger.measure.batch import fit_batch
+from dpvger.measure.job import FitJob, Plan
 from dpvger.models.scores import auc
+from dpvger.privacy.budget import Budget
+from dpvger.release import parse_release
 from dpvger.studies.evaluation import Evaluation
 from server.compare.fedavg import batches_of
 from server.scenarios.arrivals import assign
@@ -32,19 +38,10 @@ def study_of(name: str, seed: int, rounds: int) -> Table:
     return Table(scenario, replace(table.stream, arrivals=assign(scenario, table.train)))
 
 
-def played(table: Table, last: int, changed: int | None = None, name: str = "") -> tuple[dict, float, float]:
-    """The findings, the exact AUC of what the sites scored, and the last model's AUC on the test records.
-
-    From the round `changed`, a third of the sites give one column in other units.
-    """
-    study, arrivals = table.stream.study, table.stream.arrivals
-    values, scored = arrivals.records.values.copy(), []
-    if changed:
-        column, convert = OTHER_UNITS[name]
-        cells = values[:, list(study.data.columns).index(column)]
-        rows = (arrivals.rounds >= changed) & (arrivals.sites < SITES // 3)
-        cells[rows] = convert(cells[rows])
-    arrivals = replace(arrivals, records=replace(arrivals.records, values=values))
+def played(table: Table, last: int) -> tuple[dict, float, float]:
+    """The findings, the exact AUC of what the sites scored, and the last model's AUC on the test records."""
+    arrivals = table.stream.arrivals
+    values, scored = arrivals.records.values, []
     batches = batches_of(table.scenario, arrivals)
 
     class Watched(Trial):
@@ -54,7 +51,7 @@ def played(table: Table, last: int, changed: int | None = None, name: str = "") 
                 scored.append(np.c_[risks, arrivals.records.labels[batch.rows]])
 
     scenario = table.scenario.model_copy(update={"evaluation": EVALUATION})
-    trial = Watched(scenario, replace(table.stream, arrivals=arrivals))
+    trial = Watched(scenario, table.stream)
     library = trial.play(last, every_round=True)
     risks, labels = np.concatenate(scored).T
     final = table.auc(trial.trainer.model.predict_values(table.stream.test.values).probabilities[:, 1])
@@ -80,18 +77,38 @@ def scores(runs: int = 20, rounds: int = 12) -> None:
         )
 
 
-def drift(runs: int = 30, rounds: int = 24) -> None:
-    """A third as many studies change a unit halfway through, and have two rounds to name the column."""
+def alarms(name: str, rounds: int, changed: int) -> list[dict]:
+    """Of one release a round. From the round `changed`, a third of the records change a unit."""
+    table, (column, convert) = table_of(name, 0), OTHER_UNITS[name]
+    study, order = table.stream.study, np.random.default_rng().permutation(len(table.train))
+    replay, budget = Replay(study), Budget(epsilon=1, delta=1e-6)
+    for round, rows in enumerate(np.array_split(order, rounds), 1):
+        batch = table.train.take(rows)
+        if round >= changed:
+            cells = batch.values[::3, list(study.data.columns).index(column)]
+            cells[:] = convert(cells)
+        plan = Plan(
+            study=study, site="all", round=round, labels=study.labels, budget=budget, generator="gaussian"
+        )
+        replay.add(parse_release(fit_batch(FitJob(plan, batch), CPU), name))
+    return findings_of(replay, None)["drift"]
+
+
+def drift(runs: int = 20, rounds: int = 24) -> None:
+    """Half as many studies change a unit halfway through."""
     for name, (column, _) in OTHER_UNITS.items():
-        false = sum(bool(played(study_of(name, seed, rounds), rounds)[0]["drift"]) for seed in range(runs))
-        middle, caught = rounds // 2 + 1, []
-        for seed in range(runs // 3):
-            alarms = played(study_of(name, seed, rounds), middle + 1, middle, name)[0]["drift"]
-            caught.append(any(each["what"] == column and each["round"] >= middle for each in alarms))
-        record("drift", name, false, runs, sum(caught), len(caught))
+        false, middle = sum(bool(alarms(name, rounds, rounds + 1)) for _ in range(runs)), rounds // 2 + 1
+        found = [
+            [it["round"] for it in alarms(name, rounds, middle) if it["what"] == column]
+            for _ in range(runs // 2)
+        ]
+        soon, ever = (
+            sum(any(middle <= it <= last for it in own) for own in found) for last in (middle + 1, rounds)
+        )
+        record("drift", name, false, runs, soon, len(found), ever)
         console.show(
             f"{name}: {false} of {runs} steady studies raised an alarm; "
-            f"{column} in other units was caught in {sum(caught)} of {len(caught)}."
+            f"{column} in other units was caught in {ever} of {len(found)}, and within two rounds in {soon}."
         )
 
 
