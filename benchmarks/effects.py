@@ -57,16 +57,16 @@ class Kind:
 
 
 KINDS = {
-    "schedule": Kind(),
+    "schedule": Kind(sites=8),
     "one column": Kind(columns=1, rows=2000, outcome=0.5, sites=1, rounds=1, every=None),
     "plain, once": Kind(sites=3, rounds=1, every=None, differing=True, outcome=0.3),
-    "plain, monthly": Kind(every=None, missing=0.2, outcome=0.2),
+    "plain, 12 rounds": Kind(columns=5, rounds=12, every=None, missing=0.2, outcome=0.2),
     "one sum": Kind(rounds=1),
     "two sums": Kind(rounds=2, differing=True, outcome=0.2),
-    "monthly sums": Kind(every=1, columns=5, differing=True, outcome=0.2),
+    "24 sums": Kind(every=1, columns=2, differing=True, outcome=0.2),
     "small": Kind(rows=4000, rounds=4, every=1, outcome=0.3, missing=0.2),
     "rare outcome": Kind(rows=200_000, outcome=0.01, rounds=8, columns=6),
-    "wide": Kind(columns=60, rounds=4, outcome=0.3, missing=0.1),
+    "wide": Kind(columns=60, rounds=2, outcome=0.3, missing=0.1),
     "four sums, epsilon 1,000": Kind(rounds=4, every=1, epsilon=1000, differing=True),
     "one sum, epsilon 1,000": Kind(rounds=1, epsilon=1000),
     "plain, epsilon 1,000": Kind(rounds=1, every=None, epsilon=1000, differing=True),
@@ -103,8 +103,8 @@ class Table:
         if free < kind.columns:
             columns["drug"], cells["drug"] = {"values": [0, 1]}, random.logistic(size=size) < odds - 1.6
             self.parts["drug"] = lambda x: 0 * x
-        self.risks = expit(odds + brentq(lambda it: expit(odds + it).mean() - kind.outcome, -20, 20))
-        records = Records(np.float32(list(cells.values())).T, np.int64(random.random(size) < self.risks))
+        risks = expit(odds + brentq(lambda it: expit(odds + it).mean() - kind.outcome, -20, 20))
+        records = Records(np.float32(list(cells.values())).T, np.int64(random.random(size) < risks))
         data = {"label": "outcome", "labels": ["no", "yes"], "columns": columns}
         summed = {"kind": "secure", "colluders": 1, "every": kind.every or None}
         self.study = Study(name="table", data=data, encoder="curves")
@@ -119,7 +119,8 @@ class Table:
             seed=seed,
         )
         train, self.test = np.arange(size) < kind.rows, records.take(slice(kind.rows, None))
-        self.arrivals, self.risks = Arrivals(records, sites, rounds).take(train), self.risks[~train]
+        self.arrivals, self.risks = Arrivals(records, sites, rounds).take(train), risks[~train]
+        self._expected = risks[train]
 
     def fitted(self):
         """The model, and what `explain` says of it. The noise is seeded."""
@@ -129,11 +130,11 @@ class Table:
         return model, explanation(model, replay)
 
     def ratios(self, explained):
-        """For each point: its column and place, and on the log scale its truth, value and ends, and then the
-        value and the half-width that a logistic regression on all the records gives.
+        """For each point: its column and place, and on the log scale its truth, that of the best curve of the
+        encoder's terms, its value and ends, and the value and half-width of a fit to all the records.
         """
         terms, truth = terms_of(self.study, self.arrivals.records.values), self.arrivals.records.labels
-        weights, covariance = logistic(terms, truth)
+        (weights, covariance), (best, _) = logistic(terms, truth), logistic(terms, self._expected)
         for index, (name, effect) in enumerate(explained["odds_ratios"]["yes"].items()):
             names, rows = self.study.data.columns[name].categories, np.zeros((2, len(self.parts)))
             for point in effect["points"]:
@@ -144,6 +145,7 @@ class Table:
                     yield (
                         (name, point["at"] if names else None),
                         np.subtract(*self.parts[name](rows[:, index])),
+                        change @ best,
                         *np.log([point[key] for key in ("value", "low", "high")]),
                         change @ weights,
                         Z * math.sqrt(change @ covariance @ change),
@@ -163,7 +165,7 @@ def logistic(terms, truth, ridge=1e-3):
 
 
 def study(kind: Kind, seeds) -> dict[str, float | None]:
-    """Coverage is of the truth. Widths and `apart`, the RMS distance in its errors, are the pooled fit's."""
+    """Coverage is of the best curve. Widths and `apart`, the RMS distance in its errors, are the pooled fit's."""
     points, runs = defaultdict(list), defaultdict(list)
     for seed in seeds:
         table = Table(kind, seed)
@@ -181,16 +183,19 @@ def study(kind: Kind, seeds) -> dict[str, float | None]:
         if "grade" in table.parts:
             runs["rare risk"].append(np.abs((risks - table.risks)[values[:, -2] == 3].mean()))
     points = {key: np.array(own).T for key, own in points.items()}
-    covered, widths = defaultdict(list), {}
-    for key, (truth, _, low, high, _, half) in points.items():
-        covered[key[0]] += list((low <= truth) & (truth <= high))
+    covered, true, widths = defaultdict(list), defaultdict(list), {}
+    for key, (truth, best, _, low, high, _, half) in points.items():
+        covered[key[0]] += list((low <= best) & (best <= high))
+        true[key[0]] += list((low <= truth) & (truth <= high))
         widths[key] = np.median((high - low) / 2 / half)
-    _, value, _, _, pooled, half = np.hstack(list(points.values()))
+    _, _, value, _, _, pooled, half = np.hstack(list(points.values()))
     drug, rare = points.get(("drug", "1")), widths.pop(("grade", "d"), None)
     return {
         "covered": np.mean([np.mean(own) for own in covered.values()]),
         "worst column": min(map(np.mean, covered.values())),
-        "drug": None if drug is None else math.exp(np.median(drug[1])),
+        "truth covered": np.mean([np.mean(own) for own in true.values()]),
+        "truth, worst column": min(map(np.mean, true.values())),
+        "drug": None if drug is None else math.exp(np.median(drug[2])),
         "width": np.median(list(widths.values())),
         "widest": max(widths.values()),
         "rare width": rare,
@@ -211,7 +216,16 @@ def main(
         console.show(
             f"{name}: " + ", ".join(f"{key} {it:.3f}" for key, it in found.items() if it is not None)
         )
-        shown = "covered", "worst column", "drug", "width", "rare width", "risks covered", "auc lost", "slope"
+        shown = (
+            "covered",
+            "worst column",
+            "truth covered",
+            "drug",
+            "width",
+            "rare width",
+            "risks covered",
+            "slope",
+        )
         record("effects", name, *map(found.get, shown))
 
 

@@ -37,6 +37,7 @@ KIND_COUNT, TERM_COUNT = 2.0, 3.0  # which counts for so many terms in a kind's 
 FLAT = 25.0  # The least prior variance of a weight that is quoted.
 RIDGE = 0.05  # Of a step's mean information, where replay's is inverted.
 TRIM = 2.5  # Deviations of noise, within which a tail could be invented.
+MISFIT = 0.1  # How far, relatively, replay may miss a mean.
 COMMON_RIDGE = 0.01
 ITERATIONS, SETTLED = 16, 0.01
 GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None, None]  # A mixture's variances, for a correlation's miss.
@@ -149,12 +150,13 @@ class _Equation:
             [self.null] = curvature_of(self.chances)
         self.score, self.noise = score.ravel(), np.kron(noise, np.eye(len(common)))
         self.curvature = seen.curvature * self.null
-        # The information tells the number of records too, and how many more or fewer of them were bounded.
+        # The information's trace tells the number of records too.
         unit = gram(seen.terms, seen.curvature * self.weights[:, None, None])
-        count = max(step.counts.sum(), 1)
-        doubt = step.count_noise.sum() + (0.1 * count) ** 2
-        variance = 1 / (1 / doubt + (unit**2).sum() / step.information_noise)
-        count = max(variance * (count / doubt + (unit * step.information).sum() / step.information_noise), 1)
+        count, trace = max(step.counts.sum(), 1), unit.trace() + 1e-30
+        doubts = np.array([step.count_noise.sum(), len(unit) * step.information_noise / trace**2])
+        says = 1 / (doubts + (MISFIT * count) ** 2)
+        count, variance = np.average([count, step.information.trace() / trace], weights=says), 1 / says.sum()
+        count = max(count, np.sqrt(variance), 1)
         self.count, self.count_noise, self.replayed = count, variance / count**2, count * unit
         self.gap, self.mass = step.information - self.replayed, count * self.weights @ _traces(seen.curvature)
         self.gap_noise = step.information_noise * (1 + np.eye(len(unit))) / 2
@@ -327,9 +329,10 @@ class Posterior:
         # The counts give the prevalence, which has a flat prior: one made-up record of each label.
         slope = np.einsum("n,nab,nj->abj", rows.shares, draws.curvature, rows.terms, optimize=True)
         shares, slope = rows.shares @ draws.chances, slope.reshape(len(mean), -1)
-        doubt = basis * (rows.noise + (0.1 * rows.prevalence) ** 2) @ basis.T
+        doubt = basis * (rows.noise + (MISFIT * rows.prevalence) ** 2) @ basis.T
         parts = [(basis @ (rows.prevalence - shares), slope, doubt)]
-        parts += [(-basis @ shares, slope, curvature_of(shares) / len(shares))] + [
+        flat, level = curvature_of(shares), np.linalg.solve(slope[:, :: mean.shape[1]], slope)
+        parts += [(-basis @ shares, flat @ level, flat / len(shares))] + [
             (each.residual, each.slope, each.sampling / a + each.noise + each.replay / b)
             for each, a, b in zip(found, own, every, strict=True)
         ]
