@@ -100,6 +100,7 @@ class Header(Settings):
     `outside_code` names the plug-ins that saw the records: the guarantee holds only if they kept its rules.
     The total of a secure sum has a `sum`, its name under `site`, and mechanisms with all members' noise.
     `joint` is the entry of the statistics of all labels' records. Each label's mechanisms include its own.
+    A release that is `held_out` validates the model, and trains none.
     """
 
     study: Study
@@ -114,6 +115,7 @@ class Header(Settings):
     outside_code: tuple[Annotated[str, Field(max_length=300)], ...] = Field(default=(), max_length=2)
     sum: SumReceipt | None = None
     scores: ScoreReceipt | None = None
+    held_out: bool = Field(default=False, exclude_if=lambda given: not given)
     labels: dict[str, Entry]
     joint: Entry | None = Field(default=None, exclude_if=lambda given: given is None)
 
@@ -208,7 +210,9 @@ def pack_release(
         arrays |= {f"{index}/{name}": array for name, array in generator.arrays.items()}
         if cells:
             arrays[f"scores/{index}"] = cells[label].astype("<f4")
-    return files.pack("release", 3 if joint else 2, study.digest, header.model_dump(mode="json"), arrays)
+    return files.pack(
+        "release", 3 if joint or header.held_out else 2, study.digest, header.model_dump(mode="json"), arrays
+    )
 
 
 def _entry(generator: Generator) -> dict[str, Any]:

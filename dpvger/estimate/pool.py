@@ -72,6 +72,9 @@ class Replay:
     def add(self, release: Release, weights: Mapping[str, float] | None = None) -> None:
         """Takes a release that passed `check`. `weights` scale a stratum's count and its part in a pool."""
         header, summary = release.header, summary_of(release, self.directions)
+        self.summaries.append(summary)
+        if header.held_out:
+            return
         if header.generator not in self._pools:
             tabular = header.generator == "gaussian" and has_cohort(self.study)
             pool_of = TablePool if tabular else kind_of(header.generator).pool
@@ -88,7 +91,6 @@ class Replay:
                 pool.add(stratum, generator, weight)
             elif not isinstance(pool, TablePool):
                 pool.add(stratum, generator)  # A weight scales only a plug-in's share of the samples.
-        self.summaries.append(summary)
         self.releases[header.site, header.round] = release.sha256
         self.private &= header.private
 
@@ -184,7 +186,7 @@ def recent_replay(
     Without one, all rounds count alike. `headers` are those of `releases`, which need not all be in memory.
     """
     counts: defaultdict[str, defaultdict[int, Array]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
-    for header in headers:
+    for header in (each for each in headers if not each.held_out):
         for stratum, entry in header.labels.items():
             counts[stratum][header.round] += count_of(entry)
     weights = {it: _weights(dict(sorted(own.items())), half_life) for it, own in counts.items() if half_life}
@@ -193,7 +195,8 @@ def recent_replay(
     scales = {stratum: min(totals.values()) / total for stratum, total in totals.items()}
     replay = Replay(study, half_life)
     for release in releases:
-        own = {it: weights[it][release.header.round] * scales[it] for it in release.generators if weights}
+        strata = release.generators if weights and not release.header.held_out else ()
+        own = {it: weights[it][release.header.round] * scales[it] for it in strata}
         replay.add(release, own)
     return replay
 

@@ -28,7 +28,8 @@ CHUNK_VALUES = 1 << 20
 SLOPE_ERROR = 0.3  # How far, relatively, the slope within a bin may be from the fitted curve's.
 CLEAR = 3.0  # A count of fewer deviations of its noise is too weak to divide by.
 WIDEST = 0.3  # An interval any wider says nothing of use.
-SCALARS = ("accuracy", "auc", "brier", "ece", "prevalence")
+MOST_SLOPE = 4.0
+SCALARS = ("accuracy", "auc", "brier", "ece", "prevalence", "calibration_slope")
 NOTHING: Json = {"value": None, "low": None, "high": None, "conclusive": False}
 FALSE_RATES = np.array([0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
 NOT_YET = (
@@ -117,8 +118,20 @@ def _of_two_labels(smoother: Smoother, masses: Array, cuts: Array, thresholds: A
         "brier": _ratio(squares, records),
         "prevalence": _ratio(cases, records),
         "net_benefit": _ratio(np.tensordot(positives, treated, 3) - harm, records[:, None]),
+        "calibration_slope": _slope(logit(risks.ravel()), *masses.reshape(len(masses), 2, -1).swapaxes(0, 1)),
         **_calibration(sizes, expected, observed),
     }
+
+
+def _slope(odds: Array, negatives: Array, positives: Array) -> Array:
+    """Of each draw's logistic regression on the log `odds`, by damped Newton steps from the model's own."""
+    terms, weights = np.c_[odds, np.ones(len(odds))], np.tile([1.0, 0.0], (len(negatives), 1))
+    for _ in range(2 * STEPS):
+        risks, both = expit(weights @ terms.T), negatives + positives
+        curvature = terms.T * (both.clip(0) * risks * (1 - risks))[:, None] @ terms + 1e-6 * np.eye(2)
+        step = np.linalg.solve(curvature, ((positives - both * risks) @ terms)[..., None])[..., 0]
+        weights += step / np.maximum(np.abs(step[:, :1]) * 2, 1).clip(np.abs(step[:, 1:]) / 2)
+    return weights[:, 0]
 
 
 def _of_many_labels(wrong: Array, right: Array, middles: Array) -> Measures:
@@ -209,6 +222,8 @@ class Bootstrap:
         for key in draws.keys() & {"accuracy", "brier", "prevalence"}:
             found[key] = _estimate(draws[key], clear)
         found["ece"] = _calibration_error(draws["gaps"], clear)
+        if self._two and both:
+            found["calibration_slope"] = _estimate(draws["calibration_slope"], both, -MOST_SLOPE, MOST_SLOPE)
         if found["auc"]["conclusive"]:
             rates = zip(FALSE_RATES.tolist(), draws["roc"].T, strict=True)
             found["roc"] = [{"false": rate, "true": _estimate(true, both)} for rate, true in rates]
@@ -249,9 +264,9 @@ def _thresholds(prevalence: float) -> Array:
     return step * np.arange(1, 20)
 
 
-def _estimate(draws: Array, clear: bool, least: float = 0.0) -> Json:
+def _estimate(draws: Array, clear: bool, least: float = 0.0, most: float = 1.0) -> Json:
     low, high = np.quantile(draws[1:], [0.025, 0.975])
-    return _json(Interval(draws[0], min(low, draws[0]), max(high, draws[0])), clear, least)
+    return _json(Interval(draws[0], min(low, draws[0]), max(high, draws[0])), clear, least, most)
 
 
 def _calibration_error(gaps: Array, clear: bool) -> Json:
@@ -260,9 +275,9 @@ def _calibration_error(gaps: Array, clear: bool) -> Json:
     return _json(Interval(value, value - error, value + error), clear)
 
 
-def _json(found: Interval, clear: bool, least: float = 0.0) -> Json:
-    shown = (found if clear else Interval(found.value, least, 1)).within(least, 1).json()
-    conclusive = bool(clear and found.high - found.low <= WIDEST)
+def _json(found: Interval, clear: bool, least: float = 0.0, most: float = 1.0) -> Json:
+    shown = (found if clear else Interval(found.value, least, most)).within(least, most).json()
+    conclusive = bool(clear and found.high - found.low <= WIDEST * most)
     return {key: round(each, 4) for key, each in shown.items()} | {"conclusive": conclusive}
 
 
@@ -306,21 +321,23 @@ def private_scores(
 
     It takes the histograms that have this study's layout, and in them the labels that the model had met.
     """
-    by_round, two = defaultdict(list), len(study.labels) == 2
+    by_round, held_out, two = defaultdict(list), list[_Scored](), len(study.labels) == 2
     for each in summaries:
         if not (receipt := each.receipt) or receipt.evaluation != evaluation or (each.plain and each.fault):
             continue
         if (receipt.binning.labels == 2) == two and (own := _scored(study, receipt, each.cells)).labels:
             by_round[each.round].append(own)
+            held_out += [own] * each.held_out
     rounds = {round: Scores(study, own) for round, own in by_round.items()}
     scored = [each for own in by_round.values() for each in own]
-    overall = (whole := Scores(study, scored)).json()
+    final, overall = Scores(study, held_out), (whole := Scores(study, scored)).json()
     return {
         "share": evaluation.share,
         "evaluation": evaluation.model_dump(mode="json"),
         "note": NOT_YET if not scored else None if overall["auc"]["conclusive"] else TOO_NOISY,
         "labels": list(whole.labels),
         **overall,
+        **({"validation": {"models": final.models, **final.json()}} if final.models else {}),
         "rounds": [
             {"round": round, "sites": sorted(each.sites), "models": each.models, **each.json()}
             for round, each in rounds.items()

@@ -50,6 +50,7 @@ class Summary:
     receipt: ScoreReceipt | None
     cells: dict[str, Array]
     fault: str | None
+    held_out: bool = False
 
 
 def summary_of(release: Release, axes: list[Array]) -> Summary:
@@ -75,7 +76,17 @@ def summary_of(release: Release, axes: list[Array]) -> Summary:
             )
     sites = frozenset(release.contributions)
     fault = next(iter(faults), None)
-    return Summary(header.round, sites, not header.sum, counts, watched, header.scores, release.scores, fault)
+    return Summary(
+        header.round,
+        sites,
+        not header.sum,
+        counts,
+        watched,
+        header.scores,
+        release.scores,
+        fault,
+        header.held_out,
+    )
 
 
 def directions(grid: Grid) -> Array:

@@ -85,6 +85,7 @@ def open_sum(study: Study, shares: Iterable[MaskedShare]) -> Release:
         site=roster.name,
         round=max(each.last for each in headers),
         generator="gaussian",
+        held_out=bool(evaluation and evaluation.holds_out(max(each.first for each in headers))),
         private=terms.private,
         outside_code=tuple(filter(None, [study.encoder.outside_code])),
         sum=receipt,

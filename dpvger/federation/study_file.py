@@ -45,7 +45,7 @@ class StudyFile(Study):
                 "names no `patient` or `id`, so a repeated record could not be told from a new one. Add one.",
             )
         if self.evaluation:
-            self.evaluation.check_suits(self.data)
+            self.evaluation.check_suits(self.data, self.timetable.last)
         for number, labels in enumerate(self.timetable.labels):
             for label in set(labels or ()) - set(self.labels):
                 remedy = suggest(label, self.labels)
@@ -59,9 +59,10 @@ class StudyFile(Study):
 
     @property
     def timetable(self) -> Timetable:
+        trained = self.evaluation.trained if self.evaluation else 0
         if isinstance(self.rounds, tuple):
-            return Timetable(len(self.rounds), tuple(round.labels for round in self.rounds))
-        return Timetable(self.rounds)
+            return Timetable(len(self.rounds), tuple(round.labels for round in self.rounds), trained)
+        return Timetable(self.rounds, (), trained)
 
     def as_begun(self, terms: dict[str, Any] | None) -> Self:
         """With the schedule of sums in the `terms` that a folder has stored, if this file gives none."""

@@ -115,7 +115,9 @@ class _Release:
         self.tallied = type(plan.generator) is GaussianSettings and table.tallied(plan.study)
         if plan.evaluation and job.held:
             binning = job.held.binning
-            mechanism = split_for(plan.generator, plan.budget, plan.evaluation, binning.labels).scores
+            mechanism = split_for(
+                plan.generator, plan.budget, plan.evaluation, binning.labels, plan.round
+            ).scores
             self._receipt = ScoreReceipt(
                 evaluation=plan.evaluation, binning=binning, mechanism=mechanism, sites=(plan.site,)
             )
@@ -153,6 +155,7 @@ class _Release:
             public_data=self._public is not None,
             outside_code=tuple(filter(None, (plan.study.encoder.outside_code, plan.generator.outside_code))),
             scores=self._receipt,
+            held_out=bool(plan.evaluation and plan.evaluation.holds_out(plan.round)),
         )
 
 
@@ -196,7 +199,7 @@ class _Term:
 def _layout(plan: Plan, fold: Fold) -> Layout:
     study, budget, scores = plan.study, plan.budget, list[Statistic]()
     if evaluation := plan.evaluation:
-        split = split_for(plan.generator, budget, evaluation, len(study.labels))
+        split = split_for(plan.generator, budget, evaluation, len(study.labels), plan.round)
         size = math.prod(evaluation.shape(study.data, len(study.labels)))
         budget, scores = split.generator, [Statistic(mechanism=portable(split.scores), size=size)]
     if table.tallied(study):
@@ -215,7 +218,9 @@ def _layout(plan: Plan, fold: Fold) -> Layout:
 def _generator_budget(job: FitJob) -> Budget:
     plan = job.plan
     if plan.evaluation and job.held:
-        return split_for(plan.generator, plan.budget, plan.evaluation, job.held.binning.labels).generator
+        return split_for(
+            plan.generator, plan.budget, plan.evaluation, job.held.binning.labels, plan.round
+        ).generator
     return plan.budget
 
 

@@ -85,10 +85,13 @@ class DpGanSettings(GeneratorKind):
             )
 
 
-def split_for(kind: GeneratorKind, budget: Budget, evaluation: Evaluation, labels: int) -> Split:
+def split_for(
+    kind: GeneratorKind, budget: Budget, evaluation: Evaluation, labels: int, round: int = 1
+) -> Split:
     """Only `gaussian` is known to keep to Gaussian differential privacy, where the share costs less."""
-    split = split_mu if type(kind) is GaussianSettings else split_epsilon
-    return split(budget, evaluation.share, evaluation.sensitivity(labels))
+    # With almost nothing left of mu, the generator's delta would round to 0.
+    split = split_mu if type(kind) is GaussianSettings and not evaluation.holds_out(round) else split_epsilon
+    return split(budget, evaluation.share_in(round), evaluation.sensitivity(labels))
 
 
 GENERATORS = Registry[GeneratorKind](GaussianSettings, DpGanSettings)

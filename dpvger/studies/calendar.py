@@ -26,10 +26,14 @@ class Moment:
 
 @dataclass(frozen=True)
 class Timetable:
-    """`last` is None for a study with no end. Rounds that `labels` omits, or gives None, declare all."""
+    """`last` is None for a study with no end. Rounds that `labels` omits, or gives None, declare all.
+
+    `trained` is the last round before those that validate the model. No release or sum reaches across it.
+    """
 
     last: int | None
     labels: Sequence[Sequence[str] | None] = ()
+    trained: int = 0
 
     def declared(self, first: int, last: int, every: Sequence[str]) -> tuple[str, ...]:
         """Those of `every` label that any round from `first` to `last` declares."""
@@ -54,7 +58,7 @@ class Timetable:
         if self.last is not None and after >= self.last:
             return None
         regular = (after // release_every + 1) * release_every
-        return regular if self.last is None else min(regular, self.last)
+        return min(end for end in (regular, self.last or 0, self.trained) if end > after)
 
 
 DOUBLING, LONGEST_SUM = 16, 12  # In rounds.
@@ -192,6 +196,9 @@ class Aggregation(Settings):
         """The latest round, of those that have ended, at whose end a sum is due; or 0."""
         if timetable.last is not None and ended >= timetable.last:
             return timetable.last
+        return max(self._regular(ended, timetable), timetable.trained * (timetable.trained <= ended))
+
+    def _regular(self, ended: int, timetable: Timetable) -> int:
         if self.every or ended < 1:
             return max(ended, 0) // (self.every or 1) * (self.every or 1)
         before = max(round for round in timetable.new_labels() if round <= ended) - 1

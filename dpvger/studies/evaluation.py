@@ -14,6 +14,7 @@ from dpvger.errors import suggest
 from dpvger.studies.schema import Schema
 
 MAX_GROUPS = 100
+VALIDATION_SHARE = 0.99  # The rest keeps a release's form, and its counts, by which its scores are checked.
 OWN, OTHER, WRONG, RIGHT = range(4)
 """The rows of a label's histograms where there are over two labels: the probability of that label and of one
 other, were all equally common; and that of the predicted label, where it was wrong and where it was right."""
@@ -38,16 +39,33 @@ def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
 
 
 class Evaluation(Settings):
-    """Private scores, which take `share` of each site's budget. `subgroups` holds each column's cuts."""
+    """Private scores, which take `share` of each site's budget. `subgroups` holds each column's cuts.
+
+    Rounds from `validate_from` on train nothing, and spend almost all of the budget on the final model.
+    """
 
     share: float = Field(ge=0.001, le=0.5)
     bins: int = Field(default=4, ge=3, le=32)
     subgroups: Annotated[
         dict[str, Annotated[tuple[float, ...], AfterValidator(_rising)]], BeforeValidator(_by_column)
     ] = Field(default_factory=dict, max_length=8)
+    validate_from: int | None = Field(default=None, ge=2, le=10**9, exclude_if=lambda given: given is None)
 
-    def check_suits(self, schema: Schema) -> None:
-        """For a validator of the file that holds `evaluation`."""
+    @property
+    def trained(self) -> int:
+        """For a `Timetable`."""
+        return (self.validate_from or 1) - 1
+
+    def holds_out(self, round: int) -> bool:
+        return self.validate_from is not None and round >= self.validate_from
+
+    def share_in(self, round: int) -> float:
+        return VALIDATION_SHARE if self.holds_out(round) else self.share
+
+    def check_suits(self, schema: Schema, last: int | None = None) -> None:
+        """For a validator of the file that holds `evaluation`, and whose `last` round this is."""
+        if self.validate_from and last and self.validate_from > last:
+            raise problem_at("evaluation.validate_from", f"is after the last round, {last}. Lower it.")
         for name, cuts in self.subgroups.items():
             key = f"evaluation.subgroups.{name}"
             if (column := schema.columns.get(name)) is None:

@@ -203,7 +203,7 @@ class Scenario(OwnFile):
     @model_validator(mode="after")
     def _known_subgroups(self) -> Self:
         if self.evaluation:
-            self.evaluation.check_suits(self.data)
+            self.evaluation.check_suits(self.data, len(self.rounds))
         return self
 
     @model_validator(mode="after")
@@ -244,7 +244,8 @@ class Scenario(OwnFile):
 
     @property
     def timetable(self) -> Timetable:
-        return Timetable(len(self.rounds), tuple(round.labels for round in self.rounds))
+        trained = self.evaluation.trained if self.evaluation else 0
+        return Timetable(len(self.rounds), tuple(round.labels for round in self.rounds), trained)
 
     @property
     def shares(self) -> list[float]:

@@ -37,6 +37,7 @@ FORMAT = 2
 FILE = "run.json"
 LOCK = "run.lock"
 MOST_SITES = 20
+VALIDATED = ("auc", "calibration_slope", "accuracy")
 MOST_FINDINGS = 3
 NEAR_CHANCE = 0.56
 
@@ -313,6 +314,9 @@ def _show_findings(results: Json) -> None:
         names = (("AUC", scores["auc"], ".3f"), ("accuracy", scores["accuracy"], ".1%"))
         if parts := [f"{name} {estimate(own, form)}" for name, own, form in names if own["conclusive"]]:
             show(f"Private scores at the sites, over all rounds: {', '.join(parts)}.")
+        if final := scores.get("validation"):
+            parts = [f"{titled(it)} {estimate(final[it])}" for it in VALIDATED if final[it]["conclusive"]]
+            show(f"The final model, on the rounds set aside: {', '.join(parts) or 'too noisy to say'}.")
         if scores["note"]:
             show(scores["note"])
     found = [each["text"] for key in ("drift", "implausible") for each in results.get(key, ())]

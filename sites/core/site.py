@@ -245,7 +245,10 @@ class Site:
         if not (self.shares and self.setup.aggregation and self.setup.policy.joins_sums):
             return plan, None
         closed = self.ledger.closed_round()
-        if key := self.shares.step(lambda member: member.extending(closed, plan.budget, plan.labels)):
+        key = None
+        if closed != self.setup.timetable.trained:  # A share either trains the model or validates it.
+            key = self.shares.step(lambda member: member.extending(closed, plan.budget, plan.labels))
+        if key:
             fold = Fold(part=0, layout=self.shares.held()[key].header.terms.layout)
         else:
             part = 1.0  # A damaged file of keys must not cost the batch. Offering the share reports it.

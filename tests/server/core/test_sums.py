@@ -154,7 +154,9 @@ def test_sites_join_and_leave_and_one_stays_plain(tmp_path):
     assert not ring.sites["p"].ledger.summing
 
 
-def test_later_shares_use_the_centre_of_earlier_sums(ring):
+def test_later_shares_of_vectors_use_the_centre_of_earlier_sums(tmp_path):
+    encoder = {"kind": "vectors", "length": 16, "bound": 2}
+    ring = Ring(tmp_path, study=Study(name="sums", data={"labels": STUDY.labels}, encoder=encoder))
     for round in (1, 2, 3):
         ring.fold(round, 1000)
         ring.turn()
@@ -162,7 +164,7 @@ def test_later_shares_use_the_centre_of_earlier_sums(ring):
     first, second, third = (dpvger.load_release(path).generators["ill"] for path in paths)
     clips = [{each.name: each.sensitivity for each in own.mechanisms}["sum"] for own in (first, second)]
     assert "centre" not in first.arrays
-    assert second.arrays["centre"] == pytest.approx(np.full(16, 0.6), abs=0.1)
+    assert second.arrays["centre"] == pytest.approx(np.full(16, 0.2), abs=0.04)
     assert np.array_equal(second.arrays["centre"], third.arrays["centre"])
     assert clips[1] < 0.7 * clips[0]
 
@@ -274,7 +276,7 @@ def test_the_server_takes_no_total_or_foreign_share_from_a_site(ring):
     ring.fold(1)
     ring.turn()
     [path] = (ring.folder / "releases").glob("*.safetensors")
-    assert files.unpack(path.read_bytes(), "release", 2, "").format == 2
+    assert files.unpack(path.read_bytes(), "release", 3, "").format == 3
     with pytest.raises(InputError, match="only the server"):
         ring.library.add("a", path.read_bytes())
     with pytest.raises(InputError, match="only its own"):

@@ -69,7 +69,9 @@ def test_an_odds_ratio_is_drawn_where_the_log_axis_says(report):
     line = np.polyfit(places, np.log(values), 1)
     np.testing.assert_allclose(np.polyval(line, places), np.log(values), atol=0.01)
     (dot,) = re.findall(r'<circle cx="([\d.]+)%', forest)
-    written = float(next(row for row in Page(report).rows["effects"] if "smokes" in " ".join(row))[-2].split()[0])
+    written = float(
+        next(row for row in Page(report).rows["effects"] if "smokes" in " ".join(row))[-2].split()[0]
+    )
     assert math.exp(np.polyval(line, float(dot))) == pytest.approx(written, abs=0.06)
     assert written == pytest.approx(3, abs=0.5)
 

@@ -1,11 +1,14 @@
 """A simulation with private scores, from its scenario to its results and report."""
 
+import hashlib
 import json
 
 import pandas as pd
 import pytest
 import yaml
 from scipy.special import expit, logit
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
 import dpvger
 from dpvger.learning.predictions import with_prevalence
@@ -127,3 +130,39 @@ def test_a_bad_evaluation_is_refused_with_its_place(tmp_path, evaluation, error)
     (tmp_path / "bad.yaml").write_text(yaml.safe_dump(SCENARIO | {"evaluation": evaluation}))
     with pytest.raises(dpvger.InputError, match=error):
         load_scenario(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize("summed", [True, False])
+def test_rounds_set_aside_validate_the_final_model_with_the_whole_budget(tmp_path, summed):
+    """The schedule would have no sum in round 3, nor would a plain site release then."""
+    keys = {"rounds": 6, "evaluation": {"share": 0.01, "validate_from": 4}, "half_life": 9}
+    keys["data"] = {key: it for key, it in SCENARIO["data"].items() if key != "round_column"}
+    keys["sites"] = [{"name": name, "release_every": 1 if summed else 2, "retention": 2} for name in "abc"]
+    path = write(tmp_path, **keys, aggregation={"kind": "secure", "colluders": 1} if summed else None)
+    assert not run_here(
+        "server.simulate", path, "--backend=local", "--reproducible", "--out", tmp_path / "run"
+    )
+    releases = [dpvger.load_release(each) for each in (tmp_path / "run/releases").glob("*.safetensors")]
+    model = dpvger.load_model(tmp_path / "run")
+    assert max(round for _, round in model.releases) == 3
+    for header in (each.header for each in releases):
+        assert header.held_out == (header.round > 3)
+        if header.held_out and not summed:
+            assert composed_mu(header.labels["ill"].mechanisms) <= gaussian_mu(2, 1e-6)
+            assert 1 / header.scores.mechanism.sigma > 0.98 * gaussian_mu(2, 1e-6)
+    found = json.loads((tmp_path / "run/results.json").read_text())["private_scores"]["validation"]
+    assert found["models"] == [hashlib.sha256(model.to_bytes()).hexdigest()]
+
+    arrivals = load_stream(load_scenario(path), path).arrivals
+    late = arrivals.take(arrivals.rounds > 3).records
+    risks = model.predict_values(late.values).probabilities[:, 1]
+    slope = LogisticRegression(C=1e6).fit(logit(risks)[:, None], late.labels).coef_.item()
+    assert found["records"] == pytest.approx(len(late), abs=40)
+    assert found["auc"]["value"] == pytest.approx(roc_auc_score(late.labels, risks), abs=0.01)
+    assert found["calibration_slope"]["value"] == pytest.approx(slope, abs=0.08)
+    assert found["calibration_slope"]["high"] - found["calibration_slope"]["low"] < 0.4
+    assert (
+        "The final model, on the rounds set aside"
+        in Page(tmp_path / "run/report.html").text["private-scores"]
+    )
+    assert run_here("dpvger", "explain", tmp_path / "run") == 0
