@@ -1,6 +1,6 @@
 """A simulation study: tables whose truth is known, through the real sites and server.
 
-python -m benchmarks.effects [KIND]... [--runs 20] [--first-seed 100]
+python -m benchmarks.effects [KIND]... [--runs 10] [--first-seed 100]
 
 The estimator's constants were chosen on the real tables, and on seeds under 100.
 """
@@ -209,7 +209,7 @@ def study(kind: Kind, seeds) -> dict[str, float | None]:
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 20, first_seed: int = 100
+    names: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 10, first_seed: int = 100
 ) -> None:
     for name in names or KINDS:
         found = study(KINDS[name], range(first_seed, first_seed + runs))

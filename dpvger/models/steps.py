@@ -20,7 +20,7 @@ from dpvger.models.marginals import Tally
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 
-MOST_WEIGHTS = 1024  # The server's work grows with the cube of their number.
+MOST_LABELS, MOST_WEIGHTS = 10, 1024  # The server's work grows with the cube of either number.
 GROUP = 4  # Whitening mixes at most so many terms, all of one column.
 GRID, LARGEST = 2.0**-16, 128.0  # Of each number in a probe, which float32 so holds exactly.
 LARGEST_TERM, LARGEST_GAP = 16.0, 30.0  # A gap between logits. No product then comes near a subnormal number.
@@ -31,7 +31,8 @@ NAMES = {"moments": "", "score": "centre", "score 2": "centre 2"}  # Each statis
 
 def is_stepped(study: Study, labels: int = 0) -> bool:
     """Whether the study's regression is small enough to be measured, with so many labels or all."""
-    return ((labels or len(study.labels)) - 1) * (encoder_of(study).dimension + 1) <= MOST_WEIGHTS
+    labels = labels or len(study.labels)
+    return labels <= MOST_LABELS and (labels - 1) * (encoder_of(study).dimension + 1) <= MOST_WEIGHTS
 
 
 def terms_of(study: Study, values: Array) -> Array:

@@ -18,7 +18,7 @@ from dpvger.studies.study import Study
 from server.core.results import Json
 from server.report.guarantee import SEVERAL_SITES, assumptions
 from server.scenarios.arrivals import assign
-from server.scenarios.noise_forecast import noise_ratios, too_noisy, totals_of, warning
+from server.scenarios.noise_forecast import interval_widths, noise_ratios, too_noisy, totals_of, warning
 from server.scenarios.scenario import (
     MAX_SITES,
     Scenario,
@@ -45,6 +45,7 @@ from server.trials import (
     written,
 )
 
+INTERVAL = "For a flag that half of the patients have, expect the odds ratio to within a factor of"
 DEFAULT_EPSILONS = "0.1,0.3,1,3"
 
 
@@ -91,8 +92,13 @@ def run_point(scenario: Scenario, stream: Stream, splits_again: bool) -> Json:
     if scenario.encoder.kind != stream.study.encoder.kind:
         keys = dict(stream.study) | {"encoder": scenario.encoder}
         stream = replace(stream, study=validated(Study, keys, f"--encoders {scenario.encoder.kind}"))
-    drowning = list(too_noisy(scenario, stream.study, totals_of(scenario, stream)))
-    return {**final_scores(scenario, stream), "drowning": drowning}
+    given = scenario, stream.study, totals_of(scenario, stream)
+    widths = interval_widths(*given)
+    return {
+        **final_scores(scenario, stream),
+        "drowning": list(too_noisy(*given)),
+        "interval": widths and widths[0],
+    }
 
 
 def plan(runs: Runs, sweeps: dict[str, list[Any]], metric: str, workers: Workers) -> Json:
@@ -122,7 +128,7 @@ def _text(value: float | str) -> str:
 
 
 def _point(value: float | str, seeds: Sequence[Json]) -> Json:
-    return {"value": value, **intervals(seeds), "drowning": seeds[0]["drowning"]}
+    return {"value": value, **intervals(seeds), **{key: seeds[0][key] for key in ("drowning", "interval")}}
 
 
 def publish(results: Json, out: Path) -> None:
@@ -140,6 +146,8 @@ def publish(results: Json, out: Path) -> None:
                 for before, point in zip([None, *points], points, strict=False)
             ),
         )
+        if forecast := [f"{it['interval']:.3g} at {_text(it['value'])}" for it in points if it["interval"]]:
+            show(f"{INTERVAL} {', '.join(forecast)}.")
         rows += [({"sweep": key, "value": _text(point["value"])}, point) for point in points]
     show(f"\n{caption(results)}. Gains are row on row.")
     save(out / "plan", results, rows, _plot(results))
@@ -253,6 +261,8 @@ def check_expected(scenario: Scenario, path: Path, expect: list[str]) -> None:
         ["Label", "Records expected", "Noise in its mean"],
         ([label, f"{totals[label]:,.0f}", f"{ratio:.3f}"] for label, ratio in ratios.items()),
     )
+    if widths := interval_widths(scenario, study, totals):
+        show(f"\n{INTERVAL} {widths[0]:.3g} (95%), against {widths[1]:.3g} without privacy.")
     fine = f"None of these labels would drown: that takes noise above {MAX_NOISE_RATIO:g}."
     show("\n" + (warning(scenario, study, totals) or fine))
     show_assumptions(scenario, {})

@@ -9,8 +9,13 @@ import numpy as np
 
 from dpvger.base.console import say
 from dpvger.base.files import Array
+from dpvger.encoders.choice import blocks_of
 from dpvger.estimate.sums import unhinted_noise
 from dpvger.measure.gaussian import MAX_NOISE_RATIO, noise_ratio
+from dpvger.measure.table import STEP_SHARE, has_cohort
+from dpvger.models.scores import Z
+from dpvger.models.steps import INFORMATION_SHARE, is_stepped
+from dpvger.privacy.accounting import gaussian_mu
 from dpvger.privacy.budget import Budget
 from dpvger.secagg.masks import noise_part
 from dpvger.studies.study import Study
@@ -35,7 +40,13 @@ def noise_ratios(scenario: Scenario, study: Study, totals: Mapping[str, float]) 
 
     The server weights releases by their precision, so precisions add. Labels that never arrive are left out.
     """
-    precision = sum(_precisions(scenario, study), np.zeros(len(study.labels)))
+    budgets, precision = (
+        {scenario.policy(site).privacy for site in scenario.sites},
+        np.zeros(len(study.labels)),
+    )
+    noises = {budget: (noise_ratio(study, budget, 1), unhinted_noise(study, budget)) for budget in budgets}
+    for part, budget, doses, hinted in _releases(scenario):
+        precision += (part / np.where(hinted, *noises[budget])) ** 2 / doses
     return {
         label: 1 / (totals[label] * math.sqrt(own)) if totals[label] * own else math.inf
         for label, own, arrives in zip(
@@ -45,12 +56,33 @@ def noise_ratios(scenario: Scenario, study: Study, totals: Mapping[str, float]) 
     }
 
 
-def _precisions(scenario: Scenario, study: Study) -> Iterator[Array]:
-    """Of each plain release and each sum, by label, for a total of one record."""
+def interval_widths(
+    scenario: Scenario, study: Study, totals: Mapping[str, float]
+) -> tuple[float, float] | None:
+    """For a flag that half of the patients have, the factor from its odds ratio to its interval's ends: with
+    privacy, and without. It is of the rarest label against the commonest, and None where there is no interval.
+
+    Whitened terms each have a variance of 1, so the noise in a score's entry grows with their number.
+    """
+    counts = np.array([totals.get(label, 0) for label in study.labels])
+    if not (has_cohort(study) and is_stepped(study) and counts.all()):
+        return None
+    ends = [*counts.argsort()[[0, -1]]]
+    terms = 1 + sum(len(block.terms) - block.flagged for block in blocks_of(study).values())
+    noise = (len(counts) - 1) * terms / STEP_SHARE / (1 - INFORMATION_SHARE)
+    whole, private = 1 / (1 / counts[ends]).sum(), 1e-9
+    for part, budget, doses, _ in _releases(scenario):
+        own = whole * part[ends].mean()
+        private += own**2 / (own + noise * doses / gaussian_mu(budget.epsilon, budget.delta) ** 2)
+    return math.exp(min(2 * Z / math.sqrt(private), 20)), math.exp(min(2 * Z / math.sqrt(whole), 20))
+
+
+def _releases(scenario: Scenario) -> Iterator[tuple[Array, Budget, float, Array | bool]]:
+    """Each plain release and each sum: its part of each label's records, its budget, its doses of noise, and
+    whether it can fit its clipping to the records.
+    """
     arrived = declared(scenario).cumsum(0)  # By round and label: the rounds so far that declare the label.
     budgets = {site.name: scenario.policy(site).privacy for site in scenario.sites}
-    noise = {budget: noise_ratio(study, budget, 1) for budget in set(budgets.values())}
-    first_noise = {budget: unhinted_noise(study, budget) for budget in noise}
     shares = dict(zip(budgets, np.array(scenario.shares) / (sum(scenario.shares) or 1), strict=True))
 
     def part(site: str, window: Window) -> Array:
@@ -64,12 +96,12 @@ def _precisions(scenario: Scenario, study: Study) -> Iterator[Array]:
             if site.name in summing:
                 sums[window.due, budgets[site.name]].append(part(site.name, window))
             else:
-                yield (part(site.name, window) / noise[budgets[site.name]]) ** 2
+                yield part(site.name, window), budgets[site.name], 1, True
     for (due, budget), parts in sums.items():
         assert scenario.aggregation is not None
         variance = len(parts) * noise_part(len(parts), scenario.aggregation.colluders)
         hinted = arrived[max((earlier for earlier, _ in sums if earlier < due), default=0)] > 0
-        yield (sum(parts) / np.where(hinted, noise[budget], first_noise[budget])) ** 2 / variance
+        yield np.sum(parts, 0), budget, variance, hinted
 
 
 def too_noisy(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> dict[str, float]:

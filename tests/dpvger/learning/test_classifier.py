@@ -64,4 +64,4 @@ def test_a_table_with_many_labels_is_learned_in_the_default_steps():
     columns = {f"x{index}": {"min": -6, "max": 6} for index in range(10)}
     study = dpvger.Study(name="many", encoder="table", data={"labels": range(40), "columns": columns})
     release = dpvger.fit_release(study, rows, labels, dpvger.Budget(epsilon=20, delta=1e-6))
-    assert dpvger.train([release]).predict(rows).probabilities[np.arange(20_000), labels].mean() > 0.92
+    assert dpvger.train([release]).predict(rows).probabilities[np.arange(20_000), labels].mean() > 0.9

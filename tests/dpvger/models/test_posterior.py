@@ -14,6 +14,7 @@ from dpvger.estimate.pool import Replay
 from dpvger.learning.explanation import explanation
 from dpvger.models.classifiers import Network
 from dpvger.release import parse_release
+from server.scenarios.noise_forecast import interval_widths
 from tests.support.tallies import release_of, study_of
 
 COLUMNS = {"age": {"min": 20, "max": 100, "typical": 60}, "flag": {"values": [0, 1]}}
@@ -63,6 +64,15 @@ def test_intervals_cover_and_a_harmless_drug_looks_harmless():
     assert found["drug"] == pytest.approx(1, abs=0.08)
     assert found["width"] < 2.2
     assert 0.9 < found["slope"] < 1.15
+
+
+def test_the_planner_forecasts_an_intervals_width():
+    table = Table(Kind(columns=6, rows=20_000, outcome=0.2, rounds=4), 0)
+    totals = dict(zip(table.study.labels, np.bincount(table.arrivals.records.labels), strict=True))
+    private, exact = np.log(interval_widths(table.scenario, table.study, totals))
+    *_, low, high, _, half = next(it for it in table.ratios(table.fitted()[1]) if it[0][0] == "flag3")
+    assert private / exact == pytest.approx((high - low) / 2 / half, rel=0.15)
+    assert exact == pytest.approx(1.96 * np.sqrt(2 * (2 / totals["no"] + 2 / totals["yes"])), rel=0.001)
 
 
 @pytest.mark.parametrize("epsilon", [0.03, 0.1, 0.3])
