@@ -130,8 +130,8 @@ class Table:
         return model, explanation(model, replay)
 
     def ratios(self, explained):
-        """For each point: its column and place, and on the log scale its truth, that of the best curve of the
-        encoder's terms, its value and ends, and the value and half-width of a fit to all the records.
+        """For each point: its column and place, and on the log scale its truth, that of the best curve
+        of the encoder's terms, its value and ends, and the value and half-width of a fit to all the records.
         """
         terms, truth = terms_of(self.study, self.arrivals.records.values), self.arrivals.records.labels
         (weights, covariance), (best, _) = logistic(terms, truth), logistic(terms, self._expected)
@@ -165,7 +165,7 @@ def logistic(terms, truth, ridge=1e-3):
 
 
 def study(kind: Kind, seeds) -> dict[str, float | None]:
-    """Coverage is of the best curve. Widths and `apart`, the RMS distance in its errors, are the pooled fit's."""
+    """Coverage is of the best curve. Widths, and the RMS distance `apart`, are in the pooled fit's."""
     points, runs = defaultdict(list), defaultdict(list)
     for seed in seeds:
         table = Table(kind, seed)

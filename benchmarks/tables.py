@@ -39,7 +39,7 @@ from server.scenarios.sources import Stream, load_stream
 from server.simulate.trial import replay_of
 
 TABLES = ("adult", "sepsis", "stroke_countries", "diabetes", "heart_disease")
-RELEASES = (1, 12, 240)
+SPLITS = {"1 site": (1, False), "12 sites": (12, False), "12 in a secure sum": (12, True)}
 
 
 @dataclass(frozen=True)
@@ -148,23 +148,12 @@ def main(
     )
     for name in names or TABLES:
         tables = [table_of(name, seed, validation) for seed in range(runs)]
-        curves, lines = (
-            [_figures([each.under(encoder).split(count) for each in tables]) for count in RELEASES]
-            for encoder in ("curves", "table")
-        )
-        sums = [_figures([each.split(count, secure=True) for each in tables]) for count in RELEASES[1:]]
+        found = [_figures([each.split(*split) for each in tables]) for split in SPLITS.values()]
         additive = np.mean([each.auc(additive_risks(each)) for each in tables])
-        record("tables", f"{name}: curves", *np.array([*curves, sums[-1]])[:, :2].flat, additive)
-        record("tables", f"{name}: table", *np.array(lines)[:, :2].flat, None, None, None)
-        if len(curves[0]) > 2:
-            record("unconscious", f"{name}: curves", curves[0][3], *(each[2] for each in curves))
-        rows = [
-            ["curves", *map(_cell, curves)],
-            ["table", *map(_cell, lines)],
-            ["curves, secure sum", "", *map(_cell, sums)],
-            ["additive, no privacy", f"{additive:.3f}", "", ""],
-        ]
-        console.show_table([name, *(f"Sites: {count}" for count in RELEASES)], rows)
+        record("tables", f"{name}: curves", *np.array(found)[:, :2].flat, additive)
+        if len(found[0]) > 2:
+            record("unconscious", f"{name}: curves", found[0][3], *(each[2] for each in found))
+        console.show_table([name, *SPLITS, "No privacy"], [["", *map(_cell, found), f"{additive:.3f}"]])
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ def mixed_in(study: Study) -> Array:
     """Which entries of a whitening may differ from 0: those that centre a term, and a triangle a group."""
     spans = [range(block.span.start, block.span.stop) for block in blocks_of(study).values()]
     groups = np.array([-1, *(at - (at - span.start) % GROUP for span in spans for at in span)])
-    return np.triu((groups[:, None] == groups) | (groups[:, None] < 0))
+    mask: Array = np.triu((groups[:, None] == groups) | (groups[:, None] < 0))
+    return mask
 
 
 def chances_of(logits: Array) -> Array:
@@ -181,6 +182,13 @@ class Step:
         names = ("score", "information", "counts", "score_noise", "information_noise", "count_noise")
         return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in names})
 
+    def weighed(self, says: Array, say: float) -> "Step":
+        """As if it held `says` times each label's records and noise; `say` is their mean."""
+        own = says if self.probe.weights is None else np.full(len(self.score), say)
+        sums = self.score * own[:, None], self.information * say, self.counts * says
+        noises = self.score_noise * own, self.information_noise * say, self.count_noise * says
+        return Step(self.probe, *sums, *noises, sound=self.sound)
+
 
 class Steps:
     """Releases under one probe are added up, with the same weight for each record.
@@ -209,33 +217,32 @@ class Steps:
         for label, own in generators.items():
             counts[:, labels.index(label)] = own.count, own.measurements["count"].sigma ** 2
         say = float(np.average(says, weights=(says > 0) * counts[0].clip(1)))
-        found = {name: own for name, own in (joint.measurements if joint else {}).items() if name in NAMES}
-        steps = [] if found else self._clipped(generators, *counts)
-        for name, own in found.items():
-            assert joint is not None
-            probe = Probe.of(self.study, len(generators), joint.arrays.get(NAMES[name], ()))
-            size, side = len(probe.whitening), probe.shape(len(generators))[1]
-            score, information = np.split(own.value.astype(float), [-side * (side + 1) // 2])
-            rows = score.reshape(-1, size)
-            if probe.weights is None:
-                rows = np.pad(rows[: len(labels)], ((0, max(len(labels) - len(rows), 0)), (0, 0)))
-            noises = np.full(len(rows), own.sigma**2), (own.sigma / probe.balance) ** 2
-            steps.append(
-                Step(probe, rows, unpacked(information) / probe.balance, counts[0], *noises, counts[1])
-            )
+        steps = (
+            self._measured(joint, len(generators), *counts) if joint else self._clipped(generators, *counts)
+        )
         batch, mechanisms = len(self._steps) + 1, next(iter(generators.values())).mechanisms
         self.noise += say / sum(each.noise_multiplier**-2 for each in mechanisms)
         tally = Tally.of(generators, joint) if len(steps) > 1 else None
         for index, step in enumerate(steps):
-            own = says if step.probe.weights is None else np.full(len(step.score), say)
-            sums = step.score * own[:, None], step.information * say, step.counts * says
-            noises = step.score_noise * own, step.information_noise * say, step.count_noise * says
-            key: object = (batch, index)
-            if len(steps) == 1:  # Budgets that differ much stay apart, lest the smallest drown the rest.
+            key: tuple[object, ...] = (batch, index)
+            if not tally:  # Budgets that differ much stay apart, lest the smallest drown the rest.
                 level = round(math.log(max(step.score_noise), 8))
                 key = step.probe.vector(self.study).tobytes(), step.sound, level * step.sound
-            step = Step(step.probe, *sums, *noises, batch, step.sound, tally)
-            self._steps[key] = self._steps[key] + step if key in self._steps else step
+            weighed = replace(step.weighed(says, say), batch=batch, tally=tally)
+            self._steps[key] = self._steps[key] + weighed if key in self._steps else weighed
+
+    def _measured(self, joint: Generator, arrived: int, counts: Array, count_noise: Array) -> list[Step]:
+        steps = []
+        for name, own in ((name, it) for name, it in joint.measurements.items() if name in NAMES):
+            probe = Probe.of(self.study, arrived, joint.arrays.get(NAMES[name], ()))
+            size, side = len(probe.whitening), probe.shape(arrived)[1]
+            score, triangle = np.split(own.value.astype(float), [-side * (side + 1) // 2])
+            rows, information = score.reshape(-1, size), unpacked(triangle) / probe.balance
+            if probe.weights is None:  # Its site may have known fewer labels, or more.
+                rows = np.r_[rows, np.zeros((len(counts), size))][: len(counts)]
+            noises = np.full(len(rows), own.sigma**2), (own.sigma / probe.balance) ** 2
+            steps.append(Step(probe, rows, information, counts, *noises, count_noise))
+        return steps
 
     def _clipped(self, generators: Mapping[str, Generator], counts: Array, count_noise: Array) -> list[Step]:
         """The moments of an earlier version's release, as if nothing had been clipped."""
@@ -246,9 +253,11 @@ class Steps:
         sums, noises = np.zeros((len(counts), len(scales))), np.zeros(len(counts))
         second, second_noise = np.zeros(first.whitening.shape), 0.0
         for label, own in generators.items():
-            at, total, moment = self.study.labels.index(label), *map(own.measurements.get, ("sum", "moment"))
-            assert total is not None
-            assert moment is not None
+            at, total, moment = (
+                self.study.labels.index(label),
+                own.measurements["sum"],
+                own.measurements["moment"],
+            )
             centre = np.r_[1.0, own.arrays.get("centre", 0 * total.value)]
             sums[at], noises[at] = own.count * centre + np.r_[0, total.value], total.sigma**2
             second += np.outer(sums[at], centre) + np.outer(centre, np.r_[0, total.value])
@@ -268,7 +277,7 @@ class Steps:
 
     def young(self) -> Probe | None:
         """The latest probe that sites shared, until it has met a fifth of the records. So steps stay few."""
-        shared = [it for key, it in self._steps.items() if isinstance(key, tuple) and len(key) == 3]
+        shared = [it for it in self._steps.values() if not it.tally]
         latest = next((it for it in reversed(shared) if len(it.score) == len(self.study.labels) - 1), None)
         total = sum({it.batch: it.counts.sum() for it in self._steps.values()}.values())
         return latest.probe if latest and latest.counts.sum() < total / 5 else None

@@ -60,7 +60,7 @@ def interval_widths(
     scenario: Scenario, study: Study, totals: Mapping[str, float]
 ) -> tuple[float, float] | None:
     """For a flag that half of the patients have, the factor from its odds ratio to its interval's ends: with
-    privacy, and without. It is of the rarest label against the commonest, and None where there is no interval.
+    privacy, and without. It is of the rarest label against the commonest, and None if there is no interval.
 
     Whitened terms each have a variance of 1, so the noise in a score's entry grows with their number.
     """
