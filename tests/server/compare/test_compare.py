@@ -165,7 +165,7 @@ def test_trees_show_what_a_linear_model_misses_and_bins_recover_it(tmp_path, key
         "labels": [0, 1],
         "columns": {"potassium": {"min": 0, "max": 8, **keys}},
     }
-    found = run_seed(*loaded(tmp_path, data=data, encoder="table", rounds=1, sites=1), {}, [])
+    found = run_seed(*loaded(tmp_path, data=data, encoder="table", rounds=1, sites=1, classifier={}), {}, [])
     assert low < found[PRODUCT]["auc"] <= high
     assert found[TREES]["auc"] > 0.99
 
