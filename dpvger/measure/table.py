@@ -26,7 +26,7 @@ from dpvger.models.steps import NAMES, Probe, Steps, gram, is_stepped, packed, t
 from dpvger.privacy.accounting import SCORES, gaussian_mu
 from dpvger.privacy.budget import Budget, Measurement
 from dpvger.privacy.curator import Curator, Query
-from dpvger.release import Generator
+from dpvger.release import Generator, agreed
 from dpvger.secagg.messages import LabelLayout, Statistic
 from dpvger.studies.encoder_settings import CURVES_LIMITS
 from dpvger.studies.study import Study
@@ -137,7 +137,7 @@ def fit_joint(
     A large batch with no `probe` takes several steps, each placed by the noisy statistics before it.
     A step that cannot be placed stays where the last was. Redoing the fit would pick among draws of noise.
     """
-    study, budget, labels = task.study, task.budget, len(task.study.labels)
+    study, budget, labels = agreed(task.study), task.budget, len(task.study.labels)  # Its probes leave.
     probe = held_probe(study, probe if len(generators) == labels else ())
     queries, counts = joint_queries(study, labels, probe), sorted(it.count for it in generators.values())
     mu, weights = gaussian_mu(budget.epsilon, budget.delta), (labels - 1) * (encoder_of(study).dimension + 1)

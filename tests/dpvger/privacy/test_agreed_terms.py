@@ -8,6 +8,7 @@ import dpvger
 from dpvger.release import agreed
 from tests.support import toy
 from tests.support.commands import run_here
+from tests.support.tallies import release_of, study_of
 
 TERMS = {
     "age": {"min": 0, "max": 100, "typical": 40, "bins": 4},
@@ -54,6 +55,18 @@ def test_a_release_names_the_same_study_whatever_a_site_adds_to_the_terms(releas
     assert b"secret" not in release.data
     assert release.header.study == agreed(dpvger.Study(name="own", data=bare, encoder="curves"))
     assert release.header.study.terms() == STUDY.terms()
+
+
+def test_the_steps_that_a_site_places_itself_do_not_show_its_codes():
+    random = np.random.default_rng(0)
+    ages = random.integers(0, 95, 4000)
+    labels = random.random(4000) < ages / 100
+    first, second = (
+        release_of(study_of({"age": {"min": 0, "max": 100, **own}}), [ages], labels)
+        for own in ({}, {"missing": [100], "integer": True})
+    )
+    assert "centre 2" in first.joint.arrays
+    assert first.data == second.data
 
 
 @pytest.mark.parametrize(
