@@ -67,9 +67,9 @@ def _figures(histogram: Histogram, shares: Array, sound: list[bool]) -> Iterator
     parts = np.stack([shares @ cells, *ends], 2).clip(0, 1)
     numbers = {} if grid.column.values else _numbers(histogram, shares)
     for at, with_ends in enumerate(sound):
-        *categories, missing = (_figure(*each, with_ends) for each in parts[at].tolist())
+        *categories, missing = (_figure(each, with_ends) for each in parts[at].tolist())
         found: Json = {
-            name: _figure(*each[at].tolist(), with_ends) if with_ends and shares[at, -1] < 1 else None
+            name: _figure(each[at].tolist(), with_ends) if with_ends and shares[at, -1] < 1 else None
             for name, each in numbers.items()
         }
         if categories:
@@ -77,7 +77,8 @@ def _figures(histogram: Histogram, shares: Array, sound: list[bool]) -> Iterator
         yield found | {"missing": missing}
 
 
-def _figure(value: float, low: float, high: float, with_ends: bool) -> Json:
+def _figure(figures: list[float], with_ends: bool) -> Json:
+    value, low, high = figures
     if with_ends:
         return Interval(value, min(value, low), max(value, high)).json()
     return {"value": value, "low": None, "high": None}
@@ -118,4 +119,5 @@ def _ratios(
     )
     a, b, sides = (before + after) / 2 - c, (after - before) / 2, np.array([-1, 1])[:, None, None]
     roots = (sides * np.sqrt((b**2 - 4 * a * c).clip(min=0)) - b) / (2 * a.clip(min=1e-9))
-    return np.where((a > 0) & (totals[-1][0] > totals[1][0]), roots, sides * np.inf)
+    ends: Array = np.where((a > 0) & (totals[-1][0] > totals[1][0]), roots, sides * np.inf)
+    return ends

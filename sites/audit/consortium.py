@@ -65,7 +65,10 @@ def _read(data: bytes) -> Sent:
         values = {(label, it.name): share.words[at] * step_of(it) / sigma_of(it) for label, it, at in places}
         return Sent(range(share.header.first, share.header.last + 1), values, share.header)
     release, values = parse_release(data, "a release"), {}
-    for label, generator in (*release.generators.items(), *[(None, release.joint)] * bool(release.joint)):
+    for label, generator in (
+        *release.generators.items(),
+        *([(None, release.joint)] if release.joint else []),
+    ):
         values |= {(label, name): it.value.ravel() / it.sigma for name, it in generator.measurements.items()}
         if label is not None and (scores := release.header.scores):
             values[label, scores.mechanism.name] = release.scores[label].ravel() / sigma_of(scores.mechanism)
