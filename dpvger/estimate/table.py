@@ -1,6 +1,7 @@
 """The default generator's pool for a table: a tally, to which releases of moments add their likely one."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from dpvger.encoders.columns import MISSING
 from dpvger.encoders.grid import between, grids_of
 from dpvger.estimate.gaussian import LARGEST_VALUE, Estimate, GaussianPool
 from dpvger.estimate.moments import Gaussian, average
+from dpvger.estimate.summaries import DEVIATIONS, count_of
 from dpvger.measure.kinds import Sampler
 from dpvger.measure.table import STEP_SHARE, Histogram, Pairs, has_cohort
 from dpvger.models import steps
@@ -56,6 +58,20 @@ def _check_noise(generator: Generator, *names: str) -> None:
         raise ValueError("its receipt does not give a usable noise level for every statistic")
 
 
+def _within_reach(release: Release) -> Generator | None:
+    """Its joint statistics, cut to what its records and noise could give, lest a false one overflow a fit."""
+    if not (joint := release.joint) or not is_tallied(release):
+        return None
+    most = sum(
+        max(it.value, 0) + DEVIATIONS * it.noise**0.5 for it in map(count_of, release.generators.values())
+    )
+    limits = {name: most + DEVIATIONS * each.sigma for name, each in joint.measurements.items()}
+    cut = {
+        name: own.clip(-limits[name], limits[name]) for name, own in joint.arrays.items() if name in limits
+    }
+    return replace(joint, arrays=joint.arrays | cut)
+
+
 class TablePool:
     """Its size does not grow with the number of releases, and their order does not matter.
 
@@ -71,7 +87,7 @@ class TablePool:
         for name in ("tally", "population", "posterior"):
             vars(self).pop(name, None)
         if self._with_pairs:
-            self.steps.add(release.generators, release.joint, weights)
+            self.steps.add(release.generators, _within_reach(release), weights)
         if is_tallied(release):
             self._tally += Tally.of(release.generators, release.joint if self._with_pairs else None, weights)
             return

@@ -207,6 +207,11 @@ class _Equation:
         )
 
 
+def _invertible(matrix: Array) -> Array:
+    """A false release can make one term of a sum so large that rounding loses the others."""
+    return matrix + np.diag(1e-10 * matrix.diagonal())
+
+
 def _traces(matrices: Array) -> Array:
     traces: Array = np.einsum("...aa->...", matrices)
     return traces
@@ -338,9 +343,9 @@ class Posterior:
         ]
         precision, gradient = 0 * self.spread, 0 * mean.ravel()
         for residual, slope, covariance in parts:
-            weighted = np.linalg.solve(covariance, slope).T
+            weighted = np.linalg.solve(_invertible(covariance), slope).T
             precision, gradient = precision + weighted @ slope, gradient + weighted @ residual
-        return precision, gradient + precision @ mean.ravel()
+        return _invertible(precision), gradient + _invertible(precision) @ mean.ravel()
 
     @cached_property
     def effects(self) -> Effects | None:
