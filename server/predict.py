@@ -131,6 +131,8 @@ def _show(found: dict[str, Any]) -> None:
         show_table(header, rows)
     if half_life := found["half_life"]:
         show(f"\nAs in the model, a record's weight halves every {half_life:g} round(s), in the counts too.")
+    if found["rough"]:
+        show("\nA figure without an interval can be far out, so do not quote it.")
     show("\nThe intervals include the privacy noise. Odds ratios show associations, not causes.")
 
 

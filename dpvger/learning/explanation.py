@@ -53,6 +53,7 @@ def explanation(model: Model, replay: Replay, steps: Mapping[str, float] | None 
         "interactions": [*map(list, dict.fromkeys((owners[a], owners[b]) for a, b in model.network.pairs))],
         "incomplete": incomplete(cohort),
         "summed": not all(each.plain for each in replay.summaries),
+        "rough": bool(pool.clipped.sums) or (len(labels) > 1 and not pool.posterior),
         "cohort": cohort,
     }
 

@@ -17,6 +17,7 @@ from tests.support import scored
 from tests.support.commands import run_here
 from tests.support.pages import Page
 from tests.support.patients import releases
+from tests.support.tallies import moments_of, study_of
 
 COLUMNS = {
     "age": {"min": 20, "max": 100, "typical": 60},
@@ -209,3 +210,15 @@ def test_a_prediction_has_the_interval_of_a_logistic_regression(run, tmp_path):
     fitted = LogisticRegression(C=1e6).fit(design(VALUES), DEAD).predict_proba(design([[65, 4e-8, 2, 1]]))
     assert low < min(risk, fitted[0, 1]) <= max(risk, fitted[0, 1]) < high
     assert 0.02 < high - low < 0.06  # Without privacy it is 0.03.
+
+
+def test_figures_from_clipped_moments_come_with_a_warning(explained, tmp_path, capsys):
+    release = moments_of(study_of(COLUMNS), VALUES.T, DEAD)
+    (tmp_path / "releases").mkdir()
+    release.save(tmp_path / "releases/site-0001.safetensors")
+    dpvger.train([release]).save(tmp_path / "model.safetensors")
+    assert run_here("dpvger", "explain", tmp_path) == 0
+    shown = capsys.readouterr().out
+    assert "do not quote it" in shown
+    assert "age: mean" not in shown
+    assert not explained["rough"]
