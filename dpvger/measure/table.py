@@ -33,6 +33,7 @@ from dpvger.studies.study import Study
 
 COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  # Of mu^2.
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
+OWN_WEIGHTS = 300  # With more, placing a step would take a site long.
 LARGE_BATCH = 12  # Its records outside the commonest label, in units of sqrt(weights) / mu.
 CHUNK_VALUES = 1 << 21
 
@@ -142,7 +143,7 @@ def fit_joint(
     queries, counts = joint_queries(study, labels, probe), sorted(it.count for it in generators.values())
     mu, weights = gaussian_mu(budget.epsilon, budget.delta), (labels - 1) * (encoder_of(study).dimension + 1)
     large = is_stepped(study) and len(counts) == labels and sum(counts[:-1]) * mu > LARGE_BATCH * weights**0.5
-    if probe or not large:
+    if probe or not large or weights > OWN_WEIGHTS:
         arrays = _measured(queries, rows, budget, curator)
         return Generator(0, arrays | ({"centre": np.array(probe, "<f4")} if probe else {}))
     queries[-1] = queries[-1][0], STEP_SHARE * OWN_STEPS[0]

@@ -150,11 +150,11 @@ class _Equation:
             [self.null] = curvature_of(self.chances)
         self.score, self.noise = score.ravel(), np.kron(noise, np.eye(len(common)))
         self.curvature = seen.curvature * self.null
-        # The information's trace tells the number of records too.
+        # The information's trace tells the number of records too, and corrects replay's mean Mallows weight.
         unit = gram(seen.terms, seen.curvature * self.weights[:, None, None])
         count, trace = max(step.counts.sum(), 1), unit.trace() + 1e-30
         doubts = np.array([step.count_noise.sum(), len(unit) * step.information_noise / trace**2])
-        says = 1 / (doubts + (MISFIT * count) ** 2)
+        says = 1 / (doubts + np.array([(MISFIT * count) ** 2, 1e-12]))
         count, variance = np.average([count, step.information.trace() / trace], weights=says), 1 / says.sum()
         count = max(count, np.sqrt(variance), 1)
         self.count, self.count_noise, self.replayed = count, variance / count**2, count * unit
