@@ -93,7 +93,8 @@ def _numbers(histogram: Histogram, shares: Array) -> dict[str, Array]:
     positions, offsets = (grid.middles[:, None] - least) / width, offsets / width
     variance = sizes * (own @ positions**2 - (own @ positions) ** 2) + noise / width**2
     ends = _ratios(histogram, np.r_[positions, [[0]]], present, lambda _: variance, offsets)
-    mean = least + width * np.hstack([own @ positions + offsets / sizes, *ends]).clip(0, 1)
+    shift = offsets * sizes / (sizes**2 + noise / grid.reach**2)  # Shrunk, as it is within a cell's reach.
+    mean = least + width * np.hstack([own @ positions + shift, *ends]).clip(0, 1)
     found = {"geometric_mean": np.exp(mean)} if grid.column.scale else {"mean": mean}
     for name, level in QUANTILES.items():
         excess, noises = histogram.totals((cells[:, None] <= cells[:-2]) - level * present[:, None])
