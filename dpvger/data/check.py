@@ -108,7 +108,7 @@ def _show(name: str, reading: Reading, study: Study) -> None:
         show(f"The brightest pixel is at {level:.1%} of white. If that is low, set data.pixel_range.")
     counts = np.bincount(records.labels, minlength=len(study.labels))
     show_table(["Label", "Records"], zip(study.labels, (f"{count:,}" for count in counts), strict=True))
-    show(f"\n{_clipped(records, study)}\n")
+    show("" if study.encoder.kind in ("curves", "table") else f"\n{_clipped(records, study)}\n")
 
 
 def _column_row(name: str, reading: Reading) -> list[str]:
@@ -124,8 +124,10 @@ def _clipped(records: Records, study: Study) -> str:
     encoder, values = encoder_of(study), records.values
     if study.data.image:
         values = values[:: 1 + len(values) // MOST_IMAGES_ENCODED]
-    parts = (encoder.encode(values[start : start + 16384], CPU) for start in range(0, len(values), 16384))
-    clipped = sum(int(part.norm(dim=1).gt(encoder.bound * 1.0001).sum()) for part in parts)
+    parts = (values[start : start + 16384] for start in range(0, len(values), 16384))
+    if study.encoder.kind != "vectors":  # That encoder would scale them down itself.
+        parts = (encoder.encode(part, CPU).numpy() for part in parts)
+    clipped = sum(int((np.sqrt(np.nansum(it**2, 1)) > encoder.bound * 1.0001).sum()) for it in parts)
     among = f", in a sample of {len(values)}" if len(values) < len(records) else ""
     share = clipped / max(len(values), 1)
     return f"Rows clipped: {share:.1%}{among} (longer than {encoder.bound:.3g} once encoded)."

@@ -1,6 +1,7 @@
 import io
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
@@ -30,9 +31,17 @@ def test_check_counts_per_column_and_writes_nothing(tmp_path, capsys):
         "home 4",
     ):
         assert expected in shown
-    assert 20 <= float(re.search(r"Rows clipped: ([\d.]+)%", shown)[1]) < 100
     assert "SECRET" not in shown
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_check_counts_the_vectors_that_are_too_long(tmp_path, capsys):
+    np.savez(tmp_path / "a.npz", x=np.float32([[3, 4], [1, 1], [0, 2], [1, 0]]), y=[0, 1, 0, 1])
+    encoder = {"kind": "vectors", "length": 2, "bound": 2}
+    study = {"name": "s", "data": {"labels": [0, 1], "label": "y"}, "encoder": encoder, "start": "2027-01-01"}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
+    assert run_here("dpvger.data", "check", tmp_path / "study.yaml", tmp_path / "a.npz") == 0
+    assert "Rows clipped: 25.0% (longer than 2 " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
