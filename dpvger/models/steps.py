@@ -26,6 +26,7 @@ GRID, LARGEST = 2.0**-16, 128.0  # Of each number in a probe, which float32 so h
 LARGEST_TERM, LARGEST_GAP = 16.0, 30.0  # A gap between logits. No product then comes near a subnormal number.
 CONSTANT = 0.25  # The 1 in the first probe, against the usual length of a vector.
 INFORMATION_SHARE = 0.25  # Of the squared length of a usual record's statistics.
+UNCENTRED = 1.2  # About how much a clip at a vector's usual length inflates a discriminant's weights.
 NAMES = {"moments": "", "score": "centre", "score 2": "centre 2"}  # Each statistic, and its probe's array.
 
 
@@ -245,7 +246,7 @@ class Steps:
         return steps
 
     def _clipped(self, generators: Mapping[str, Generator], counts: Array, count_noise: Array) -> list[Step]:
-        """The moments of an earlier version's release, as if nothing had been clipped."""
+        """The moments of an earlier version's release, widened for what clipping took."""
         if not all({"sum", "moment"} <= own.measurements.keys() for own in generators.values()):
             return []
         first = Probe.first(self.study)
@@ -261,11 +262,21 @@ class Steps:
             centre = np.r_[1.0, own.arrays.get("centre", 0 * total.value)]
             sums[at], noises[at] = own.count * centre + np.r_[0, total.value], total.sigma**2
             second += np.outer(sums[at], centre) + np.outer(centre, np.r_[0, total.value])
-            second[1:, 1:] += unpacked(moment.value)
+            second[1:, 1:] += unpacked(moment.value) * self._widening(own)
             second_noise += moment.sigma**2 + 4 * total.sigma**2 * np.mean(centre[1:] ** 2)
         probe, second = replace(first, whitening=np.diag(scales)), second * np.outer(scales, scales)
         noise = noises * scales[1] ** 2, second_noise * scales[1] ** 4
         return [Step(probe, sums * scales, second, counts, *noise, count_noise, sound=False)]
+
+    def _widening(self, own: Generator) -> float:
+        """A clip at the mean radius took about as much from long residuals as short ones lack of it."""
+        limits = {each.name: each.sensitivity for each in own.mechanisms}
+        if "centre" not in own.arrays:
+            return UNCENTRED
+        if limits.get("radius", 0) > 1.01 * encoder_of(self.study).bound:  # A loose clip, which took little.
+            return 1.0
+        filled = unpacked(own.arrays["moment"]).trace() / max(own.count * limits["moment"], 1e-30)
+        return float(2 / np.clip(filled, 0.5, 1) - 1)
 
     def listed(self) -> list[Step]:
         """Where labels come and go, only the moments of all rounds together can tell them apart."""

@@ -149,3 +149,19 @@ def test_a_regression_too_large_to_measure_leaves_the_budget_to_the_histograms()
     model = dpvger.train([release])
     assert isinstance(model.network, Network)
     assert np.mean(model.predict_values(np.float32(labels[:30, None])).choices == labels[:30]) > 0.9
+
+
+def test_releases_of_clipped_moments_train_the_model_and_stay_out_of_its_intervals(monkeypatch):
+    two, (values, labels, chances) = study_of(COLUMNS, "ab"), patients(20_000, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("dpvger.measure.table.tallied", lambda study: False)
+        old = release_of(two, values.T, labels, site="old")
+    assert "moment" in old.generators["a"].arrays
+    values, labels, chances = patients(1000, 2, 1)
+    new = release_of(two, values.T, labels, 3)
+    for made in [old], [old, new]:
+        model = dpvger.train(made)
+        assert np.abs(model.predict_values(np.float32(values)).probabilities - chances).mean() < 0.03
+        assert not model.intervals
+    with_old, alone = (flag_ratios(dpvger.train(made), made) for made in ([old, new], [new]))
+    assert with_old == pytest.approx(alone, abs=0.1)
