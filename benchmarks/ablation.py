@@ -57,10 +57,6 @@ WITHOUT = {
     "cleaning the spectrum": (patch.object(subspaces, "cleaned_spectrum", _raw_spectrum), ["fashion-0.2"]),
     "a covariance per label": (_tuning(individuality=1e-6), ["mnist", "fashion"]),
     "replay": (_no_replay(), ["blood"]),
-    "the ridge for tables": (
-        patch.object(gaussian, "TABLES", replace(gaussian.TABLES, ridge=0.1)),
-        ["stroke"],
-    ),
 }
 
 
