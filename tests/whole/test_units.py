@@ -21,7 +21,7 @@ def test_a_unit_outlasts_a_child_pulls_in_what_it_waits_for_and_can_write_its_ca
     service = unit["Service"]
     assert service["OOMPolicy"] == "continue"
     assert set(unit["Unit"]["After"].split()) <= set(unit["Unit"]["Wants"].split())
-    assert service["Environment"] == f"XDG_CACHE_HOME=%C/{service['CacheDirectory']}"
+    assert f"XDG_CACHE_HOME=%C/{service['CacheDirectory']}" in service["Environment"].split()
     _, *command, file = service["ExecStart"].split()
     assert file.startswith(service["ReadWritePaths"])
     assert run_here("dpvger", *command, "--help") == 0

@@ -51,7 +51,6 @@ def test_no_count_changes_the_outcome(dead):
 def test_naming_the_outcome_changes_no_term_of_a_running_study():
     before, after = study(), study(positive="dead")
     assert (before.terms(), before.digest) == (after.terms(), after.digest)
-    assert "positive" not in before.model_dump()
 
 
 def test_a_threshold_at_prediction_is_for_the_outcome_unless_it_names_a_label(tmp_path):

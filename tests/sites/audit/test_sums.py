@@ -19,7 +19,7 @@ from tests.sites.audit.planted import repeating_keys, wrap, wrap_everywhere
 pytestmark = pytest.mark.slow
 PLAIN = all_cases()
 CASES = {case.name: case for case in (*PLAIN, *fold_cases(PLAIN))}
-SCORED, FOLD = "gaussian, scores of two labels", "gaussian, table, summed, far centre, tiny clip"
+SCORED, FOLD = "gaussian, scores of two labels", "gaussian, vectors, summed, far centre, tiny clip"
 TRIALS = 200
 
 
@@ -103,6 +103,7 @@ def hinted_clip_not_applied(patch):
 
 def scores_left_out_of_the_budget(patch):
     wrap_everywhere(patch, accounting, "split_mu", lambda honest, *a: replace(honest(*a), generator=a[0]))
+    patch.setattr(batch, "_check_cost", lambda *_: None)  # Which would stop the fit first.
 
 
 def subgroups_not_charged(patch):

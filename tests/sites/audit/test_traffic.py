@@ -111,9 +111,9 @@ def lost_records_are_reported(patch):
 
 
 def withdrawn_before_the_round_ends(patch):
-    def reply(honest, ledger, fields, through, closing):
+    def reply(honest, ledger, fields, closing, through):
         ledger.note_held(Request.model_validate(fields).held)
-        return honest(ledger, fields, through, closing)
+        return honest(ledger, fields, closing, through)
 
     wrap(patch, app, "_missing_releases", reply)
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
+from dpvger import Study
 from dpvger.federation import protocol
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
@@ -24,6 +25,9 @@ from sites.core.ledger import SHARES_FILE
 from tests.support.consortium import BUDGET, STUDY, Ring
 
 GARBAGE = 1e6
+HINTED = Study(
+    name="sums", data={"labels": STUDY.labels}, encoder={"kind": "vectors", "length": 16, "bound": 4}
+)
 
 
 @pytest.fixture
@@ -143,7 +147,7 @@ def test_a_site_with_a_swapped_or_repeated_key_in_its_cohort_joins_no_sum(tmp_pa
     ],
 )
 def test_no_hint_fails_a_fold_or_raises_its_cost(tmp_path, hint):
-    ring = Ring(tmp_path, "ab")
+    ring = Ring(tmp_path, "ab", study=HINTED)
     assert ring.ask("a", hints=json.dumps({"ill": hint, "unknown": hint}))["status"] == "ok"
     ring.fold(1, 50)
     [share] = ring.sites["a"].shares.held().values()
@@ -153,7 +157,7 @@ def test_no_hint_fails_a_fold_or_raises_its_cost(tmp_path, hint):
 
 
 def test_sites_that_were_given_other_hints_share_no_roster(tmp_path):
-    ring = Ring(tmp_path, "abcd")
+    ring = Ring(tmp_path, "abcd", study=HINTED)
     for name in "bcd":
         ring.ask(name, hints=json.dumps({"ill": {"centre": [], "clip": 0.3, "count": 10**6}}))
     ring.fold(1)

@@ -104,6 +104,7 @@ def test_shares_of_opened_sums_are_deleted_and_a_server_that_lost_them_is_told(t
     shutil.rmtree(tmp_path / "releases")
     ring.start_server()
     ring.turn()
+    ring.turn()
     assert ring.sums() == [dict.fromkeys("abc", (round, round)) for round in (7, 8)]
     assert (ring.exchange._sites["a"].gone, ring.sites["a"].ledger.unconfirmed()) == ([*range(1, 7)], [])
     Withdrawn(releases={"a": dict.fromkeys(range(1, 7), "")}).save(tmp_path / "releases")
