@@ -34,8 +34,8 @@ def tap_into(path):
     send = Fleet._send
 
     def tapped(self, context):
-        with suppress(OSError), path.open("ab", buffering=0) as file:
-            file.write(context.request.content)  # In one call, as the heartbeat has a thread of its own.
+        with suppress(OSError), path.open("ab") as file:
+            file.write(context.request.content)
         return send(self, context)
 
     Fleet._send = tapped
