@@ -41,6 +41,7 @@ def explanation(model: Model, replay: Replay, steps: Mapping[str, float] | None 
         raise InputError(f"--per {name}: is not one of the study's numbers. {suggest(name, numbers)}")
     cohort, base = characteristics(pool, replay.sites), int(model.outcome == labels[0] and len(labels) > 1)
     owners = [name for name, block in blocks_of(model.study).items() for _ in block.terms]
+    blanks = incomplete(cohort)
     return {
         "format": FORMAT,
         "name": model.study.name,
@@ -48,10 +49,10 @@ def explanation(model: Model, replay: Replay, steps: Mapping[str, float] | None 
         "level": 0.95,
         "half_life": replay.half_life,
         "against": labels[base],
-        "odds_ratios": _odds_ratios(model, pool, base, incomplete(cohort), steps or {}),
+        "odds_ratios": _odds_ratios(model, pool, base, blanks, steps or {}),
         "equation": _equations(model, base),
         "interactions": [*map(list, dict.fromkeys((owners[a], owners[b]) for a, b in model.network.pairs))],
-        "incomplete": incomplete(cohort),
+        "incomplete": blanks,
         "summed": not all(each.plain for each in replay.summaries),
         "rough": bool(pool.clipped.sums) or (len(labels) > 1 and not pool.posterior),
         "cohort": cohort,
