@@ -53,15 +53,45 @@ class Timetable:
             seen.update(labels)
         return found
 
-    def next_release(self, after: int, release_every: int) -> int | None:
-        """A site releases at the end of every `release_every`-th round, and of the last."""
+    def next_release(self, after: int, release_every: int | None) -> int | None:
+        """A batch closes with each round, or with every `release_every`-th and the last."""
+        release_every = release_every or 1
         if self.last is not None and after >= self.last:
             return None
         regular = (after // release_every + 1) * release_every
         return min(end for end in (regular, self.last or 0, self.trained) if end > after)
 
+    def latest_due(self, ended: int, every: int | None = None) -> int:
+        """The latest round, of those that have ended, at whose end shares are due to leave; or 0.
+
+        Without `every`, shares hold 1, 1, 2, 4, 8 and then 12 rounds: each costs the same noise, however few
+        records it holds. That schedule starts again with each round that declares a new label.
+        """
+        if self.last is not None and ended >= self.last:
+            return self.last
+        return max(self._regular(ended, every), self.trained * (self.trained <= ended))
+
+    def _regular(self, ended: int, every: int | None) -> int:
+        if every or ended < 1:
+            return max(ended, 0) // (every or 1) * (every or 1)
+        before = max(round for round in self.new_labels() if round <= ended) - 1
+        rounds = ended - before
+        return before + (
+            1 << rounds.bit_length() - 1 if rounds < DOUBLING else rounds - (rounds - DOUBLING) % LONGEST_SUM
+        )
+
+    def next_due(self, round: int, every: int | None = None) -> int:
+        """The round at whose end the share that holds this one's batch is due to leave."""
+        return next(it for it in count(round) if self.latest_due(it, every) in (it, self.last))
+
+    @property
+    def grows(self) -> bool:
+        """Whether the default schedule has any share that spans rounds."""
+        return self.last is None or any(self.latest_due(it) != it for it in range(1, self.last))
+
 
 DOUBLING, LONGEST_SUM = 16, 12  # In rounds.
+FEWEST_FOR_A_LOSS = 6  # Among fewer sites, tolerating a loss would cost too much noise.
 _MEAN_MONTH = 2_629_746
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604_800}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
@@ -183,33 +213,24 @@ def written(time: float) -> str:
 class Aggregation(Settings):
     """A secure sum, private against the server and `colluders` sites together.
 
-    Every site gets the model and knows its own noise, so there is always one colluder. Without `every`, sums
-    hold 1, 1, 2, 4, 8 and then 12 rounds: each costs the same noise, however few records it holds. That
-    schedule starts again with each round that declares a new label. The study's last round always has a sum.
+    Every site gets the model and knows its own noise, so there is always one colluder. A sum is due `every`
+    so many rounds, or on the default schedule. It has the least noise unless it loses more than `losses`
+    members on the way.
     """
 
     kind: Literal["secure"]
     colluders: int = Field(ge=1, le=10**6)
     every: int | None = Field(default=None, ge=1, le=10**6)
+    losses: int | None = Field(default=None, ge=0, le=1000)
+
+    def tolerated(self, participants: int) -> int:
+        return int(participants >= FEWEST_FOR_A_LOSS) if self.losses is None else self.losses
 
     def latest_sum(self, ended: int, timetable: Timetable) -> int:
-        """The latest round, of those that have ended, at whose end a sum is due; or 0."""
-        if timetable.last is not None and ended >= timetable.last:
-            return timetable.last
-        return max(self._regular(ended, timetable), timetable.trained * (timetable.trained <= ended))
-
-    def _regular(self, ended: int, timetable: Timetable) -> int:
-        if self.every or ended < 1:
-            return max(ended, 0) // (self.every or 1) * (self.every or 1)
-        before = max(round for round in timetable.new_labels() if round <= ended) - 1
-        rounds = ended - before
-        return before + (
-            1 << rounds.bit_length() - 1 if rounds < DOUBLING else rounds - (rounds - DOUBLING) % LONGEST_SUM
-        )
+        return timetable.latest_due(ended, self.every)
 
     def next_sum(self, round: int, timetable: Timetable) -> int:
-        """The round whose sum is due to hold this one's batch."""
-        return next(it for it in count(round) if self.latest_sum(it, timetable) in (it, timetable.last))
+        return timetable.next_due(round, self.every)
 
     def as_begun(self, begun: Mapping[str, Any] | None) -> Self:
         """A study that has started keeps its calendar. `begun` is what its folder stored of these keys."""

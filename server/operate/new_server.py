@@ -27,7 +27,7 @@ def study_of_run(run: Path) -> dict[str, Any]:
     try:
         results = json.loads(read_limited(path, MAX_HEADER_BYTES))
         given, summing = results["study"], results.get("aggregation")
-        shared = summing and {"aggregation": {key: summing[key] for key in Aggregation.model_fields}}
+        shared = summing and {"aggregation": {key: summing.get(key) for key in Aggregation.model_fields}}
         if scoring := results.get("private_scores"):
             shared = {**(shared or {}), "evaluation": scoring["evaluation"]}
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):

@@ -55,6 +55,10 @@ class Keeping(Settings):
             )
         return self
 
+    @property
+    def batch_rounds(self) -> int:
+        return self.release_every or 1
+
     def last_round(self, arrival: int) -> int:
         """The round at whose end the records of the round of `arrival` are deleted."""
         return arrival + self.retention - 1
@@ -72,6 +76,11 @@ class Policy(Keeping):
     def joins_sums(self) -> bool:
         """Whether the site takes part in the secure sum, if the study has one."""
         return self.generator.summable and self.aggregation is None
+
+    @property
+    def folds(self) -> bool:
+        """Whether, in a study with no sum, its rounds gather in a share that leaves on the default schedule."""
+        return self.joins_sums and self.release_every is None
 
 
 class Fit(Protocol):
@@ -114,6 +123,16 @@ class Setup:
     @property
     def joins_sums(self) -> bool:
         return bool(self.aggregation and self.policy.joins_sums)
+
+    @property
+    def keeps_shares(self) -> bool:
+        return self.joins_sums or (self.policy.folds and self.timetable.grows)
+
+    def next_departure(self, round: int) -> int | None:
+        """The round at whose end the records that arrive in `round` are due to leave, if the study lasts."""
+        closes = self.timetable.next_release(round - 1, self.policy.release_every)
+        every = self.aggregation.every if self.aggregation else None
+        return closes and (self.timetable.next_due(closes, every) if self.keeps_shares else closes)
 
 
 @dataclass(frozen=True)
