@@ -6,13 +6,15 @@ A cell's reading depends on it and the schema alone.
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 import numpy as np
 
 from dpvger.base.files import Array
+from dpvger.data.dates import day_at
 from dpvger.studies.numbers import MISSING, Meaning, NumberReader
-from dpvger.studies.schema import Column, Condition, Schema
+from dpvger.studies.schema import Column, Condition, Schema, Survival
 from dpvger.studies.spelling import Lookup, as_text, captured, id_key, is_no_id, number_readings, tidy
 
 Cells = Sequence[str] | Array
@@ -87,6 +89,18 @@ def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> t
     return clamped, {**remarks, CLAMPED: (clamped != values) & ~np.isnan(values)}
 
 
+def read_times(cells: Cells, horizon: float, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
+    """Not clamped, as a negative time is a fault. The horizon only helps to tell what 1,234 means."""
+    return _unclamped(cells, Column(min=0, max=horizon), schema, decimal)
+
+
+def read_events(cells: Cells, outcome: Survival) -> Array:
+    """0 or 1, and -1 for anything else."""
+    codes = {"0": 0, "1": 1} | outcome.codes
+    lookup = Lookup([(), *([text for text in codes if codes[text] == event] for event in (0, 1))])
+    return each(cells, lambda text: (lookup.find(text) or 0) - 1, np.int64)
+
+
 def meets(cells: Cells, condition: Condition, column: Column | None, schema: Schema, decimal: str) -> Array:
     """Which cells meet `condition`. `column` lends its codes, if the study also learns from this column."""
     if condition.values is not None:
@@ -136,7 +150,7 @@ class Request:
     """Without `labelled`, rows are read for prediction: no label, id or filter is needed.
 
     `extra` columns must be there and `optional` ones may be. Both come back as text. `known` ones are
-    given by a partition's folder, so the file may lack them.
+    given by a partition's folder, so the file may lack them. Follow-up is judged as of `today`.
     """
 
     schema: Schema
@@ -145,19 +159,28 @@ class Request:
     extra: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     known: tuple[str, ...] = ()
+    today: date = field(default_factory=day_at)
 
     @property
     def columns(self) -> tuple[str, ...]:
         """Those that a table must have."""
         schema = self.schema
-        roles = (schema.label, schema.identifier, *schema.keep, *schema.drop) if self.labelled else ()
+        outcome = schema.outcome.columns if schema.outcome else (schema.label,)
+        roles = (*outcome, schema.identifier, *choosing(schema)) if self.labelled else ()
         names = (*schema.columns, *roles, *self.extra)
         return tuple(dict.fromkeys(name for name in names if name and name not in self.known))
 
     def is_measure(self, name: str) -> bool:
         """Whether the study reads this column as numbers."""
         uses = (self.schema.columns.get(name), self.schema.keep.get(name), self.schema.drop.get(name))
-        return next((use.values is None for use in uses if use), False)
+        outcome = (getattr(self.schema.outcome, key, None) for key in ("time", "column"))
+        return name in outcome or next((use.values is None for use in uses if use), False)
+
+
+def choosing(schema: Schema) -> tuple[str, ...]:
+    """The columns that decide which rows are used."""
+    index = schema.follow_up.index if schema.follow_up else None
+    return tuple(filter(None, (*schema.keep, *schema.drop, index, schema.ordered_by)))
 
 
 @dataclass(repr=False)

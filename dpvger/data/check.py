@@ -16,6 +16,7 @@ from dpvger.base.console import say, show, show_table, working
 from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
 from dpvger.data.cells import CLAMPED, OTHER, UNKNOWN
+from dpvger.data.dates import date_readings
 from dpvger.data.reading import (
     SUSPECT_SHARE,
     Reading,
@@ -26,7 +27,7 @@ from dpvger.data.reading import (
     rows_in_words,
     suspect_causes,
 )
-from dpvger.data.source import Data, Source, date_readings, find_source, has_test_part, study_of
+from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
 from dpvger.data.tables import delimited, formats, workbook
 from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader
 from dpvger.errors import InputError, suggest

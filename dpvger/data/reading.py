@@ -7,7 +7,8 @@ fault of the whole file raises an error.
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 
 from dpvger.base import console, stopping
 from dpvger.base.files import Array
-from dpvger.data import cells, limits
+from dpvger.data import cells, dates, limits
 from dpvger.data.cells import CHUNK_ROWS, OTHER_PART, Chunk, Request, row_from
 from dpvger.data.images import arrays, folders
 from dpvger.data.tables.formats import read_table, typed_cells
@@ -24,7 +25,7 @@ from dpvger.data.tables.header import OPEN_QUOTE, TableHeader
 from dpvger.errors import InputError
 from dpvger.studies.numbers import MISSING
 from dpvger.studies.records import NO_LABEL, Records, joined
-from dpvger.studies.schema import Schema
+from dpvger.studies.schema import EVERYONE, Number, Schema, Survival
 from dpvger.studies.spelling import Lookup, name_key
 
 DROPPED = "dropped: "
@@ -32,6 +33,9 @@ SKIPPED = "skipped: "
 SHARED_ID = "the id of an earlier row that differs, so only that one is used; give each record its own id"
 UNLISTED_LABEL = "a label that is not in data.labels"
 FILTERED = "filtered out by data."
+WAITING = "its follow-up has not passed, so it uses up no patient; export it again later"
+NO_LABEL_GIVEN = "no label"
+UNORDERED = "neither a number nor a date, so it comes last among its patient's rows; see data.date_order"
 MAX_PLACES = 3
 
 
@@ -57,10 +61,17 @@ class Reading:
 
 
 def read_records(
-    path: Path, schema: Schema, part: str = "train", extra: Sequence[str] = (), optional: Sequence[str] = ()
+    path: Path,
+    schema: Schema,
+    part: str = "train",
+    extra: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    today: date | None = None,
 ) -> Reading:
     """Labelled records, with ids if the schema names any. `part` picks among a source's splits."""
-    return _read(path, Request(schema, part, True, tuple(extra), tuple(optional)))
+    return _read(
+        path, Request(schema, part, True, tuple(extra), tuple(optional), today=today or dates.day_at())
+    )
 
 
 def read_unlabelled(
@@ -100,7 +111,7 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
                 places[cause] = [*places.get(cause, []), *found][:MAX_PLACES]
         if not chunk.size:
             continue
-        rows = _Rows(chunk, request.schema, tally, places)
+        rows = _Rows(chunk, request, tally, places)
         chosen = rows.kept if request.labelled and not rows.kept.all() else slice(None)
         parts.append(rows.records.take(chosen))
         usable.append(rows.kept)
@@ -115,7 +126,7 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
         console.progress(f"{size:,} {'images' if request.schema.image else 'rows'} so far")
     records = joined(request.schema, parts)
     if has_ids and records.ids is None:
-        records = Records(records.values, records.labels, np.zeros(0, str))
+        records = replace(records, ids=np.zeros(0, str))
     if has_ids and not request.schema.patient and (clashes := _sharing_an_id(records)):
         tally[SHARED_ID] = len(clashes)
         places[SHARED_ID] = [f"usable row {row + 1}" for row in clashes[:MAX_PLACES]]
@@ -127,11 +138,11 @@ def _sharing_an_id(records: Records) -> list[int]:
     """The rows that have an earlier row's id, but not its label and values."""
     assert records.ids is not None
     _, first, groups = np.unique(records.ids, return_index=True, return_inverse=True)
-    values, labels, earlier = records.values, records.labels, first[groups]
+    earlier = first[groups]
     return [
         int(row)
         for row in np.flatnonzero(earlier != np.arange(len(records)))
-        if labels[row] != labels[earlier[row]] or values[row].tobytes() != values[earlier[row]].tobytes()
+        if records.content(row) != records.content(earlier[row])
     ]
 
 
@@ -139,9 +150,10 @@ class _Rows:
     """Reads one chunk. A dropped row counts under its first cause only."""
 
     def __init__(
-        self, chunk: Chunk, schema: Schema, tally: Counter[str], places: dict[str, list[str]]
+        self, chunk: Chunk, request: Request, tally: Counter[str], places: dict[str, list[str]]
     ) -> None:
-        self._chunk, self._schema, self._tally, self._places = chunk, schema, tally, places
+        self._chunk, self._schema, self._tally, self._places = chunk, request.schema, tally, places
+        self._today = request.today
         self.kept = np.ones(chunk.size, bool)
         for cause, rows in chunk.faults.items():
             self._drop(cause, rows)
@@ -150,10 +162,11 @@ class _Rows:
                 unsaved = cells.each(column, cells.UNSAVED_CELL.__eq__, bool)
                 self._count(column_cause(name, cells.UNSAVED), unsaved)
         labels, ids = self._labels(), self._ids()
+        outcomes, order = (None, None) if chunk.labels is None else (self._outcomes(), self._order())
         for cause, rows in chunk.remarks.items():
             self._count(cause, rows)
         values = self._table() if chunk.images is None else chunk.images
-        self.records = Records(values, np.where(self.kept, labels, NO_LABEL), ids)
+        self.records = Records(values, np.where(self.kept, labels, NO_LABEL), ids, outcomes, order)
 
     def _labels(self) -> Array:
         chunk, schema = self._chunk, self._schema
@@ -164,12 +177,75 @@ class _Rows:
                 column = schema.columns.get(name)
                 met = cells.meets(chunk.cells[name], condition, column, schema, chunk.usual_decimal)
                 self._drop(f"{FILTERED}{key}.{name}", met if key == "drop" else ~met)
+        if follow_up := schema.follow_up:  # Before the outcome is looked at, which must have no say in it.
+            starts, positions = np.unique(self._days(follow_up.index), return_inverse=True)
+            ends = np.array([dates.follow_up_end(day, follow_up.period) for day in starts.tolist()])
+            self._drop(WAITING, ends[positions] >= self._today.toordinal())
         labels = cells.read_labels(chunk.labels, schema, chunk.labels_by_name)
-        self._drop("no label", labels == -2)
+        self._drop(NO_LABEL_GIVEN, labels == -2)
         self._drop(UNLISTED_LABEL, labels == -1)
         zeros = cells.each(chunk.labels, Lookup(schema.labels.values()).only_by_zeros, bool)
         self._count(f"a label that {cells.ZEROS}", zeros)
         return labels
+
+    def _days(self, *names: str) -> Array:
+        """The ordinal of each row's first date in these columns. Drops the rows that have none."""
+        schema, days = self._schema, np.full(self._chunk.size, np.nan)
+        missing = Lookup([("", *schema.missing)])
+
+        def read(text: str) -> float:
+            return np.nan if text in missing else dates.day_of(text, schema.date_order, self._today)
+
+        for name in names:
+            days = np.where(np.isnan(days), cells.each(self._chunk.cells[name], read, float), days)
+        place = " or ".join(names)
+        self._drop(f"no date in {place}", np.isnan(days))
+        self._drop(f"{place} is not a date", days == dates.NO_DATE)
+        text = f"{place} may have the day or the month first; set data.date_order to dmy, mdy or ymd"
+        self._drop(text, days == dates.AMBIGUOUS)
+        return np.nan_to_num(days).astype(np.int64)
+
+    def _outcomes(self) -> Array | None:
+        chunk, outcome = self._chunk, self._schema.outcome
+        if outcome is None:
+            return None
+        if isinstance(outcome, Number):
+            column = chunk.cells[outcome.column]
+            found, remarks = cells.read_column(column, outcome.measure, self._schema, chunk.usual_decimal)
+            self._drop(f"no number in {outcome.column}", np.isnan(found))
+            self._remark(outcome.column, remarks)
+        else:
+            found = self._survival(outcome)
+        return np.where(self.kept[:, None], found.reshape(chunk.size, -1), np.nan).astype(np.float32)
+
+    def _survival(self, outcome: Survival) -> Array:
+        chunk, remarks = self._chunk, dict[str, Array]()
+        if outcome.time:
+            column = chunk.cells[outcome.time]
+            times, remarks = cells.read_times(column, outcome.horizon, self._schema, chunk.usual_decimal)
+            self._drop("a negative time", times < 0)
+            self._drop(f"no time in {outcome.time}", ~np.isfinite(times))
+        else:
+            starts = self._days(outcome.start or "")
+            times = self._days(*outcome.end) - starts
+            self._drop("an end before its start", times < 0)
+        events = cells.read_events(chunk.cells[outcome.event], outcome)
+        self._drop("an event that is not 0 or 1; to name other codes, set data.outcome.codes", events < 0)
+        self._remark(outcome.time or "", remarks)
+        return np.stack([times.clip(max=outcome.horizon) + 0.0, events * (times <= outcome.horizon)], 1)
+
+    def _order(self) -> Array | None:
+        schema, decimal = self._schema, self._schema.decimal or self._chunk.usual_decimal or "."
+        if not (name := schema.ordered_by):
+            return None
+        missing = Lookup([schema.missing])
+
+        def read(text: str) -> float:
+            return np.inf if text in missing else dates.rank_of(text, schema.date_order, decimal, self._today)
+
+        ranks = cells.each(self._chunk.cells[name], read, float)
+        self._remark(name, {UNORDERED: ranks == np.inf})
+        return np.where(self.kept, ranks, np.nan)
 
     def _ids(self) -> Array | None:
         if self._chunk.ids is None:
@@ -184,10 +260,13 @@ class _Rows:
         values = np.empty((chunk.size, len(schema.columns)), np.float32)
         for index, (name, column) in enumerate(schema.columns.items()):
             values[:, index], remarks = cells.read_column(chunk.cells[name], column, schema, decimal)
-            for remark, rows in remarks.items():
-                self._count(column_cause(name, remark), rows)
+            self._remark(name, remarks)
         self._count("no usable value in any column", np.asarray(np.isnan(values).all(1)))
         return values
+
+    def _remark(self, name: str, remarks: dict[str, Array]) -> None:
+        for remark, rows in remarks.items():
+            self._count(column_cause(name, remark), rows)
 
     def _drop(self, cause: str, rows: Array) -> None:
         self._count(DROPPED + cause, rows)
@@ -243,7 +322,7 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
 
 
 def _faults(reading: Reading) -> dict[str, int]:
-    intended = (DROPPED + FILTERED, *_OTHER_PARTS)
+    intended = (DROPPED + FILTERED, DROPPED + WAITING, *_OTHER_PARTS)
     return {cause: count for cause, count in reading.tally.items() if not cause.startswith(intended)}
 
 
@@ -280,14 +359,45 @@ def _read_memory(schema: Schema, values: Any, labels: Any, ids: Any) -> Iterator
         kinds = "an array or a list of images" if schema.image else "a DataFrame, a list of dicts or an array"
         raise InputError(f"{SOURCE}: is a {type(values).__name__}. Give {kinds}.")
     size, chunks = _images(schema, values) if schema.image else _table(schema, values, labels is not None)
-    labels, ids = _one_each("label", labels, size), _one_each("id", ids, size)
+    outcomes = _outcome_columns(schema, labels, size)
+    labels = np.full(size, EVERYONE) if outcomes else _one_each("label", labels, size)
+    ids = _one_each("id", ids, size)
     start = 0
     for chunk in chunks:
         rows = slice(start, start := start + chunk.size)
         chunk.labels = None if labels is None else arrays.as_cells(labels[rows])
         chunk.ids = None if ids is None else arrays.as_cells(ids[rows])
         chunk.labels_by_name = True
+        chunk.cells |= {name: typed_cells(it[rows], name, Request(schema)) for name, it in outcomes.items()}
         yield chunk
+
+
+def _outcome_columns(schema: Schema, given: Any, size: int) -> dict[str, Array]:
+    """From a table that names them, a tuple of columns, or an array with a row for each record."""
+    if schema.outcome is None or given is None:
+        return {}
+    names = schema.outcome.columns
+    request = Request(schema.model_copy(update={"columns": {}}), labelled=False, extra=names)
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    if (
+        isinstance(first, Mapping)
+        or hasattr(given, "columns")
+        or getattr(_column(first).dtype, "names", None)
+    ):
+        titles, columns = _named_columns(given, request)
+        columns = [columns[TableHeader(0, titles).positions("labels", request)[name]] for name in names]
+    else:
+        columns = (
+            list(given)
+            if isinstance(given, tuple) and np.ndim(first)
+            else list(np.atleast_2d(_column(given).T))
+        )
+    if len(columns) != len(names) or any(_column(column).shape != (size,) for column in columns):
+        raise InputError(
+            f"labels: needs {' and '.join(names)} for each of the {size} records. Give a DataFrame with "
+            "those columns, or a tuple with an array for each."
+        )
+    return dict(zip(names, map(_column, columns), strict=True))
 
 
 def _array(given: Any) -> Array:
@@ -332,7 +442,7 @@ def _images(schema: Schema, values: Any) -> tuple[int, Iterator[Chunk]]:
 
 
 def _table(schema: Schema, values: Any, labelled: bool) -> tuple[int, Iterator[Chunk]]:
-    request = Request(schema, labelled=False, extra=(*schema.keep, *schema.drop) if labelled else ())
+    request = Request(schema, labelled=False, extra=cells.choosing(schema) if labelled else ())
     names, columns = _named_columns(values, request)
     found = {
         name: _column(columns[at]) for name, at in TableHeader(0, names).positions(SOURCE, request).items()

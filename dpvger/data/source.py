@@ -1,11 +1,9 @@
 """A scenario's `data`: a schema, where the records are, and the dates that deal them to rounds."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, timedelta
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -17,70 +15,7 @@ from dpvger.data.named import DATA_SETS
 from dpvger.errors import InputError, suggest
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.schema import Pattern, Schema
-from dpvger.studies.spelling import tidy
 from dpvger.studies.study import Study
-
-Order = Literal["dmy", "mdy", "ymd"]
-ORDERS: tuple[Order, ...] = ("dmy", "mdy", "ymd")
-
-_MONTHS = "january february march april may june july august september october november december"
-_NOISE = re.compile(
-    r"[t ,:]+\d\d?:\d\d.*|(?<=\d) \d\d?(\.\d\d)+$"
-    r"|\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b"
-)
-_SPREADSHEET_EPOCH = date(1899, 12, 30)
-
-
-def date_readings(text: str, near: int, pinned: Order | None = None) -> dict[Order, date]:
-    """The date under each order that can read `text`. A two-digit year is the one closest to `near`.
-
-    A time of day and its zone are ignored. A date that lacks its day, or month too, means the first.
-    """
-    text = _NOISE.sub("", tidy(text).casefold())
-    orders = (pinned,) if pinned else ORDERS
-    if re.fullmatch(r"\d{5}([.,]\d+)?", text, re.ASCII):
-        return dict.fromkeys(orders, _SPREADSHEET_EPOCH + timedelta(int(text[:5])))
-    if compact := re.fullmatch(r"((?:19|20)\d\d)(\d\d)(\d\d)(?:t?\d{4,6}z?|[.,]0)?", text):
-        text = "-".join(compact.groups())
-    parts = re.findall(r"[0-9]+|[^\W\d]+", text)
-    found = {}
-    for order in orders:
-        with suppress(ValueError, OverflowError):
-            fields = _fields(parts, order, year_may_lead=bool(pinned) or bool(re.fullmatch(r"[-\d]+", text)))
-            found[order] = date(
-                _year(fields["y"], near), _month(fields.get("m", "1")), int(fields.get("d", 1))
-            )
-    return found
-
-
-def _fields(parts: list[str], order: Order, year_may_lead: bool) -> dict[str, str]:
-    words = [index for index, part in enumerate(parts) if not part.isdigit()]
-    if not parts or (len(parts) < 3 and not words and max(map(len, parts)) != 4):
-        raise ValueError
-    roles: str = order
-    if len(parts[0]) == 4 and 0 not in words:
-        roles = "ymd"[: len(parts)]
-    elif len(parts) == 2:
-        roles = "my"
-    elif words == [0]:
-        roles = "mdy"
-    elif words == [1] and not (order == "ymd" and year_may_lead and len(parts[-1]) == 2):
-        roles = "dmy"
-    elif order == "ymd" and not year_may_lead:
-        raise ValueError
-    return dict(zip(roles, parts, strict=True))
-
-
-def _year(text: str, near: int) -> int:
-    if len(text) not in (2, 4):
-        raise ValueError
-    return int(text) if len(text) == 4 else near + (int(text) - near + 50) % 100 - 50
-
-
-def _month(text: str) -> int:
-    if text.isdigit():
-        return int(text)
-    return [len(text) > 2 and name.startswith(text) for name in _MONTHS.split()].index(True) + 1
 
 
 class Data(Schema):
@@ -91,20 +26,22 @@ class Data(Schema):
     site_column: str | None = None
     round_column: str | None = None
     round_pattern: Pattern | None = None
-    date_order: Order | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _named_defaults(cls, given: Any) -> Any:
         data_set = DATA_SETS.get(str(given.get("source"))) if isinstance(given, dict) else None
-        return {"labels": data_set.labels, **given} if data_set and data_set.labels else given
+        if data_set and data_set.labels and not given.get("outcome"):
+            return {"labels": data_set.labels, **given}
+        return given
 
     @model_validator(mode="after")
     def _keys_have_their_columns(self) -> Self:
-        for key in ("round_pattern", "date_order"):
+        dated = self.follow_up or self.order or getattr(self.outcome, "start", None)
+        for key in ("round_pattern",) if dated else ("round_pattern", "date_order"):
             if getattr(self, key) and not self.round_column:
                 raise problem_at(key, "applies to `round_column`, which is missing. Name that column.")
-        if self.columns and not self.label:
+        if self.columns and not (self.label or self.outcome):
             raise problem_at("label", "is missing. Name the column that holds the label.")
         return self
 

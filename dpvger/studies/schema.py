@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dpvger.base.settings import Settings, problem_at
+from dpvger.errors import suggest
+from dpvger.studies.calendar import PeriodSetting
 from dpvger.studies.spelling import name_key
+
+EVERYONE = "all"
+"""The one stratum of a study whose outcome is no class."""
+DateOrder = Literal["dmy", "mdy", "ymd"]
+
+
+def _unset(given: Any) -> bool:
+    """A key that is left out of stored studies while unset, as a run's identity rests on them."""
+    return not given
 
 
 def _is_bounds(given: Any) -> bool:
@@ -25,8 +36,8 @@ def _as_groups(given: Any) -> Any:
     if isinstance(given, dict):
         if any(map(_is_bounds, (given, *given.values()))):
             raise ValueError(
-                "holds bounds, but takes classes: a number cannot be predicted or cut into ranges here. "
-                "Add a column of classes to the export and list them, as in [short, long]."
+                "holds bounds, but takes classes, as in [short, long]. To predict a number, write "
+                "`outcome: {kind: number, column: stay, min: 1, max: 60}` in place of `label` and `labels`."
             )
         return {name: raw if isinstance(raw, list | tuple) else [raw] for name, raw in given.items()}
     raise ValueError("should be a list such as [a, b], or groups such as {dead: [1], alive: [2, 3]}.")
@@ -80,12 +91,6 @@ def _names_only(given: Any) -> Any:
     return given
 
 
-def _enough_labels(labels: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
-    if not 2 <= len(labels) <= 1000:
-        raise ValueError(f"has {len(labels)} labels. List from 2 to 1,000, as in [home, readmitted].")
-    return labels
-
-
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Pattern = Annotated[str, AfterValidator(_compiles)]
 
@@ -125,8 +130,8 @@ class Column(Settings):
     typical: float | None = None
     bins: int | None = Field(default=None, ge=3, le=64)
     scale: Annotated[Literal["log"] | None, BeforeValidator(_as_scale)] = None
-    integer: bool = Field(default=False, exclude_if=lambda given: not given)  # A run's identity rests on it.
-    step: float | None = Field(default=None, gt=0, exclude_if=lambda given: given is None)
+    integer: bool = Field(default=False, exclude_if=_unset)
+    step: float | None = Field(default=None, gt=0, exclude_if=_unset)
     values: Groups | None = None
     other: bool = False
     missing: Texts = ()
@@ -185,6 +190,85 @@ class Column(Settings):
         return 1 + (1 if size == 2 else size or max((self.bins or 0) - 1, 3))
 
 
+class Survival(Settings):
+    """The time to an event, which is 1 in `event`. A record with 0 there is censored at its time.
+
+    The time is in `time`, or it is the days from the date in `start` to the first of `end` that is filled.
+    Whoever lasts beyond the `horizon` is censored at it. `group` names a category with a curve for each
+    value. `codes` are texts for 0 and 1.
+    """
+
+    kind: Literal["survival"]
+    time: str | None = None
+    start: str | None = None
+    end: Texts = ()
+    event: str
+    horizon: float = Field(ge=1e-6, le=1e12)
+    group: str | None = None
+    codes: dict[str, Annotated[int, Field(ge=0, le=1)]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _a_time_or_two_dates(self) -> Self:
+        if [bool(self.start), bool(self.end)] != [not self.time] * 2:
+            raise ValueError("needs either `time`, a column of numbers, or the dates `start` and `end`.")
+        return self
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.time, self.start, *self.end, self.event)))
+
+    def meaning(self) -> dict[str, Any]:
+        return self.model_dump(include={"kind", "horizon", "group"})
+
+
+class Number(Settings):
+    """A continuous outcome. Its keys are those of a column of numbers."""
+
+    kind: Literal["number"]
+    column: str
+    min: float = Field(ge=-1e30)
+    max: float = Field(le=1e30)
+    scale: Annotated[Literal["log"] | None, BeforeValidator(_as_scale)] = None
+    integer: bool = False
+    missing: Texts = ()
+    codes: dict[str, float] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _sound_bounds(self) -> Self:
+        Column.model_validate(self.model_dump(exclude={"kind", "column"}))
+        return self
+
+    @property
+    def measure(self) -> Column:
+        return Column(**self.model_dump(exclude={"kind", "column"}))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def meaning(self) -> dict[str, Any]:
+        return self.model_dump(include={"kind", "min", "max", "scale"})
+
+
+def _as_outcome(given: Any) -> Any:
+    if given is None or isinstance(given, Survival | Number):
+        return given
+    kind = given.get("kind") if isinstance(given, dict) else None
+    if kind not in ("survival", "number"):
+        raise ValueError(
+            "should be {kind: survival, time: COLUMN, event: COLUMN, horizon: 365}, or {kind: number, "
+            "column: COLUMN, min: 1, max: 60}. For a class, give `label` and `labels` in its place."
+        )
+    return (Survival if kind == "survival" else Number).model_validate(given)
+
+
+class FollowUp(Settings):
+    """A row is used only once `period` has passed since the date in its column `index`."""
+
+    index: str
+    period: PeriodSetting
+
+
 class ImageShape(Settings):
     height: int = Field(ge=4, le=1024)
     width: int = Field(ge=4, le=1024)
@@ -200,8 +284,13 @@ class ImageShape(Settings):
 class Schema(Settings):
     """A table has `columns`; images have `image`. The keys after those say how files spell things."""
 
-    labels: Annotated[Groups, AfterValidator(_enough_labels)]
+    labels: Groups = Field(exclude_if=lambda given: len(given) < 2)
     label: str | None = None
+    outcome: Annotated[Survival | Number | None, BeforeValidator(_as_outcome)] = Field(
+        default=None, exclude_if=_unset
+    )
+    follow_up: FollowUp | None = Field(default=None, exclude_if=_unset)
+    order: str | None = Field(default=None, exclude_if=_unset)
     patient: str | None = None
     id: str | None = None
     missing: Texts = ("",)
@@ -217,6 +306,36 @@ class Schema(Settings):
     sheet: str | None = None
     id_pattern: Pattern | None = None
     pixel_range: tuple[float, float] | None = None
+    date_order: DateOrder | None = Field(default=None, exclude_if=_unset)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_stratum_without_labels(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("outcome") and not given.get("labels"):
+            return {**given, "labels": [EVERYONE]}
+        return given
+
+    @model_validator(mode="after")
+    def _labels_or_an_outcome(self) -> Self:
+        if not self.outcome:
+            if not 2 <= (size := len(self.labels)) <= 1000:
+                text = f"has {size} labels. List from 2 to 1,000, as in [home, readmitted]."
+                raise problem_at("labels", text)
+            return self
+        if self.label or tuple(self.labels) != (EVERYONE,):
+            raise problem_at("outcome", "stands in place of `label` and `labels`. Remove those, or this.")
+        taken = [name_key(name) for name in (*self.outcome.columns, self.patient, self.id) if name]
+        if len(set(taken)) < len(taken):
+            raise problem_at("outcome", "names one column twice, or an id. Give each role its own column.")
+        for name in self.columns:
+            if name_key(name) in map(name_key, self.outcome.columns):
+                raise problem_at(f"columns.{name}", "is part of the outcome. Remove it from `columns`.")
+        if isinstance(self.outcome, Survival) and (group := self.outcome.group):
+            categories = [name for name, column in self.columns.items() if column.categories]
+            if group not in categories:
+                remedy = suggest(group, categories) if categories else "List it there with its `values`."
+                raise problem_at("outcome.group", f"{group!r} is no category under `columns`. {remedy}")
+        return self
 
     @model_validator(mode="after")
     def _roles_are_apart(self) -> Self:
@@ -231,6 +350,11 @@ class Schema(Settings):
                 raise problem_at(
                     f"{key}.{named[0]}", "would publish ids, as a study is public. Filter the export instead."
                 )
+        for key in ("outcome", "follow_up", "order"):
+            if getattr(self, key) and self.image:
+                raise problem_at(key, "is for tables, not images. Remove it.")
+        if self.order and not self.identifier:
+            raise problem_at("order", "orders a patient's rows, but `patient` is missing. Name that column.")
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise problem_at("pixel_range", "should be [black, white], the lower value first.")
         return self
@@ -247,6 +371,13 @@ class Schema(Settings):
         return self.patient or self.id
 
     @property
+    def ordered_by(self) -> str | None:
+        """The column that says which of an id's rows is the first. Without one, their arrival does."""
+        start = self.outcome.start if isinstance(self.outcome, Survival) else None
+        column = self.order or (self.follow_up.index if self.follow_up else start)
+        return column if self.identifier else None
+
+    @property
     def unit(self) -> Literal["record", "patient"]:
         """What the guarantee protects."""
         return "patient" if self.patient else "record"
@@ -260,4 +391,5 @@ class Schema(Settings):
         columns |= {name: [*columns[name], each.bins] for name, each in self.columns.items() if each.bins}
         columns |= {name: [*columns[name], each.scale] for name, each in self.columns.items() if each.scale}
         image = self.image and [self.image.height, self.image.width, self.image.channels]
-        return {"columns": columns, "column order": list(columns), "image": image, "unit": self.unit}
+        found = {"columns": columns, "column order": list(columns), "image": image, "unit": self.unit}
+        return found | ({"outcome": self.outcome.meaning()} if self.outcome else {})

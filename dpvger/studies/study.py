@@ -46,6 +46,9 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _one_outcome(self) -> Self:
+        for key in ("positive", "threshold"):
+            if self.data.outcome and getattr(self, key) is not None:
+                raise problem_at(key, "is for a study of labels, not for `data.outcome`. Remove it.")
         if self.positive is not None and self.positive not in self.labels:
             remedy = suggest(self.positive, self.labels)
             raise problem_at("positive", f"{self.positive!r} is not one of the labels. {remedy}")
@@ -73,6 +76,8 @@ class Study(Settings):
             self.__dict__["data"] = self.encoder.suited(self.data)
         except ValueError as error:
             raise problem_at("encoder", str(error)) from None
+        if self.data.outcome and kind != "curves":
+            raise problem_at("encoder", f"{kind} is for labels. For `data.outcome`, use curves.")
         if self.encoder.reads == "table":
             if self.data.image or not self.data.columns:
                 raise problem_at("encoder", f"{kind} needs `data.columns`. For images, use gradients.")

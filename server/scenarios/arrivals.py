@@ -9,7 +9,8 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.data.cells import each
-from dpvger.data.source import ORDERS, Data, date_readings
+from dpvger.data.dates import ORDERS, date_readings
+from dpvger.data.source import Data
 from dpvger.errors import InputError
 from dpvger.studies.records import Records
 from dpvger.studies.spelling import Lookup, captured, tidy
@@ -48,7 +49,8 @@ class HashedSplit:
             self._tickets = _hashed(text.encode(errors="replace") for text in records.ids.tolist())
             return
         contents = _hashed(map(_content, records.values))
-        for column in (records.labels, *given):
+        outcomes = () if records.outcomes is None else records.outcomes.T.view(np.uint32)
+        for column in (records.labels, *outcomes, *given):
             if column is not None:
                 contents = _mixed(contents + column.astype(np.uint64))
         # Equal records are numbered, or they would all share one fate.
@@ -157,6 +159,8 @@ def rounds_from(texts: Array, rounds: Sequence[Round], data: Data, source: str) 
 def first_rows(arrivals: Arrivals, site: int) -> Array:
     """A site's rows as they arrive. As at a real site, an id gives its first row and no other."""
     rows = np.flatnonzero((arrivals.sites == site) & (arrivals.rounds > 0))
+    if arrivals.records.order is not None:
+        rows = rows[arrivals.records.take(rows).ranked()]
     rows = rows[np.argsort(arrivals.rounds[rows], kind="stable")]
     if arrivals.records.ids is None:
         return rows

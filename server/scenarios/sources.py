@@ -201,8 +201,10 @@ class _Loader:
 def _first_at_each_site(arrivals: Arrivals) -> Array:
     assert arrivals.records.ids is not None
     people = np.unique(arrivals.records.ids, return_inverse=True)[1]
-    first = np.zeros(len(people), bool)
-    first[np.unique((arrivals.sites + 1) * len(people) + people, return_index=True)[1]] = True
+    first, ranked = np.zeros(len(people), bool), arrivals.records.ranked()
+    first[ranked[np.unique(((arrivals.sites + 1) * len(people) + people)[ranked], return_index=True)[1]]] = (
+        True
+    )
     return first
 
 

@@ -23,7 +23,7 @@ from dpvger.data.tables.delimited import read_delimited
 from dpvger.data.tables.header import TableHeader
 from dpvger.errors import InputError, NoColumn, NoHeader
 from dpvger.studies.encoder_settings import MAX_VALUES
-from dpvger.studies.schema import Schema
+from dpvger.studies.schema import EVERYONE, Schema
 from dpvger.studies.spelling import Lookup, as_measure, as_text, id_key
 
 NOT_A_TABLE = "a file that is no table, such as a README"
@@ -94,11 +94,11 @@ def _kind(start: bytes, kinds: dict[bytes, str]) -> str | None:
 def read_table(path: Path, request: Request) -> Iterator[Chunk]:
     """A folder's tables are read as one, in the order of their names."""
     schema = request.schema
-    if request.labelled and schema.label is None:
+    if request.labelled and not (schema.label or schema.outcome):
         raise InputError(f"{path}: the study does not say which column is the label. Set `data.label`.")
     for chunk in _read_folder(path, request) if path.is_dir() else _read_file(path, request):
         if request.labelled and chunk.size:
-            chunk.labels = chunk.cells[schema.label or ""]
+            chunk.labels = chunk.cells[schema.label] if schema.label else [EVERYONE] * chunk.size
             chunk.ids = chunk.cells[schema.identifier] if schema.identifier else None
         yield chunk
 
@@ -261,6 +261,8 @@ def _stata(path: Path, choose: Choose, request: Request) -> Batches:
 
 def _listed(name: str, schema: Schema) -> Iterator[str]:
     yield from chain(schema.missing, *(schema.labels.values() if name == schema.label else ()))
+    if schema.outcome and name == schema.outcome.columns[-1]:
+        yield from schema.outcome.codes
     if column := schema.columns.get(name):
         yield from chain(column.missing, column.codes, *(column.values or {}).values())
     yield from chain(*(it[name].values or () for it in (schema.keep, schema.drop) if name in it))

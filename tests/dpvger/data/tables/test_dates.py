@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from dpvger.data.source import date_readings
+from dpvger.data.dates import date_readings
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,167 @@
+"""Times to an event, numbers, follow-up and the order of a patient's rows, as files give them."""
+
+import json
+from datetime import date
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dpvger.base.yaml_file import validated
+from dpvger.data.reading import DROPPED, WAITING, as_records, read_records, suspect_causes
+from dpvger.errors import InputError
+from dpvger.studies.records import joined
+from dpvger.studies.schema import Schema
+from dpvger.studies.study import Study
+
+COLUMNS = {"age": {"min": 0, "max": 100}, "arm": {"values": ["a", "b"]}}
+SURVIVAL = {"kind": "survival", "time": "days", "event": "died", "horizon": 100}
+DATED = {"kind": "survival", "start": "in", "end": ["death", "seen"], "event": "died", "horizon": 400}
+NUMBER = {"kind": "number", "column": "days", "min": 1, "max": 60, "scale": "log"}
+CLASSES = {"label": "died", "labels": [0, 1], "patient": "id"}
+
+
+def study_of(encoder="curves", **data):
+    keys = {"name": "ward", "data": {"columns": COLUMNS, **data}, "encoder": encoder}
+    return validated(Study, keys, "study.yaml")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def reading(header, rows, today=None, **data):
+        lines = [f"age,arm,{header}", *(f"{age},a,{row}" for age, row in rows)]
+        (path := tmp_path / "ward.csv").write_text("\n".join(lines))
+        return read_records(path, study_of(**data).data, today=today)
+
+    return reading
+
+
+def dropped(reading):
+    causes = {cause: count for cause, count in reading.tally.items() if cause.startswith(DROPPED)}
+    return {cause.removeprefix(DROPPED).partition(";")[0]: count for cause, count in causes.items()}
+
+
+def test_a_bad_time_or_event_drops_its_row_alone(read):
+    rows = ["5,1", "-1,1", "7,2", "100,1", "101,1", ",0", "0,TRUE", "9,", "inf,0", "2.5,0.0", "3,yes"]
+    reading = read("days,died", enumerate(rows), outcome=SURVIVAL)
+    assert reading.records.outcomes.tolist() == [[5, 1], [100, 1], [100, 0], [0, 1], [2.5, 0]]
+    assert reading.records.values[:, 0].tolist() == [0, 3, 4, 6, 9]
+    assert dropped(reading) == {"a negative time": 1, "no time in days": 2, "an event that is not 0 or 1": 3}
+
+
+def test_events_may_have_other_codes(read):
+    outcome = SURVIVAL | {"codes": {"1": 0, "2": 1, "Dead": 1}}
+    reading = read("days,died", enumerate(["5,1", "5,2", "5,dead"]), outcome=outcome)
+    assert reading.records.outcomes[:, 1].tolist() == [0, 1, 1]
+
+
+def test_two_dates_give_days(read):
+    rows = [
+        "2020-02-27,2020-03-01,2021-01-01,1",
+        "1 Jan 2020,,2020-12-31 23:59,0",
+        "43831,,20220101,0",
+        "2020-01-02,2020-01-01,,1",
+        "2020-01-01,,,0",
+        "2020-01-01,9999-12-31,,0",
+        "2020-01-01,,31/12/2020,0",
+    ]
+    reading = read("in,death,seen,died", enumerate(rows), outcome=DATED)
+    assert reading.records.outcomes.tolist() == [[3, 1], [365, 0], [400, 0]]
+    assert dropped(reading) == {
+        "an end before its start": 1,
+        "no date in death or seen": 1,
+        "death or seen is not a date": 1,
+        "death or seen may have the day or the month first": 1,
+    }
+    for order, days in (("dmy", 31), ("mdy", 1)):
+        pinned = read("in,death,seen,died", [(1, "01/01/20,01/02/20,,1")], outcome=DATED, date_order=order)
+        assert pinned.records.outcomes.tolist() == [[days, 1]]
+
+
+def test_a_number_is_clamped_and_a_missing_one_drops_its_row(read):
+    reading = read("days", enumerate(["3.5", "0", "99", "?", "soon"]), outcome=NUMBER, missing=["?"])
+    assert reading.records.outcomes.tolist() == [[3.5], [1], [60]]
+    assert dropped(reading) == {"no number in days": 2}
+    assert reading.tally["column days: clamped to its bounds"] == 2
+
+
+def test_outcomes_in_memory_take_any_usual_form():
+    frame = pd.DataFrame({"age": [1, 2, 3], "arm": "a", "days": [5, -1, 200.0], "died": [True, True, True]})
+    pair = frame[["days", "died"]]
+    schema = study_of(outcome=SURVIVAL).data
+    forms = [frame, pair.to_numpy(), pair.to_records(), pair.to_dict("records"), pair.to_dict("list")]
+    for given in [*forms, (frame.days, frame.died), pair.to_numpy().tolist()]:
+        records = as_records(schema, frame, given).records
+        np.testing.assert_array_equal(records.outcomes, [[5, 1], [np.nan, np.nan], [100, 0]])
+        assert records.labels.tolist() == [0, -1, 0]
+    with pytest.raises(InputError, match="labels: needs days and died for each of the 3 records"):
+        as_records(schema, frame, frame.days)
+    for given in (frame, frame.days, list(frame.days), tuple(frame.days)):
+        assert as_records(study_of(outcome=NUMBER).data, frame, given).records.outcomes[:, 0].tolist() == [
+            5,
+            1,
+            60,
+        ]
+
+
+def test_a_row_waits_for_its_follow_up_whatever_its_outcome(read):
+    rows = ["1,2023-02-28,0", "2,2023-03-01,1", "3,2023-03-01,", "4,2024-01-01,0", "5,,1"]
+    keys = CLASSES | {"follow_up": {"index": "in", "period": "1 year"}}
+    reading = read("id,in,died", enumerate(rows), date(2024, 3, 1), **keys)
+    assert reading.records.ids.tolist() == ["1"]
+    assert reading.tally[DROPPED + WAITING] == 3
+    assert suspect_causes(reading) == ["1 x dropped: no date in in"]
+    assert read("id,in,died", enumerate(rows), date(2024, 3, 2), **keys).records.ids.tolist() == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [["9", "10"], ["31/01/2020", "01/02/2020"], ["2020-01-01 11:30 AM", "2020-01-01 1:00 PM"], ["7", ""]],
+)
+def test_the_order_picks_a_patients_row_within_and_across_files(read, spelt):
+    rows = [(1, f"p,{spelt[1]},1"), (2, f"p,{spelt[0]},0")]
+    keys = CLASSES | {"order": "at", "date_order": "dmy"}
+    apart = joined(study_of(**keys).data, [read("id,at,died", [row], **keys).records for row in rows])
+    for records in (apart, *(read("id,at,died", it, **keys).records for it in (rows, rows[::-1]))):
+        assert records.first_per_id().values[:, 0].tolist() == [2]
+
+
+def test_ties_favour_neither_a_place_in_the_file_nor_an_outcome(read):
+    rows = [(patient / 4, f"{patient},1,{died}") for patient in range(400) for died in (0, 1)]
+    chosen = [
+        read("id,at,died", it, **CLASSES, order="at").records.first_per_id() for it in (rows, rows[::-1])
+    ]
+    assert chosen[0].labels.tolist() == chosen[1].labels[::-1].tolist()
+    assert 170 < chosen[0].labels.sum() < 230
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"outcome": SURVIVAL, "label": "x"}, "data.outcome: stands in place of"),
+        ({"outcome": "days"}, "data.outcome: should be {kind: survival"),
+        ({"outcome": SURVIVAL | {"start": "in"}}, "needs either `time`"),
+        ({"outcome": SURVIVAL | {"horizon": 0}}, "data.outcome.horizon"),
+        ({"outcome": SURVIVAL | {"tim": 0}}, "data.outcome.tim: unknown key"),
+        ({"outcome": SURVIVAL | {"group": "age"}}, "data.outcome.group: 'age' is no category"),
+        ({"outcome": SURVIVAL | {"time": "Age"}}, "data.columns.age: is part of the outcome"),
+        ({"outcome": SURVIVAL | {"time": "died"}}, "names one column twice"),
+        ({"outcome": NUMBER | {"min": 0}}, "data.outcome.min: 0 has no logarithm"),
+        ({"outcome": NUMBER, "encoder": "table"}, "For `data.outcome`, use curves"),
+        ({"outcome": NUMBER, "order": "at"}, "data.order: orders a patient's rows"),
+        ({"labels": ["all"]}, "data.labels: has 1 labels"),
+    ],
+)
+def test_bad_keys_are_named(keys, said):
+    with pytest.raises(InputError) as error:
+        study_of(**keys)
+    assert said in str(error.value)
+
+
+def test_the_digest_holds_the_outcome_but_not_its_spelling():
+    plain = study_of(outcome=SURVIVAL)
+    assert study_of(outcome=DATED | {"horizon": 100}).digest == plain.digest
+    others = [SURVIVAL | {"horizon": 99}, SURVIVAL | {"group": "arm"}, NUMBER, NUMBER | {"scale": None}]
+    assert len({plain.digest, *(study_of(outcome=it).digest for it in others)}) == 5
+    late = study_of(outcome=DATED, patient="id", follow_up={"index": "in", "period": "1 year"}).data
+    assert Schema.model_validate(json.loads(late.model_dump_json())) == late
