@@ -99,6 +99,7 @@ class Header(Settings):
     `public_data` says that the fit also saw records that count as published, and did not protect them.
     `outside_code` names the plug-ins that saw the records: the guarantee holds only if they kept its rules.
     The total of a secure sum has a `sum`, its name under `site`, and mechanisms with all members' noise.
+    A release that the server opened from one site's `share` has that share's rounds and hash.
     `joint` is the entry of the statistics of all labels' records. Each label's mechanisms include its own.
     A release that is `held_out` validates the model, and trains none.
     """
@@ -114,6 +115,7 @@ class Header(Settings):
     public_data: bool = False
     outside_code: tuple[Annotated[str, Field(max_length=300)], ...] = Field(default=(), max_length=2)
     sum: SumReceipt | None = None
+    share: Contribution | None = Field(default=None, exclude_if=lambda given: given is None)
     scores: ScoreReceipt | None = None
     held_out: bool = Field(default=False, exclude_if=lambda given: not given)
     labels: dict[str, Entry]
@@ -145,7 +147,8 @@ class Release:
         header = self.header
         if header.sum:
             return header.sum.members
-        return {header.site: Contribution(first=header.round, last=header.round, part=1, sha256=self.sha256)}
+        whole = Contribution(first=header.round, last=header.round, part=1, sha256=self.sha256)
+        return {header.site: header.share or whole}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the release to the file `path`, atomically."""
@@ -210,9 +213,8 @@ def pack_release(
         arrays |= {f"{index}/{name}": array for name, array in generator.arrays.items()}
         if cells:
             arrays[f"scores/{index}"] = cells[label].astype("<f4")
-    return files.pack(
-        "release", 3 if joint or header.held_out else 2, study.digest, header.model_dump(mode="json"), arrays
-    )
+    version = 3 if joint or header.held_out or header.share else 2
+    return files.pack("release", version, study.digest, header.model_dump(mode="json"), arrays)
 
 
 def _entry(generator: Generator) -> dict[str, Any]:
