@@ -171,10 +171,16 @@ def _study_of(text: str) -> Study:
     data: dict[str, Any] = {"labels": labels, "columns": columns}
     if meaning["image"]:
         data["image"] = dict(zip(("height", "width", "channels"), meaning["image"], strict=True))
+    taken = set(map(name_key, meaning["columns"]))
+
+    def free(role: str) -> str:
+        return next(name for number in count() if (name := f"{role}{number or ''}") not in taken)
+
     if meaning["unit"] == "patient":
-        taken = set(map(name_key, meaning["columns"]))
-        names = (f"patient{number or ''}" for number in count())
-        data["patient"] = next(name for name in names if name not in taken)
+        data["patient"] = free("patient")
+    if outcome := meaning.get("outcome"):
+        names = {"time": free("time"), "event": free("event")}
+        data["outcome"] = outcome | (names if outcome["kind"] == "survival" else {"column": free("outcome")})
     return Study.model_validate({**terms, "data": data})
 
 
