@@ -27,6 +27,7 @@ from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.base.logs import describe
 from dpvger.base.plugins import allow_plugins, allowed_plugins
+from dpvger.data.dates import day_at
 from dpvger.errors import Failure, InputError, NoHeader
 from dpvger.measure.job import FitJob, HeldModel, Plan
 from dpvger.studies.evaluation import Binning
@@ -35,8 +36,10 @@ from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study
 
 
-def read_request(path: Path, schema: Schema) -> bytes:
-    return _pack({"read": str(path.absolute()), "schema": schema.model_dump(mode="json")}, {})
+def read_request(path: Path, schema: Schema, arrived: float | None = None) -> bytes:
+    """Follow-up is judged as of the time when the file `arrived`, as it knows of no later event."""
+    header = {"read": str(path.absolute()), "schema": schema.model_dump(mode="json"), "arrived": arrived}
+    return _pack(header, {})
 
 
 def read_result(data: bytes) -> tuple[Records, Counter[str], list[str]]:
@@ -71,7 +74,8 @@ def perform(request: bytes) -> bytes:
 
     header, parts = _unpack(request)
     if "read" in header:
-        reading = read_records(Path(header["read"]), Schema.model_validate(header["schema"]))
+        schema = Schema.model_validate(header["schema"])
+        reading = read_records(Path(header["read"]), schema, today=day_at(header["arrived"]))
         return _pack(
             {"tally": dict(reading.tally), "causes": suspect_causes(reading)}, {"records": reading.records}
         )
@@ -91,7 +95,7 @@ def _pack(header: dict[str, Any], parts: dict[str, Records], model: bytes = b"")
     arrays: dict[str, Array] = {"model": np.frombuffer(model, np.uint8)}
     kinds: dict[str, str | None] = {}
     for name, records in parts.items():
-        arrays |= {f"{name}.values": records.values, f"{name}.labels": records.labels}
+        arrays |= {f"{name}.{field}": array for field, array in records.arrays.items()}
         kinds[name] = None
         if records.ids is not None:
             ids = np.ascontiguousarray(records.ids)
@@ -107,6 +111,8 @@ def _unpack(data: bytes) -> tuple[dict[str, Any], dict[str, Records]]:
             arrays[f"{name}.values"],
             arrays[f"{name}.labels"],
             None if kind is None else arrays[f"{name}.ids"].view(kind),
+            arrays.get(f"{name}.outcomes"),
+            arrays.get(f"{name}.order"),
         )
         for name, kind in contents.header["ids"].items()
     }
