@@ -48,7 +48,8 @@ def identity_of(scenario: Scenario, stream: Stream, reproducible: bool) -> Json:
     free |= dict.fromkeys(("positive", "threshold", "card"), True)
     arrivals, digest = stream.arrivals, hashlib.sha256()
     records = arrivals.records
-    for array in (records.values, records.labels, arrivals.sites, arrivals.rounds, stream.test.values):
+    arrays = (records.values, records.labels, arrivals.sites, arrivals.rounds, stream.test.values)
+    for array in (*arrays, *(it for it in (records.outcomes, records.order) if it is not None)):
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     if records.ids is not None:
         digest.update("\n".join(records.ids.tolist()).encode())
