@@ -17,20 +17,22 @@ PARTIAL = ".partial"
 UNFINISHED = (".part", PARTIAL, ".tmp", ".filepart", ".crdownload", "~")  # How copying tools name their work.
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """After a crash, `path` holds either what it held before or all of `data`."""
+def write_atomically(path: Path, data: bytes, mode: int = 0o666, durable: bool = True) -> None:
+    """After a kill, and if `durable` a power cut, `path` holds what it held before or all of `data`."""
     partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    if durable:
+        sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:
