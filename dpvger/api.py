@@ -68,7 +68,8 @@ def fit_release(
     Args:
         study: The public facts: schema, labels and encoder.
         records: Images or a table's rows, as `encode` takes them.
-        labels: One label per record. A record with an unknown label is left out, with a warning.
+        labels: One label per record. With `data.outcome`, one number per record, or `(times, events)`, or a
+            DataFrame that has the outcome's columns. A record with a bad one is left out, with a warning.
         budget: What each record, or patient, pays.
         patients: One id per record, if and only if the study sets `data.patient`.
         declared: The labels that get a generator; by default, all. Choose them without looking at records.

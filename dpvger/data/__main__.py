@@ -26,6 +26,13 @@ def check(
 def draft(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A CSV, TSV, Excel or Parquet file.")],
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Or the time to an event, with...")
+    ] = None,
+    event: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="1 for the event, 0 if censored.")
+    ] = None,
+    number: Annotated[str | None, typer.Option(metavar="COLUMN", help="Or a number to predict.")] = None,
     patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="The patient's id.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.yaml", help="A new file.  [default: print]")
@@ -34,7 +41,8 @@ def draft(
     """Drafts a scenario from a file's header. You fill in bounds and categories from public knowledge."""
     from dpvger.data.check import write_draft
 
-    write_draft(file, label, patient, out)
+    roles = {"label": label, "time": time, "event": event, "number": number, "patient": patient}
+    write_draft(file, {role: name for role, name in roles.items() if name}, out)
 
 
 COMMANDS = (check, draft)

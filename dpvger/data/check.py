@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ from dpvger.errors import InputError, suggest
 from dpvger.studies.encoder_settings import EncoderSettings
 from dpvger.studies.numbers import MISSING, NOT_A_NUMBER
 from dpvger.studies.records import Records
+from dpvger.studies.schema import Survival
 from dpvger.studies.spelling import name_key, number_readings, tidy
 from dpvger.studies.study import Study
 
@@ -107,9 +108,29 @@ def _show(name: str, reading: Reading, study: Study) -> None:
     if study.data.image and rows:
         level = records.values.max() / np.iinfo(records.values.dtype).max
         show(f"The brightest pixel is at {level:.1%} of white. If that is low, set data.pixel_range.")
-    counts = np.bincount(records.labels, minlength=len(study.labels))
-    show_table(["Label", "Records"], zip(study.labels, (f"{count:,}" for count in counts), strict=True))
+    title, counts = _outcomes(records, study)
+    show_table([title, "Records"], ([name, f"{count:,}"] for name, count in counts.items()))
     show("" if study.encoder.kind in ("curves", "table") else f"\n{_clipped(records, study)}\n")
+
+
+def _outcomes(records: Records, study: Study) -> tuple[str, dict[str, int]]:
+    outcome, found = study.data.outcome, records.outcomes
+    if outcome is None or found is None:
+        counts = np.bincount(records.labels, minlength=len(study.labels))
+        return "Label", dict(zip(study.labels, counts.tolist(), strict=True))
+    if isinstance(outcome, Survival):
+        events, whole = found[:, 1] > 0, found[:, 0] >= np.float32(outcome.horizon)
+        rows = {
+            "event": events,
+            "censored earlier": ~events & ~whole,
+            "no event by the horizon": ~events & whole,
+        }
+        return "Outcome", {name: int(each.sum()) for name, each in rows.items()}
+    edges = (np.geomspace if outcome.scale else np.linspace)(outcome.min, outcome.max, 6)
+    counts = np.bincount(edges[1:-1].searchsorted(found[:, 0], "right"), minlength=5)
+    return outcome.column, {
+        f"{a:.4g} to {b:.4g}": it for (a, b), it in zip(pairwise(edges), counts, strict=True)
+    }
 
 
 def _column_row(name: str, reading: Reading) -> list[str]:
@@ -141,9 +162,9 @@ _TEMPLATE = """\
 name: {name}
 data:
   source: {source}
-  label: {label}
-  labels: []  # its values, the outcome last: [home, readmitted]; or merged: {{alive: [2, 3], dead: [1]}}
+{outcome}
   {patient}
+  # order: COLUMN, the date or number that says which of a patient's rows is the first
   missing: [""]  # add codes such as "?"
   # Make each {{min: 18, max: 100, typical: 70}} or {{values: [F, M]}}. Add `scale: log` to a skewed number,
   # like a laboratory value, and `integer: true` to a whole one. Delete names, ids, free text, and
@@ -157,19 +178,45 @@ privacy:
 rounds: 1
 sites: 1
 """
+_OUTCOMES = {
+    ("label",): """\
+  label: {label}
+  labels: []  # its values, the outcome last: [home, readmitted]; or merged: {{alive: [2, 3], dead: [1]}}""",
+    ("time", "event"): """\
+  outcome:
+    kind: survival
+    time: {time}
+    event: {event}  # 1 for the event, and 0 for a patient who was last seen without it
+    horizon:  # the latest time of interest, in the unit of `time`
+    # group: COLUMN, a category with a curve for each value""",
+    ("number",): """\
+  outcome:
+    kind: number
+    column: {number}
+    min:
+    max:
+    # scale: log, if it is skewed, as a length of stay is""",
+}
 
 
-def write_draft(file: Path, label: str | None, patient: str | None, out: Path | None) -> None:
-    """No value of any record reaches the draft."""
-    names = list(dict.fromkeys(name for name in map(tidy, _header(file, label)) if name))
-    label, patient = (given and _column(file, names, given) for given in (label, patient))
+def write_draft(file: Path, roles: dict[str, str], out: Path | None) -> None:
+    """`roles` names the columns of the outcome and the patient. No value of any record reaches the draft."""
+    given = tuple(role for role in roles if role != "patient")
+    if not (outcome := _OUTCOMES.get(given or ("label",))):
+        raise InputError("A study has one outcome. Give --label, or --time with --event, or --number.")
+    header = _header(file, roles[given[0]] if given else None)
+    names = list(dict.fromkeys(name for name in map(tidy, header) if name))
+    roles = {role: _column(file, names, name) for role, name in roles.items()}
+    quoted = {"label": " # the column to predict; remove it from `columns`"}
+    quoted |= {role: _quoted(name) for role, name in roles.items()}
+    patient = roles.get("patient")
     source = os.path.relpath(file.parent.resolve() / file.name, (out.parent if out else Path()).resolve())
     text = _TEMPLATE.format(
         name="_".join(re.findall(r"[A-Za-z0-9]+", file.name.partition(".")[0]))[:60] or "study",
         source=_quoted(source),
-        label=_quoted(label) if label else " # the column to predict; remove it from `columns`",
+        outcome=outcome.format(**quoted),
         patient=f"patient: {_quoted(patient)}" if patient else "# patient: COLUMN, if one can have many rows",
-        columns="\n".join(f"    {_quoted(name)}: {{}}" for name in names if name not in (label, patient)),
+        columns="\n".join(f"    {_quoted(name)}: {{}}" for name in names if name not in roles.values()),
     )
     if out is None:
         show(text.rstrip())
@@ -206,7 +253,7 @@ def _header(file: Path, label: str | None) -> list[str]:
         found = [_candidate(delimited.split_rows(head, mark), label) for mark in delimited.DELIMITERS]
     *_, line, cells = max(found)
     if len(cells) < 2:
-        problem = f"no header line names {label!r}. Correct --label" if label else _NO_HEADER
+        problem = f"no header line names {label!r}. Correct the option" if label else _NO_HEADER
         raise InputError(
             f"{file}: {problem}; or, if it has no header, write the scenario by hand and list the columns "
             "under `data.header`."

@@ -12,6 +12,7 @@ from dpvger.studies.schema import DateOrder
 from dpvger.studies.spelling import number_readings, tidy
 
 NO_DATE, AMBIGUOUS = 0, -1
+WAITING = "its follow-up has not passed, so it uses up no patient; export it again later"
 ORDERS: tuple[DateOrder, ...] = ("dmy", "mdy", "ymd")
 
 _MONTHS = "january february march april may june july august september october november december"

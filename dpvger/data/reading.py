@@ -19,6 +19,7 @@ from dpvger.base import console, stopping
 from dpvger.base.files import Array
 from dpvger.data import cells, dates, limits
 from dpvger.data.cells import CHUNK_ROWS, OTHER_PART, Chunk, Request, row_from
+from dpvger.data.dates import WAITING
 from dpvger.data.images import arrays, folders
 from dpvger.data.tables.formats import read_table, typed_cells
 from dpvger.data.tables.header import OPEN_QUOTE, TableHeader
@@ -33,9 +34,17 @@ SKIPPED = "skipped: "
 SHARED_ID = "the id of an earlier row that differs, so only that one is used; give each record its own id"
 UNLISTED_LABEL = "a label that is not in data.labels"
 FILTERED = "filtered out by data."
-WAITING = "its follow-up has not passed, so it uses up no patient; export it again later"
 NO_LABEL_GIVEN = "no label"
 UNORDERED = "neither a number nor a date, so it comes last among its patient's rows; see data.date_order"
+UNRANKED = (
+    "a patient's later row with another outcome, so the result depends on how the file is sorted; "
+    "name the column that orders a patient's rows in data.order"
+)
+CENSORED = (
+    "Warning: if rows have no label because their patients were lost to follow-up, or are still followed, "
+    "then leaving them out overstates every risk. Use `data.outcome: {kind: survival, ...}` for the lost, "
+    "and `data.follow_up` for the others."
+)
 MAX_PLACES = 3
 
 
@@ -127,18 +136,23 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
     records = joined(request.schema, parts)
     if has_ids and records.ids is None:
         records = replace(records, ids=np.zeros(0, str))
-    if has_ids and not request.schema.patient and (clashes := _sharing_an_id(records)):
-        tally[SHARED_ID] = len(clashes)
-        places[SHARED_ID] = [f"usable row {row + 1}" for row in clashes[:MAX_PLACES]]
+    schema = request.schema
+    cause = SHARED_ID if not schema.patient else "" if schema.ordered_by or schema.image else UNRANKED
+    if has_ids and cause and (clashes := _sharing_an_id(records, whole=cause == SHARED_ID)):
+        tally[cause] = len(clashes)
+        places[cause] = [f"usable row {row + 1}" for row in clashes[:MAX_PLACES]]
     columns = {name: np.concatenate(texts) for name, texts in extras.items()}
     return Reading(records, tally, places, columns, np.flatnonzero(np.concatenate(usable)))
 
 
-def _sharing_an_id(records: Records) -> list[int]:
-    """The rows that have an earlier row's id, but not its label and values."""
+def _sharing_an_id(records: Records, whole: bool) -> list[int]:
+    """The rows that have an earlier row's id, but not its outcome; or, if `whole`, not all its values."""
     assert records.ids is not None
     _, first, groups = np.unique(records.ids, return_index=True, return_inverse=True)
     earlier = first[groups]
+    if not whole:
+        outcomes = records.labels[:, None] if records.outcomes is None else records.outcomes
+        return np.flatnonzero((outcomes != outcomes[earlier]).any(1)).tolist()
     return [
         int(row)
         for row in np.flatnonzero(earlier != np.arange(len(records)))
@@ -318,11 +332,13 @@ def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[st
             notes.append(f"{source}: skipped {count:,}: {text} ({where(reading, cause)})")
     if reading.tally[DROPPED + UNLISTED_LABEL] and not len(reading.rows):
         notes.append("To name labels that a file holds as numbers, write labels: {normal: [0], ill: [1]}.")
+    if reading.tally[DROPPED + NO_LABEL_GIVEN] >= SUSPECT_SHARE * (len(reading.rows) + reading.dropped) > 0:
+        notes.append(CENSORED)
     return notes
 
 
 def _faults(reading: Reading) -> dict[str, int]:
-    intended = (DROPPED + FILTERED, DROPPED + WAITING, *_OTHER_PARTS)
+    intended = (DROPPED + FILTERED, DROPPED + WAITING, UNRANKED, *_OTHER_PARTS)
     return {cause: count for cause, count in reading.tally.items() if not cause.startswith(intended)}
 
 

@@ -35,6 +35,8 @@ class GeneratorKind(KindSettings):
 
     def check_suits(self, study: Study) -> None:
         """Raises ValueError, with a remedy, if these settings cannot fit the study's vectors."""
+        if study.data.outcome and type(self) is not GaussianSettings:
+            raise ValueError("is for labels. For `data.outcome`, use `generator: gaussian`.")
 
 
 class GaussianSettings(GeneratorKind):
@@ -78,6 +80,7 @@ class DpGanSettings(GeneratorKind):
         return self
 
     def check_suits(self, study: Study) -> None:
+        super().check_suits(study)
         if self.critic == "convolutional" and study.encoder.kind != "pixels":
             raise ValueError(
                 f"a convolutional critic needs `encoder: pixels`, and the study has {study.encoder.kind}. "

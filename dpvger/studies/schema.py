@@ -12,6 +12,7 @@ from dpvger.studies.spelling import name_key
 
 EVERYONE = "all"
 """The one stratum of a study whose outcome is no class."""
+MOST_GROUPS, MOST_TERMS = 10, 500  # Of a study with such an outcome.
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
 
@@ -335,6 +336,11 @@ class Schema(Settings):
             if group not in categories:
                 remedy = suggest(group, categories) if categories else "List it there with its `values`."
                 raise problem_at("outcome.group", f"{group!r} is no category under `columns`. {remedy}")
+            if len(self.columns[group].categories) > MOST_GROUPS:
+                raise problem_at("outcome.group", f"has more than {MOST_GROUPS} values. Merge some.")
+        if (terms := sum(column.terms for column in self.columns.values())) > MOST_TERMS:
+            text = "A number takes 4, and a category one for each value and 1. Keep those known to matter."
+            raise problem_at("columns", f"has {terms:,} terms, but `outcome` takes {MOST_TERMS}. {text}")
         return self
 
     @model_validator(mode="after")

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.data.cells import each
-from dpvger.data.dates import ORDERS, date_readings
+from dpvger.data.dates import ORDERS, date_readings, day_at, day_of, follow_up_end
 from dpvger.data.source import Data
 from dpvger.errors import InputError
 from dpvger.studies.records import Records
@@ -154,6 +154,20 @@ def rounds_from(texts: Array, rounds: Sequence[Round], data: Data, source: str) 
         )
     chosen: Array = possible[0]
     return chosen
+
+
+def after_follow_up(numbers: Array, texts: Array, rounds: Sequence[Round], data: Data) -> Array:
+    """Each row's round, put off until its follow-up has passed, as by a hospital that exports it again.
+
+    It is 0 if the study ends first. `texts` holds the index dates.
+    """
+    assert data.follow_up is not None
+    period, today = data.follow_up.period, day_at()
+    passed = each(
+        texts.tolist(), lambda it: follow_up_end(day_of(it, data.date_order, today), period) + 1, int
+    )
+    first = np.searchsorted([it.end.toordinal() for it in rounds if it.end], passed) + 1
+    return np.where(numbers > 0, np.maximum(numbers, first) * (first <= len(rounds)), numbers)
 
 
 def first_rows(arrivals: Arrivals, site: int) -> Array:

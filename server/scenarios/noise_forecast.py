@@ -65,7 +65,7 @@ def interval_widths(
     Whitened terms each have a variance of 1, so the noise in a score's entry grows with their number.
     """
     counts = np.array([totals.get(label, 0) for label in study.labels])
-    if not (has_cohort(study) and is_stepped(study) and counts.all()):
+    if study.data.outcome or not (has_cohort(study) and is_stepped(study) and counts.all()):
         return None
     ends = [*counts.argsort()[[0, -1]]]
     terms = 1 + sum(len(block.terms) - block.flagged for block in blocks_of(study).values())
@@ -92,14 +92,15 @@ def _releases(scenario: Scenario) -> Iterator[tuple[Array, Budget, float, Array 
     summing = {site.name for site in summing_sites(scenario)}
     sums: defaultdict[tuple[int, Budget], list[Array]] = defaultdict(list)
     for site in scenario.sites:
-        for window in scenario.windows(site, scenario.aggregation if site.name in summing else None):
+        for window in scenario.windows(site, shares=True):
             if site.name in summing:
                 sums[window.due, budgets[site.name]].append(part(site.name, window))
             else:
                 yield part(site.name, window), budgets[site.name], 1, True
     for (due, budget), parts in sums.items():
         assert scenario.aggregation is not None
-        variance = len(parts) * noise_part(len(parts), scenario.aggregation.colluders)
+        unsure = scenario.aggregation.colluders + scenario.aggregation.tolerated(len(summing))
+        variance = len(parts) * noise_part(len(parts), unsure)
         hinted = arrived[max((earlier for earlier, _ in sums if earlier < due), default=0)] > 0
         yield np.sum(parts, 0), budget, variance, hinted
 
@@ -129,7 +130,8 @@ def warning(scenario: Scenario, study: Study, totals: Mapping[str, float]) -> st
     remedies = _remedies(scenario, study, savable) if savable else []
     if len(savable) < len(ratios):
         remedies.append("see with `dpvger simulate --check` where the rows are lost, and check `offline`")
-    remedies.append("under data.labels, merge a rare label with another, or leave it out")
+    if not study.data.outcome:
+        remedies.append("under data.labels, merge a rare label with another, or leave it out")
     return "\n".join([*lines, "What to change:", *(f"  - {remedy}" for remedy in remedies)])
 
 

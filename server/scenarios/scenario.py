@@ -253,16 +253,19 @@ class Scenario(OwnFile):
         rest = max(0.0, 1 - sum(given)) / max(1, len(self.sites) - len(given))
         return [rest if site.share is None else site.share for site in self.sites]
 
-    def windows(self, site: SiteSettings, aggregation: Aggregation | None = None) -> Iterator[Window]:
-        """What reaches the server by the calendar alone, for DP-FedAvg and the forecast of noise.
+    def windows(self, site: SiteSettings, shares: bool = False) -> Iterator[Window]:
+        """What reaches the server by the calendar alone: a site's batches, or the `shares` that it keeps.
 
         A site that is offline sends its releases later, or keeps its share for the next sum.
         """
+        policy, summing = self.policy(site), self.aggregation
+        folds = shares and (policy.joins_sums if summing else policy.folds)
         timetable, last, released, sent = self.timetable, len(self.rounds), 0, 0
         online = set(range(1, last + 1)) - set(site.offline)
         for round in range(1, max(online, default=0) + 1):
             released = round if timetable.next_release(released, site.release_every) == round else released
-            due = not aggregation or (round in online and aggregation.latest_sum(round, timetable) == round)
+            due = not folds or timetable.latest_due(round, summing.every if summing else None) == round
+            due = (due and (round in online or not (folds and summing))) or round == max(online)
             if due and released > sent:
                 yield Window(sent + 1, released, round)
                 sent = released

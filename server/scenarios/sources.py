@@ -19,6 +19,7 @@ from server.scenarios.arrivals import (
     UNREADABLE,
     Arrivals,
     HashedSplit,
+    after_follow_up,
     assign,
     declared,
     rounds_from,
@@ -108,11 +109,14 @@ class _Loader:
 
     def add(self, source: Source, site: int | None) -> None:
         data = self._data
-        reading = self._read(source, "train", (data.site_column, data.round_column))
+        index = data.follow_up.index if data.follow_up and self._scenario.rounds[0].end else None
+        reading = self._read(source, "train", (data.site_column, data.round_column, index))
         sites, rounds = self._sites(reading, site), None
         if data.round_column:
             texts = reading.extras[data.round_column]
             rounds = rounds_from(texts, self._scenario.rounds, data, str(source.path))
+            if index:
+                rounds = after_follow_up(rounds, reading.extras[index], self._scenario.rounds, data)
         split = HashedSplit(reading.records, self._scenario.seed, sites, rounds)
         arrivals = assign(self._scenario, reading.records, sites, rounds, split)
         wanted = self._in_study(source, arrivals)
@@ -162,7 +166,8 @@ class _Loader:
             causes[f"{data.site_column} matches no site"] = sites == NO_SITE
         if data.round_column:
             causes[f"{data.round_column} is not a date; see data.round_pattern"] = rounds == UNREADABLE
-            causes[f"{data.round_column} falls in no round"] = rounds == 0
+            late = ", or its follow-up outlasts the last" * bool(data.follow_up)
+            causes[f"{data.round_column} falls in no round{late}"] = rounds == 0
             arrives = declared(self._scenario)[rounds, arrivals.records.labels]
             causes["the row's round does not declare its label"] = ~arrives
         wanted = np.ones(len(sites), bool)

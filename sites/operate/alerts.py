@@ -7,7 +7,7 @@ from enum import StrEnum
 from dpvger.federation.monitoring import Alert
 from sites.core.ledger import Event, Ledger
 from sites.service.inbox import REASON, REJECTED
-from sites.service.intake import TAKE_BACK
+from sites.service.intake import REPEATED, TAKE_BACK
 
 
 class SiteAlert(StrEnum):
@@ -29,6 +29,7 @@ class SiteAlert(StrEnum):
     FILE_REJECTED = "file-rejected"
     EXPORT_SUSPECT = "export-suspect"
     EXPORT_UNUSUAL = "export-unusual"
+    EXPORT_REPEATED = "export-repeated"
 
 
 LASTING = {
@@ -37,11 +38,13 @@ LASTING = {
     "rejected": SiteAlert.FILE_REJECTED,
     "suspect": SiteAlert.EXPORT_SUSPECT,
     "unusual": SiteAlert.EXPORT_UNUSUAL,
+    "repeated": SiteAlert.EXPORT_REPEATED,
 }
 """The alert that each kind of event raises."""
 _ABOUT_EXPORTS = {
     SiteAlert.EXPORT_SUSPECT: "looks wrong",
     SiteAlert.EXPORT_UNUSUAL: "may have other units or codes",
+    SiteAlert.EXPORT_REPEATED: "is mostly skipped",
 }
 
 
@@ -81,5 +84,6 @@ def _rejections(events: list[Event]) -> Iterator[Alert]:
 def _suspicions(code: SiteAlert, events: list[Event], waiting: Collection[str]) -> Iterator[Alert]:
     for export, event in {event.subject: event for event in events}.items():
         remedy = TAKE_BACK.format(export) if export in waiting else "It is too late to take it back."
+        remedy = f"{REPEATED}." if code == SiteAlert.EXPORT_REPEATED else remedy
         text = f"export {export}, of {event.records} records in round {event.round}, {_ABOUT_EXPORTS[code]}"
         yield Alert(code, f"{text}: {event.note}. {remedy}")

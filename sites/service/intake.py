@@ -4,10 +4,14 @@ import logging
 import time
 from dataclasses import dataclass
 
+import numpy as np
+
+from dpvger.base.files import Array
+from dpvger.data.dates import WAITING
 from dpvger.errors import Failure, InputError, NoHeader
 from dpvger.studies.calendar import Moment
 from sites.core.site import Site
-from sites.core.store import export_name
+from sites.core.store import RecordFile, export_name
 from sites.service.inbox import Inbox, InboxEntry, Signature, is_plain
 from sites.service.worker import Crashed, Job, Worker, read_request, read_result
 
@@ -15,6 +19,11 @@ TAKE_BACK = "If so, run `dpvger site take-back SITE.yaml {}` before its release,
 _IN_PARTS = (
     "Write the whole file again under a name that ends in .part, and then rename it. No id is used twice."
 )
+REPEATED = (
+    "A patient is used once, with their first row, so a corrected or later outcome is lost. Take the earlier "
+    "export back if it still waits; and to export outcomes only once they are final, see data.follow_up"
+)
+FEWEST_REPEATS = 10
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +41,7 @@ class Intake:
         self._inbox, self._worker, self._pause = inbox, worker, pause
         self._reading: _Reading | None = None
         self._taken: dict[int, str] = {}  # The newest export of each file's name, by the name's hash.
+        self._ids: dict[RecordFile, Array | None] = {}  # The hashes in each export that awaits its release.
 
     @property
     def busy(self) -> bool:
@@ -62,7 +72,7 @@ class Intake:
         if entry := self._inbox.ready(time_now):
             entry.retry_at = time.monotonic() + self._pause
             if is_plain(entry.path):
-                job = self._worker.start(read_request(entry.path, site.setup.study.data))
+                job = self._worker.start(read_request(entry.path, site.setup.study.data, entry.first))
                 self._reading = _Reading(entry, entry.signature, job)
             else:
                 self._reject(site, entry, "It is, or holds, a link or a special file. Copy the file itself.")
@@ -112,7 +122,7 @@ class Intake:
     def _store(self, site: Site, entry: InboxEntry, data: bytes) -> None:
         records, tally, causes = read_result(data)
         note = "; ".join(f"{count} x {cause}" for cause, count in sorted(tally.items()))
-        if tally and not len(records):
+        if not len(records) and tally and not any(cause.endswith(WAITING) for cause in tally):
             self._reject(site, entry, f"None of its rows can be used: {note}. Compare it with the study.")
             return
         if records.ids is None:
@@ -120,14 +130,27 @@ class Intake:
             return
         export = export_name(site.deliver(f"{entry.mark} {entry.signature}", records, entry.round, note))
         self._taken = dict([*self._taken.items(), (hash(entry.path.name), export)][-1000:])
+        round = max(entry.round, site.ledger.closed_round() + 1)
         if causes:
-            round = max(entry.round, site.ledger.closed_round() + 1)
             site.ledger.log("suspect", round, len(records), "; ".join(causes), export)
+        if len(records) >= FEWEST_REPEATS and 2 * (repeats := self._repeats(site, export)) > len(records):
+            text = f"{repeats} of its rows have the id of an earlier export's"
+            site.ledger.log("repeated", round, len(records), text, export)
+            log.warning("Export %s is mostly skipped: %s. %s.", export, text, REPEATED)
         if self._inbox.unchanged(entry):  # Else it is read again, and its ids make that free.
             self._inbox.discard(entry)
         log.info("Took in a file of %d records%s, as export %s.", len(records), note and f" ({note})", export)
         if causes:
             log.warning("Export %s looks wrong: %s. %s", export, "; ".join(causes), TAKE_BACK.format(export))
+
+    def _repeats(self, site: Site, export: str) -> int:
+        """How many of its rows have an id that a release has used, or that another waiting export has."""
+        waiting = [it for it in site.store.record_files() if it.round > site.ledger.closed_round()]
+        self._ids = {it: self._ids[it] if it in self._ids else site.read([it]).ids for it in waiting}
+        found = {it.name: ids for it, ids in self._ids.items() if ids is not None}
+        own = found.pop(export, np.zeros(0, "V16")).tolist()
+        earlier = set(site.ledger.used_among(own)).union(*(ids.tolist() for ids in found.values()))
+        return sum(each in earlier for each in own)
 
     def _reject(
         self, site: Site, entry: InboxEntry, reason: str, cause: str = "", ended: bool = False

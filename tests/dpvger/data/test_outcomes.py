@@ -6,13 +6,15 @@ from datetime import date
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 from dpvger.base.yaml_file import validated
-from dpvger.data.reading import DROPPED, WAITING, as_records, read_records, suspect_causes
+from dpvger.data.reading import DROPPED, WAITING, as_records, notes_on, read_records, suspect_causes
 from dpvger.errors import InputError
 from dpvger.studies.records import joined
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study
+from tests.support.commands import run_here
 
 COLUMNS = {"age": {"min": 0, "max": 100}, "arm": {"values": ["a", "b"]}}
 SURVIVAL = {"kind": "survival", "time": "days", "event": "died", "horizon": 100}
@@ -165,3 +167,36 @@ def test_the_digest_holds_the_outcome_but_not_its_spelling():
     assert len({plain.digest, *(study_of(outcome=it).digest for it in others)}) == 5
     late = study_of(outcome=DATED, patient="id", follow_up={"index": "in", "period": "1 year"}).data
     assert Schema.model_validate(json.loads(late.model_dump_json())) == late
+
+
+def test_rows_that_would_mislead_are_pointed_out(read):
+    rows = list(enumerate(["1,0,1", "1,1,2", "1,0,3", "2,,4"]))
+    notes = "\n".join(notes_on(read("id,died,at", rows, **CLASSES), "f"))
+    assert "1 row: a patient's later row with another outcome" in notes
+    assert "overstates every risk" in notes
+    assert notes_on(read("id,died,at", rows[:3], **CLASSES, order="at"), "f") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "blanks", "shown"),
+    [
+        (
+            ["--time", "Days", "--event", "died"],
+            {"horizon": 50},
+            "event 1 censored earlier 1 no event by the horizon 2",
+        ),
+        (["--number", "days"], {"min": 0, "max": 100}, "0 to 20 2 20 to 40 0 40 to 60 1 60 to 80 1"),
+    ],
+)
+def test_a_draft_of_an_outcome_is_filled_in_and_checked(tmp_path, capsys, options, blanks, shown):
+    (source := tmp_path / "a.csv").write_text("age,days,died\n1,5,1\n2,6,0\n3,50,0\n4,70,1\n")
+    assert run_here("dpvger.data", "draft", source, *options, "--label", "age") == 2
+    out = tmp_path / "a.yaml"
+    assert run_here("dpvger.data", "draft", source, *options, "--out", out) == 0
+    keys = yaml.safe_load(out.read_text())
+    assert "days" not in keys["data"]["columns"]
+    keys["data"]["outcome"] |= blanks
+    keys["data"]["columns"] = {"age": COLUMNS["age"]}
+    out.write_text(yaml.safe_dump(keys))
+    assert run_here("dpvger.data", "check", out) == 0
+    assert shown in " ".join(capsys.readouterr().out.split())

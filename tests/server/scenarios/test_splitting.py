@@ -10,7 +10,7 @@ from PIL import Image
 from dpvger import InputError
 from dpvger.data.named import DATA_SETS, local_folder
 from dpvger.studies.records import Records, joined
-from server.scenarios.arrivals import HashedSplit
+from server.scenarios.arrivals import HashedSplit, first_rows
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import load_stream
 from server.simulate.simulation import simulate
@@ -222,3 +222,35 @@ def test_the_shipped_scenarios_read_their_real_data(name, data_set, train, test)
         pytest.skip("the data set is not on this machine; see DPVGER_DATA_DIR in docs/reference/data-sets.md")
     stream = load_stream(load_scenario(find_scenario(name)), find_scenario(name))
     assert (len(stream.arrivals.records), len(stream.test)) == (train, test)
+
+
+def test_a_row_arrives_once_its_follow_up_has_passed_however_early_its_outcome_was_known(tmp_path):
+    """The round column holds when the outcome became known, which is sooner for a death."""
+    table = [
+        (n, n % 2, n, f"2021-{1 + n // 100:02}-15", f"2021-{min(1 + n // 100 + 3 * (1 - n % 2), 12):02}-15")
+        for n in range(1200)
+    ]
+    write(tmp_path, table, header="x,y,who,admitted,known")
+    data = {
+        "round_column": "known",
+        "patient": "who",
+        "follow_up": {"index": "admitted", "period": "3 months"},
+    }
+    stream = load(tmp_path, data, rounds=MONTHS)[1]
+    dealt = stream.arrivals
+    assert (dealt.rounds == dealt.records.values[:, 0] // 100 + 4).all()
+    assert set(dealt.rounds.tolist()) == set(range(4, 13))
+    assert "dropped 300 rows: known falls in no round, or its follow-up outlasts the last" in stream.notes[0]
+
+
+def test_with_an_order_the_sorting_of_a_file_changes_no_patients_row(tmp_path):
+    table, found = [(n, n % 2, n // 3, n % 3 // 2) for n in range(600)], []
+    for given in (table, table[::-1]):
+        write(tmp_path, given, header="x,y,who,visit")
+        stream = load(tmp_path, {"patient": "who", "order": "visit"})[1]
+        rows = np.concatenate([first_rows(stream.arrivals, site) for site in (0, 1)])
+        found.append(
+            [set(it[:, 0].tolist()) for it in (stream.arrivals.records.values[rows], stream.test.values)]
+        )
+    assert found[0] == found[1]
+    assert {x % 3 for x in set.union(*found[0])} == {0, 1}
