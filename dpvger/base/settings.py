@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from functools import lru_cache
-from typing import Annotated, Any
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
@@ -11,6 +12,7 @@ from pydantic_core import PydanticCustomError
 from dpvger.errors import suggest
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+Given, Made = TypeVar("Given", bound="Settings"), TypeVar("Made")
 
 
 class Settings(BaseModel):
@@ -28,6 +30,19 @@ class Settings(BaseModel):
                 if key not in known:
                     raise problem_at(str(key), f"unknown key. {suggest(str(key), known)}")
         return given
+
+
+def kept_for_latest(function: Callable[[Given], Made]) -> Callable[[Given], Made]:
+    """A cache for settings, which have no hash. Callers share the result, and must not change it."""
+    kept: list[tuple[Given, Made]] = []
+
+    @wraps(function)
+    def cached(given: Given) -> Made:
+        found = next((each for each in kept if each[0] is given), None) or (given, function(given))
+        kept[:] = [found]
+        return found[1]
+
+    return cached
 
 
 def problem_at(key: str, text: str) -> PydanticCustomError:
