@@ -322,18 +322,18 @@ def with_epsilon(scenario: Scenario, epsilon: float) -> Scenario:
     return scenario.model_copy(update={"sites": tuple(sites)})
 
 
-def with_release_every(scenario: Scenario, rounds: int) -> Scenario:
-    """At every site, with retention raised to match."""
+def with_release_every(scenario: Scenario, rounds: int | None) -> Scenario:
+    """At every site, with retention raised to match. None gives the default schedule."""
     sites = (
-        site.model_copy(update={"release_every": rounds, "retention": max(site.retention, rounds)})
+        site.model_copy(update={"release_every": rounds, "retention": max(site.retention, rounds or 1)})
         for site in scenario.sites
     )
     return scenario.model_copy(update={"sites": tuple(sites)})
 
 
-def with_sum(scenario: Scenario, **changes: int) -> Scenario:
+def with_sum(scenario: Scenario, **changes: int | None) -> Scenario:
     """With these keys of `aggregation` changed. A scenario without one gets a sum against one colluder."""
-    aggregation = scenario.aggregation or Aggregation(kind="secure", colluders=1, every=1)
+    aggregation = scenario.aggregation or Aggregation(kind="secure", colluders=1)
     return scenario.model_copy(update={"aggregation": aggregation.model_copy(update=changes)})
 
 
