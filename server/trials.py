@@ -26,11 +26,13 @@ from dpvger.errors import InputError
 from dpvger.models.scores import Interval, Z
 from dpvger.studies.spelling import inert
 from server.core.results import Json, write_json
+from server.core.scoring import Scorer
 from server.scenarios.noise_forecast import warn_of_noise
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream, load_stream
 from server.simulate.backend import Workers, workers_on
 from server.simulate.options import Metric
+from server.simulate.trial import NO_RELEASE, Trial
 
 FORMAT = 1
 BLUE, ORANGE, GREY = "#1a5fa8", "#d55e00", "#7d8794"
@@ -73,6 +75,36 @@ def trying(
             )
             raise SystemExit(1) from None
         raise
+
+
+class _Scored(Trial):
+    """Scores each round's model on the labels declared by then, as a simulation does."""
+
+    def __init__(self, scenario: Scenario, stream: Stream) -> None:
+        super().__init__(scenario, stream)
+        self.rounds, self._scorer = list[Json](), Scorer(stream.study, stream.test)
+
+    def after_turn(self, round: int) -> None:
+        super().after_turn(round)
+        seen = self._scenario.timetable.declared(1, round, self._stream.study.labels)
+        facts, last = {"seen": seen, "releases": len(self.library.replay.releases)}, self.rounds[-1:]
+        same = last and facts.items() <= last[0].items()
+        self.rounds.append(last[0] if same else facts | self._scorer.score(self.trainer.model, seen))
+
+
+def scores_by_round(scenario: Scenario, stream: Stream) -> list[Json]:
+    trial = _Scored(scenario, stream)
+    if not trial.play(every_round=True).replay.labels:
+        raise InputError(NO_RELEASE)
+    return trial.rounds
+
+
+def over_rounds(rounds: Sequence[Json], metric: str) -> float:
+    """The mean score, in which a round without a model counts as guessing."""
+    chance = ({"auc": 0.5}.get(metric, 1 / max(len(each["seen"]), 1)) for each in rounds)
+    return statistics.fmean(
+        guess if each[metric] is None else each[metric] for each, guess in zip(rounds, chance, strict=True)
+    )
 
 
 def headline(chosen: Metric | None, scenario: Scenario) -> str:
