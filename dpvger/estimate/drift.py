@@ -14,6 +14,7 @@ from dpvger.estimate.private_scores import Scores, private_scores
 from dpvger.estimate.summaries import Summary
 from dpvger.models.population import Population
 from dpvger.models.scores import Json
+from dpvger.studies.calendar import LONGEST_SUM
 from dpvger.studies.evaluation import Evaluation
 
 WINDOWS = (1, 2, 4)
@@ -71,7 +72,7 @@ class Point(NamedTuple):
 
 
 class Move(NamedTuple):
-    """The entries `what` changed by `change`, from the round `since` on, which was clear by `round`.
+    """The entries `what` changed by `change`, in the round `since` or later, which was clear by `round`.
 
     `sources` holds those at which it is clear by itself.
     """
@@ -85,10 +86,11 @@ class Move(NamedTuple):
 
 
 def moves(points: Sequence[Point], spans: dict[str, slice], slack: Array, level: float) -> Iterator[Move]:
-    """In each round, tests the latest 1, 2 and 4 rounds against all before them, back to the last move.
+    """Tests the latest 1, 2 and 4 rounds that have points against all before them, back to the last move.
 
     It tests each source, and all together. `slack` is a variance that no number of records averages away.
-    With no change, a round gives a move with a chance of at most `level`, by Bonferroni's bound.
+    With no change, the chance of a move is at most `level` a round, by Bonferroni's bound. So a test after a
+    long share may use the level of all its rounds.
     """
     if not points:
         return
@@ -99,14 +101,17 @@ def moves(points: Sequence[Point], spans: dict[str, slice], slack: Array, level:
         totals[row[each.round] + 1, :, column[each.source]] += [each.value / each.variance, 1 / each.variance]
     totals, starts = totals.cumsum(0), dict.fromkeys(spans, 0)
     for end in range(2, len(rounds) + 1):
+        chance = level * min(rounds[end - 1] - rounds[end - 2], LONGEST_SUM) / len(spans) / len(WINDOWS)
         for what, span in spans.items():
             found = []
             for first in (end - window for window in WINDOWS if end - window > starts[what]):
                 before, after = np.diff(totals[..., span][[starts[what], first, end]], axis=0)
-                if test := _test(before, after, slack[span], level / len(spans) / len(WINDOWS)):
+                if test := _test(before, after, slack[span], chance):
                     p_value, change, clear = test
                     at = tuple(sources[index] for index in clear)
-                    found.append((first, Move(rounds[end - 1], rounds[first], what, change, at, p_value)))
+                    earlier = (it for it in points if it.round < rounds[first] and it.source in (at or sources))
+                    since = 1 + max(it.round for it in earlier)
+                    found.append((first, Move(rounds[end - 1], since, what, change, at, p_value)))
             if found:
                 starts[what], move = min(found, key=lambda pair: pair[1].p_value)
                 yield move

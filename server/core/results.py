@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterable, Sequence
 from importlib.metadata import distributions
 from itertools import islice
 from operator import itemgetter
@@ -11,9 +12,10 @@ from typing import Any
 import dpvger
 from dpvger.base.disk import write_atomically
 from dpvger.estimate.drift import findings_of
+from dpvger.federation.study_file import StudyFile
 from dpvger.models.scores import forgetting
 from dpvger.release import Header
-from dpvger.studies.calendar import Aggregation
+from dpvger.studies.calendar import Aggregation, written
 from server.core.index import PendingSum
 from server.core.library import Library
 
@@ -98,6 +100,20 @@ def aggregation_of(
     in_order = itemgetter("round", "name")
     sums = {"sums": sorted(opened, key=in_order), "unopened": sorted(unopened, key=in_order)}
     return {"aggregation": {**aggregation.model_dump(), **sums}}
+
+
+def next_model(study: StudyFile, newest: int, plain: Iterable[Sequence[int]]) -> Json | None:
+    """The `round` by whose end, `at`, a model is due after that of round `newest`. None after the last.
+
+    `plain` holds the rounds of each site's plain releases. One that is off the schedule keeps its own pace.
+    """
+    timetable, every = study.timetable, study.aggregation.every if study.aggregation else None
+    if timetable.last and newest >= timetable.last:
+        return None
+    paces = (sorted([0, 0, *rounds])[-2:] for rounds in plain)
+    own = (2 * b - a for a, b in paces if any(timetable.latest_due(it, every) != it for it in (a, b)))
+    round = min([timetable.next_due(newest + 1, every), *(each for each in own if each > newest)])
+    return {"round": round, "at": written(study.calendar().end(round))}
 
 
 def write_json(path: Path, value: Json) -> None:
