@@ -1,7 +1,4 @@
-"""Charts and tables of scores: exact ones from test records, and the sites' private ones.
-
-scikit-learn takes a second to import, so only a report with test records loads it.
-"""
+"""Charts and tables of scores: exact ones from test records, and the sites' private ones."""
 
 import math
 from collections.abc import Sequence
@@ -69,10 +66,8 @@ class Confusion:
 
 
 def confusion(prediction: Prediction, truth: Array) -> Confusion:
-    from sklearn.metrics import confusion_matrix
-
     names, size = prediction.labels, len(prediction.labels)
-    counts = confusion_matrix(truth, prediction.choices, labels=range(size))
+    counts = np.bincount(truth * size + prediction.choices, minlength=size**2).reshape(size, size)
     wrong = counts - np.diag(counts.diagonal())
     present = np.flatnonzero(counts.sum(0) + counts.sum(1))
     worst = np.argsort(-(wrong.sum(0) + wrong.sum(1))[present], kind="stable")
@@ -215,16 +210,20 @@ def accuracy_after_referral(prediction: Prediction, truth: Array, shares: Array)
     return accuracy
 
 
+def _flagged(risk: Array, happened: Array) -> tuple[Array, Array]:
+    """The false and true positives at each threshold, from the highest. scikit-learn is slow to import."""
+    places = np.unique(-risk, return_inverse=True)[1]
+    return np.bincount(places, ~happened).cumsum(), np.bincount(places, happened).cumsum()
+
+
 def _roc(prediction: Prediction, truth: Array) -> Chart:
     """Each label against the rest, the weakest first. Of two labels, the outcome stands for both."""
-    from sklearn.metrics import roc_curve
-
     scores, at = prediction.probabilities, prediction.position
     indices = [at] if at is not None and len(prediction.labels) == 2 else np.unique(truth).tolist()
     areas = {i: area for i in indices if (area := auc(scores[:, i], truth == i)) is not None}
     lines = []
     for index in sorted(areas, key=areas.__getitem__)[:MOST_LINES]:
-        false, true, _ = roc_curve(truth == index, scores[:, index], drop_intermediate=False)
+        false, true = (np.r_[0, each / each[-1]] for each in _flagged(scores[:, index], truth == index))
         even = np.searchsorted(false + true, np.linspace(0, 2 - 1e-9, ROC_POINTS))
         name = f"{prediction.labels[index]} ({decimal(areas[index])})"
         lines.append(Line(name, false[even].tolist(), true[even].tolist(), label=prediction.labels[index]))
@@ -232,12 +231,10 @@ def _roc(prediction: Prediction, truth: Array) -> Chart:
 
 
 def _precision(risk: Array, happened: Array) -> Chart:
-    from sklearn.metrics import precision_recall_curve
-
     lines = []
     if happened.any():
-        # From the highest threshold down, without the point of no recall that scikit-learn adds.
-        precision, recall = (each[-2::-1] for each in precision_recall_curve(happened, risk)[:2])
+        false, true = _flagged(risk, happened)
+        precision, recall = true / (true + false), true / true[-1]
         even = np.searchsorted(recall, np.linspace(1e-9, 1, ROC_POINTS))
         lines.append(Line("", recall[even].tolist(), precision[even].tolist()))
     x, y = Axis.shares("Sensitivity"), Axis.shares("Positive predictive value")
