@@ -27,6 +27,7 @@ from dpvger.models.scores import Interval, Z
 from dpvger.studies.spelling import inert
 from server.core.results import Json, write_json
 from server.core.scoring import Scorer
+from server.report.figures import titled
 from server.scenarios.noise_forecast import warn_of_noise
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream, load_stream
@@ -36,13 +37,10 @@ from server.simulate.trial import NO_RELEASE, Trial
 
 FORMAT = 1
 BLUE, ORANGE, GREY = "#1a5fa8", "#d55e00", "#7d8794"
-METRICS = {
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "auc": "AUC",
-    "ece": "Calibration error",
-}
-
+METRICS = (("accuracy", "balanced_accuracy", "auc", "ece"), ("c_index", "brier"), ("r2", "rmse"))
+"""Those of a class, of a time to an event, and of a number."""
+ERRORS = ("ece", "brier", "rmse")  # They are better when lower.
+GUESSING = {"auc": 0.5, "c_index": 0.5, "r2": 0.0}
 
 Runs = Sequence[tuple[Scenario, Stream]]
 
@@ -101,7 +99,7 @@ def scores_by_round(scenario: Scenario, stream: Stream) -> list[Json]:
 
 def over_rounds(rounds: Sequence[Json], metric: str) -> float:
     """The mean score, in which a round without a model counts as guessing."""
-    chance = ({"auc": 0.5}.get(metric, 1 / max(len(each["seen"]), 1)) for each in rounds)
+    chance = (GUESSING.get(metric, 1 / max(len(each["seen"]), 1)) for each in rounds)
     return statistics.fmean(
         guess if each[metric] is None else each[metric] for each, guess in zip(rounds, chance, strict=True)
     )
@@ -109,7 +107,16 @@ def over_rounds(rounds: Sequence[Json], metric: str) -> float:
 
 def headline(chosen: Metric | None, scenario: Scenario) -> str:
     """With two labels one is often rare, and accuracy then says little."""
-    return (chosen or (Metric.AUC if len(scenario.data.labels) == 2 else Metric.ACCURACY)).value
+    if not (outcome := scenario.data.outcome):
+        return (chosen or (Metric.AUC if len(scenario.data.labels) == 2 else Metric.ACCURACY)).value
+    own = "c_index" if outcome.kind == "survival" else "r2"
+    if chosen:
+        raise InputError(f"--metric: is for classes, and this outcome is judged by {own}. Leave it out.")
+    return own
+
+
+def metrics_in(scores: Json) -> tuple[str, ...]:
+    return next(names for names in METRICS if names[0] in scores)
 
 
 def mean_interval(values: Sequence[float], variance: float = 0) -> Interval:
@@ -127,7 +134,7 @@ def over_seeds(runs: Sequence[float | None], variance: float = 0) -> Json:
 
 
 def intervals(runs: Sequence[Json]) -> Json:
-    return {metric: over_seeds([scores[metric] for scores in runs]) for metric in METRICS}
+    return {metric: over_seeds([scores[metric] for scores in runs]) for metric in metrics_in(runs[0])}
 
 
 def written(metric: str, figure: Json, sign: str = "") -> str:
@@ -158,7 +165,7 @@ def folder_for(out: Path | None, name: str) -> Path:
 
 
 def label_scores(axis: Axis, metric: str) -> None:
-    axis.set_label_text(METRICS[metric])
+    axis.set_label_text(titled(metric))
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     if "accuracy" in metric:
         axis.set_major_formatter(PercentFormatter(1))
@@ -168,11 +175,11 @@ def label_scores(axis: Axis, metric: str) -> None:
 def save(stem: Path, results: Json, rows: Sequence[tuple[dict[str, str], Json]], figure: Figure) -> None:
     """Each of `rows` holds the cells that name it, and its intervals."""
     write_json(stem.with_suffix(".json"), {"format": FORMAT, "private": False, **results})
-    text = io.StringIO()
+    text, metrics = io.StringIO(), metrics_in(rows[0][1])
     table = csv.writer(text)
-    table.writerow([*rows[0][0], *(metric + part for metric in METRICS for part in ("", "_margin"))])
+    table.writerow([*rows[0][0], *(metric + part for metric in metrics for part in ("", "_margin"))])
     for names, scores in rows:
-        figures = [scores[metric][part] for metric in METRICS for part in ("mean", "margin")]
+        figures = [scores[metric][part] for metric in metrics for part in ("mean", "margin")]
         table.writerow([*map(inert, names.values()), *("" if x is None else f"{x:.5f}" for x in figures)])
     write_atomically(stem.with_suffix(".csv"), text.getvalue().encode("utf-8-sig"))
     picture = io.BytesIO()

@@ -72,13 +72,13 @@ class Point(NamedTuple):
 
 
 class Move(NamedTuple):
-    """The entries `what` changed by `change`, in the round `since` or later, which was clear by `round`.
+    """The entries `what` changed by `change`, in one of the rounds `since`, which was clear by `round`.
 
     `sources` holds those at which it is clear by itself.
     """
 
     round: int
-    since: int
+    since: range
     what: str
     change: Array
     sources: tuple[Source, ...]
@@ -109,8 +109,8 @@ def moves(points: Sequence[Point], spans: dict[str, slice], slack: Array, level:
                 if test := _test(before, after, slack[span], chance):
                     p_value, change, clear = test
                     at = tuple(sources[index] for index in clear)
-                    earlier = (it for it in points if it.round < rounds[first] and it.source in (at or sources))
-                    since = 1 + max(it.round for it in earlier)
+                    own = {it.round for it in points if it.source in (at or sources)}
+                    since = range(max(own.intersection(rounds[:first])) + 1, rounds[first] + 1)
                     found.append((first, Move(rounds[end - 1], since, what, change, at, p_value)))
             if found:
                 starts[what], move = min(found, key=lambda pair: pair[1].p_value)
@@ -200,10 +200,12 @@ def _size(summary: Summary, label: str) -> float:
 def _alarm(kind: str, move: Move, text: str) -> Json:
     """It names the sites at which the move is clear. A sum cannot tell."""
     sites = sorted({name for each in move.sources if len(each.sites) == 1 for name in each.sites})
-    text += f" from round {move.since}{' at ' if sites else ''}{', '.join(sites)}."
+    first, last = move.since[0], move.since[-1]
+    text += f" from round {first}" if first == last else f" from some time in rounds {first} to {last}"
+    text += f"{' at ' if sites else ''}{', '.join(sites)}."
     return {
         "round": move.round,
-        "since": move.since,
+        "since": first,
         "kind": kind,
         "what": move.what,
         "sites": sites,

@@ -30,7 +30,7 @@ from server.compare.rivals import (
     within_retention,
 )
 from server.core.results import Json
-from server.report.figures import counted
+from server.report.figures import counted, titled
 from server.report.guarantee import against
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
@@ -38,13 +38,14 @@ from server.simulate.backend import Workers
 from server.simulate.trial import seen_labels
 from server.trials import (
     BLUE,
+    ERRORS,
     GREY,
-    METRICS,
     ORANGE,
     Runs,
     caption,
     intervals,
     label_scores,
+    metrics_in,
     over_seeds,
     save,
     written,
@@ -129,9 +130,7 @@ def _judged(name: str, seeds: Sequence[Json], metric: str) -> Json:
     own = intervals([seed[name] for seed in seeds])
     if name == PRODUCT:
         return own
-    leads = {
-        key: over_seeds([_less(seed[PRODUCT][key], seed[name][key]) for seed in seeds]) for key in METRICS
-    }
+    leads = {key: over_seeds([_less(seed[PRODUCT][key], seed[name][key]) for seed in seeds]) for key in own}
     return {**own, "lead": leads, "verdict": verdict(metric, leads[metric])}
 
 
@@ -140,12 +139,12 @@ def _less(ours: float | None, theirs: float | None) -> float | None:
 
 
 def verdict(metric: str, lead: Json) -> str:
-    """A win or a loss needs an interval that leaves out zero. Calibration error is better when lower."""
+    """A win or a loss needs an interval that leaves out zero. An error is better when lower."""
     if lead["margin"] is None:
         return "unjudged"
     if abs(lead["mean"]) <= lead["margin"]:
         return "ties"
-    return "wins" if (lead["mean"] > 0) != (metric == "ece") else "loses"
+    return "wins" if (lead["mean"] > 0) != (metric in ERRORS) else "loses"
 
 
 def with_sampling_error(seeds: Sequence[Array]) -> Json:
@@ -159,10 +158,11 @@ def with_sampling_error(seeds: Sequence[Array]) -> Json:
 
 def publish(results: Json, out: Path) -> None:
     metric, methods = results["metric"], results["methods"]
+    metrics = metrics_in(methods[PRODUCT])
     show_table(
-        ["Method", "Private", *METRICS.values(), f"{PRODUCT} on {METRICS[metric]}"],
+        ["Method", "Private", *map(titled, metrics), f"{PRODUCT} on {titled(metric)}"],
         (
-            [name, _yes(each), *(written(key, each[key]) for key in METRICS), _outcome(metric, each)]
+            [name, _yes(each), *(written(key, each[key]) for key in metrics), _outcome(metric, each)]
             for name, each in methods.items()
         ),
     )
@@ -173,7 +173,7 @@ def publish(results: Json, out: Path) -> None:
     ]
     for name, site in results.get("sites", {}).items():
         show_table(
-            [_heading(name, site), METRICS[metric], f"{PRODUCT} on {METRICS[metric]}"],
+            [_heading(name, site), titled(metric), f"{PRODUCT} on {titled(metric)}"],
             (
                 [key, written(metric, own[metric]), _outcome(metric, own)]
                 for key, own in site["methods"].items()
@@ -199,7 +199,7 @@ def _answer(name: str, site: Json, results: Json) -> str:
         return f"Whether joining pays for {name} cannot be told: {cause}."
     lead = written(metric, site["methods"][within_retention(name)]["lead"][metric], "+")
     return (
-        f"{_JOINING[site['joining']]} for {name}: {METRICS[metric]} {lead} against training alone on the "
+        f"{_JOINING[site['joining']]} for {name}: {titled(metric)} {lead} against training alone on the "
         "records that its retention lets it hold. These intervals include the error of so few test records."
     )
 
@@ -222,7 +222,7 @@ def remarks(results: Json) -> list[str]:
     ]
     methods = results["methods"].keys()
     if methods & {PLAIN, FEDAVG_SUM}:
-        tuned_for = METRICS[results["metric"]]
+        tuned_for = titled(results["metric"])
         lines.append(f"DP-FedAvg was tuned for {tuned_for}. To tune it for another score, use --metric.")
     aggregation = results.get("scenario", {}).get("aggregation")
     if aggregation or methods & {WITH_SUM, FEDAVG_SUM}:
@@ -234,7 +234,7 @@ def remarks(results: Json) -> list[str]:
         lines.append(f"{counted(skipped, 'site')} did not train alone. Raise --alone to include them.")
     for name, each in results["methods"].items():
         if lost := [
-            METRICS[key] for key, lead in each.get("lead", {}).items() if verdict(key, lead) == "loses"
+            titled(key) for key, lead in each.get("lead", {}).items() if verdict(key, lead) == "loses"
         ]:
             lines.append(f"{PRODUCT} LOSES to '{name}' on: {', '.join(lost)}.")
     return lines

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 from matplotlib.ticker import Locator, LogLocator, MaxNLocator
@@ -69,6 +70,7 @@ class Line:
     dots: bool = False
     label: str | None = None
     band: tuple[Sequence[float], Sequence[float]] | None = None  # The low and high ends of an interval.
+    steps: bool = False  # Each value holds until the next, and the last to the end of the axis.
 
 
 @dataclass(frozen=True)
@@ -104,3 +106,9 @@ class Chart:
             if not kept or math.dist(point, kept[-1]) >= 0.5:
                 kept.append(point)
         return kept
+
+    def path(self, line: Line) -> list[tuple[float, float]]:
+        points = self.points(line)
+        if not line.steps:
+            return points
+        return [(x, a[1]) for a, b in pairwise([*points, (RIGHT, 0)]) for x in (a[0], b[0])]

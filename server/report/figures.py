@@ -12,6 +12,11 @@ TITLES = {
     "npv": "Negative predictive value",
     "ece": "Calibration error",
     "brier": "Brier score",
+    "c_index": "C-index",
+    "r2": "R²",
+    "rmse": "Root mean square error",
+    "observed": "Risk observed",
+    "expected": "Risk predicted",
 }
 
 

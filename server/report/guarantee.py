@@ -12,10 +12,12 @@ from dataclasses import dataclass
 
 from dpvger.privacy.accounting import Spent, across_sites, rounded_up, share_epsilon
 from dpvger.secagg.masks import noise_part
+from dpvger.studies.calendar import Aggregation
 from server.core.results import Json
 from server.report.figures import counted, exact
 
 FALSE_ALARMS = 0.01
+STORED_PART = 0.5
 WEAK_ABOVE = 0.99  # A budget that lets the attacker guess better than this promises next to nothing.
 SEVERAL_SITES = (
     "A patient's records at k sites of one sum move the same total k times as far, under the same noise. "
@@ -95,10 +97,11 @@ def summed(results: Json) -> Summed | None:
         return None
     sites = {name: site for name, site in results["sites"].items() if in_sums(site)}
     colluders, sums = aggregation["colluders"], aggregation["sums"]
+    losses = Aggregation(kind="secure", colluders=1, losses=aggregation.get("losses")).tolerated(len(sites))
     return Summed(
         sites=list(sites),
         colluders=colluders,
-        assumptions=assumptions(colluders, list(sites.values())) if sites else [],
+        assumptions=assumptions(colluders, losses, list(sites.values())) if sites else [],
         sums=len(sums),
         shares=sum(len(each["members"]) for each in sums),
         noise=sum(each["noise"] for each in sums),
@@ -106,10 +109,8 @@ def summed(results: Json) -> Summed | None:
     )
 
 
-def assumptions(colluders: int, sites: Sequence[Json]) -> list[str]:
+def assumptions(colluders: int, losses: int, sites: Sequence[Json]) -> list[str]:
     """What the guarantee of these sites, which are in the secure sum, rests on. Each is a paragraph."""
-    worst = max(map(_spent, sites), key=lambda spent: spent.mu)
-    on_disk = rounded_up(share_epsilon(worst, noise_part(len(sites), colluders)))
     return [
         f"No more than {counted(colluders, 'site')} may side with the server, over the whole study. One that "
         "has left still counts, and so does one whose key was stolen, which also loses its own protection.",
@@ -117,11 +118,26 @@ def assumptions(colluders: int, sites: Sequence[Json]) -> list[str]:
         "that they did, and one that does not counts as siding with the server.",
         "The cryptography (X25519, HKDF and AES) must hold, and each site must have checked the others' "
         "keys. Whoever keeps the messages and later breaks it sees each share with only its site's noise.",
-        "Until it is masked, a site's share stays on its disk, after the records are deleted and beyond the "
-        f"reach of erasure. Among {counted(len(sites), 'site')}, one look at it has epsilon up to "
-        f"{on_disk:,.2f} at delta {exact(worst.delta)}, and more with more sites. Two looks, or one at an "
-        "unencrypted disk, can give the exact sums of the records in between. A share that is restored from "
-        "a copy is outside the guarantee.",
+        *share_terms(sites, noise_part(len(sites), colluders + losses), "`aggregation: plain`"),
+    ]
+
+
+def share_terms(
+    sites: Sequence[Json], part: float = 1, way_out: str = "`aggregation: plain`, or a `release_every`,"
+) -> list[str]:
+    """What keeping a share asks of these sites, if it leaves with `part` of a release's variance."""
+    worst = max(map(_spent, sites), key=lambda spent: spent.mu)
+    on_disk, restored = (rounded_up(share_epsilon(worst, each)) for each in (min(part, STORED_PART), 0.5))
+    return [
+        "Until it leaves, a site's share stays on its disk, after the records are deleted and beyond the "
+        "reach of erasure. It is hidden under a pad that only the server's sealing key takes off.",
+        "Nobody who has that key may see the site's disk. With both, one look at a share has epsilon up to "
+        f"{on_disk:,.2f} at delta {exact(worst.delta)}, and two looks give the exact sums of the records in "
+        "between.",
+        "The site's folder must not be put back from a copy. A share that leaves again for that reason takes "
+        f"epsilon up to {restored:,.2f}, and each further time adds more.",
+        f"A site declines to keep a share with {way_out} in its own file. Each batch then leaves as a plain "
+        "release, which needs none of these terms, and adds its own noise to the model.",
     ]
 
 

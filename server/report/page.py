@@ -41,6 +41,12 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
     replayed = samples.replayed(replay)
     drawn = {line.label for line in tested.roc.lines} if tested else set()
     drawn |= set(replayed.labels if replayed and not replayed.pictures else ())
+    sent = {
+        name: sorted(library.receipts(name)) if _keeps_share(site) else site["releases"]
+        for name, site in sites.items()
+    }
+    # A real server cannot tell whether a site keeps a share until one comes.
+    folding = [it for it in sites.values() if it.get("keeps_share", "gaussian" in it["generator"])]
     page = _templates([label for label in library.study.labels if label in drawn]).get_template("report.html")
     text = page.render(
         results=results,
@@ -52,7 +58,9 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         unsent=sum(
             not library.holds(name, round) for name, site in sites.items() for round in site["releases"]
         ),
-        timeline=timeline(results),
+        closed=sorted({round for _, round in library.replay.releases}),
+        sent=sent,
+        timeline=timeline(results, sent),
         forgetting=scores.forgetting_map(results["rounds"], library.study.labels),
         by_round=scores.accuracy_by_round(results["rounds"]),
         tested=tested,
@@ -62,6 +70,7 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         statements=guarantee.statements(sites),
         overlaps=guarantee.overlaps(sites),
         summed=guarantee.summed(results),
+        share_terms=guarantee.share_terms(folding) if folding and not library.aggregation else [],
         several_sites=guarantee.SEVERAL_SITES,
         settings=_settings(results),
         outcome=final.get("outcome"),
@@ -71,6 +80,10 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
     )
     write_atomically(folder / FILE, text.encode())
     return folder / FILE
+
+
+def _keeps_share(site: Json) -> bool:
+    return bool(site.get("keeps_share")) or in_sums(site)
 
 
 def _settings(results: Json) -> str:
@@ -138,8 +151,8 @@ class Timeline:
     sites: dict[str, list[Events]]
 
 
-def timeline(results: Json) -> Timeline | None:
-    """A site without a timeline of its own is drawn from its releases, which is all that a server knows."""
+def timeline(results: Json, sent: dict[str, list[int]]) -> Timeline | None:
+    """`sent` holds the rounds that close each site's releases or shares, which is all that a server knows."""
     logs = {
         name: site.get("timeline") or [{"round": round, "released": True} for round in site["releases"]]
         for name, site in results["sites"].items()
@@ -151,12 +164,9 @@ def timeline(results: Json) -> Timeline | None:
     width = math.ceil(last / scores.MOST_COLUMNS)
     starts = range(1, last + 1, width)
     sites = {name: [Events() for _ in starts] for name in logs}
-    sums = results.get("aggregation", {}).get("sums", ())
-    sent = {(name, share[1]) for each in sums for name, share in each["members"].items()}
     for name, log in logs.items():
-        summed = "timeline" in results["sites"][name] and in_sums(results["sites"][name])
         for entry in log:
-            kept = summed and (name, entry["round"]) not in sent
+            kept = entry["round"] not in sent[name]
             events = sites[name][(entry["round"] - 1) // width]
             events.arrived += entry.get("arrived", 0)
             events.accumulated += entry["released"] and kept

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dpvger.studies.schema import Column, Schema
 from server.core.results import Json
 from server.core.scoring import Scorer
 from server.report.charts import MOST_LINES, Axis, Chart, Line
-from server.report.figures import decimal
+from server.report.figures import decimal, titled
 
 MOST_COLUMNS = 24  # As many as fit across a printed page.
 MOST_MISTAKES = 5
@@ -159,21 +159,23 @@ class Tested:
 
 
 def accuracy_by_round(rounds: Sequence[Json]) -> Chart | None:
-    scored = [each for each in rounds if each.get("accuracy") is not None]
-    if not scored:
+    """A step for each new model, or new label. A class leads with its AUC where there is an outcome."""
+    last = rounds[-1] if rounds else {}
+    keys = ["auc"] if last.get("outcome") and last["auc"] is not None else ["accuracy", "balanced_accuracy"]
+    keys = [key for key in ("c_index", "r2") if key in last] or keys
+    if not (scored := [each for each in rounds if each.get(keys[0]) is not None]):
         return None
-    if scored[-1].get("outcome") and (ranked := [each for each in scored if each["auc"] is not None]):
-        numbers, areas = ([each[key] for each in ranked] for key in ("round", "auc"))
-        x = Axis.over("Round", numbers[0], numbers[-1], whole=True)
-        y = Axis.over("AUC", min(0.5, *areas), 1)
-        return Chart("AUC by round", x, y, [Line("All records", numbers, areas, dots=len(ranked) <= 40)])
-    numbers = [each["round"] for each in scored]
+    new = [next(own) for _, own in groupby(scored, lambda each: (each.get("releases"), each[keys[0]]))]
     lines = [
-        Line(name, numbers, [each[key] for each in scored], dots=len(scored) <= 40)
-        for name, key in (("All records", "accuracy"), ("Labels weighted equally", "balanced_accuracy"))
+        Line(name, [it["round"] for it in new], [it[key] for it in new], dots=len(new) <= 40, steps=True)
+        for name, key in zip(("All records", "Labels weighted equally"), keys, strict=False)
     ]
-    x = Axis.over("Round", numbers[0], numbers[-1], whole=True)
-    return Chart("Accuracy by round", x, Axis.shares("Accuracy", [*lines[0].ys, *lines[1].ys]), lines)
+    title, values = titled(keys[0]), [value for line in lines for value in line.ys]
+    least = min(0.0 if keys == ["r2"] else 0.5, *values)
+    y = Axis.shares(title, values) if keys[1:] else Axis.over(title, least, min(max(values) + 0.1, 1))
+    return Chart(
+        f"{title} by round", Axis.over("Round", new[0]["round"], last["round"], whole=True), y, lines
+    )
 
 
 def tested(scorer: Scorer, labels: Sequence[str]) -> Tested | None:

@@ -163,6 +163,17 @@ def test_a_unit_that_changes_at_one_site_is_named_once_and_its_releases_are_flag
     ]
 
 
+def test_a_change_within_a_long_share_is_dated_by_its_rounds_beside_a_site_that_sends_every_round():
+    sizes = {1: 1, 2: 1, 4: 2, 8: 4, 16: 4}
+    batches = {round: records(500 * size, round) for round, size in sizes.items()}
+    batches[16] = joined(STUDY.data, [batches[16], records(2000, 17, lab=2.5)])
+    made = [release(own, site="a", round=round) for round, own in batches.items()]
+    made += [release(records(200, 20 + round), site="b", round=round) for round in range(12, 17)]
+    [alarm] = [each for each in found_in(made)["drift"] if each["what"] == "lab"]
+    assert (alarm["round"], alarm["since"]) == (16, 9)
+    assert alarm["text"] == "The mean of lab rose from some time in rounds 9 to 16 at a."
+
+
 @pytest.mark.parametrize(("outcome", "way"), [("ill", "rose"), ("well", "fell")])
 def test_a_change_in_prevalence_is_the_outcome_s_and_moves_no_column(steady, outcome, way):
     made = [*steady, release(records(1000, shares=(0.4, 0.6)), site="a", round=6)]

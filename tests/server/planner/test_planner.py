@@ -112,6 +112,19 @@ def test_the_command_shows_what_epsilon_buys(tmp_path, capsys):
     assert "Gain in Accuracy" in capsys.readouterr().out
 
 
+def test_schedules_are_scored_in_every_round_beside_the_default(tmp_path, capsys):
+    flags = ["--every", "3", "--seeds", 1, "--backend", "local", "--out", tmp_path / "out"]
+    assert run_here("server.planner", toy.scenario(tmp_path, rounds=5, sites=2), *flags) == 0
+    found = json.loads((tmp_path / "out" / "plan.json").read_text())
+    default, [slow] = found["default_schedule"]["every"], found["sweeps"]["every"]
+    assert (default["models"], slow["models"]) == ([1, 2, 4, 5], [3, 5])
+    first, second, third, fourth, last = (each["mean"] for each in slow["by_round"])
+    assert (first, second, third, last) == (None, None, fourth, slow["accuracy"]["mean"])
+    assert slow["over_rounds"]["mean"] == pytest.approx((1 / 4 + 1 / 4 + third + fourth + last) / 5)
+    assert default["by_round"][0]["mean"] > 0.5
+    assert re.search(r"default +[\d.]+% +1, 2, 4, 5", capsys.readouterr().out)
+
+
 def test_a_sweep_of_the_secure_sum_states_its_terms(tmp_path, capsys):
     path = toy.scenario(tmp_path, rounds=1, sites=6, privacy={"epsilon": 0.25, "delta": 1e-6})
     flags = ["--colluders", "1,5", "--seeds", 1, "--backend", "local", "--out", tmp_path / "out"]

@@ -167,7 +167,8 @@ def test_a_hundred_sites_and_many_rounds_stay_complete(simulated, tmp_path, caps
     assert len(page.rows["timeline"]) == 101
     assert max(len(row) for row in page.rows["timeline"] + page.rows["rounds"]) <= scores.MOST_COLUMNS + 2
     assert page.rows["rounds"][0][-2] == "50"
-    assert sum(events.arrived for events in timeline(large).sites["s0"]) == 50 * log[0]["arrived"]
+    events = timeline(large, {name: [] for name in sites}).sites["s0"]
+    assert sum(each.arrived for each in events) == 50 * log[0]["arrived"]
 
     show_results(large, tmp_path)
     printed = capsys.readouterr().out
@@ -213,6 +214,14 @@ def test_the_curves_pass_through_the_points_counted_by_hand():
     (line,) = scores._precision(risk, truth == 1).lines
     assert set(zip(line.xs, line.ys, strict=True)) == {(0.5, 1), (1, 2 / 3)}
     assert not scores._precision(risk, truth == 2).lines
+
+
+def test_a_model_s_score_is_drawn_level_until_the_next_model():
+    found = [(0, None), (1, 0.6), (1, 0.6), (2, 0.8), (2, 0.8)]
+    rounds = [{"round": at, "releases": held, "c_index": it} for at, (held, it) in enumerate(found, 1)]
+    chart = scores.accuracy_by_round(rounds)
+    corners = [(chart.across(x), chart.up(y)) for x, y in ((2, 0.6), (4, 0.6), (4, 0.8), (5, 0.8))]
+    assert (chart.path(chart.lines[0]), chart.points(chart.lines[0])) == (corners, corners[::2])
 
 
 def test_referral_removes_the_most_uncertain_first():

@@ -1,15 +1,18 @@
 """What the report claims of a secure sum."""
 
 import math
+import re
 from contextlib import closing
 from itertools import combinations
 
 import pytest
 from scipy.stats import norm
 
-from server.core.results import results_of
+from dpvger.federation.study_file import StudyFile
+from server.core.library import Library
+from server.core.results import next_model, results_of
 from server.report import write_report
-from server.report.guarantee import assumptions, overlaps
+from server.report.guarantee import assumptions, overlaps, share_terms
 from tests.support.consortium import Ring
 from tests.support.pages import Page
 
@@ -44,10 +47,46 @@ def test_the_bound_covers_every_choice_among_plain_and_summed_sites():
         assert bound.delta / 2 < max(deltas) <= bound.delta * 1.001
 
 
-def test_the_epsilon_of_a_share_on_disk_is_that_of_its_part_of_the_noise():
-    text = " ".join(assumptions(2, [SUMMED] * 102))
-    epsilon = float(text.partition("has epsilon up to ")[2].split()[0])
-    assert true_delta(10 * MU, epsilon) <= 1e-6 < true_delta(10 * MU, epsilon - 0.02)
+@pytest.mark.parametrize(
+    ("terms", "factor"), [(assumptions(2, 1, [SUMMED] * 103), 10), (share_terms([SUMMED]), math.sqrt(2))]
+)
+def test_the_epsilon_of_a_share_on_disk_is_that_of_its_part_of_the_noise(terms, factor):
+    on_disk, restored = map(float, re.findall(r"epsilon up to (\d+\.\d+)", " ".join(terms)))
+    for epsilon, mu in ((on_disk, factor * MU), (restored, math.sqrt(2) * MU)):
+        assert true_delta(mu, epsilon) <= 1e-6 < true_delta(mu, epsilon - 0.02)
+    assert "declines to keep a share with `aggregation: plain`" in terms[-1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "newest", "plain", "due"),
+    [
+        ({}, 0, [], 1),
+        ({}, 8, [[1, 2, 4, 8]], 16),
+        ({}, 16, [[1, 2, 4, 8, 16]], 24),
+        ({}, 8, [[1, 2, 4, 8], [6, 7, 8]], 9),
+        ({}, 9, [[1, 2, 4, 8], [3, 6, 9], [2, 3]], 12),
+        ({"aggregation": {"kind": "secure", "colluders": 1, "every": 5}}, 10, [], 15),
+        ({}, 24, [[24]], None),
+    ],
+)
+def test_the_next_model_follows_the_schedule_or_a_site_s_own_pace(tmp_path, keys, newest, plain, due):
+    data = {"labels": ["a", "b"], "id": "id", "columns": {"age": {"min": 0, "max": 99}}}
+    keys = {
+        "data": data,
+        "encoder": "curves",
+        "start": "2027-01-01",
+        "period": "1 month",
+        "rounds": 24,
+        **keys,
+    }
+    study = StudyFile(name="due", **keys)
+    found, library = next_model(study, newest, plain), Library(tmp_path / "releases", study, print)
+    assert (found and found["round"]) == due
+    text = Page(write_report(tmp_path, results_of(library, []) | {"next_model": found}, library)).text[
+        "summary"
+    ]
+    if due:
+        assert f"due by the end of round {due}, at {2027 + due // 12}-{due % 12 + 1:02}-01 00:00 UTC" in text
 
 
 def test_a_servers_report_states_the_terms_and_names_a_sum_that_waits(tmp_path):
