@@ -14,7 +14,7 @@ import numpy as np
 from dpvger.base.files import Array
 from dpvger.data.dates import day_at
 from dpvger.studies.numbers import MISSING, Meaning, NumberReader
-from dpvger.studies.schema import Column, Condition, Schema, Survival
+from dpvger.studies.schema import Column, Condition, Number, Schema, Survival
 from dpvger.studies.spelling import Lookup, as_text, captured, id_key, is_no_id, number_readings, tidy
 
 Cells = Sequence[str] | Array
@@ -95,10 +95,17 @@ def read_times(cells: Cells, horizon: float, schema: Schema, decimal: str) -> tu
 
 
 def read_events(cells: Cells, outcome: Survival) -> Array:
-    """0 or 1, and -1 for anything else."""
-    codes = {"0": 0, "1": 1} | outcome.codes
-    lookup = Lookup([(), *([text for text in codes if codes[text] == event] for event in (0, 1))])
-    return each(cells, lambda text: (lookup.find(text) or 0) - 1, np.int64)
+    """0 or 1, and NaN for anything else."""
+    return each(cells, Lookup(outcome.events.values()).find, np.float64)
+
+
+def outcome_test(schema: Schema, decimal: str) -> Callable[[str], bool]:
+    """Whether a cell holds a label, an event or a number, as the study's outcome needs."""
+    outcome = schema.outcome
+    if isinstance(outcome, Number):
+        read = cell_reader(outcome.measure, schema, decimal)
+        return lambda text: not math.isnan(read(text)[0])
+    return Lookup((outcome.events if outcome else schema.labels).values()).__contains__
 
 
 def meets(cells: Cells, condition: Condition, column: Column | None, schema: Schema, decimal: str) -> Array:
@@ -165,8 +172,7 @@ class Request:
     def columns(self) -> tuple[str, ...]:
         """Those that a table must have."""
         schema = self.schema
-        outcome = schema.outcome.columns if schema.outcome else (schema.label,)
-        roles = (*outcome, schema.identifier, *choosing(schema)) if self.labelled else ()
+        roles = (*schema.targets, schema.identifier, *choosing(schema)) if self.labelled else ()
         names = (*schema.columns, *roles, *self.extra)
         return tuple(dict.fromkeys(name for name in names if name and name not in self.known))
 

@@ -244,7 +244,9 @@ class _Rows:
             times = self._days(*outcome.end) - starts
             self._drop("an end before its start", times < 0)
         events = cells.read_events(chunk.cells[outcome.event], outcome)
-        self._drop("an event that is not 0 or 1; to name other codes, set data.outcome.codes", events < 0)
+        self._drop(
+            "an event that is not 0 or 1; to name other codes, set data.outcome.codes", np.isnan(events)
+        )
         self._remark(outcome.time or "", remarks)
         return np.stack([times.clip(max=outcome.horizon) + 0.0, events * (times <= outcome.horizon)], 1)
 

@@ -41,7 +41,7 @@ class Data(Schema):
         for key in ("round_pattern",) if dated else ("round_pattern", "date_order"):
             if getattr(self, key) and not self.round_column:
                 raise problem_at(key, "applies to `round_column`, which is missing. Name that column.")
-        if self.columns and not (self.label or self.outcome):
+        if self.columns and not self.targets:
             raise problem_at("label", "is missing. Name the column that holds the label.")
         return self
 

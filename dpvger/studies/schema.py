@@ -218,6 +218,12 @@ class Survival(Settings):
     def columns(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.time, self.start, *self.end, self.event)))
 
+    @property
+    def events(self) -> dict[str, tuple[str, ...]]:
+        """The texts for 0, and those for 1."""
+        codes = {"0": 0, "1": 1} | self.codes
+        return {str(event): tuple(text for text in codes if codes[text] == event) for event in (0, 1)}
+
     def meaning(self) -> dict[str, Any]:
         return self.model_dump(include={"kind", "horizon", "group"})
 
@@ -375,6 +381,11 @@ class Schema(Settings):
     def identifier(self) -> str | None:
         """The column whose values become `Records.ids`."""
         return self.patient or self.id
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """A table's columns that hold the label or the outcome."""
+        return self.outcome.columns if self.outcome else (self.label,) if self.label else ()
 
     @property
     def ordered_by(self) -> str | None:

@@ -94,7 +94,7 @@ def _kind(start: bytes, kinds: dict[bytes, str]) -> str | None:
 def read_table(path: Path, request: Request) -> Iterator[Chunk]:
     """A folder's tables are read as one, in the order of their names."""
     schema = request.schema
-    if request.labelled and not (schema.label or schema.outcome):
+    if request.labelled and not schema.targets:
         raise InputError(f"{path}: the study does not say which column is the label. Set `data.label`.")
     for chunk in _read_folder(path, request) if path.is_dir() else _read_file(path, request):
         if request.labelled and chunk.size:

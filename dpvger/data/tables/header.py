@@ -10,10 +10,10 @@ from operator import itemgetter
 
 import numpy as np
 
-from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Request, cell_reader
+from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Request, cell_reader, outcome_test
 from dpvger.errors import InputError, NoColumn, NoHeader
 from dpvger.studies.numbers import NOT_A_NUMBER
-from dpvger.studies.spelling import Lookup, name_key, tidy
+from dpvger.studies.spelling import name_key, tidy
 
 HEAD_ROWS = 100
 CHUNK_CHARACTERS = 32 << 20
@@ -134,11 +134,11 @@ class Layout:
         self.width = max(index + 1 for index, name in enumerate(header.names) if name.strip())
         self._has_ids = labelled and bool(schema.identifier)
         self._id_may_shift = labelled and at.get(schema.identifier or "", 0) > 0
-        self._label_at = at.get(schema.label or "", -1) if labelled else -1
-        self._labels = Lookup(schema.labels.values() if self._label_at >= 0 else ())
-        # Rows to predict that have no header may leave their label's cell out.
-        spare = not (header.line or labelled) and schema.label
-        self._absent_label = header.matches(spare)[:1] if spare else []
+        self._label_at = at.get(("", *schema.targets)[-1], -1) if labelled else -1
+        self._is_label = outcome_test(schema, decimal)
+        # Rows to predict that have no header may leave their outcome's cells out.
+        spare = () if header.line or labelled else schema.targets
+        self._absent_label = sorted(place for name in spare for place in header.matches(name)[:1])
         self._used = [at[name] for name in (request.columns if labelled else schema.columns) if name in at]
         self._readers = {
             at[name]: cell_reader(it, schema, decimal) for name, it in schema.columns.items() if name in at
@@ -173,7 +173,7 @@ class Layout:
         whole = len(cells) + len(self._absent_label) >= self.width
         if self._label_at < 0:
             return whole and self._is_legible(cells)
-        return self._filled(cells)[self._label_at] in self._labels and (whole or self._is_legible(cells))
+        return self._is_label(self._filled(cells)[self._label_at]) and (whole or self._is_legible(cells))
 
     def is_one_row(self, joined: list[str], lines: list[list[str]], paired: bool) -> bool:
         """Whether a quote may make `joined` of these lines, of which none is a row but perhaps an end.
@@ -206,8 +206,9 @@ class Layout:
     def _filled(self, cells: list[str]) -> list[str]:
         if len(cells) >= self.width:
             return cells
-        at = self._absent_label[0] if self._absent_label and len(cells) == self.width - 1 else len(cells)
-        return [*cells[:at], *[""] * (self.width - len(cells)), *cells[at:]]
+        for at in self._absent_label if len(cells) + len(self._absent_label) == self.width else ():
+            cells = [*cells[:at], "", *cells[at:]]
+        return [*cells, *[""] * (self.width - len(cells))]
 
     def _fault(self, cells: list[str] | None) -> str:
         """Another cell taken for the id would let one patient count twice, so such a row is not mended."""
@@ -219,7 +220,7 @@ class Layout:
         if self._word == "row" or self.width - len(self._absent_label) <= len(cells) <= most:
             return ""
         numbered = len(cells) == most + 1 and cells[0].strip('" ').isdigit()
-        if numbered and cells[self._label_at + 1] in self._labels:
+        if numbered and self._label_at >= 0 and self._is_label(cells[self._label_at + 1]):
             return ROW_NAMES
         if "".join(cells[most:]).strip():
             return TOO_MANY_CELLS

@@ -9,7 +9,15 @@ import pytest
 import yaml
 
 from dpvger.base.yaml_file import validated
-from dpvger.data.reading import DROPPED, WAITING, as_records, notes_on, read_records, suspect_causes
+from dpvger.data.reading import (
+    DROPPED,
+    WAITING,
+    as_records,
+    notes_on,
+    read_records,
+    read_unlabelled,
+    suspect_causes,
+)
 from dpvger.errors import InputError
 from dpvger.studies.records import joined
 from dpvger.studies.schema import Schema
@@ -200,3 +208,30 @@ def test_a_draft_of_an_outcome_is_filled_in_and_checked(tmp_path, capsys, option
     out.write_text(yaml.safe_dump(keys))
     assert run_here("dpvger.data", "check", out) == 0
     assert shown in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("outcome", [SURVIVAL, NUMBER])
+def test_stray_quotes_hide_no_row_that_has_an_outcome(read, outcome):
+    rows = [(1, '5,1,"a'), ("old", "6,0,b"), ("old", '7,1,c"')]
+    assert read("days,died,note", rows, outcome=outcome).records.outcomes[:, 0].tolist() == [5, 6, 7]
+
+
+def test_rows_to_predict_with_no_header_may_lack_the_outcome(tmp_path):
+    (tmp_path / "new.csv").write_text("50,b\n9,60,1,a\n")
+    schema = study_of(outcome=SURVIVAL, header=["days", "age", "died", "arm"]).data
+    assert read_unlabelled(tmp_path / "new.csv", schema).records.values.tolist() == [[50, 1], [60, 0]]
+
+
+def test_typed_dates_are_read_from_memory_and_from_files(tmp_path):
+    days = {"in": ["2020-01-01"] * 2, "death": ["2020-01-11", None], "seen": ["2020-02-01"] * 2}
+    frame = pd.DataFrame(
+        {"age": 1, "arm": "a", "died": [1, 0]} | {k: pd.to_datetime(v) for k, v in days.items()}
+    )
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_excel(tmp_path / "a.xlsx")
+    schema = study_of(outcome=DATED).data
+    for reading in (
+        as_records(schema, frame, frame),
+        *(read_records(it, schema) for it in tmp_path.iterdir()),
+    ):
+        assert reading.records.outcomes.tolist() == [[10, 1], [31, 0]]
