@@ -379,8 +379,10 @@ def _scored_cases() -> list[Case]:
     groups = {"share": 0.3, "subgroups": ["ward", {"dose": [0.1, 0.2]}]}
     two = {"labels": LABELS, "columns": _COLUMNS}
     gan = {**_gan_cases()[0].generator, "steps": 2}
+    held_out = {"share": 0.1, "validate_from": 2}
     return [
         case("gaussian, scores of two labels", encoder="table", data=two, evaluation=groups, counts=(9,)),
+        case("gaussian, scores, held out", encoder="curves", data=two, evaluation=held_out, seed=1),
         case("gaussian, scores, dct", encoder="dct", evaluation={"share": 0.5}),
         case("dp-gan, scores, table", generator=gan, encoder="table", evaluation=groups, noise_at=None),
     ]

@@ -91,7 +91,8 @@ _IDS = ["7", "07", "7 ", "p7", "P7", "", "nan", "patient-0000001", "patient-0000
 def tangled_batches(case: Case) -> Iterator[Neighbourhood]:
     """Takes each patient out of batches where a wrong choice of rows lets one move another.
 
-    Rows are shuffled, patients have several labels, and different patients have equal values.
+    Rows are shuffled, patients have several labels, and different patients have equal values. Half of
+    the batches have an order, with many ties.
     """
     kinds = np.concatenate([*case.unusual().values(), case.ordinary(3)])
     declared = [STUDY_LABELS.index(label) for label in _DECLARED]
@@ -103,7 +104,8 @@ def tangled_batches(case: Case) -> Iterator[Neighbourhood]:
         ids = np.array(_IDS)[owners]
         ids = ids.astype("S16").view("V16") if number % 2 else ids  # As hashed at a site.
         values = kinds[random.integers(len(kinds), size=len(owners))]
-        batch = Records(values, labels, ids if case.ids else None)
+        order = random.integers(2, size=len(owners)).astype(float) if number % 4 > 1 else None
+        batch = Records(values, labels, ids if case.ids else None, order=order)
         neighbours = [
             Neighbour(
                 f"a patient with rows of the labels {labels[owners == each].tolist()}",

@@ -220,6 +220,7 @@ CAUGHT = {
     ("patients", "patients", 0): [
         (planted.row_of_the_rarest_label, VECTORS, "tangled"),
         (planted.row_chosen_by_a_seeded_shuffle, VECTORS, "tangled"),
+        (planted.ties_drawn_by_lot_among_all_rows, VECTORS, "tangled"),
         (planted.only_adjacent_rows_merged, VECTORS, "tangled"),
         (planted.equal_rows_merged, VECTORS, "tangled"),
         (planted.ids_cut_short, VECTORS, "tangled"),
@@ -228,6 +229,7 @@ CAUGHT = {
     ],
     ("receipt", "receipt", 0): [
         (planted.joint_left_off_the_receipt, TABLE, "more often than it lists"),
+        (planted.held_out_round_fitted_like_any_other, "gaussian, scores, held out", "costs"),
         (planted.unsplit_budget, VECTORS, "costs"),
         (planted.unsplit_budget_that_the_account_misses, VECTORS, "costs"),
         (planted.all_noise_halved_by_the_curve, VECTORS, "costs"),

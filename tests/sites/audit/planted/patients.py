@@ -26,6 +26,14 @@ def row_chosen_by_a_seeded_shuffle(patch):
     row_chosen_by(patch, lambda rows: np.random.default_rng(0).permutation(len(rows)))
 
 
+def ties_drawn_by_lot_among_all_rows(patch):
+    def ranked(honest, self):
+        lots = np.random.default_rng(0).random(len(self))
+        return honest(self) if self.order is None else np.lexsort((lots, self.order))
+
+    wrap(patch, Records, "ranked", ranked)
+
+
 def only_adjacent_rows_merged(patch):
     def first_per_id(self):
         return self.take(np.r_[True, self.ids[1:] != self.ids[:-1]][: len(self)])

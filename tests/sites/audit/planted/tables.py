@@ -25,6 +25,14 @@ def no_mallows_weights(patch):
     wrap(patch, Seen, "kept", lambda honest, *given: np.ones_like(honest(*given)))
 
 
+def held_out_round_fitted_like_any_other(patch):
+    def budget(honest, job):
+        return honest(replace(job, plan=job.plan.model_copy(update={"round": 1})))
+
+    wrap(patch, batch, "_generator_budget", budget)
+    patch.setattr(batch, "_check_cost", lambda mechanisms, budget: None)
+
+
 def joint_left_off_the_receipt(patch):
     def pack(honest, study, budget, generators, *rest, **receipt):
         own = {label: replace(each, mechanisms=each.mechanisms[-2:]) for label, each in generators.items()}
