@@ -51,6 +51,9 @@ def study(
     every: Annotated[
         int | None, typer.Option(help="Rounds to a secure sum.  [default: 1, 1, 2, 4, 8, 12...]")
     ] = None,
+    losses: Annotated[
+        int | None, typer.Option(help="Members that a sum may lose at no cost.  [default: 1 from six sites]")
+    ] = None,
     evaluation_share: Annotated[
         float | None, typer.Option(help="Spend this share of each budget on private scores; 0.1 is common.")
     ] = None,
@@ -70,7 +73,8 @@ def study(
     keys["data"] |= {key: value for key, value in data.items() if value}
     usual = keys.get("encoder") or ("gradients" if image else "curves")
     keys |= {"encoder": encoder or usual, "start": start, "period": period, "rounds": rounds}
-    if given := {key: it for key, it in (("colluders", colluders), ("every", every)) if it is not None}:
+    summing = {"colluders": colluders, "every": every, "losses": losses}
+    if given := {key: it for key, it in summing.items() if it is not None}:
         keys["aggregation"] = {"kind": "secure", **keys.get("aggregation", {}), **given}
     if evaluation_share is not None:
         keys["evaluation"] = {**keys.get("evaluation", {}), "share": evaluation_share}

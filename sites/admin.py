@@ -48,9 +48,13 @@ def init(
         str | None, typer.Option(metavar="URL", help="An HTTP proxy to connect through.")
     ] = None,
     retention: Annotated[int, typer.Option(help="Rounds to keep a record, with that of its arrival.")] = 1,
-    release_every: Annotated[int, typer.Option(help="Rounds between two releases.")] = 1,
+    release_every: Annotated[
+        int | None, typer.Option(help="Rounds between two releases.  [default: 1, 1, 2, 4, 8, 12...]")
+    ] = None,
     generator: Annotated[str, typer.Option(help="gaussian or dp-gan.")] = "gaussian",
-    plain: Annotated[bool, typer.Option("--plain", help="Stay out of the study's secure sum.")] = False,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Keep no share, and stay out of any secure sum.")
+    ] = False,
     inherit: Annotated[
         Path | None,
         typer.Option(
@@ -75,7 +79,8 @@ def init(
             "server": server,
             "privacy": {"epsilon": epsilon, "delta": delta},
         }
-        keeping = {"retention": retention, "release_every": release_every, "generator": generator}
+        keeping = {"retention": retention, "generator": generator}
+        keeping |= {} if release_every is None else {"release_every": release_every}
         keeping |= ({"aggregation": "plain"} if plain else {}) | ({"proxy": proxy} if proxy else {})
         config = config_of(new_site.create_site(folder, study, certificate, choices | keeping, earlier))
     show(f"Wrote {config.path}. Send {new_site.write_keys(config)} to the server's operator.")
@@ -84,6 +89,10 @@ def init(
     show(f"  the server's certificate  {fingerprint(config.file(config.settings.certificate))}")
     if inherit:
         show(f"It skips the patients of {inherit}. Close that site once its releases are confirmed.")
+    if config.setup(1).keeps_shares:
+        show(
+            "Between releases, the site keeps noisy totals of deleted records. `aggregation: plain` refuses that."
+        )
     if joins(config):
         show("Once every site is admitted, run `dpvger site approve` during one call with them all.")
 
@@ -364,7 +373,7 @@ def close(
     yes: Yes = False,
     abandon: Annotated[bool, typer.Option("--abandon", help="Even if the server lacks releases.")] = False,
 ) -> None:
-    """Closes the site for good: deletes its records, inbox, shares and id hashes. It never releases again."""
+    """Closes the site for good: sends its share, and deletes its records, inbox and id hashes."""
     from sites.operate import maintenance
     from sites.service.watermarks import Clock
 
@@ -374,6 +383,8 @@ def close(
             f"{config.folder}: closing cannot be undone, and forgets who was used. For a second study, "
             "first run `dpvger site init --inherit`. Add --yes to go ahead."
         )
+    if not abandon:
+        maintenance.send_shares(config)
     if not abandon and (rounds := maintenance.undelivered(config)):
         raise InputError(
             f"{config.folder}: the server has not confirmed {len(rounds)} of its releases, the last of round "

@@ -2,7 +2,8 @@
 
 Both hold the protocol's `version` and `study` (the terms, as JSON). Every reply holds a `status`, and the
 site's own `study` if the two differ. RELEASES is a `Request`, answered by a `Reply`. MODEL holds `model`,
-which if empty recalls the site's copy, and for a table the published cohort, as `reference`.
+which if empty recalls the site's copy, and for a table the published cohort, as `reference`. Its
+`receipts` are the headers of the releases that were opened from the site's own shares.
 
 On the wire, a message is one flat record. Fields that a party does not know are ignored.
 """
@@ -95,8 +96,9 @@ class Request(ToMember):
 
 
 class Reply(FromMember):
-    """`releases` come oldest first, and `more` says that the size limit held some back.
+    """`releases` has the answers to calls, and then releases and masked shares, oldest first.
 
+    `more` says that the size limit held some back.
     `resumed` holds the rounds after which the site began afresh without its ledger. `gone` holds those of
     shares that the server once confirmed and now lacks, and that the site no longer keeps.
     """

@@ -6,31 +6,31 @@ from dataclasses import dataclass, field, replace
 from statistics import multimode
 from typing import Self
 
-from dpvger.secagg.messages import FromMember, Offer, Roster, ToMember, hints_digest
-
-MAX_OFFERS = 16  # Of one site at a time. It has one share, or two just after it changes its budget.
+from dpvger.secagg.messages import MAX_SUMS, FromMember, Offer, Roster, ToMember, hints_digest
+from dpvger.secagg.opening import Opening
 
 
 @dataclass(frozen=True)
 class Coordinator:
     """`last` is the study's last round. The first offer for a round waits `grace` seconds for the others.
 
-    `rosters` are named and not yet opened, and `served` counts the shares in each round's opened sums. The
-    caller must store a roster before any site sees it, as a share is never put on a second one.
+    `openings` are the sums under way, and `served` counts the shares in each round's opened sums. The caller
+    must store a roster before any site sees it, as a share goes on a second one only if it is called lost.
     """
 
     last: int | None
     grace: float
-    rosters: Mapping[str, Roster] = field(default_factory=dict)
+    openings: Mapping[str, Opening] = field(default_factory=dict)
     served: Mapping[int, int] = field(default_factory=dict)
     hints: str = "{}"
+    seal: str | None = None
     offers: Mapping[str, list[Offer]] = field(default_factory=dict)
     hints_held: Mapping[str, str | None] = field(default_factory=dict)
     first_offered: Mapping[int, float] = field(default_factory=dict)
 
     def receive(self, site: str, reply: FromMember) -> Self:
         """A site's offers last until its next reply."""
-        offers = {**self.offers, site: (reply.offers or [])[:MAX_OFFERS]}
+        offers = {**self.offers, site: (reply.offers or [])[:MAX_SUMS]}
         held = self.hints_held if reply.offers is None else {**self.hints_held, site: reply.hints}
         return replace(self, offers=offers, hints_held=held)
 
@@ -46,19 +46,22 @@ class Coordinator:
         for round, waiting in rounds.items():
             sites = len({site for site, _ in waiting})
             named = self.served.get(round, 0)
-            named += sum(len(each.members) for each in self.rosters.values() if each.round == round)
+            named += sum(len(each.survivors) for each in self.openings.values() if each.roster.round == round)
             complete = named + sites >= max(offer.cohort_size for _, offer in waiting)
             if (complete or now >= since[round] + self.grace) and (round == self.last or sites > named):
                 new += _rosters(round, waiting)
-        rosters = {**self.rosters, **{each.name: each for each in new}}
-        return replace(self, offers=offers, first_offered=since, rosters=rosters), new
+        return replace(self, offers=offers, first_offered=since), new
 
     def news(self, site: str) -> ToMember:
-        """The rosters that wait for a share which the site still offers, and the hints if it lacks them."""
+        """The rosters that wait for a share which the site still offers, its calls, and any new hints."""
         nonces = {offer.nonce for offer in self.offers.get(site, ())}
         stale = site in self.hints_held and self.hints_held[site] != hints_digest(self.hints)
-        rosters = [each for each in self.rosters.values() if each.members.get(site) in nonces]
-        return ToMember.model_construct(rosters=rosters, hints=self.hints if stale else "", late=[])
+        own = [each for each in self.openings.values() if site in each.roster.members]
+        rosters = [it.roster for it in own if site in it.survivors and it.roster.members[site] in nonces]
+        calls = [call for each in own if (call := each.call(site))]
+        return ToMember.model_construct(
+            rosters=rosters[:MAX_SUMS], calls=calls[:MAX_SUMS], hints=self.hints if stale else "", late=[]
+        )
 
     def address(self, site: str, sites: int) -> tuple[Self, ToMember]:
         """Adds to the `news` which of the site's offers came too late, and forgets them, so that they grow.
@@ -76,10 +79,12 @@ class Coordinator:
             if late
             else self
         )
-        return state, self.news(site).model_copy(update={"over": over, "late": sorted(late)})
+        return state, self.news(site).model_copy(
+            update={"over": over, "late": sorted(late), "seal": self.seal}
+        )
 
     def _taken(self) -> set[str]:
-        return {nonce for each in self.rosters.values() for nonce in each.members.values()}
+        return {each.roster.members[site] for each in self.openings.values() for site in each.survivors}
 
 
 def _rosters(round: int, offers: list[tuple[str, Offer]]) -> list[Roster]:

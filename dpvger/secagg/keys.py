@@ -1,4 +1,4 @@
-"""A site's own key for the secure sum, and the other sites' keys that its operator has approved."""
+"""A site's own key for its shares, the other sites' that its operator has approved, and the server's."""
 
 import json
 from pathlib import Path
@@ -10,10 +10,12 @@ from dpvger.base.disk import check_secret, read_limited, write_atomically
 from dpvger.base.settings import Name, Settings
 from dpvger.errors import InputError
 from dpvger.release import MAX_MEMBERS
+from dpvger.secagg.masks import public_of
 from dpvger.secagg.messages import Hex, PublicKey
-from dpvger.secagg.share import Participants, new_key, participants_digest, public_of
+from dpvger.secagg.share import Participants, new_key, participants_digest
 
 KEY_FILE = "sum.key"
+SEAL_FILE = "seal.key"
 PARTICIPANTS_FILE = "cohort.json"
 
 
@@ -40,7 +42,16 @@ class _ParticipantsFile(Settings):
 
 def own_key(folder: Path, study: str, site: str, seed: int | None = None) -> str:
     """The site's private key, which is made on first use. The caller holds the folder."""
-    path = folder / KEY_FILE
+    return _private(folder / KEY_FILE, study, site, seed)
+
+
+def sealing_keys(folder: Path) -> list[str]:
+    """The server's, which is made on first use, and then any earlier ones that it keeps as seal-*.key."""
+    paths = [folder / SEAL_FILE, *sorted(folder.glob("seal-*.key"))]
+    return [_private(path, "any", "server") for path in paths]
+
+
+def _private(path: Path, study: str, site: str, seed: int | None = None) -> str:
     if not path.exists():
         key = new_key() if seed is None else new_key(seed, site)
         write_key(path, SumKey(kind="private", study=study, site=site, key=key))

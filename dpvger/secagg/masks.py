@@ -1,7 +1,8 @@
-"""Pairwise masks, modulo 2^64, that cancel only in the sum over a whole roster."""
+"""Masks, modulo 2^64: pairwise ones that cancel only in a sum, and pads that only one key takes off."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,52 +16,81 @@ from dpvger.base.files import Array
 NEIGHBOURS = 20
 CHUNK_WORDS = 1 << 14
 
+Mask = tuple[bytes, bool]
+"""An AES key, and whether its stream is added or subtracted."""
+
 
 @dataclass(frozen=True, repr=False)
 class KeyPair:
-    """Two raw X25519 keys, both private or both public: the site's own, and one made for a single share."""
+    """Two X25519 keys, both private or both public: the site's own, and one made for a single share."""
 
-    site: bytes
-    share: bytes
-
-
-def public_key(private: bytes) -> bytes:
-    return X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
+    site: str
+    share: str
 
 
-def shared_secret(private: bytes, public: bytes) -> bytes:
+def public_of(private: str) -> str:
+    return X25519PrivateKey.from_private_bytes(bytes.fromhex(private)).public_key().public_bytes_raw().hex()
+
+
+def shared_secrets(private: str, *public: str) -> list[bytes]:
     """Raises ValueError for a public key that would make the secret known to all."""
-    return X25519PrivateKey.from_private_bytes(private).exchange(X25519PublicKey.from_public_bytes(public))
+    own = X25519PrivateKey.from_private_bytes(bytes.fromhex(private))
+    return [own.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(each))) for each in public]
 
 
-def noise_part(members: int, colluders: int) -> float:
-    """The part of the variance that each member adds, so that those who do not collude add all of it."""
-    return 1 / max(1, members - colluders)
+def derived(secret: bytes, use: str, context: str = "", size: int = 32) -> bytes:
+    """`context` is a digest."""
+    return HKDF(SHA256(), size, bytes.fromhex(context), f"dpvger {use}".encode()).derive(secret)
 
 
-def neighbours(index: int, members: int, colluders: int) -> list[int]:
+def noise_part(members: int, absent: int) -> float:
+    """The part of the variance that each member adds, so that all but `absent` of them add all of it."""
+    return 1 / max(1, members - absent)
+
+
+def neighbours(index: int, members: int, absent: int) -> list[int]:
     """The members that share a mask with this one: all others, or in a large roster the nearest on a ring.
 
-    The ring stays connected when any `colluders` are taken out (Harary, 1962). That is all that it takes for
-    the rest to show nothing but their total.
+    The ring stays connected when any `absent` members, who collude or are lost, are taken out (Harary, 1962).
+    That is all that it takes for the rest to show nothing but their total.
     """
-    reach = min(math.ceil(max(NEIGHBOURS, colluders + 1) / 2), members)
+    reach = min(math.ceil(max(NEIGHBOURS, absent + 1) / 2), members)
     return sorted({(index + offset) % members for offset in range(-reach, reach + 1)} - {index})
 
 
-def masked(
-    words: Array, own: KeyPair, index: int, members: Sequence[KeyPair], colluders: int, context: bytes
-) -> Array:
-    """`words` plus a mask for each neighbour. `context` is a digest of all that the members must agree on."""
-    streams = []
-    for other in neighbours(index, len(members), colluders):
-        theirs = members[other]
-        secret = shared_secret(own.site, theirs.site) + shared_secret(own.share, theirs.share)
-        pair = f"dpvger mask {min(index, other)} {max(index, other)}".encode()
-        key = HKDF(SHA256(), 32, context, pair).derive(secret)
-        streams.append((Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor(), index < other))
+def pair_keys(
+    own: KeyPair, index: int, others: dict[int, KeyPair], context: str, crossed: bool = True
+) -> dict[int, tuple[bytes, bytes]]:
+    """For each of the `others`, a key for each pass. `context` is a digest of all that they must agree on.
+
+    The crossed secrets pair each nonce with the other site's key. So whoever has stolen this site's key, and
+    has made up the others' nonces, still lacks one secret.
+    """
+    public = [key for each in others.values() for key in (each.site, each.share)]
+    by_site, by_share, keys = shared_secrets(own.site, *public), shared_secrets(own.share, *public), {}
+    for at, other in enumerate(others):
+        secrets, across = [by_site[2 * at], by_share[2 * at + 1]], [by_share[2 * at], by_site[2 * at + 1]]
+        secrets += across[:: 1 if index < other else -1] if crossed else []
+        both = derived(b"".join(secrets), f"mask {min(index, other)} {max(index, other)}", context, 64)
+        keys[other] = both[:32], both[32:]
+    return keys
+
+
+def new_pad(recipient: str) -> tuple[str, bytes]:
+    """A public nonce, and a pad's key. Once the key is let go, only the recipient can derive it."""
+    private = os.urandom(32).hex()
+    return public_of(private), pad_key(private, recipient)
+
+
+def pad_key(private: str, public: str) -> bytes:
+    return derived(shared_secrets(private, public)[0], "pad")
+
+
+def masked(words: Array, masks: Iterable[Mask]) -> Array:
+    streams = [(Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor(), adds) for key, adds in masks]
     result = words.astype("<i8").view("<u8")
-    zeros, buffer = bytes(8 * CHUNK_WORDS), bytearray(8 * CHUNK_WORDS + 16)
+    size = min(CHUNK_WORDS, len(result))
+    zeros, buffer = bytes(8 * size), bytearray(8 * size + 16)
     for start in range(0, len(result), CHUNK_WORDS):
         chunk = result[start : start + CHUNK_WORDS]
         mask = np.frombuffer(buffer, "<u8", len(chunk))

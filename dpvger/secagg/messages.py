@@ -1,12 +1,13 @@
-"""What sites and the server tell each other of a sum: a share's layout, offers, rosters and masked shares."""
+"""What sites and the server tell each other of a sum: layouts, offers, rosters, masked shares and answers."""
 
 import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, Json, model_validator
 
 from dpvger.base import files
@@ -14,9 +15,10 @@ from dpvger.base.files import MAX_BYTES, Array
 from dpvger.base.settings import Name, Settings
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
+from dpvger.privacy.accounting import SCORES
 from dpvger.privacy.budget import Budget, Mechanism
 from dpvger.release import MAX_MEMBERS, MAX_ROUND, Contribution
-from dpvger.secagg.masks import shared_secret
+from dpvger.secagg.masks import shared_secrets
 from dpvger.studies.evaluation import Binning, Evaluation
 
 Vector = tuple[Annotated[float, Field(ge=-1e12, le=1e12)], ...]
@@ -70,6 +72,15 @@ class Layout(Settings):
                 start += statistic.size
 
     @property
+    def statistics(self) -> tuple[Statistic, ...]:
+        return tuple(Statistic(mechanism=it, size=at.stop - at.start) for _, it, at in self.places())
+
+    @property
+    def scores(self) -> Array:
+        """Which words are histograms of scores."""
+        return np.concatenate([np.full(it.size, it.mechanism.name == SCORES) for it in self.statistics])
+
+    @property
     def tallied(self) -> bool:
         """Whether it holds a table's histograms, and not moments of vectors."""
         return any(mechanism.name == "histogram" for _, mechanism, _ in self.places())
@@ -87,17 +98,22 @@ class Fold(Settings):
     hints: Hints = Field(default_factory=dict)
 
 
-FORMAT = 1
+FORMAT = 2
 KIND = "masked share"
+ANSWER = "answer"
+MAX_SUMS = 16  # In one message. A site has one share, or two just after it changes its budget.
 HINT_BYTES = 16 << 20
 
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 RoundNumber = Annotated[int, Field(ge=1, le=MAX_ROUND)]
 Scored = Annotated[Binning | None, Field(exclude_if=lambda given: given is None)]
+Names = Annotated[tuple[Name, ...], Field(max_length=MAX_MEMBERS)]
+Losses = Annotated[int | None, Field(ge=0, le=MAX_MEMBERS, exclude_if=lambda given: given is None)]
+"""How many members a sum may lose. A share that was offered in format 1 has None, and only one pass."""
 
 
 def _usable(key: str) -> str:
-    shared_secret(bytes(32), bytes.fromhex(key))
+    shared_secrets("00" * 32, key)
     return key
 
 
@@ -114,23 +130,23 @@ def hints_digest(hints: str) -> str:
 
 
 class SumTerms(Settings):
-    """What the members of a sum must have in common, besides the participants."""
+    """What the members of a sum have in common, besides the participants. A plain share has 0 `colluders`."""
 
     study: Name
     digest: Hex
-    colluders: int = Field(ge=1)
+    colluders: int = Field(ge=0)
     private: bool
     layout: Layout
 
-    def agreement(self, participants: str) -> str:
+    def agreement(self, participants: str, losses: int | None) -> str:
         """`participants` is their digest."""
-        return _agreement(self.model_dump_json(), participants)
+        return _agreement(self.model_dump_json(), participants, losses)
 
 
 @lru_cache(maxsize=8)
-def _agreement(terms: str, participants: str) -> str:
+def _agreement(terms: str, participants: str, losses: int | None) -> str:
     """Python takes milliseconds to write a layout's centres, and each share asks several times."""
-    return digest_of([json.loads(terms), participants])
+    return digest_of([json.loads(terms), participants, *([] if losses is None else [losses])])
 
 
 class Offer(Settings):
@@ -163,6 +179,17 @@ class Roster(Settings):
         return f"sum-{self.digest[:16]}"
 
 
+class Call(Settings):
+    """Asks a member of the `roster`, by its digest, for its keys with those who are `lost`.
+
+    If it is `final`, the member is also to take its removable noise out of the survivors' sum.
+    """
+
+    roster: Hex
+    lost: Names = ()
+    final: bool = False
+
+
 class _Message(BaseModel):
     def fields(self) -> dict[str, Any]:
         """As a flat record for the wire, in which each roster and offer is JSON."""
@@ -170,12 +197,17 @@ class _Message(BaseModel):
 
 
 class ToMember(_Message):
-    """`over` is the latest round whose sum takes no more shares, and `late` the nonces that missed it."""
+    """`over` is the latest round whose sum takes no more shares, and `late` the nonces that missed it.
 
-    rosters: list[Json[Roster]] = Field(default_factory=list)
+    `seal` is the server's key for the pads on shares. Any is safe: at worst, a pad hides nothing from it.
+    """
+
+    rosters: list[Json[Roster]] = Field(default_factory=list, max_length=MAX_SUMS)
+    calls: list[Json[Call]] = Field(default_factory=list, max_length=MAX_SUMS)
+    seal: PublicKey | None = None
     hints: str = ""
     over: int = 0
-    late: list[str] = Field(default_factory=list)
+    late: list[str] = Field(default_factory=list, max_length=MAX_SUMS)
 
 
 class FromMember(_Message):
@@ -185,10 +217,18 @@ class FromMember(_Message):
     hints: str | None = None
 
 
+class Seal(Settings):
+    """A pad, whose key follows from the `nonce` and the private half of the `recipient`'s key."""
+
+    recipient: PublicKey
+    nonce: PublicKey
+
+
 class ShareHeader(Settings):
     """A share holds a site's rounds `first` to `last`, and noise of `part` of a release's variance.
 
-    Its histograms hold the scores of the model in `binning`; without one, only noise.
+    Its histograms hold the scores of the model in `binning`; without one, only noise. Each batch has left a pad
+    on it, which its `seals` name.
     """
 
     site: Name
@@ -198,15 +238,19 @@ class ShareHeader(Settings):
     part: float = Field(gt=0, le=1)
     terms: SumTerms
     binning: Scored = None
+    seals: tuple[Seal, ...] = Field(default=(), max_length=100_000)
 
 
 class MaskedHeader(ShareHeader):
+    """With `losses`, the words hold a whole release's noise, and `part` is what the second pass leaves."""
+
     cohort: Hex  # The participants' digest.
     roster: Roster
+    losses: Losses = None
 
     @model_validator(mode="after")
     def _belongs_to_its_roster(self) -> Self:
-        agrees = self.roster.agreement == self.terms.agreement(self.cohort)
+        agrees = self.roster.agreement == self.terms.agreement(self.cohort, self.losses)
         known = set(self.declared) <= set(self.terms.layout.labels)
         if not (agrees and known and self.site in self.roster.members and self.first <= self.last):
             raise ValueError("does not agree with the roster that it names. Get a fresh copy.")
@@ -238,3 +282,33 @@ def parse_masked(data: bytes, source: str) -> MaskedShare:
     if words is None or (words.dtype.str, words.shape) != ("<i8", (header.terms.layout.size,)):
         raise InputError(f"{source}: does not have the layout that it names. Get a fresh copy.")
     return MaskedShare(header, words, hashlib.sha256(data).hexdigest())
+
+
+class AnswerHeader(Settings):
+    """A member's `keys` with the neighbours that it has been told are `lost`, then or earlier.
+
+    A final answer has words too, which leave `part` of the member's noise once all survivors' are added.
+    """
+
+    site: Name
+    roster: Hex
+    lost: Names
+    keys: dict[Name, Hex] = Field(max_length=MAX_MEMBERS)
+    part: float | None = Field(default=None, gt=0, le=1)
+
+
+class Answer(NamedTuple):
+    header: AnswerHeader
+    words: Array | None = None
+
+    def to_bytes(self) -> bytes:
+        arrays = {} if self.words is None else {"words": self.words}
+        return files.pack(ANSWER, 1, "", self.header.model_dump(mode="json"), arrays)
+
+
+def parse_answer(data: bytes, source: str) -> Answer:
+    contents = files.unpack(data, ANSWER, 1, source)
+    header, words = validated(AnswerHeader, contents.header, source), contents.arrays.get("words")
+    if (None if words is None else (words.dtype.str, words.ndim)) != (header.part and ("<i8", 1)):
+        raise InputError(f"{source}: does not hold the words that it names. Get a fresh copy.")
+    return Answer(header, words)

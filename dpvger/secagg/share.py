@@ -1,7 +1,8 @@
-"""A site's share, from its first fold to its mask. It outlives the records, with only part of the noise."""
+"""A site's share, from its first fold to its last answer. It outlives the records, with part of the noise."""
 
 import hashlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -10,19 +11,28 @@ import numpy as np
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.base.settings import Settings
-from dpvger.privacy.accounting import SCORES
 from dpvger.privacy.budget import in_steps
-from dpvger.secagg.masks import KeyPair, masked, noise_part, public_key
+from dpvger.secagg import masks
+from dpvger.secagg.masks import KeyPair, derived, masked, noise_part, public_of
 from dpvger.secagg.messages import (
+    Answer,
+    AnswerHeader,
+    Call,
     Hex,
     Layout,
+    Losses,
     MaskedHeader,
     Offer,
     Roster,
+    Seal,
     ShareHeader,
+    Statistic,
     digest_of,
     pack_masked,
 )
+
+MOST_STORED = 0.5
+"""Of a release's variance. Two answers of a restored share then differ by a release's noise, or more."""
 
 Participants = dict[str, Hex]
 """The public key of each site that this one has approved, and its own."""
@@ -33,23 +43,70 @@ def new_key(*seed: str | int) -> str:
     return (hashlib.sha256(repr(seed).encode()).digest() if seed else os.urandom(32)).hex()
 
 
-def public_of(private: str) -> str:
-    return public_key(bytes.fromhex(private)).hex()
-
-
 def participants_digest(participants: Participants) -> str:
     return digest_of(sorted(participants.items()))
 
 
+def _keys_digest(roster: Roster, participants: Participants) -> str:
+    return digest_of([participants.get(name) for name in sorted(roster.members)])
+
+
 class ShareKeys(Settings):
-    """Fixed before a share is offered, so that no later approval makes the site fail a roster."""
+    """Fixed before a share is offered, so that no later approval makes the site fail a roster.
+
+    `share` is the private half of its nonce.
+    """
 
     cohort: Participants
-    site: Hex
     share: Hex
+    losses: Losses = None
 
     def __repr__(self) -> str:
         return "ShareKeys()"
+
+
+class Remainder(Settings):
+    """What a site keeps of a masked share until its sum opens: the `seed` of its removable noise, and `keys`
+    for both passes with each neighbour. `trusted` is a digest of the members' keys, as they were approved.
+
+    `lost` only grows. The second pass must not hold a member with whom a key has been given up.
+    """
+
+    site: str
+    last: int
+    sha256: str
+    roster: Roster
+    losses: int
+    trusted: Hex
+    part: float
+    statistics: tuple[Statistic, ...]
+    seed: Hex
+    keys: dict[str, tuple[Hex, Hex]]
+    lost: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return "Remainder()"
+
+    def without(self, lost: Iterable[str]) -> Self:
+        others = self.roster.members.keys() - {self.site}
+        return self.model_copy(update={"lost": tuple(sorted(others & {*self.lost, *lost}))})
+
+    def answer(self, call: Call, approved: Participants) -> tuple[Self | None, Answer]:
+        """Keys are given freely: they can only lay bare a plain release. The noise is taken out once.
+
+        It stays if a member is no longer `approved`. The site still sends its masks, which the others need.
+        """
+        after = self.without(call.lost)
+        keys = {name: first for name, (first, _) in self.keys.items() if name in after.lost}
+        header = AnswerHeader(site=self.site, roster=self.roster.digest, lost=after.lost, keys=keys)
+        if not call.final or set(call.lost) != set(after.lost) or len(after.lost) > self.losses:
+            return after, Answer(header)
+        part, survivors = self.part if _keys_digest(self.roster, approved) == self.trusted else 1, []
+        for name in self.keys.keys() - after.lost:
+            key = derived(bytes.fromhex(self.keys[name][1]), "second pass", digest_of(after.lost))
+            survivors.append((key, self.site < name))
+        words = masked(-_noise(self.statistics, 1 - part, bytes.fromhex(self.seed)), survivors)
+        return None, Answer(header.model_copy(update={"part": part}), words)
 
 
 @dataclass(frozen=True)
@@ -66,23 +123,36 @@ class Share:
     keys: ShareKeys | None = None
     offered: bool = False
 
+    def _with(self, **changes: object) -> Self:
+        return replace(self, header=self.header.model_copy(update=changes))
+
     def extended(self, last: int, labels: tuple[str, ...]) -> Self:
         declared = tuple(dict.fromkeys([*self.header.declared, *labels]))
-        return type(self)(self.header.model_copy(update={"last": last, "declared": declared}), self.seed)
+        return replace(self._with(last=last, declared=declared), keys=None, offered=False)
+
+    def padded(self, words: Array, recipient: str) -> tuple[Self, Array]:
+        """Each batch gets a new pad before it is stored, so that no copies of the share show anything."""
+        nonce, key = masks.new_pad(recipient)
+        seals = (*self.header.seals, Seal(recipient=recipient, nonce=nonce))
+        return self._with(seals=seals), masked(words, [(key, True)])
 
     def unscored(self) -> Self:
         """Its histograms will be replaced by noise."""
-        return replace(self, header=self.header.model_copy(update={"binning": None}))
+        return self._with(binning=None)
 
-    def with_keys(self, participants: Participants, key: str) -> Self:
+    def with_keys(self, participants: Participants, losses: int) -> Self:
         seed = () if self.seed is None else (self.seed, self.header.site, self.header.first)
-        return replace(self, keys=ShareKeys(cohort=participants, site=key, share=new_key(*seed)))
+        keys = ShareKeys(cohort=participants, share=new_key(*seed), losses=losses)
+        return replace(self, keys=keys, offered=False)
+
+    def has_keys_for(self, key: str) -> bool:
+        return self.keys is not None and self.keys.cohort[self.header.site] == public_of(key)
 
     def offer(self, round: int) -> Offer:
         assert self.keys is not None
         return Offer(
             round=round,
-            agreement=self.header.terms.agreement(participants_digest(self.keys.cohort)),
+            agreement=self.header.terms.agreement(participants_digest(self.keys.cohort), self.keys.losses),
             nonce=public_of(self.keys.share),
             cohort_size=len(self.keys.cohort),
             binning=self.header.binning,
@@ -95,52 +165,87 @@ class Share:
         offer = self.offer(roster.round)
         return (roster.agreement, roster.members.get(self.header.site)) == (offer.agreement, offer.nonce)
 
-    def mask(self, words: Array, roster: Roster) -> bytes:
+    def alone(self, words: Array, key: str) -> bytes:
+        """As a plain release, which relies on no other site. The caller must destroy the share."""
+        site, terms = self.header.site, self.header.terms.model_copy(update={"colluders": 0})
+        share = self._with(terms=terms).with_keys({site: public_of(key)}, 0)
+        offer = share.offer(self.header.last)
+        roster = Roster(
+            round=offer.round, agreement=offer.agreement, members={site: offer.nonce}, binning=offer.binning
+        )
+        return share.mask(words, roster, key, {})[0]
+
+    def mask(
+        self, words: Array, roster: Roster, key: str, approved: Participants
+    ) -> tuple[bytes, Remainder | None]:
         """The bytes that may leave. The caller must destroy the share as it keeps them: it is masked once.
 
+        `key` is the site's own. The share keeps all of the noise unless every member is `approved` still.
+        Its noise follows from the nonce and the roster, so a restored copy repeats an answer exactly.
         Raises ValueError for a roster that the share is not on, or that has an unusable nonce.
         """
         if self.keys is None or not self.is_on(roster):
             raise ValueError("The share is not on this roster.")
         header = (self if self.header.binning == roster.binning else self.unscored()).header
-        keys, names = self.keys, sorted(roster.members)
-        if header.terms.layout.evaluation and not header.binning:
-            words = self._without_scores(words)
-        part = max(header.part, noise_part(len(names), header.terms.colluders))
-        if part > header.part:
-            words = words + self._noise(part - header.part)
-        members = [_pair(keys.cohort[name], roster.members[name]) for name in names]
-        own, context = _pair(keys.site, keys.share), bytes.fromhex(roster.digest)
-        words = masked(words, own, names.index(header.site), members, header.terms.colluders, context)
-        fields = {**dict(header), "part": part, "cohort": participants_digest(keys.cohort), "roster": roster}
-        return pack_masked(MaskedHeader(**fields), words)
-
-    def _without_scores(self, words: Array) -> Array:
-        """Scores of another model than the roster's are destroyed unseen, and the site stays in the sum."""
-        scores = np.zeros(len(words), bool)
-        for _, mechanism, place in self.header.terms.layout.places():
-            scores[place] = mechanism.name == SCORES
-        return np.where(scores, self._noise(self.header.part, "unscored"), words)
-
-    def _noise(self, part: float, use: str = "top") -> Array:
-        import torch  # A site's main process needs it for nothing else.
-
-        from dpvger.privacy.curator import Curator
-        from dpvger.privacy.randomness import Randomness
-
-        header, seed = self.header, self.seed
-        randomness = (
-            Randomness.secret() if seed is None else Randomness.seeded(seed, header.site, header.first, use)
+        keys, names, layout = self.keys, sorted(roster.members), header.terms.layout
+        absent, trusted = header.terms.colluders + (keys.losses or 0), _keys_digest(roster, keys.cohort)
+        part = max(header.part, noise_part(len(names), absent))
+        part = part if _keys_digest(roster, approved) == trusted else 1
+        top, seed, scores = (
+            derived(bytes.fromhex(keys.share), use, roster.digest) for use in ("top", "removable", "scores")
         )
-        words = []
-        for _, mechanism, place in header.terms.layout.places():
-            noise = Curator(randomness, part).release(mechanism, torch.zeros(place.stop - place.start))
-            words.append(in_steps(mechanism, noise.numpy()))
-        return np.concatenate(words)
+        own = [each for each in header.seals if each.recipient == public_of(key)]
+        words = masked(words, [(masks.pad_key(key, each.nonce), False) for each in own])
+        statistics = layout.statistics
+        if layout.evaluation and not header.binning:  # Scores of another model are destroyed unseen.
+            words = np.where(layout.scores, _noise(statistics, header.part, scores), words)
+        words = words + _noise(statistics, part - header.part, top)
+        if keys.losses is not None:
+            words += _noise(statistics, 1 - part, seed)
+        index = names.index(header.site)
+        others = {
+            at: KeyPair(keys.cohort[names[at]], roster.members[names[at]])
+            for at in masks.neighbours(index, len(names), absent)
+        }
+        pairs = masks.pair_keys(
+            KeyPair(key, keys.share), index, others, roster.digest, keys.losses is not None
+        )
+        fields = dict(header) | {"part": part, "seals": [it for it in header.seals if it not in own]}
+        data = pack_masked(
+            MaskedHeader(
+                **fields, cohort=participants_digest(keys.cohort), roster=roster, losses=keys.losses
+            ),
+            masked(words, [(first, index < at) for at, (first, _) in pairs.items()]),
+        )
+        if keys.losses is None or not pairs:
+            return data, None
+        return data, Remainder(
+            site=header.site,
+            last=header.last,
+            sha256=hashlib.sha256(data).hexdigest(),
+            roster=roster,
+            losses=keys.losses,
+            trusted=trusted,
+            part=part,
+            statistics=statistics,
+            seed=seed.hex(),
+            keys={names[at]: (first.hex(), second.hex()) for at, (first, second) in pairs.items()},
+        )
 
 
-def _pair(site: str, share: str) -> KeyPair:
-    return KeyPair(bytes.fromhex(site), bytes.fromhex(share))
+def _noise(statistics: Iterable[Statistic], part: float, seed: bytes) -> Array:
+    if part <= 0:
+        return np.zeros(sum(each.size for each in statistics), "<i8")
+    import torch  # A site's main process needs it for nothing else.
+
+    from dpvger.privacy.curator import Curator
+    from dpvger.privacy.randomness import Randomness
+
+    randomness, words = Randomness(seed, private=True), []
+    for each in statistics:
+        noise = Curator(randomness, part).release(each.mechanism, torch.zeros(each.size))
+        words.append(in_steps(each.mechanism, noise.numpy()))
+    return np.concatenate(words)
 
 
 class Term(NamedTuple):

@@ -70,7 +70,9 @@ class Exchange:
         """Names the rosters that are due, and tells each site what is new. Returns whether any was told."""
         library = self._library
         idle = self._idle(protocol.RELEASES) if library.coordinator.hints_held else []
-        self._library.open_sums()
+        library.open_sums()
+        if idle:
+            library.note_hints()
         library.name_rosters({site for site, own in self._sites.items() if own.connected})
         news = [
             (site, node)
@@ -90,7 +92,12 @@ class Exchange:
             if own.pause:
                 own.pause -= 1
             elif own.model != self._offer or own.away:
-                self._send(site, node, protocol.MODEL, {"model": model, "reference": reference})
+                self._send(site, node, protocol.MODEL, self._with_receipts(site, model, reference))
+
+    def _with_receipts(self, site: str, model: bytes, reference: str) -> dict[str, Any]:
+        """A site cannot read its own folded releases, which only the server can take the pads off."""
+        own = [it.model_dump(mode="json") for it in self._library.receipts(site).values() if it.share]
+        return {"model": model, "reference": reference} | ({"receipts": json.dumps(own)} if own else {})
 
     def settle(self, seconds: float) -> None:
         """Takes replies until none is awaited, or none has come for `seconds`. Late ones count next time."""
@@ -170,8 +177,7 @@ class Exchange:
         else:
             reply = Reply.model_validate(fields)
             own.resumed, own.gone = own.resumed | set(reply.resumed), reply.gone
-            if self._library.aggregation:
-                self._hear(sent.site, reply)
+            self._hear(sent.site, reply)
             self._shelve(sent, reply.releases, reply.more)
         return None
 

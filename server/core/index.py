@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
@@ -20,7 +20,8 @@ from dpvger.base.files import MAX_BYTES
 from dpvger.base.settings import Settings
 from dpvger.errors import InputError
 from dpvger.release import Contribution, Header, Release, parse_release
-from dpvger.secagg.messages import MaskedShare, Roster, parse_masked
+from dpvger.secagg.messages import Answer, MaskedShare, Roster, parse_answer, parse_masked
+from dpvger.secagg.opening import Opening
 
 TOMBSTONES = "withdrawn.json"
 ROSTER_FILE = "roster.json"
@@ -98,35 +99,60 @@ class Withdrawn(Settings):
 
     def bars(self, roster: Roster) -> bool:
         """Whether its sum can never enter the library."""
-        return not {roster.name, *roster.members}.isdisjoint(self.sites)
+        return roster.name in self.sites
 
 
 class RosterFile(Settings):
-    format: Literal[1] = 1
+    """The roster, and what the server has decided of its sum: see `Opening`."""
+
+    format: Literal[1, 2] = 2
     roster: Roster
+    since: float = 0.0
+    lost: tuple[str, ...] = ()
+    final: bool = False
 
 
 @dataclass
 class PendingSum:
-    """A roster, and the `contributions` of the members whose masked shares have come."""
+    """A sum under way, and its files. One that is `spoiled` has masks that do not cancel."""
 
     shelf: Shelf
-    roster: Roster
-    contributions: dict[str, Contribution] = field(default_factory=dict)
+    opening: Opening
     spoiled: bool = False
 
     @property
+    def roster(self) -> Roster:
+        return self.opening.roster
+
+    @property
+    def contributions(self) -> Mapping[str, Contribution]:
+        return self.opening.shares
+
+    @property
     def missing(self) -> list[str]:
-        """A sum that stays pending with none missing was spoiled: its masks do not cancel."""
-        return sorted(self.roster.members.keys() - self.contributions.keys())
+        """The members that it waits for. A sum that stays pending with none missing was spoiled."""
+        opening = self.opening
+        return sorted(opening.missing | (opening.lost & opening.shares.keys()))
 
     @property
     def place(self) -> str:
         return f"pending/{self.roster.name}"
 
+    def file(self, site: str, answer: bool = False) -> str:
+        return f"{self.place}/{site}.{'answer' if answer else 'safetensors'}"
+
     def read(self, site: str) -> MaskedShare:
-        name = f"{self.place}/{site}.safetensors"
-        return parse_masked(self.shelf.read(name), str(self.shelf.folder / name))
+        return parse_masked(self.shelf.read(name := self.file(site)), str(self.shelf.folder / name))
+
+    def read_answer(self, site: str) -> Answer:
+        return parse_answer(self.shelf.read(name := self.file(site, True)), str(self.shelf.folder / name))
+
+    def save(self, opening: Opening) -> None:
+        """The decisions are stored before they count."""
+        lost = tuple(sorted(opening.lost))
+        stored = RosterFile(roster=opening.roster, since=opening.since, lost=lost, final=opening.final)
+        self.shelf.write(f"{self.place}/{ROSTER_FILE}", stored.model_dump_json().encode())
+        self.opening = opening
 
 
 @dataclass(frozen=True)
@@ -182,17 +208,22 @@ class Index:
         """What cannot be read is passed over. Sites send their shares again, and each names its roster."""
         for name in self.shelf.names(f"pending/*/{ROSTER_FILE}"):
             try:
-                found = PendingSum(self.shelf, RosterFile.model_validate_json(self.shelf.read(name)).roster)
+                stored = RosterFile.model_validate_json(self.shelf.read(name))
             except ValueError:
                 self._warn(
                     f"{self.shelf.folder / name}: is damaged, or of a later format. Sites will send again."
                 )
                 continue
-            for site in found.roster.members.keys() & {
-                Path(it).stem for it in self.shelf.names(f"{found.place}/*.safetensors")
-            }:
+            found = PendingSum(
+                self.shelf, Opening(stored.roster, stored.since, frozenset(stored.lost), stored.final)
+            )
+            present = set(self.shelf.names(f"{found.place}/*"))
+            for site in stored.roster.members:
                 try:
-                    found.contributions[site] = found.read(site).contribution
+                    if found.file(site) in present:
+                        found.opening = found.opening.with_share(found.read(site))
+                    if found.file(site, True) in present:
+                        found.opening = found.opening.with_answer(found.read_answer(site).header)
                 except InputError as error:
                     self._warn(f"{error} The site will send it again.")
             yield found

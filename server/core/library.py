@@ -4,25 +4,30 @@ import json
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dpvger.base import files
 from dpvger.errors import InputError
+from dpvger.estimate.hints import Hinter
 from dpvger.estimate.pool import Replay, recent_replay
-from dpvger.estimate.sums import Hinter, open_sum
+from dpvger.estimate.sums import open_sum
 from dpvger.federation.protocol import Held
 from dpvger.federation.study_file import StudyFile
 from dpvger.models.model import load_model
 from dpvger.release import Contribution, Header, Release, parse_release, study_for
 from dpvger.secagg import messages
 from dpvger.secagg.coordinator import Coordinator
-from dpvger.secagg.messages import Roster
+from dpvger.secagg.masks import public_of
+from dpvger.secagg.messages import Hint, Roster
+from dpvger.secagg.opening import Opening, added, check_seals
 from dpvger.studies.calendar import Aggregation
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
-from server.core.index import ROSTER_FILE, Index, PendingSum, RosterFile, Shelf, Withdrawn, file_name
+from server.core.index import ROSTER_FILE, Index, PendingSum, Shelf, Withdrawn, file_name
+
+RETURN_SECONDS = 86400.0  # After a restart, or `lost_after` if that is less.
 
 
 class Library:
@@ -30,7 +35,8 @@ class Library:
     `totals` holds the headers of opened sums, by name. The caller holds the folder.
 
     A StudyFile makes it a real server's, which takes only private releases of the calendar's rounds.
-    `last` and `grace` are for the `coordinator`.
+    `last` and `grace` are for the `coordinator`. A step of a sum waits `lost_after` seconds for a member.
+    `seal_keys` take the pads off shares, and sites are told the first.
     """
 
     def __init__(
@@ -42,6 +48,8 @@ class Library:
         last: int | None = None,
         grace: float = 0.0,
         evaluation: Evaluation | None = None,
+        lost_after: float = math.inf,
+        seal_keys: Sequence[str] = (),
     ) -> None:
         self.shelf = Shelf(shelf) if isinstance(shelf, Path) else shelf
         self.folder, self._warn, self.aggregation = self.shelf.folder, warn, aggregation
@@ -51,10 +59,13 @@ class Library:
         self.terms = {**study.terms(), **(self._real.calendar_terms() if self._real else {})}
         self.shelf.tidy()
         index = Index(self.shelf, warn)
+        self._lost_after, self._seal_keys = lost_after, seal_keys
         self.pending = {each.roster.name: each for each in index.rosters()}
-        self.coordinator = Coordinator(last, grace)
+        for each in self.pending.values():  # Members could not answer while the server was down.
+            since = max(each.opening.since, time.time() - max(lost_after - RETURN_SECONDS, 0))
+            each.opening = replace(each.opening, since=since, roll_call=lost_after < math.inf)
+        self.coordinator = Coordinator(last, grace, seal=public_of(seal_keys[0]) if seal_keys else None)
         self._discarded: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        self._note_rosters()
         self._read(index)
 
     def refresh(self) -> None:
@@ -67,7 +78,7 @@ class Library:
         self.contributions: dict[str, dict[int, tuple[Contribution, Header]]] = {}
         self.totals: dict[str, Header] = {}
         self._recent: tuple[tuple[float | None, float], Replay] | None = None
-        self._hinter = Hinter(self.study)
+        self._hinter, self._hints = Hinter(self.study), dict[str, Hint]()
         self.coordinator = replace(self.coordinator, served={}, hints="{}")
         for entry in filter(index.is_withdrawn, index.entries):
             self.shelf.remove(entry.file)
@@ -84,6 +95,7 @@ class Library:
                 path.replace(path.with_name(f"{file}.refused"))
                 self._warn(f"{error} It is set aside as .refused; a site that has it will send it again.")
         self.open_sums()
+        self.note_hints()
 
     def _check(self, release: Release, source: str) -> None:
         self.replay.check(release, source)
@@ -94,9 +106,6 @@ class Library:
             raise InputError(f"{source}: is marked not private. A real study takes only secret noise.")
         if self._real and (last := self._real.timetable.last) and round > last:
             raise InputError(f"{source}: is of a round after the study's last. Check the study's `rounds`.")
-
-    def path_of(self, name: str, round: int) -> Path:
-        return self.folder / file_name(name, round)
 
     @property
     def sites(self) -> list[str]:
@@ -135,21 +144,24 @@ class Library:
         found = {round: Held(round, round, sha256, withdrawn=True) for round, sha256 in withdrawn.items()}
         before = 0
         for last, (own, header) in sorted(self.contributions.get(site, {}).items()):
-            found[last], before = Held(own.first if header.sum else before + 1, last, own.sha256), last
+            found[last], before = (
+                Held(own.first if header.sum or header.share else before + 1, last, own.sha256),
+                last,
+            )
         for own in (each.contributions[site] for each in self.pending.values() if site in each.contributions):
             found[own.last] = Held(own.first, own.last, own.sha256, pending=True)
         return list(found.values())
 
     def add(self, site: str, data: bytes) -> None:
-        """Keeps a release or a masked share that `site` sent. The same bytes again change nothing."""
-        if files.kind_of(data) == messages.KIND:
-            self._add_share(site, data)
+        """Keeps a release, a masked share or an answer that `site` sent. A repeat changes nothing."""
+        if (kind := files.kind_of(data)) in (messages.KIND, messages.ANSWER):
+            (self._add_share if kind == messages.KIND else self._add_answer)(site, data)
             return
         source = f"A release from {site}"
         release = parse_release(data, source)
         header = release.header
-        if header.sum:
-            raise InputError(f"{source}: claims to be the total of a sum, which only the server makes.")
+        if header.sum or header.share:
+            raise InputError(f"{source}: claims to be opened from shares, which only the server does.")
         if self._is_new(site, header.site, header.round, release.sha256, source):
             self._shelve(release, source)
 
@@ -159,22 +171,41 @@ class Library:
         header, terms, roster = share.header, share.header.terms, share.header.roster
         if not self._is_new(site, header.site, header.last, share.sha256, source):
             return
-        ours = (self.study.name, self.study.digest, self.aggregation and self.aggregation.colluders)
-        if (terms.study, terms.digest, terms.colluders) != ours or roster.name in self.totals:
+        colluders = self.aggregation and self.aggregation.colluders
+        alone = not terms.colluders and len(roster.members) == 1
+        ours = (terms.study, terms.digest) == (self.study.name, self.study.digest)
+        total = self.totals.get(roster.name)
+        if not (ours and (alone or terms.colluders == colluders)) or (total and header.losses is None):
             raise InputError(
                 f"{source}: is of another study, or of a sum that is over. Use the same study file."
             )
+        check_seals(header, self._seal_keys, source)
         if self.withdrawn.bars(roster):
             self._discarded[site][header.last] = share.sha256  # It was on its way when its sum was withdrawn.
             return
         self._check_real(terms.private, header.last, source)
-        # A roster that is not known here was named before the server was restored from a backup.
+        if alone:
+            self._shelve(open_sum(self.study, added([share], seal_keys=self._seal_keys)), source)
+            return
+        # A roster that is not known here is over, or was named before the server was restored from a backup.
         pending = self.pending.get(roster.name) or self._begin(roster)
         if site in pending.contributions or pending.roster.digest != roster.digest:
             raise InputError(f"{source}: is its second for one sum. The first stays.")
-        self.shelf.write(f"{pending.place}/{site}.safetensors", data)
-        pending.contributions[site] = share.contribution
-        self._open(pending)
+        self.shelf.write(pending.file(site), data)
+        pending.opening = pending.opening.with_share(share)
+        if pending.opening.survivors <= pending.contributions.keys():  # The next step begins.
+            pending.opening = replace(pending.opening, since=time.time())
+        self._advance(pending)
+
+    def _add_answer(self, site: str, data: bytes) -> None:
+        header = messages.parse_answer(data, source := f"An answer from {site}").header
+        if header.site != site:
+            raise InputError(f"{source}: is in the name of {header.site!r}. A site may send only its own.")
+        pending = next((each for each in self.pending.values() if each.roster.digest == header.roster), None)
+        if pending and site in pending.contributions and pending.opening.answers.get(site) != header:
+            self.shelf.write(pending.file(site, True), data)
+            pending.opening = pending.opening.with_answer(header)
+            self._advance(pending)
 
     def _is_new(self, site: str, owner: str, round: int, sha256: str, source: str) -> bool:
         if owner != site:
@@ -193,45 +224,69 @@ class Library:
         for roster in rosters:
             self._begin(roster)
         self.coordinator = named
+        self._note_openings()
 
     def open_sums(self) -> None:
-        """Finishes what a kill or a full disk interrupted after a sum's last share had come."""
-        for name, pending in list(self.pending.items()):
-            if name in self.totals or self.withdrawn.bars(pending.roster):
-                self._drop(pending)
-            else:
-                self._open(pending)
+        """Gives up on members that are overdue, and finishes what a kill or a full disk interrupted."""
+        for pending in list(self.pending.values()):
+            self._advance(pending)
 
     def _begin(self, roster: Roster) -> PendingSum:
-        pending = PendingSum(self.shelf, roster)
-        self.shelf.write(
-            f"{pending.place}/{ROSTER_FILE}", RosterFile(roster=roster).model_dump_json().encode()
-        )
+        pending = PendingSum(self.shelf, Opening(roster, time.time(), roll_call=self._lost_after < math.inf))
+        pending.save(pending.opening)
         self.pending[roster.name] = pending
-        self._note_rosters()
         return pending
 
-    def _open(self, pending: PendingSum) -> None:
-        """Once every share is in. A spoiled sum stays pending, so that its shares are not sent again."""
-        if not (pending.missing or pending.spoiled):
+    def _advance(self, pending: PendingSum) -> None:
+        """A spoiled sum stays pending, so that its shares are not sent again."""
+        now, roster, gone = time.time(), pending.roster, self.withdrawn.sites
+        opening = pending.opening.moved(now, self._lost_after, gone)
+        barred = self.withdrawn.bars(roster) or (opening.final and not opening.survivors.isdisjoint(gone))
+        if opening is not pending.opening:
+            pending.save(opening)
+        self._set_aside(pending)
+        for group, final in () if barred or pending.spoiled else pending.opening.ready(now, self._lost_after):
+            answers = map(pending.read_answer, group if final else ())
             try:
-                self._shelve(
-                    open_sum(self.study, map(pending.read, pending.contributions)), pending.roster.name
+                total = added(
+                    map(pending.read, sorted(group)), answers, opening.masks_on(group) or (), self._seal_keys
                 )
-                self._drop(pending)
+                self._shelve(open_sum(self.study, total), roster.name)
             except InputError as error:
                 pending.spoiled = True
                 self._warn(f"A sum is spoiled, and the server cannot tell by which member. {error!s:.300}")
+            self._set_aside(pending)
+        if barred or not (pending.opening.survivors or pending.contributions):
+            del self.pending[roster.name]
+            self.shelf.remove(f"{pending.place}/{ROSTER_FILE}")
+            self.shelf.remove(pending.place)
+        self._note_openings()
 
-    def _drop(self, pending: PendingSum) -> None:
-        del self.pending[pending.roster.name]
-        self._note_rosters()
-        self.shelf.remove(f"{pending.place}/{ROSTER_FILE}")
-        self.shelf.remove(pending.place)
+    def _set_aside(self, pending: PendingSum) -> None:
+        """Drops the shares that need no more opening. Once a sum is open, all its other members are lost."""
+        opening = pending.opening
+        done = {
+            site
+            for site, own in opening.shares.items()
+            if own.last in self.contributions.get(site, ()) or self.withdrawn.covers(site, own.last)
+        }
+        after = opening.without(done)
+        if pending.roster.name in self.totals:
+            after = replace(after, lost=frozenset(pending.roster.members))
+        if done or after.lost != opening.lost:
+            pending.save(after)
+            for site in done:
+                self.shelf.remove(pending.file(site))
 
-    def _note_rosters(self) -> None:
-        rosters = {name: each.roster for name, each in self.pending.items()}
-        self.coordinator = replace(self.coordinator, rosters=rosters)
+    def _note_openings(self) -> None:
+        openings = {name: each.opening for name, each in self.pending.items()}
+        self.coordinator = replace(self.coordinator, openings=openings)
+
+    def note_hints(self) -> None:
+        """Gives the coordinator those that follow from the releases so far."""
+        if (hints := self._hinter.hints) is not self._hints:
+            text = json.dumps({label: each.model_dump() for label, each in hints.items()})
+            self._hints, self.coordinator = hints, replace(self.coordinator, hints=text)
 
     def _shelve(self, release: Release, source: str) -> None:
         self._check(release, source)
@@ -244,14 +299,12 @@ class Library:
         header = release.header.model_copy(update={"study": self.study})
         for site, own in release.contributions.items():
             self.contributions.setdefault(site, {})[own.last] = own, header
+        if header.generator == "gaussian" and (header.sum or not self.aggregation):
+            self._hinter.add(header.round, header.site, release.generators)
         if header.sum:
             self.totals[header.site] = header
-            self._hinter.add_sum(release)
-            hints = json.dumps(
-                {label: each.model_dump() for label, each in sorted(self._hinter.hints.items())}
-            )
             served = Counter(self.coordinator.served) + Counter({header.sum.round: len(header.sum.members)})
-            self.coordinator = replace(self.coordinator, served=served, hints=hints)
+            self.coordinator = replace(self.coordinator, served=served)
 
 
 def replay_of(run: Path) -> Replay:

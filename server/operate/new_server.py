@@ -14,6 +14,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
 from dpvger.federation.setup import HOST, INVITATION, Invitation, new_folder, write_yaml
+from dpvger.secagg.keys import sealing_keys
 from dpvger.studies.calendar import Aggregation
 from dpvger.studies.study import Study
 from server.service.config import FILE, ServerConfig, ServerFile
@@ -116,5 +117,6 @@ def create_server(
     write_atomically(folder / study_file.FILE, study.read_bytes(), 0o644)
     credentials.write_certificate(folder / _PATHS["certificate"], folder / _PATHS["key"], hosts)
     (folder / "keys").mkdir()
+    sealing_keys(folder)
     write_yaml(folder / FILE, settings, "The server's own settings. Restart it after a change.")
     return folder / FILE

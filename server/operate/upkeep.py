@@ -14,7 +14,7 @@ from dpvger.base.settings import Name
 from dpvger.errors import InputError, suggest
 from dpvger.federation import credentials
 from dpvger.federation.setup import KEYS_SUFFIX, SiteKeys, check_owner
-from dpvger.release import Contribution
+from dpvger.release import Contribution, Release
 from server.core.index import SUM_NAME, Index, Withdrawn
 from server.operate.status import status
 from server.service.config import ADMIN_LOCK, LOCK, ServerConfig, State
@@ -91,10 +91,10 @@ def withdraw(config: ServerConfig, site: str, rounds: Sequence[int], sums: bool 
         found, lost = dict[int, str](), {site}
         if site not in members:
             shares = {name: each[site] for name, each in members.items() if site in each}
-            found = _releases(index, site, rounds, list(shares.values()))
+            folded = [own for each in _readable(index, site) if (own := each.header.share)]
+            found = _releases(index, site, rounds, [*shares.values(), *folded])
             releases[site] = releases.get(site, {}) | found
             lost = {name for name, each in shares.items() if each.last in found}
-            lost |= {name for name, it in index.pending.items() if site in it.roster.members and not rounds}
             if lost and not sums:
                 raise InputError(
                     f"{site} cannot be taken out of a secure sum. Whole sums would go, with the records of "
@@ -125,18 +125,25 @@ def give_up_gone(config: ServerConfig) -> dict[str, list[int]]:
     return gone
 
 
+def _readable(index: Index, site: str) -> Iterator[Release]:
+    for entry in index.releases:
+        if entry.name == site:
+            with suppress(InputError):
+                yield index.shelf.release(entry.file)
+
+
 def _releases(index: Index, site: str, rounds: Sequence[int], shares: list[Contribution]) -> dict[int, str]:
     """The SHA-256 of the site's releases and shares of those rounds, or of all. A damaged one has none."""
     known = index.withdrawn.releases.get(site, {}) | {each.last: each.sha256 for each in shares}
     held = {each.round: each.file for each in index.entries if each.name == site}
     wanted = {next((e.last for e in shares if e.first <= round <= e.last), round) for round in rounds}
     for round in wanted - held.keys() - known.keys():
-        listed = ", ".join(map(str, sorted([*held, *(each.last for each in shares)]))) or "none"
+        listed = ", ".join(map(str, sorted({*held, *(each.last for each in shares)}))) or "none"
         raise InputError(f"--round {round}: the server holds no such release of {site}. It has: {listed}.")
     for round in (wanted or held.keys()) - known.keys():
         known[round] = ""
-        with suppress(InputError):
-            known[round] = index.shelf.release(held[round]).sha256
+        with suppress(InputError, KeyError):
+            known[round] = index.shelf.release(held[round]).contributions[site].sha256
     return {round: known[round] for round in wanted or known}
 
 

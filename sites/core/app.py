@@ -13,6 +13,7 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from dpvger.federation.protocol import Reply, Request, Status
 from dpvger.release import MAX_ROUND
 from dpvger.secagg.messages import FromMember
 from dpvger.studies.study import Study, disagreement
-from sites.core.ledger import Ledger
+from sites.core.ledger import RECEIPTS_FILE, Ledger, Outgoing
 from sites.core.shares import Shares
 from sites.core.store import DISK, Disk
 
@@ -101,26 +102,31 @@ def _missing_releases(ledger: Ledger, fields: Fields, closing: bool, through: in
     withdrawn = set(ledger.fact("withdrawn") or ())
     lacking = [it for it in ledger.outgoing() if it.sha256 not in unwanted and it.round not in withdrawn]
     missing = [each for each in lacking if each not in dropped and resumed < each.round <= through]
-    found: list[bytes] = []
-    for receipt in missing:
-        data = ledger.release(receipt.round)
-        if found and sum(map(len, found)) + len(data) > protocol.REPLY_BYTES:
+    answers = (ledger.answer_to(call.roster) for call in request.calls)
+    sent = (data for data in answers if data and hashlib.sha256(data).hexdigest() not in unwanted)
+    found, more = list[bytes](), False
+    for data in chain(sent, map(partial(_checked, ledger), missing)):
+        if more := bool(found) and sum(map(len, found)) + len(data) > protocol.REPLY_BYTES:
             break
-        if hashlib.sha256(data).hexdigest() != receipt.sha256:
-            # Damaged bytes could be any page of the disk.
-            ledger.halt(f"the ledger's copy of the release of round {receipt.round} is damaged")
         found.append(data)
     if ledger.fact("halted"):
         return {"status": Status.HALTED.value}
     reply = Reply.model_construct(
         releases=found,
-        more=len(found) < len(missing),
+        more=more,
         resumed=ledger.fact("resumed") or [],
         gone=[each.round for each in lacking if each in dropped],
         offers=summing.offers,
         hints=summing.hints,
     )
     return {"status": Status.OK.value, **reply.fields()}
+
+
+def _checked(ledger: Ledger, outgoing: Outgoing) -> bytes:
+    """Damaged bytes could be any page of the disk."""
+    if hashlib.sha256(data := ledger.release(outgoing.round)).hexdigest() != outgoing.sha256:
+        ledger.halt(f"the ledger's copy of the release of round {outgoing.round} is damaged")
+    return data
 
 
 def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
@@ -136,8 +142,9 @@ def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
     if disagreement(terms, {**terms, **Study.model_validate(header["study"]).terms()}):
         return {"status": Status.FAILED.value}
     _place_model(ledger, data, closing)
-    if len(reference := request.get("reference", "")) <= protocol.REFERENCE_BYTES and reference:
-        ledger.disk.write(ledger.path.with_name(REFERENCE_FILE), reference.encode())
+    for field, name in ("reference", REFERENCE_FILE), ("receipts", RECEIPTS_FILE):
+        if 0 < len(text := request.get(field, "")) <= protocol.REFERENCE_BYTES:
+            ledger.disk.write(ledger.path.with_name(name), text.encode())
     return {"status": Status.OK.value}
 
 

@@ -13,7 +13,7 @@ from typing import Self
 from dpvger.errors import InputError
 from sites.core.store import Disk
 
-FORMAT = 3
+FORMAT = 4
 
 
 class DamagedLedger(InputError):
@@ -66,6 +66,11 @@ def _append_only(table: str) -> list[str]:
     ]
 
 
+_ANSWERS = (
+    """CREATE TABLE answers (roster TEXT PRIMARY KEY, round INTEGER NOT NULL, header TEXT NOT NULL,
+        sha256 TEXT NOT NULL, data BLOB NOT NULL)""",
+    f"PRAGMA user_version = {FORMAT}",
+)
 _BATCHES = (
     """CREATE TABLE batches (round INTEGER PRIMARY KEY, id TEXT NOT NULL, epsilon REAL NOT NULL,
         delta REAL NOT NULL, begun INTEGER NOT NULL)""",
@@ -74,7 +79,7 @@ _BATCHES = (
     "CREATE TABLE payloads (round INTEGER PRIMARY KEY, data BLOB NOT NULL)",
     *_append_only("batches"),
     *_append_only("outbox"),
-    f"PRAGMA user_version = {FORMAT}",
+    *_ANSWERS,
 )
 _FROM_FORMAT_1 = (
     """INSERT INTO batches SELECT round, sha256, epsilon, delta, MIN(round) OVER (PARTITION BY sha256)
@@ -108,4 +113,5 @@ MIGRATIONS = {
         "INSERT INTO payloads SELECT round, data FROM masked",
         "DROP TABLE masked",
     ),
+    3: _ANSWERS,
 }

@@ -20,13 +20,14 @@ from pydantic import TypeAdapter
 from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import Held
 from dpvger.release import Release
-from dpvger.secagg.messages import Hex, MaskedHeader
+from dpvger.secagg.messages import Answer, AnswerHeader, Hex, MaskedHeader
 from sites.core.database import FORMAT, MIGRATIONS, DamagedLedger, Database
 from sites.core.store import DISK, Disk
 
 FILE = "ledger.sqlite"
 SHARES_FILE = "shares.sqlite"
 ERASED_FILE = "erased.json"
+RECEIPTS_FILE = "receipts.json"
 SHARE_PAGE = 65536  # Bytes. Megabytes are written twice as fast as with SQLite's own page size.
 KEPT_SHARES = 2  # Of opened sums, for a server that is restored from a recent backup.
 
@@ -51,7 +52,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Outgoing:
-    """A release, or a `masked` share of the rounds from `first`."""
+    """A release or a share, of the rounds from `first`. One that is `masked` is for a sum."""
 
     first: int
     round: int
@@ -88,14 +89,15 @@ class Event:
 
 
 class Ledger(Database):
-    """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key` and `first round`.
+    """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key`, `first round`, and
+    `growing` in a ledger whose site may keep to the default schedule.
 
     Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `erased before` (those
     under earlier ledgers' keys), `closed` (the time), `confirmed`, `opened` and `withdrawn` (rounds, as the
     server last said), `lacks` (the round of the newest release that the site is known to have made, and that
     is not here), `backed up` (the number of erased hashes in the last backup), `compared` (deliveries) and
-    `heir` (the folder that took over the used ids). A secure sum adds `sum` (the latest round for which one
-    was due), `hints` and `lost shares` (their ids).
+    `heir` (the folder that took over the used ids). Shares add `sum` (the latest round for which one was
+    due), `hints`, `seal`, `lost shares` (their ids), `alone` (the site relies on no other) and `leaving`.
     """
 
     def __init__(
@@ -130,7 +132,7 @@ class Ledger(Database):
 
     @property
     def summing(self) -> bool:
-        """Whether the site has taken part in a secure sum."""
+        """Whether the site has kept a share."""
         stored = self.disk.has(self.path.with_name(SHARES_FILE))
         return stored or bool(self.fact("sum") or self.open_shares())
 
@@ -299,9 +301,36 @@ class Ledger(Database):
 
     def enter_masked(self, header: MaskedHeader, data: bytes) -> None:
         """From this transaction on, the share is no longer open. No share can have a second row."""
-        self._post(Outgoing(header.first, header.last, hashlib.sha256(data).hexdigest(), True), data)
-        roster = header.roster
-        self.log("masked", header.last, 0, f"for {roster.name}, with {', '.join(sorted(roster.members))}")
+        roster, summed, sha256 = header.roster, bool(header.terms.colluders), hashlib.sha256(data).hexdigest()
+        self._post(Outgoing(header.first, header.last, sha256, summed), data)
+        if summed:
+            self.log("masked", header.last, 0, f"for {roster.name}, with {', '.join(sorted(roster.members))}")
+        else:
+            self.log(
+                "sent", header.last, 0, f"the share of rounds {header.first} to {header.last}, as {sha256}"
+            )
+
+    def enter_answer(self, round: int, answer: Answer) -> None:
+        """In place of any earlier one for the masked share that ends with `round`."""
+        header, data = answer.header, answer.to_bytes()
+        if header != (before := self.answers().get(header.roster)):
+            row = (header.roster, round, header.model_dump_json(), hashlib.sha256(data).hexdigest(), data)
+            self.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?)", *row)
+        if header.lost != (before.lost if before else ()):
+            self.log(
+                "unmasked", round, 0, f"against those whom the server calls lost: {', '.join(header.lost)}"
+            )
+
+    def answers(self) -> dict[str, AnswerHeader]:
+        """By their roster's digest."""
+        rows = self.execute("SELECT roster, header FROM answers")
+        return {roster: AnswerHeader.model_validate_json(header) for roster, header in rows}
+
+    def answer_to(self, roster: str) -> bytes | None:
+        """None too if its bytes are damaged, as they could then be any page of the disk."""
+        query = "SELECT sha256, data FROM answers WHERE roster = ? AND round > ?"
+        row = self.execute(query, roster, self.resumed_round()).fetchone()
+        return bytes(row[1]) if row and hashlib.sha256(row[1]).hexdigest() == row[0] else None
 
     def _post(self, outgoing: Outgoing, data: bytes) -> None:
         self.execute("INSERT INTO outbox VALUES (?, ?, ?, ?)", *astuple(outgoing))
@@ -387,7 +416,9 @@ class Ledger(Database):
         ]
 
     def drop_payloads(self, rounds: Iterable[int]) -> int:
-        return self._db.executemany("DELETE FROM payloads WHERE round = ?", zip(rounds)).rowcount
+        rows = list(zip(rounds))
+        self._db.executemany("UPDATE answers SET data = x'' WHERE round = ? AND length(data) > 0", rows)
+        return self._db.executemany("DELETE FROM payloads WHERE round = ?", rows).rowcount
 
     def dropped(self) -> list[Outgoing]:
         """The masked shares whose bytes were deleted, as their sums were opened."""

@@ -1,4 +1,4 @@
-"""Stores a site's state in the secure sum. No backup holds a share, as a restored one could enter two sums.
+"""Stores a site's shares. No backup holds one, as a restored share could leave twice.
 
 The ledger says which shares count, each by a random id that changes with every batch. So a change is three
 commits, and a kill between any two is harmless: the new share is staged here, the ledger commits, and
@@ -6,27 +6,32 @@ whatever the ledger no longer names is destroyed. The ledger's write lock covers
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from dpvger.base.files import Array
-from dpvger.errors import Failure
+from dpvger.errors import Failure, InputError
 from dpvger.measure.job import HeldModel, Plan
-from dpvger.secagg.member import Member
+from dpvger.secagg.member import Member, Trust
 from dpvger.secagg.messages import FromMember, ToMember, parse_masked
-from dpvger.secagg.share import Share, parse_term
+from dpvger.secagg.share import Remainder, Share, parse_term
 from sites.core.database import DamagedLedger, Database
 from sites.core.ledger import SHARE_PAGE, SHARES_FILE, Ledger, Receipt
 
-FORMAT = 2
+FORMAT = 3
 _TABLES = {
     "shares": "share BLOB NOT NULL",
     "words": "sha256 TEXT NOT NULL, words BLOB NOT NULL",
     "models": "model BLOB NOT NULL",
+    "remainders": "share BLOB NOT NULL",
     "staged": "round INTEGER NOT NULL",
 }
 _EVERY_ID = "SELECT id FROM shares UNION SELECT id FROM words"
@@ -35,8 +40,10 @@ Result = TypeVar("Result")
 
 
 class Shares(Database):
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    """With a `seed`, for `--reproducible`, the site's key is no secret."""
+
+    def __init__(self, ledger: Ledger, seed: int | None = None) -> None:
+        self._ledger, self._seed = ledger, seed
         self._parsed: dict[bytes, Share] = {}  # By their rows, as every step reads them several times.
         remedy = "Delete it; the rounds of its shares are lost. Never restore a copy."
         super().__init__(ledger.path.with_name(SHARES_FILE), ledger.disk, remedy, SHARE_PAGE)
@@ -49,66 +56,128 @@ class Shares(Database):
             self._migrate()
 
     def _migrate(self) -> None:
+        """Earlier formats held the site's own key among a share's, and format 1 had no checksums."""
         with self.transaction():
-            if self.version < FORMAT:
+            if (version := self.version) < FORMAT:
                 for table, columns in _TABLES.items():
                     self.execute(f"CREATE TABLE IF NOT EXISTS {table} (id TEXT PRIMARY KEY, {columns})")
-                for key, text in self.execute("SELECT id, share FROM shares").fetchall():
-                    self._save(key, _SHARE.validate_json(text))
+                rows = self._sound("shares") if version > 1 else dict(self.execute("SELECT * FROM shares"))
+                for key, text in rows.items():
+                    ((fields := json.loads(text))["keys"] or {}).pop("site", None)
+                    self._save(key, _SHARE.validate_json(json.dumps(fields)))
                 self.execute(f"PRAGMA user_version = {FORMAT}")
 
+    def _sound(self, table: str) -> dict[str, bytes]:
+        """A damaged row is left out: one changed digit could take away its noise."""
+        rows = self.execute(f"SELECT id, CAST(share AS BLOB) FROM {table} ORDER BY rowid")
+        return {key: row[64:] for key, row in rows if _sha256(row[64:]).encode() == row[:64]}
+
     def _stored(self) -> dict[str, Share]:
-        """A damaged one is left out: one changed digit could take away its noise."""
-        rows = self.execute("SELECT id, CAST(share AS BLOB) FROM shares ORDER BY rowid")
-        sound = {key: row[64:] for key, row in rows if _sha256(row[64:]).encode() == row[:64]}
+        sound = self._sound("shares")
         self._parsed = {text: self._parsed.get(text) or _SHARE.validate_json(text) for text in sound.values()}
         return {key: self._parsed[text] for key, text in sound.items()}
 
-    def _save(self, key: str, share: Share) -> None:
-        query = "INSERT INTO shares VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET share = excluded.share"
-        self.execute(query, key, _sha256(text := _SHARE.dump_json(share)).encode() + text)
+    def _save(self, key: str, state: Share | Remainder) -> None:
+        table = "shares" if isinstance(state, Share) else "remainders"
+        text = _SHARE.dump_json(state) if isinstance(state, Share) else state.model_dump_json().encode()
+        query = f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET share = excluded.share"
+        self.execute(query, key, _sha256(text).encode() + text)
 
     def held(self) -> dict[str, Share]:
         """Oldest first. Only those count that the ledger knows as unmasked, with just the same rounds."""
         expected = self._ledger.open_shares()
         return {key: each for key, each in self._stored().items() if expected.get(key) == each.header.last}
 
+    def remainders(self, doubtful: bool = False) -> dict[str, Remainder]:
+        """Those whose sums are not open, nor answered in full. Each file remembers what the other forgets.
+
+        One is `doubtful` if the ledger lacks its masked share.
+        """
+        if not (rows := self._sound("remainders")):
+            return {}
+        ledger, found = self._ledger, {}
+        answers, sent = ledger.answers(), {each.sha256 for each in ledger.outgoing()}
+        over = {*(ledger.fact("opened") or ()), *(ledger.fact("withdrawn") or ())}
+        for key, text in rows.items():
+            own, answer = Remainder.model_validate_json(text), answers.get(key)
+            waits = (
+                own.last > ledger.resumed_round() and own.last not in over and not (answer and answer.part)
+            )
+            if waits and (doubtful or own.sha256 in sent):
+                found[key] = own.without(answer.lost) if answer else own
+        return found
+
     def member(self) -> Member:
-        return Member(self.held(), self._ledger.fact("sum") or 0, self._ledger.fact("hints") or "{}")
+        fact = self._ledger.fact
+        return Member(self.held(), fact("sum") or 0, fact("hints") or "{}", fact("seal"), self.remainders())
+
+    def own_key(self) -> str:
+        return self._ledger.disk.key(*self._owner())
+
+    def participants(self) -> Trust:
+        """Raises InputError if a file of keys is damaged."""
+        return Trust(*self._ledger.disk.keys(*self._owner()))
+
+    def _trust(self) -> Trust:
+        """A site that has left the sum, or cannot tell whom it has approved, relies on none."""
+        with suppress(InputError):
+            if not self._ledger.fact("alone"):
+                return self.participants()
+        return Trust({}, self.own_key())
+
+    def _owner(self) -> tuple[Path, str, str, int | None]:
+        return self.path.parent, self._ledger.fact("study")["name"], self._ledger.fact("site"), self._seed
 
     def step(self, change: Callable[[Member], tuple[Member, Result]]) -> Result:
         """Runs one step of the state machine, and stores the new state."""
         with self._ledger.transaction():
             before = self.member()
             after, result = change(before)
-            if changed := {key: it for key, it in after.shares.items() if it != before.shares[key]}:
+            known: dict[str, Share | Remainder] = {**before.shares, **before.remainders}
+            states: dict[str, Share | Remainder] = {**after.shares, **after.remainders}
+            if changed := {key: it for key, it in states.items() if it != known.get(key)}:
                 with self.transaction():
-                    for key, share in changed.items():
-                        self._save(key, share)
-            if after.due != before.due:
-                self._ledger.set_fact("sum", after.due)
-            if after.hints != before.hints:
-                self._ledger.set_fact("hints", after.hints)
+                    for key, state in changed.items():
+                        self._save(key, state)
+            for fact, name in ("sum", "due"), ("hints", "hints"), ("seal", "seal"):
+                if getattr(after, name) != getattr(before, name):
+                    self._ledger.set_fact(fact, getattr(after, name))
         return result
 
     def answer(self, message: ToMember | None) -> FromMember:
-        """Without a message, nothing changes. No masked share may leave before this has returned."""
+        """Without a message, nothing changes. Nothing that it makes may leave before it has returned."""
         if message is None:  # It takes no lock, or the reply would wait for a batch's commit.
             return self.member().reply()
 
         def receive(member: Member) -> tuple[Member, FromMember]:
             if not self._ledger.fact("halted"):
-                after, masked = member.receive(message, self._words)
-                for data in masked:
-                    self._ledger.enter_masked(parse_masked(data, "the new share").header, data)
-                for key in (member.shares.keys() - after.shares.keys()) & self._ledger.open_shares().keys():
-                    self._ledger.note_lost_share(key)
-                member = after
+                called, answers = member.answer(message, trust := cache(self._trust))
+                for each in answers:
+                    self._ledger.enter_answer(member.remainders[each.header.roster].last, each)
+                member = self._post(called, *called.receive(message, self._words, trust))
             return member, member.reply()
 
         reply = self.step(receive)
         self.reconcile()
         return reply
+
+    def send_alone(self, chosen: Callable[[Share], bool]) -> None:
+        """Turns those shares into plain releases."""
+
+        def send(member: Member) -> tuple[Member, None]:
+            keys = [key for key, share in member.shares.items() if chosen(share)]
+            return self._post(member, *member.alone(keys, self._words, self.own_key)), None
+
+        if not self._ledger.fact("halted") and any(map(chosen, self.held().values())):
+            self.step(send)
+            self.reconcile()
+
+    def _post(self, before: Member, after: Member, masked: list[bytes]) -> Member:
+        for data in masked:
+            self._ledger.enter_masked(parse_masked(data, "the new share").header, data)
+        for key in (before.shares.keys() - after.shares.keys()) & self._ledger.open_shares().keys():
+            self._ledger.note_lost_share(key)
+        return after
 
     def reconcile(self) -> None:
         """Finishes a change, and acts on a ledger or a share that was lost or brought back from a copy."""
@@ -121,6 +190,8 @@ class Shares(Database):
                 spent = {key for (key,) in self.execute(_EVERY_ID)} - self.held().keys()
             else:
                 spent = self._superseded(stored, staged)
+            rosters = {key for (key,) in self.execute("SELECT id FROM remainders")}
+            spent |= rosters - self.remainders(doubtful=not sound).keys()
             if staged or spent:
                 with self.transaction():
                     self.execute("DELETE FROM staged")
@@ -144,12 +215,16 @@ class Shares(Database):
         key: str | None,
         plan: Plan,
         colluders: int,
+        recipient: str,
         term: bytes,
         used: Iterable[bytes],
         records: int,
         held: HeldModel | None = None,
     ) -> None:
-        """Adds a term to the share `key`, or begins a share with it, in one commit with the used ids."""
+        """Adds a term to the share `key`, or begins a share with it, in one commit with the used ids.
+
+        Only the holder of the `recipient`'s key can take off the pad that it gets.
+        """
         ledger, (layout, words), new = self._ledger, parse_term(term), os.urandom(32).hex()
         with ledger.transaction():
             if key is None:
@@ -164,8 +239,14 @@ class Shares(Database):
                 with self.transaction():
                     self._destroy([key])
                 raise Failure(f"{self.path}: the share is damaged. The fit is redone for a new one.")
+            share, words = share.padded(words, recipient)
             ledger.enter(Receipt(plan.round, new, plan.budget.epsilon, plan.budget.delta, begun), used)
-            ledger.log("released", plan.round, records, "into the site's share of the secure sum")
+            ledger.log(
+                "released",
+                plan.round,
+                records,
+                f"into the site's share{' of the secure sum' * bool(colluders)}",
+            )
             with self.transaction():
                 self.execute("INSERT INTO staged VALUES (?, ?)", new, plan.round)
                 self._save(new, share)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -20,9 +20,9 @@ from dpvger.measure.settings import GaussianSettings, GeneratorSettings
 from dpvger.privacy.budget import Budget
 from dpvger.release import MAX_ROUND, parse_release
 from dpvger.secagg.keys import KEY_FILE
-from dpvger.secagg.masks import noise_part
+from dpvger.secagg.masks import noise_part, public_of
 from dpvger.secagg.messages import Fold
-from dpvger.secagg.share import Participants
+from dpvger.secagg.share import MOST_STORED
 from dpvger.studies.calendar import Aggregation, Moment, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records, joined
@@ -35,19 +35,20 @@ from sites.core.store import DISK, Disk, RecordFile, Store, as_ids, without
 class Keeping(Settings):
     """`retention` is in rounds, counting the one in which a record arrives.
 
-    `aggregation: plain` keeps a site out of the study's secure sum, so that it relies on no other site.
+    Without `release_every`, each round is a batch, and batches may gather in a share. `aggregation: plain`
+    refuses shares, and so keeps a site out of the study's secure sum.
     `evaluation: false` refuses the study's private scores.
     """
 
     name: Name
     retention: int = Field(default=1, ge=1)
-    release_every: int = Field(default=1, ge=1)
+    release_every: int | None = Field(default=None, ge=1)
     aggregation: Literal["plain"] | None = None
     evaluation: bool = Field(default=True, exclude_if=bool)
 
     @model_validator(mode="after")
     def _releases_before_expiry(self) -> Self:
-        if self.release_every > self.retention:
+        if self.batch_rounds > self.retention:
             raise problem_at(
                 "release_every",
                 f"{self.name} releases every {self.release_every} rounds but keeps records for "
@@ -79,8 +80,11 @@ class Policy(Keeping):
 
     @property
     def folds(self) -> bool:
-        """Whether, in a study with no sum, its rounds gather in a share that leaves on the default schedule."""
+        """Whether, in a study with no sum, its rounds gather in shares on the default schedule."""
         return self.joins_sums and self.release_every is None
+
+
+Own = TypeVar("Own", bound=Policy)
 
 
 class Fit(Protocol):
@@ -117,7 +121,7 @@ class Setup:
 
     def facts(self) -> dict[str, Any]:
         """Those of a new ledger."""
-        own = {"site": self.policy.name, "first round": self.first_round}
+        own = {"site": self.policy.name, "first round": self.first_round, "growing": True}
         return own | {"study": self.terms(), "ids": id_rule(self.study)}
 
     @property
@@ -145,6 +149,7 @@ class _Attempt:
     left_out: dict[str, int]
     plan: Plan
     share: str | None  # The one that a fold extends.
+    recipient: str  # The key that a fold's pad is sealed to.
     held: HeldModel | None
     fit: Fit
 
@@ -164,13 +169,16 @@ class Site:
         if setup.used_before or self.store.record_files() or traces:
             facts["halted"] = "the folder was in use before, but its ledger is gone"
         self.shares: Shares | None = None
-        self.ledger = Ledger(folder, facts, setup.joins_sums, disk)
+        self.ledger = Ledger(folder, facts, setup.keeps_shares, disk)
         try:
             check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
             self._adopt_terms()
             self.ledger.bar(())
-            if (setup.joins_sums or self.ledger.summing) and not self.ledger.fact("closed"):
-                self.shares = Shares(self.ledger)
+            self.setup = setup = replace(setup, policy=as_begun(setup.policy, self.ledger))
+            if (setup.keeps_shares or self.ledger.summing) and not self.ledger.fact("closed"):
+                if bool(self.ledger.fact("alone")) == setup.joins_sums:
+                    self.ledger.set_fact("alone", not setup.joins_sums)
+                self.shares = Shares(self.ledger, setup.seed if setup.reproducible else None)
                 self.shares.reconcile()
                 if not setup.policy.evaluation:
                     self.shares.step(lambda member: (member.unscored(), None))
@@ -202,6 +210,9 @@ class Site:
         self._abandon()
         self._close_shares()
         destroy_secrets(self.folder, self.ledger, round)
+
+    def leave(self) -> None:
+        leave(self.ledger)
 
     def deliver(self, name: str, records: Records, round: int, note: str = "") -> str:
         """Stores records that arrive in `round`, or in the first open one. Returns the delivery's id.
@@ -238,7 +249,7 @@ class Site:
                 self._abandon()
             self._reconcile(now)
             if round is None:
-                self._offer_shares(now)
+                self._send_shares(now)
                 return True
             self._attempt = self._attempt or self._start(round, record_files)
             if not self._commit_if_done(self._attempt):
@@ -249,32 +260,49 @@ class Site:
         round = next_release(self.ledger, self.setup.timetable, self.setup.policy)
         return round if round and round <= closed else None
 
-    def _offer_shares(self, now: Moment) -> None:
+    def _send_shares(self, now: Moment) -> None:
         """By the calendar, whatever the shares hold."""
-        if self.shares and self.setup.aggregation and not self.ledger.fact("halted"):
-            round = self.setup.aggregation.latest_sum(min(now.ended, now.closed), self.setup.timetable)
-            self.shares.step(lambda member: (member.at_sum(round, self._keys), None))
+        if not self.shares or self.ledger.fact("halted"):
+            return
+        shares, summing, leaving = self.shares, self.setup.aggregation, self.ledger.fact("leaving")
+        due = self.setup.timetable.latest_due(min(now.ended, now.closed), summing.every if summing else None)
+        if summing and self.setup.joins_sums and not leaving:
+            shares.step(lambda member: (member.at_sum(due, shares.participants, summing.tolerated), None))
+        elif self.setup.keeps_shares and not leaving:
+            shares.send_alone(lambda share: share.header.first <= due)
+        else:  # One that is offered may be on a roster, which it joins with all of the noise.
+            shares.send_alone(lambda share: leaving or not share.offered)
 
-    def _keys(self) -> tuple[Participants, str]:
-        seed = self.setup.seed if self.setup.reproducible else None
-        return self._disk.keys(self.folder, self.setup.study.name, self.setup.policy.name, seed)
+    def _as_fold(self, plan: Plan) -> tuple[Plan, str | None, str]:
+        """With the share to extend, and the key for its pad: the server's, or until that is known the site's.
 
-    def _as_fold(self, plan: Plan) -> tuple[Plan, str | None]:
-        """A share has its part of the noise from its first fold on."""
-        if not (self.shares and self.setup.aggregation and self.setup.policy.joins_sums):
-            return plan, None
-        closed = self.ledger.closed_round()
+        A share has its part of the noise from its first fold on. A batch that can get no pad, or that is a
+        plain site's whole period, is a plain release.
+        """
+        if not (self.shares and self.setup.keeps_shares) or self.ledger.fact("leaving"):
+            return plan, None, ""
+        member, summing, closed = self.shares.member(), self.setup.aggregation, self.ledger.closed_round()
+        try:
+            recipient = member.seal or public_of(self.shares.own_key())
+        except InputError:
+            return plan, None, ""
         key = None
         if closed != self.setup.timetable.trained:  # A share either trains the model or validates it.
             key = self.shares.step(lambda member: member.extending(closed, plan.budget, plan.labels))
         if key:
-            fold = Fold(part=0, layout=self.shares.held()[key].header.terms.layout)
+            fold = Fold(part=0, layout=member.shares[key].header.terms.layout)
+        elif not summing and self.setup.next_departure(plan.round) == plan.round:
+            return plan, None, ""
         else:
-            part = 1.0  # A damaged file of keys must not cost the batch. Offering the share reports it.
+            part = (
+                MOST_STORED  # A damaged file of keys must not cost the batch. Offering the share reports it.
+            )
             with suppress(InputError):
-                part = noise_part(len(self._keys()[0]), self.setup.aggregation.colluders)
-            fold = Fold(part=part, hints=self.shares.member().clipping)
-        return plan.model_copy(update={"fold": fold}), key
+                if summing:
+                    sites = len(self.shares.participants().approved)
+                    part = min(part, noise_part(sites, summing.colluders + summing.tolerated(sites)))
+            fold = Fold(part=part, hints=member.clipping)
+        return plan.model_copy(update={"fold": fold}), key, recipient
 
     def _probe(self) -> tuple[float, ...]:
         """A score is of all labels, and a share may go on. So it waits until every round has them all."""
@@ -338,7 +366,7 @@ class Site:
             evaluation=setup.evaluation if self._disk.has(self.folder / MODEL_FILE) else None,
             probe=self._probe(),
         )
-        plan, share = self._as_fold(plan)
+        plan, share, recipient = self._as_fold(plan)
         held = self._held_model(share) if share or plan.evaluation else None
         waiting = self.read(record_files)
         fresh = self._fresh(waiting.first_per_id())
@@ -351,7 +379,9 @@ class Site:
             "of labels not in this round": len(fresh) - len(records),
         }
         erased = self.ledger.erased()
-        return _Attempt(round, record_files, erased, used, len(records), left_out, plan, share, held, fit)
+        return _Attempt(
+            round, record_files, erased, used, len(records), left_out, plan, share, recipient, held, fit
+        )
 
     def _fresh(self, records: Records) -> Records:
         """Leaves out every id that an earlier release used, or that was erased."""
@@ -364,11 +394,10 @@ class Site:
             data = attempt.fit.result()
             if data is None:
                 return False
-            if attempt.plan.fold and self.shares and self.setup.aggregation:
-                colluders = self.setup.aggregation.colluders
-                self.shares.fold(
-                    attempt.share, attempt.plan, colluders, data, attempt.used, attempt.records, attempt.held
-                )
+            if attempt.plan.fold and self.shares:
+                colluders = self.setup.aggregation.colluders if self.setup.aggregation else 0
+                batch = (data, attempt.used, attempt.records, attempt.held)
+                self.shares.fold(attempt.share, attempt.plan, colluders, attempt.recipient, *batch)
             else:
                 self.ledger.commit(parse_release(data, "the new release"), attempt.used, attempt.records)
             for cause, count in attempt.left_out.items():
@@ -384,6 +413,21 @@ class Site:
         if self._attempt:
             attempt, self._attempt = self._attempt, None
             attempt.fit.cancel()
+
+
+def as_begun(policy: Own, ledger: Ledger) -> Own:
+    """A site that began by releasing every round keeps that calendar."""
+    return (
+        policy if ledger.fact("growing") else policy.model_copy(update={"release_every": policy.batch_rounds})
+    )
+
+
+def leave(ledger: Ledger) -> None:
+    """Each share leaves as a plain release, and no other is begun. The caller holds the folder."""
+    if ledger.summing and not ledger.fact("closed"):
+        ledger.set_fact("leaving", True)
+        with Shares(ledger) as shares:
+            shares.send_alone(lambda share: True)
 
 
 def next_release(ledger: Ledger, timetable: Timetable, policy: Policy) -> int | None:

@@ -107,9 +107,13 @@ class Disk:
             path.touch(0o600)
         return sqlite3.connect(path, timeout=10, isolation_level=None)
 
+    def key(self, folder: Path, study: str, site: str, seed: int | None) -> str:
+        """The site's own private key for its shares, which is made on first use."""
+        return own_key(folder, study, site, seed)
+
     def keys(self, folder: Path, study: str, site: str, seed: int | None) -> tuple[Participants, str]:
-        """The public keys of all who take part in the secure sum, and the site's own private key."""
-        key = own_key(folder, study, site, seed)
+        """The public keys of all who take part in the secure sum, and that key."""
+        key = self.key(folder, study, site, seed)
         return participants_of(folder, site, key), key
 
     def has(self, path: Path) -> bool:

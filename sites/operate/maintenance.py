@@ -1,24 +1,28 @@
 """What an operator or a privacy officer can do to a site's folder, while its client runs or not."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpvger.base.disk import exclusive, remove_partial_files, sync_folder, write_atomically
-from dpvger.base.files import MODEL_FILE
+from pydantic import TypeAdapter
+
+from dpvger.base.disk import exclusive, is_held, remove_partial_files, sync_folder, write_atomically
+from dpvger.base.files import MODEL_FILE, kind_of
 from dpvger.errors import InputError
 from dpvger.federation.setup import check_owner
 from dpvger.release import Header, parse_release
 from dpvger.studies.calendar import Calendar, written
 from dpvger.studies.records import Records, joined
 from sites.core.ledger import FILE as LEDGER
-from sites.core.ledger import Fate, Ledger
-from sites.core.site import check_id_rule, check_identity, destroy_secrets
+from sites.core.ledger import RECEIPTS_FILE, Fate, Ledger
+from sites.core.shares import Shares
+from sites.core.site import check_id_rule, check_identity, destroy_secrets, leave
 from sites.core.store import RecordFile, Store, without
-from sites.service.config import CLOSED, RECORDS_LOCK, RESUMED, SiteConfig
+from sites.service.config import CLIENT_LOCK, CLOSED, RECORDS_LOCK, RESUMED, SiteConfig
 from sites.service.inbox import INBOX, REJECTED, rejected_in, remove
 from sites.service.watermarks import Clock, Watermarks
 
@@ -71,7 +75,10 @@ def plain_receipts(config: SiteConfig) -> list[Header]:
     """Those of the site's plain releases, which hold noisy counts."""
     with Ledger(config.folder) as ledger:
         sent = (ledger.release(each.round) for each in ledger.outgoing() if not each.masked)
-        return [parse_release(data, str(ledger.path)).header for data in sent]
+        own = [parse_release(it, str(ledger.path)).header for it in sent if kind_of(it) == "release"]
+    with suppress(FileNotFoundError, ValueError):  # The server has opened those that were shares.
+        own += TypeAdapter(list[Header]).validate_json((config.folder / RECEIPTS_FILE).read_bytes())
+    return own
 
 
 def held_records(config: SiteConfig) -> Records:
@@ -101,16 +108,28 @@ def check_settings(config: SiteConfig, ledger: Ledger) -> None:
 
 
 def undelivered(config: SiteConfig) -> list[int]:
-    """The rounds whose release closing would strand."""
+    """The rounds that closing would strand: the server lacks them, or their sum needs another answer."""
     with suppress(InputError), open_ledger(config) as ledger:
-        return ledger.unconfirmed()
+        if not ledger.summing:
+            return ledger.unconfirmed()
+        with Shares(ledger) as shares:
+            return sorted({*ledger.unconfirmed(), *(each.last for each in shares.remainders().values())})
     return []
+
+
+def send_shares(config: SiteConfig) -> None:
+    """Before the site closes. It gives a running client a few polls in which to deliver them."""
+    before, deadline = undelivered(config), time.monotonic() + 10 + 8 * config.poll
+    with suppress(InputError), open_ledger(config) as ledger:
+        leave(ledger)
+    while before and is_held(config.folder / CLIENT_LOCK) and time.monotonic() < deadline:
+        time.sleep(config.poll)
+        before = undelivered(config)
 
 
 def close(config: SiteConfig, clock: Clock) -> None:
     """The mark goes first, and outside the ledger, so that neither a crash nor a backup reopens the site."""
-    folder, time = config.folder, Watermarks(config.folder, clock).now()
-    round = config.calendar.moment(time).ended + 1
+    folder, round = config.folder, config.calendar.moment(Watermarks(config.folder, clock).now()).ended + 1
     with alone(config):
         (folder / CLOSED).touch()
         for path in (folder / INBOX, *(path for _, path in rejected_in(folder / REJECTED))):

@@ -91,7 +91,7 @@ def _inherit(earlier: Ledger, heir: SiteConfig) -> None:
     if lines := resumptions(earlier.path.parent):
         write_atomically(heir.folder / RESUMED, b"".join(lines))
     setup = heir.setup(heir.calendar.moment(time.time()).closed + 1)
-    with Ledger(heir.folder, setup.facts() | {"key": earlier.fact("key")}, setup.joins_sums) as ledger:
+    with Ledger(heir.folder, setup.facts() | {"key": earlier.fact("key")}, setup.keeps_shares) as ledger:
         ledger.inherit(earlier)
 
 

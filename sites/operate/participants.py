@@ -21,7 +21,9 @@ from dpvger.secagg.keys import (
     save_approved,
     write_key,
 )
-from dpvger.secagg.share import Participants, Share, public_of
+from dpvger.secagg.masks import public_of
+from dpvger.secagg.messages import ShareHeader
+from dpvger.secagg.share import Participants
 from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.shares import Shares
 from sites.operate.alerts import SiteAlert
@@ -128,24 +130,32 @@ def _save(config: SiteConfig, members: Participants) -> None:
 
 def status_of(config: SiteConfig, ledger: Ledger) -> dict[str, Any] | None:
     """For the status of a site that is in the sum, or ever was. `cohort` is None if its file is damaged."""
-    if not (config.study.aggregation and (joins(config) or ledger.summing)):
+    if not ((summing := config.study.aggregation) and (joins(config) or ledger.summing)):
         return None
     try:
         size: int | None = 1 + len(approved(config.folder))
     except InputError:
         size = None
-    held: list[Share] = []
-    if (config.folder / SHARES_FILE).exists():
-        with Shares(ledger) as shares:
-            held += shares.held().values()
-    return {**config.study.aggregation.model_dump(), "cohort": size, "shares": [*map(_on_disk, held)]}
+    losses = summing.tolerated(size or 1)
+    return {**summing.model_dump(), "losses": losses, "cohort": size, "shares": shares_of(config, ledger)}
 
 
-def _on_disk(share: Share) -> dict[str, Any]:
-    """`epsilon` is what a share tells someone who reads it once, at the budget's delta."""
-    header, budget = share.header, share.header.terms.layout.budget
-    epsilon = share_epsilon(Spent(budget.epsilon, budget.delta), header.part)
-    return {"first": header.first, "last": header.last, "epsilon": epsilon}
+def shares_of(config: SiteConfig, ledger: Ledger) -> list[dict[str, Any]]:
+    """Those on the site's disk, with or without a sum. Both epsilons are at the budget's delta.
+
+    `epsilon` is for someone who reads a share once and can take off its pads. `epsilon_if_restored` is for
+    the server, if a copy of the whole folder is brought back once: each restore adds at most the budget's mu^2.
+    """
+    if not (config.folder / SHARES_FILE).exists():
+        return []
+    with Shares(ledger) as shares:
+        return [_on_disk(each.header) for each in shares.held().values()]
+
+
+def _on_disk(header: ShareHeader) -> dict[str, Any]:
+    spent = Spent(header.terms.layout.budget.epsilon, header.terms.layout.budget.delta)
+    costs = {"epsilon": share_epsilon(spent, header.part), "epsilon_if_restored": share_epsilon(spent, 1 / 2)}
+    return {"first": header.first, "last": header.last, **costs}
 
 
 def alerts(config: SiteConfig, found: dict[str, Any] | None) -> Iterator[Alert]:
@@ -165,6 +175,19 @@ def rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
         others = "{colluders} other site".format(**found) + "s" * (found["colluders"] > 1)
         yield "", f"against the server and {others} together, if the rest add their noise: a secure sum"
         yield "Approved", f"sites in the sum, this one among them: {found['cohort'] or 'unknown'}"
-        for share in found["shares"]:
-            text = "of rounds {first} to {last}, unmasked: epsilon {epsilon:.3g} for whoever reads it once"
-            yield "Share", text.format(**share)
+        yield "", f"a sum may lose {found['losses']} of them and keep its least noise"
+
+
+def share_rows(shares: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    for share in shares:
+        yield (
+            "Share",
+            "of rounds {first} to {last}, padded. It shows nothing without the key to its pads,".format(
+                **share
+            ),
+        )
+        yield "", "with which one reading costs epsilon {epsilon:.3g}".format(**share)
+        yield (
+            "",
+            "restoring this folder from a copy would cost epsilon {epsilon_if_restored:.3g}".format(**share),
+        )

@@ -10,6 +10,7 @@ import dpvger
 from dpvger import InputError, Study
 from dpvger.federation import protocol
 from server.core.exchange import Exchange
+from server.core.index import file_name
 from server.core.library import Library
 from server.simulate.consortium import LocalGrid
 from sites.core.ledger import Ledger
@@ -122,16 +123,18 @@ def test_the_library_refuses_other_bytes_for_a_known_round_and_another_sites_nam
     with pytest.raises(InputError, match="in the name of 'north'"):
         library.add("south", again.data)
     assert library.replay.counts == counts
-    assert library.path_of("north", 1).read_bytes() == site.ledger.release(1)
+    assert (library.folder / file_name("north", 1)).read_bytes() == site.ledger.release(1)
 
 
 def test_a_bad_file_in_the_library_is_refused_by_name_and_fetched_again(site, tmp_path):
     folder = tmp_path / "releases"
     library, _ = collect(site, folder)
-    library.path_of("north", 1).write_bytes(site.ledger.release(1)[:-3] + b"bad")
+    (library.folder / file_name("north", 1)).write_bytes(site.ledger.release(1)[:-3] + b"bad")
     foreign = Study(name="other", data=toy.STUDY.data, encoder="pixels")
-    dpvger.fit_release(foreign, *toy.images(9), toy.BUDGET, site="far").save(library.path_of("far", 1))
-    with library.path_of("huge", 1).open("wb") as file:
+    dpvger.fit_release(foreign, *toy.images(9), toy.BUDGET, site="far").save(
+        library.folder / file_name("far", 1)
+    )
+    with (library.folder / file_name("huge", 1)).open("wb") as file:
         file.truncate(1 << 30)
     library, warnings = collect(site, folder)
     causes = [("far-0001", "another study"), ("huge-0001", "over the limit"), ("north-0001", "damaged")]

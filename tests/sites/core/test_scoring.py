@@ -18,6 +18,7 @@ from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
 from dpvger.studies.calendar import Timetable
 from dpvger.studies.records import joined
+from server.core.index import file_name
 from server.simulate.consortium import LocalGrid
 from sites.core.app import app
 from sites.core.site import Policy, Setup, Site
@@ -129,7 +130,7 @@ def fold(ring, round):
 
 def total_of(ring):
     [header] = ring.library.totals.values()
-    return load_release(ring.library.path_of(header.site, header.round))
+    return load_release(ring.library.folder / file_name(header.site, header.round))
 
 
 def assert_holds(total, model, batches):
