@@ -91,7 +91,7 @@ def init(
         show(f"It skips the patients of {inherit}. Close that site once its releases are confirmed.")
     if config.setup(1).keeps_shares:
         show(
-            "Between releases, the site keeps noisy totals of deleted records. `aggregation: plain` refuses that."
+            "The site will keep noisy totals of deleted records. `aggregation: plain` refuses that."
         )
     if joins(config):
         show("Once every site is admitted, run `dpvger site approve` during one call with them all.")

@@ -39,7 +39,7 @@ def study_of_run(run: Path) -> dict[str, Any]:
 def as_keys(study: Study) -> dict[str, Any]:
     """The encoder's defaults are spelt out, so that an upgrade cannot change them under a study."""
     data = study.data.model_dump(mode="json", exclude_defaults=True)
-    if all(values == [name] for name, values in data["labels"].items()):
+    if "labels" in data and all(values == [name] for name, values in data["labels"].items()):
         data["labels"] = list(data["labels"])
     keys = {"name": study.name, "data": data, "encoder": study.encoder.model_dump(mode="json")}
     return keys | {key: it for key, it in (("positive", study.positive), ("threshold", study.cutoff)) if it}

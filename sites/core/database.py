@@ -27,7 +27,11 @@ class Database:
         self.path, self.disk = path, disk
         self._db = disk.connect(path)
         try:
-            for pragma in (f"page_size = {page_size}", "synchronous = EXTRA", "secure_delete = ON"):
+            for pragma in (
+                f"page_size = {page_size}",
+                f"synchronous = {disk.synchronous}",
+                "secure_delete = ON",
+            ):
                 self.execute(f"PRAGMA {pragma}")
         except sqlite3.DatabaseError as error:
             self.close()

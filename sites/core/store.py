@@ -45,8 +45,8 @@ def export_name(delivery: str) -> str:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder / "records"
+    def __init__(self, folder: Path, disk: "Disk | None" = None) -> None:
+        self.folder, self._disk = folder / "records", disk or DISK
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def record_files(self) -> list[RecordFile]:
@@ -60,11 +60,11 @@ class Store:
 
     def write(self, round: int, delivery: str, records: Records, digest: str, key_mark: str) -> None:
         """`records.ids` holds hashes under the key that `key_mark` names: no id is stored as it was given."""
-        arrays = {"values": records.values, "labels": records.labels}
+        arrays = records.arrays
         if records.ids is not None:
             arrays["ids"] = np.ascontiguousarray(records.ids).view(np.uint8).reshape(-1, 16)
         data = files.pack("records", FORMAT, digest, {"key": key_mark}, arrays)
-        write_atomically(self.folder / f"{round:06d}-{delivery}.safetensors", data, 0o600)
+        self._disk.write(self.folder / f"{round:06d}-{delivery}.safetensors", data, 0o600)
 
     def rewrite(self, record_file: RecordFile, records: Records, digest: str, key_mark: str) -> None:
         """Keeps the file's place in the order of arrival, which decides each patient's first record."""
@@ -77,12 +77,12 @@ class Store:
 
     def read(self, record_file: RecordFile, digest: str, key_mark: str) -> Records:
         """Refuses ids that another ledger hashed: they would pass for new ones."""
-        contents = files.unpack(record_file.path.read_bytes(), "records", FORMAT, str(record_file.path))
+        contents = files.unpack(self._disk.read(record_file.path), "records", FORMAT, str(record_file.path))
         if (contents.digest, contents.header) != (digest, {"key": key_mark}):
             raise InputError(f"{record_file.path}: is of another study or ledger. Deliver its records again.")
         arrays = contents.arrays
         ids = arrays["ids"].reshape(-1).view("V16") if "ids" in arrays else None
-        return Records(arrays["values"], arrays["labels"], ids)
+        return Records(arrays["values"], arrays["labels"], ids, arrays.get("outcomes"), arrays.get("order"))
 
     def expire(self, through: int, alone: bool = True) -> None:
         """Deletes what arrived in round `through` or before, and if `alone`, any half-written copy."""
@@ -90,17 +90,19 @@ class Store:
             remove_partial_files(self.folder)
         if overdue := [record_file for record_file in self.record_files() if record_file.round <= through]:
             for record_file in overdue:
-                record_file.path.unlink(missing_ok=True)
-            sync_folder(self.folder)
+                self._disk.remove(record_file.path)
+            self._disk.flush(self.folder)
 
 
 class Disk:
     """All that a running site does to its folder. A trial runs the same site with memory in its place."""
 
+    synchronous = "EXTRA"  # SQLite's word for how far a commit is flushed.
+
     def open(self, folder: Path) -> Store:
         """Clears what a kill left half written, so the caller holds the folder."""
         remove_partial_files(folder)
-        return Store(folder)
+        return Store(folder, self)
 
     def connect(self, path: Path) -> sqlite3.Connection:
         if not path.exists():
@@ -128,6 +130,9 @@ class Disk:
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
+
+    def flush(self, folder: Path) -> None:
+        sync_folder(folder)
 
 
 DISK = Disk()

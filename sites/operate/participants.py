@@ -144,7 +144,7 @@ def shares_of(config: SiteConfig, ledger: Ledger) -> list[dict[str, Any]]:
     """Those on the site's disk, with or without a sum. Both epsilons are at the budget's delta.
 
     `epsilon` is for someone who reads a share once and can take off its pads. `epsilon_if_restored` is for
-    the server, if a copy of the whole folder is brought back once: each restore adds at most the budget's mu^2.
+    the server, if the whole folder is restored once: a restore adds at most the budget's mu^2.
     """
     if not (config.folder / SHARES_FILE).exists():
         return []
