@@ -227,8 +227,8 @@ class Seal(Settings):
 class ShareHeader(Settings):
     """A share holds a site's rounds `first` to `last`, and noise of `part` of a release's variance.
 
-    Its histograms hold the scores of the model in `binning`; without one, only noise. Each batch has left a pad
-    on it, which its `seals` name.
+    Its histograms hold the scores of the model in `binning`; without one, only noise. Each batch has left a
+    pad on it, which its `seals` name.
     """
 
     site: Name

@@ -54,11 +54,12 @@ def _keys_digest(roster: Roster, participants: Participants) -> str:
 class ShareKeys(Settings):
     """Fixed before a share is offered, so that no later approval makes the site fail a roster.
 
-    `share` is the private half of its nonce.
+    `share` is the private half of its nonce. The noise that it gets on leaving follows from the `seed`.
     """
 
     cohort: Participants
     share: Hex
+    seed: Hex
     losses: Losses = None
 
     def __repr__(self) -> str:
@@ -142,7 +143,8 @@ class Share:
 
     def with_keys(self, participants: Participants, losses: int) -> Self:
         seed = () if self.seed is None else (self.seed, self.header.site, self.header.first)
-        keys = ShareKeys(cohort=participants, share=new_key(*seed), losses=losses)
+        noise = new_key(*seed, "noise") if seed else new_key()
+        keys = ShareKeys(cohort=participants, share=new_key(*seed), seed=noise, losses=losses)
         return replace(self, keys=keys, offered=False)
 
     def has_keys_for(self, key: str) -> bool:
@@ -181,7 +183,7 @@ class Share:
         """The bytes that may leave. The caller must destroy the share as it keeps them: it is masked once.
 
         `key` is the site's own. The share keeps all of the noise unless every member is `approved` still.
-        Its noise follows from the nonce and the roster, so a restored copy repeats an answer exactly.
+        Its noise follows from its seed and the roster, so a restored copy repeats an answer exactly.
         Raises ValueError for a roster that the share is not on, or that has an unusable nonce.
         """
         if self.keys is None or not self.is_on(roster):
@@ -192,7 +194,7 @@ class Share:
         part = max(header.part, noise_part(len(names), absent))
         part = part if _keys_digest(roster, approved) == trusted else 1
         top, seed, scores = (
-            derived(bytes.fromhex(keys.share), use, roster.digest) for use in ("top", "removable", "scores")
+            derived(bytes.fromhex(keys.seed), use, roster.digest) for use in ("top", "removable", "scores")
         )
         own = [each for each in header.seals if each.recipient == public_of(key)]
         words = masked(words, [(masks.pad_key(key, each.nonce), False) for each in own])

@@ -20,12 +20,13 @@ from scipy.stats import poisson
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.errors import InputError
-from dpvger.estimate.sums import added, open_sum
+from dpvger.estimate.sums import open_sum
 from dpvger.privacy.budget import step_of
 from dpvger.secagg import masks
-from dpvger.secagg.masks import KeyPair, public_key
+from dpvger.secagg.masks import KeyPair, public_of
 from dpvger.secagg.messages import MaskedShare
-from dpvger.secagg.share import new_key, public_of
+from dpvger.secagg.opening import added
+from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import NO_LABEL, Records

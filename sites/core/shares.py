@@ -22,7 +22,7 @@ from dpvger.errors import Failure, InputError
 from dpvger.measure.job import HeldModel, Plan
 from dpvger.secagg.member import Member, Trust
 from dpvger.secagg.messages import FromMember, ToMember, parse_masked
-from dpvger.secagg.share import Remainder, Share, parse_term
+from dpvger.secagg.share import Remainder, Share, new_key, parse_term
 from sites.core.database import DamagedLedger, Database
 from sites.core.ledger import SHARE_PAGE, SHARES_FILE, Ledger, Receipt
 
@@ -63,7 +63,8 @@ class Shares(Database):
                     self.execute(f"CREATE TABLE IF NOT EXISTS {table} (id TEXT PRIMARY KEY, {columns})")
                 rows = self._sound("shares") if version > 1 else dict(self.execute("SELECT * FROM shares"))
                 for key, text in rows.items():
-                    ((fields := json.loads(text))["keys"] or {}).pop("site", None)
+                    if keys := (fields := json.loads(text))["keys"]:
+                        fields["keys"] = {"cohort": keys["cohort"], "share": keys["share"], "seed": new_key()}
                     self._save(key, _SHARE.validate_json(json.dumps(fields)))
                 self.execute(f"PRAGMA user_version = {FORMAT}")
 

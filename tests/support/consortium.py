@@ -1,15 +1,20 @@
 """A few sites and a server in this process, with a secure sum, and the means to play a server that lies."""
 
 import json
+import math
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from dpvger import Budget, Study
+from dpvger.base.files import kind_of
+from dpvger.estimate.sums import open_sum
 from dpvger.federation import protocol
 from dpvger.secagg.keys import own_key, save_approved
-from dpvger.secagg.messages import Offer, Roster, parse_masked
-from dpvger.secagg.share import public_of
+from dpvger.secagg.masks import public_of
+from dpvger.secagg.messages import KIND, Call, Offer, Roster, parse_answer, parse_masked
+from dpvger.secagg.opening import added
+from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.records import Records
 from server.core.exchange import Exchange
@@ -30,6 +35,18 @@ def records(count, seed=0, ids=None):
     return Records(values, labels, None if ids is None else np.array(ids, str))
 
 
+def summed(study, shares, keys):
+    """Both passes without a site or a server. `shares` are pairs of a share and its words."""
+    approved = {site: public_of(key) for site, key in keys.items()}
+    shares = {share.header.site: (share.with_keys(approved, 0), words) for share, words in shares}
+    offers = {site: share.offer(share.header.last) for site, (share, _) in shares.items()}
+    first, members = next(iter(offers.values())), {site: offer.nonce for site, offer in offers.items()}
+    roster = Roster(round=first.round, agreement=first.agreement, members=members, binning=first.binning)
+    sent = [share.mask(words, roster, keys[site], approved) for site, (share, words) in shares.items()]
+    answers = [kept.answer(Call(roster=roster.digest, final=True), approved)[1] for _, kept in sent]
+    return open_sum(study, added((parse_masked(data, "") for data, _ in sent), answers))
+
+
 class Ring:
     def __init__(
         self,
@@ -41,10 +58,13 @@ class Ring:
         policies=None,
         study=STUDY,
         evaluation=None,
+        losses=None,
     ):
+        """With no `colluders`, the study has no sum."""
         self.study, self.evaluation = study, evaluation
         self.folder, self.names, self.warnings = folder, list(names), []
-        self.aggregation = Aggregation(kind="secure", colluders=colluders, every=every)
+        summing = {"kind": "secure", "colluders": colluders, "every": every, "losses": losses}
+        self.aggregation, self.seal_keys = Aggregation(**summing) if colluders else None, [new_key()]
         self.timetable, self.policies = Timetable(last), policies or {}
         self.sites = {name: self.open(name) for name in names}
         self.approve(names)
@@ -73,12 +93,20 @@ class Ring:
         for name in names:
             save_approved(self.folder / name, {other: key for other, key in keys.items() if other != name})
 
-    def start_server(self, grace=0, study=None):
+    def start_server(self, grace=0, study=None, lost_after=math.inf):
         self.nodes = {name: index + 2 for index, name in enumerate(self.sites)}
         self.grid = LocalGrid({node: self.folder / name for name, node in self.nodes.items()})
         warn = self.warnings.append
         self.library = Library(
-            self.folder / "releases", study or self.study, warn, self.aggregation, self.timetable.last, grace
+            self.folder / "releases",
+            study or self.study,
+            warn,
+            self.aggregation,
+            self.timetable.last,
+            grace,
+            None,
+            lost_after,
+            self.seal_keys,
         )
         self.exchange = Exchange(self.grid, self.library, {v: k for k, v in self.nodes.items()}.get, warn)
 
@@ -123,8 +151,14 @@ class Ring:
     def answer(self, name, roster):
         """The site's masked share for this roster, or None if it refuses."""
         sent = self.ask(name, rosters=[roster.model_dump_json()]).get("releases", ())
-        shares = [parse_masked(data, name) for data in sent]
+        shares = [parse_masked(data, name) for data in sent if kind_of(data) == KIND]
         return next((each for each in shares if each.header.roster == roster), None)
+
+    def call(self, name, roster, lost="", final=False):
+        """The site's answer, or None."""
+        call = Call(roster=roster.digest, lost=tuple(lost), final=final).model_dump_json()
+        sent = self.ask(name, calls=[call]).get("releases", ())
+        return next((parse_answer(data, name) for data in sent if kind_of(data) != KIND), None)
 
     def close(self):
         for site in self.sites.values():

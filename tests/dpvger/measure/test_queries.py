@@ -9,19 +9,18 @@ import torch
 import dpvger
 from dpvger.base.devices import CPU
 from dpvger.encoders.choice import encoder_of
-from dpvger.estimate.sums import open_sum
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.gaussian import FURTHER, Ball, Count, Further
 from dpvger.measure.job import FitJob, Plan
 from dpvger.plugin import Curator, Mechanism
 from dpvger.privacy.randomness import Randomness
 from dpvger.release import parse_release
-from dpvger.secagg.messages import Fold, Roster, parse_masked
-from dpvger.secagg.share import new_key, parse_term, public_of
+from dpvger.secagg.messages import Fold
+from dpvger.secagg.share import new_key, parse_term
 from sites.audit.cases import all_cases, fold_cases
 from sites.audit.suite import audit_case
 from tests.dpvger.privacy.test_privacy_accounting import independent_epsilon
-from tests.support import scored
+from tests.support import consortium, scored
 
 RECORDS = scored.records(3000)
 VECTORS = encoder_of(scored.STUDY).encode(RECORDS.values[RECORDS.labels == 0], CPU)
@@ -65,15 +64,12 @@ def plain():
 
 
 def summed():
-    keys, shares = {site: new_key(site) for site in "abc"}, {}
+    keys, shares = {site: new_key(site) for site in "abc"}, []
     for number, site in enumerate(keys):
         own = job(site, RECORDS.take(slice(number, None, 3)), fold=Fold(part=0.5))
         layout, words = parse_term(fit_batch(own, CPU))
-        share = own.plan.new_share(1, 1, layout, None)
-        shares[site] = share.with_keys({it: public_of(key) for it, key in keys.items()}, keys[site]), words
-    offers = {site: share.offer(1) for site, (share, _) in shares.items()}
-    roster = Roster(round=1, agreement=offers["a"].agreement, members={k: v.nonce for k, v in offers.items()})
-    return open_sum(scored.STUDY, (parse_masked(it.mask(words, roster), "") for it, words in shares.values()))
+        shares.append((own.plan.new_share(1, 1, layout, None), words))
+    return consortium.summed(scored.STUDY, shares, keys)
 
 
 @pytest.mark.parametrize(("make", "doses"), [(plain, 1), (summed, 1.5)])

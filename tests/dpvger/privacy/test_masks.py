@@ -16,7 +16,7 @@ from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from dpvger.release import MAX_COUNT, MAX_MEMBERS
 from dpvger.secagg import masks
-from dpvger.secagg.masks import CHUNK_WORDS, KeyPair, masked, neighbours, public_key
+from dpvger.secagg.masks import CHUNK_WORDS, KeyPair, masked, neighbours, pair_keys, public_of
 
 
 def noisy_steps(mechanism, exact, part, randomness):
@@ -24,12 +24,14 @@ def noisy_steps(mechanism, exact, part, randomness):
 
 
 def all_masked(shares, colluders=1, contexts=None):
-    own = [KeyPair(os.urandom(32), os.urandom(32)) for _ in shares]
-    members = [KeyPair(public_key(each.site), public_key(each.share)) for each in own]
-    contexts = contexts or [b"one"] * len(shares)
-    return np.stack(
-        [masked(words, own[i], i, members, colluders, contexts[i]) for i, words in enumerate(shares)]
-    )
+    own = [KeyPair(os.urandom(32).hex(), os.urandom(32).hex()) for _ in shares]
+    members = [KeyPair(public_of(each.site), public_of(each.share)) for each in own]
+    contexts, found = contexts or [b"one"] * len(shares), []
+    for index, words in enumerate(shares):
+        others = {at: members[at] for at in neighbours(index, len(shares), colluders)}
+        keys = pair_keys(own[index], index, others, contexts[index].hex())
+        found.append(masked(words, [(first, index < at) for at, (first, _) in keys.items()]))
+    return np.stack(found)
 
 
 @given(

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from dpvger.estimate.hints import Hinter
 from dpvger.estimate.moments import sharpened
-from dpvger.estimate.sums import Hinter, lay_out
-from dpvger.measure.gaussian import clip_norm
+from dpvger.measure.gaussian import clip_norm, lay_out
 from dpvger.release import Generator
 from tests.support import toy
 
@@ -15,10 +15,10 @@ def hint_after(*sums, centres=(0, 0)):
     """Each sum is a count, and the mean distance from the centre that its noisy radius shows, in bounds."""
     hinter = Hinter(toy.STUDY)
     mechanisms = tuple(each.mechanism for each in lay_out(toy.STUDY, toy.BUDGET, None).statistics)
-    for (count, radius), centre in zip(sums, centres, strict=False):
+    for round, ((count, radius), centre) in enumerate(zip(sums, centres, strict=False)):
         form = {"pilot": count, "radius": count * radius * BOUND}
         arrays = {"sum": np.zeros(64, np.float32), "centre": np.full(64, centre, np.float32)}
-        hinter.add("0", Generator(count, arrays, form, mechanisms))
+        hinter.add(round, "sum", {"0": Generator(count, arrays, form, mechanisms)})
     return hinter.hints["0"]
 
 

@@ -9,7 +9,7 @@ import dpvger
 from dpvger import Budget, InputError, Study
 from dpvger.base import files
 from dpvger.errors import Failure
-from dpvger.estimate.sums import lay_out
+from dpvger.measure.gaussian import lay_out
 from dpvger.secagg.keys import PARTICIPANTS_FILE
 from dpvger.secagg.messages import pack_masked
 from dpvger.studies.calendar import Moment
@@ -258,7 +258,7 @@ def test_a_damaged_cohort_costs_noise_and_no_batch(ring):
     assert site.advance(Moment(1, 0))
     with pytest.raises(InputError, match=PARTICIPANTS_FILE):
         site.advance(Moment(1, 1))
-    assert [share.header.part for share in site.shares.held().values()] == [1]
+    assert [share.header.part for share in site.shares.held().values()] == [0.5]
 
 
 def test_a_spoiled_sum_is_reported_and_stays_out_of_the_model(ring):

@@ -5,7 +5,7 @@ The sites hold no records, so whatever is not garbage is pure noise, whose size 
 
 import json
 import shutil
-from itertools import product
+from itertools import combinations, product
 
 import numpy as np
 import pytest
@@ -15,9 +15,11 @@ from dpvger import Study
 from dpvger.federation import protocol
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
-from dpvger.secagg.keys import PARTICIPANTS_FILE, approved, save_approved
+from dpvger.secagg.keys import PARTICIPANTS_FILE, approved, own_key, save_approved
+from dpvger.secagg.masks import KeyPair, derived, masked, pad_key, pair_keys, public_of, shared_secrets
 from dpvger.secagg.messages import parse_masked
-from dpvger.secagg.share import new_key, public_of
+from dpvger.secagg.opening import added
+from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Moment
 from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
@@ -37,36 +39,224 @@ def ring(tmp_path):
     return ring
 
 
-def least_noise(*shares):
-    """The least variance, in units of the promised one, of any sum or difference of the shares."""
-    shares = [each for each in shares if each]
-    layout = shares[0].header.terms.layout
-    unit = np.concatenate(
-        [np.full(at.stop - at.start, step_of(it) / it.sigma) for _, it, at in layout.places()]
+def in_sigmas(share, words):
+    places = share.header.terms.layout.places()
+    return words * np.concatenate(
+        [np.full(at.stop - at.start, step_of(it) / it.sigma) for _, it, at in places]
     )
-    words = np.stack([each.words for each in shares])
-    signs = [each for each in product((-1, 0, 1), repeat=len(shares)) if any(each)]
-    return min(np.mean(((np.array(each) @ words) * unit) ** 2) for each in signs)
+
+
+def least_noise(*shares, more=()):
+    """The least variance, in units of the promised one, of any sum or difference of shares and `more` words."""
+    shares = [each for each in shares if each]
+    words = np.stack([*(each.words for each in shares), *more])
+    signs = np.array([it for it in product((-1, 0, 1), repeat=len(words)) if any(it[: len(shares)])])
+    return np.mean(in_sigmas(shares[0], signs @ words) ** 2, 1).min()
+
+
+def variance_of(shares, answers=(), masks=()):
+    return np.mean(in_sigmas(shares[0], added(shares, answers, masks).words) ** 2)
+
+
+def given_up(answers, among):
+    """The masks that the keys in these answers take off the shares of `among`."""
+    keys = {
+        frozenset([it.header.site, other]): key for it in answers for other, key in it.header.keys.items()
+    }
+    pairs = (
+        (*pair & set(among), *pair - set(among), key)
+        for pair, key in keys.items()
+        if len(pair & set(among)) == 1
+    )
+    return [(bytes.fromhex(key), other < site) for site, other, key in pairs]
 
 
 def about(variance):
     return pytest.approx(variance, rel=0.45)  # Over five standard errors for 310 values.
 
 
-@pytest.mark.parametrize(("names", "variance"), [("abcdef", 6 / 5), ("abc", 3 / 2), ("ab", 2), ("a", 1)])
+@pytest.mark.parametrize(("names", "variance"), [("abcdef", 6 / 4), ("abcd", 2), ("abc", 3), ("ab", 2)])
 def test_calling_sites_absent_only_makes_the_others_add_more(ring, names, variance):
     roster = ring.roster(names)
     shares = [ring.answer(name, roster) for name in names]
     assert sum(each.header.part for each in shares) == pytest.approx(variance)
-    assert least_noise(*shares) == about(variance)
-    assert len(shares) == 1 or least_noise(*shares[1:]) > GARBAGE
+    assert least_noise(*shares) == about(len(names))
+    assert least_noise(*shares[1:]) > GARBAGE
+    assert variance_of(shares, [ring.call(name, roster, final=True) for name in names]) == about(variance)
 
 
-def test_more_colluders_call_for_more_noise(tmp_path):
-    ring = Ring(tmp_path, "abcdef", colluders=4)
+@pytest.mark.parametrize(("colluders", "losses", "variance"), [(4, 0, 3), (1, 0, 6 / 5), (1, 2, 2)])
+def test_more_colluders_or_losses_call_for_more_noise(tmp_path, colluders, losses, variance):
+    ring = Ring(tmp_path, "abcdef", colluders=colluders, losses=losses)
     ring.fold(1)
     roster = ring.roster("abcdef")
-    assert least_noise(*(ring.answer(name, roster) for name in "abcdef")) == about(3)
+    shares = [ring.answer(name, roster) for name in "abcdef"]
+    answers = [ring.call(name, roster, final=True) for name in "abcdef"]
+    assert sum(each.header.part for each in answers) == pytest.approx(variance)
+    assert variance_of(shares, answers) == about(variance)
+
+
+def test_a_member_that_is_falsely_called_lost_shows_a_plain_release(ring):
+    roster = ring.roster("abcdef")
+    shares = {name: ring.answer(name, roster) for name in "abcdef"}
+    answers = [ring.call(name, roster, "f", final=True) for name in "abcde"]
+    assert variance_of([shares["f"]], masks=given_up(answers, "f")) == about(1)
+    assert variance_of([shares[it] for it in "abcde"], answers, given_up(answers, "abcde")) == about(5 / 4)
+    own = ring.call("f", roster, final=True)  # It has heard of no loss, and so does answer.
+    assert variance_of([shares["f"]], [own], given_up(answers, "f")) > GARBAGE
+    assert variance_of([*shares.values()], [*answers, own]) > GARBAGE
+
+
+def test_other_survivors_for_each_site_give_garbage(ring):
+    roster = ring.roster("abcdef")
+    shares = {name: ring.answer(name, roster) for name in "abcdef"}
+    told = {"a": "f", "b": "f", "c": "e", "d": "", "e": "f", "f": "e"}
+    answers = {name: ring.call(name, roster, lost, final=True) for name, lost in told.items()}
+    for size in range(1, 7):
+        for some in combinations("abcdef", size):
+            masks = given_up(answers.values(), some)
+            assert variance_of([shares[it] for it in some], [answers[it] for it in some], masks) > GARBAGE
+
+
+@pytest.mark.parametrize("restored", [None, LEDGER, SHARES_FILE])
+def test_a_site_takes_its_noise_out_once_and_never_beside_a_member_whose_key_it_gave(ring, restored):
+    roster, folder = ring.roster("abcdef"), ring.sites["a"].folder
+    ring.answer("a", roster)
+    ring.sites["a"].close()
+    copy = restored and (folder / restored).read_bytes()
+
+    def call(lost, final=True):
+        if restored:
+            (folder / restored).write_bytes(copy)
+        return ring.call("a", roster, lost, final)
+
+    assert list(call("b", final=False).header.keys) == ["b"]
+    assert call("").words is None
+    assert (first := call("b")).words is not None
+    for lost in "", "c", "bcdef":
+        assert (again := call(lost)) is None or again.to_bytes() == first.to_bytes()
+
+
+def test_a_site_keeps_its_noise_if_too_many_are_called_lost(ring):
+    roster = ring.roster("abcdef")
+    share, answer = ring.answer("a", roster), ring.call("a", roster, "bc", final=True)
+    assert (answer.words, sorted(answer.header.keys)) == (None, ["b", "c"])
+    assert variance_of([share], masks=given_up([ring.call("a", roster, "def", True)], "a")) == about(1)
+
+
+def test_a_stolen_key_and_swapped_nonces_unmask_nothing(ring):
+    """The server plays every neighbour, with all the secrets that it can work out."""
+    true, stolen = ring.roster("abcdef"), own_key(ring.folder / "a", STUDY.name, "a")
+    nonces, sites = {name: new_key() for name in "bcdef"}, approved(ring.folder / "a")
+    members = {"a": true.members["a"], **{name: public_of(key) for name, key in nonces.items()}}
+    share = ring.answer("a", roster := ring.roster("abcdef", members=members))
+
+    def unmasked(keys):
+        pairs = (
+            pair_keys(
+                KeyPair(keys[it], nonces[it]),
+                at,
+                {0: KeyPair(public_of(stolen), members["a"])},
+                roster.digest,
+            )
+            for at, it in enumerate("bcdef", 1)
+        )
+        return variance_of([share], masks=[(each[0][0], False) for each in pairs])
+
+    def without_the_crossed_secret(at, name):
+        known = shared_secrets(stolen, sites[name]) + shared_secrets(nonces[name], members["a"])
+        return [
+            derived(b"".join(known + more), f"mask 0 {at}", roster.digest)
+            for more in ([], shared_secrets(stolen, members[name]))
+        ]
+
+    guesses = [without_the_crossed_secret(at, name) for at, name in enumerate("bcdef", 1)]
+    for keys in zip(*guesses, strict=True):
+        assert variance_of([share], masks=[(key, False) for key in keys]) > GARBAGE
+    assert unmasked({name: own_key(ring.folder / name, STUDY.name, name) for name in nonces}) == about(1)
+
+
+@pytest.mark.parametrize("change", ["revoked", "plain"])
+@pytest.mark.parametrize("when", ["before the roster", "between the passes"])
+def test_a_site_that_stops_trusting_keeps_all_of_its_noise(ring, change, when):
+    def distrust():
+        if change == "revoked":
+            save_approved(
+                ring.folder / "a", {k: v for k, v in approved(ring.folder / "a").items() if k != "f"}
+            )
+        else:
+            ring.policies["a"] = {"aggregation": "plain"}
+            ring.reopen("a")
+        ring.sites["a"].advance(Moment(1, 1))
+
+    roster = ring.roster("abcdef")
+    if when == "before the roster":
+        distrust()
+    shares = [ring.answer(name, roster) for name in "abcdef"]
+    if when == "between the passes":
+        distrust()
+    answers = [ring.call(name, roster, final=True) for name in "abcdef"]
+    assert [each.header.part for each in answers] == [1, *[1 / 4] * 5]
+    assert variance_of(shares, answers) == pytest.approx(9 / 4, rel=0.3)
+
+
+@pytest.mark.parametrize("approved_first", [True, False])
+def test_a_restored_folder_gives_no_batch_with_less_than_a_releases_noise(tmp_path, approved_first):
+    """The share is laid bare twice, the second time with one more round."""
+    ring = Ring(tmp_path, "abcdef")
+    folder = ring.sites["a"].folder
+    ring.approve("abcdef" if approved_first else "a")
+    ring.sites["a"].advance(Moment(1, 0))
+    ring.approve("abcdef")
+    ring.sites["a"].close()
+    shutil.copytree(folder, tmp_path / "copy")
+    bare = []
+    for last in 1, 2, 2:
+        shutil.rmtree(folder)
+        shutil.copytree(tmp_path / "copy", folder)
+        ring.reopen("a")
+        ring.fold(last)
+        share = ring.answer("a", roster := ring.roster("a"))
+        assert (share.header.first, share.header.last, roster.round) == (1, last, last)
+        bare.append(in_sigmas(share, share.words))
+    assert min(np.mean((a - b) ** 2) for a, b in combinations(bare, 2)) > 0.7
+    assert np.mean(np.mean(bare, 0) ** 2) > 0.7 / 3
+
+
+def test_a_restored_folder_repeats_its_answers_to_the_same_roster(ring):
+    roster, folder = ring.roster("abcde"), ring.sites["a"].folder
+    shutil.copytree(folder, ring.folder / "copy")
+    first = ring.answer("a", roster).sha256, ring.call("a", roster, final=True).to_bytes()
+    ring.sites["a"].close()
+    shutil.copytree(ring.folder / "copy", folder, dirs_exist_ok=True)
+    assert (ring.answer("a", roster).sha256, ring.call("a", roster, final=True).to_bytes()) == first
+
+
+@pytest.mark.parametrize("met_the_server", [True, False])
+def test_copies_of_a_share_show_nothing_without_the_key_to_its_pads(tmp_path, met_the_server):
+    ring, copies = Ring(tmp_path, "ab", every=4), []
+    site, own = ring.sites["a"], own_key(tmp_path / "a", STUDY.name, "a")
+    if met_the_server:
+        ring.turn()
+    for round in 1, 2, 3:
+        ring.fold(round)
+        [(key, share)] = site.shares.held().items()
+        copies.append(site.shares._words(key))
+    for words in (*copies, *np.diff(copies, axis=0)):
+        assert np.mean(in_sigmas(share, words) ** 2) > GARBAGE
+    for key in own, ring.seal_keys[0]:
+        words = masked(copies[-1], [(pad_key(key, it.nonce), False) for it in share.header.seals])
+        left = np.mean(in_sigmas(share, words) ** 2)
+        assert left > GARBAGE if (key == own) == met_the_server else left == about(1 / 2)
+    ring.fold(4)
+    ring.offer("a")
+    assert own.encode() not in (site.folder / SHARES_FILE).read_bytes()
+
+
+def test_a_message_that_asks_too_much_is_refused(ring):
+    roster = ring.roster("abcdef").model_dump_json()
+    assert ring.ask("a", rosters=[roster] * 17) == {"status": "failed"}
+    assert len(ring.ask("a", rosters=[roster] * 16)["releases"]) == 1
 
 
 def test_a_share_answers_one_roster_and_then_only_with_the_same_bytes(ring):
