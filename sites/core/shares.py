@@ -113,7 +113,7 @@ class Shares(Database):
         return Member(self.held(), fact("sum") or 0, fact("hints") or "{}", fact("seal"), self.remainders())
 
     def own_key(self) -> str:
-        return self._ledger.disk.key(*self._owner())
+        return self.participants().key
 
     def participants(self) -> Trust:
         """Raises InputError if a file of keys is damaged."""
