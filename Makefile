@@ -5,13 +5,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 TORCH ?= default
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -ra
 
-.PHONY: demo docs federation quick test lint
+.PHONY: demo docs federation gpu-check quick test lint
 
 demo: .venv/installed
 	$(BIN)/python -m server.simulate scenarios/three_hospitals.yaml
 
 federation: .venv/installed
 	$(BIN)/dpvger federation
+
+gpu-check: .venv/installed
+	$(BIN)/python -m benchmarks.gpu
 
 quick: .venv/installed
 	$(PYTEST) -m "not slow"
