@@ -7,6 +7,7 @@ The tests run the same paths, at their small size, on a stand-in for a GPU.
 """
 
 import hashlib
+import os
 import sys
 import time
 import traceback
@@ -24,6 +25,7 @@ import torch
 import dpvger
 from dpvger.base.devices import CPU, full_precision, pick_device, usable_gpus
 from dpvger.base.files import Array
+from dpvger.base.machine import keep_threads_from_fighting
 from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.pool import Replay
 from dpvger.learning.predictions import reasons_for
@@ -72,7 +74,27 @@ class Inputs:
         return large if self.large else small
 
 
-@cache
+class Stopwatch:
+    """It stands still while inputs are made, which would else be charged to the device that runs first."""
+
+    paused = 0.0
+
+    @classmethod
+    def read(cls) -> float:
+        return time.perf_counter() - cls.paused
+
+
+def prepared(make: Callable) -> Callable:
+    @cache
+    def untimed(*arguments: object) -> object:
+        start, made = Stopwatch.read(), make(*arguments)
+        Stopwatch.paused += Stopwatch.read() - start
+        return made
+
+    return untimed
+
+
+@prepared
 def study_of(inputs: Inputs, kind: str) -> dpvger.Study:
     side, encoder = inputs.size(8, 28 if kind in ("pixels", "gradients", "dct") else 96), {"kind": kind}
     data = {"image": {"height": side, "width": side, "channels": 3 if kind == "colour" else 1}}
@@ -104,7 +126,7 @@ def backbone(inputs: Inputs, kind: str) -> dict:
     return keys | {"sha256": hashlib.sha256(files).hexdigest()}
 
 
-@cache
+@prepared
 def records_of(inputs: Inputs, kind: str, seed: int = 0) -> Records:
     """The second label has higher numbers, or the lower half of its image lit in place of the upper."""
     data, random = study_of(inputs, kind).data, np.random.default_rng(seed)
@@ -127,12 +149,12 @@ def job_of(inputs: Inputs, kind: str, generator: str | dict = "gaussian", **keys
     return FitJob(plan, records_of(inputs, kind))
 
 
-@cache
+@prepared
 def release_of(inputs: Inputs, kind: str) -> dpvger.Release:
     return parse_release(fit_batch(job_of(inputs, kind), CPU), "the release")
 
 
-@cache
+@prepared
 def model_of(inputs: Inputs, kind: str, classifier: str | None = None) -> bytes:
     keys = {"kind": classifier} | ({"steps": 10} if classifier == "network" else {})
     return dpvger.train([release_of(inputs, kind)], classifier=keys).to_bytes()
@@ -227,7 +249,7 @@ def learner(inputs: Inputs, device: torch.device) -> list[Array]:
     return [np.mean(dpvger.load_learner(file, str(device)).predict(records.values).choices == records.labels)]
 
 
-@cache
+@prepared
 def mnist(inputs: Inputs) -> experiment.Split:
     return experiment.split_mnist(quick=not inputs.large)
 
@@ -332,9 +354,9 @@ def check(name: str, inputs: Inputs, gpu: torch.device) -> tuple[bool, str]:
         if inputs.large:  # Imports and the loading of kernels are not timed.
             run(replace(inputs, large=False), gpu)
         for device in CPU, gpu:
-            start = time.perf_counter()
+            start = Stopwatch.read()
             results.append(run(inputs, device))  # Arrays are on the CPU, so the GPU has finished.
-            seconds.append(time.perf_counter() - start)
+            seconds.append(Stopwatch.read() - start)
         apart = distance(results[1], results[0])
     except Exception:
         traceback.print_exc()
@@ -369,4 +391,6 @@ def main(word: str = "", large: bool = True) -> None:
 
 
 if __name__ == "__main__":
+    keep_threads_from_fighting()  # As the commands do.
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     main(*sys.argv[1:2])
