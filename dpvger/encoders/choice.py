@@ -2,6 +2,7 @@
 
 from pkgutil import resolve_name
 
+from dpvger.base.settings import kept_for_latest
 from dpvger.encoders.base import Encoder
 from dpvger.encoders.columns import Block, ColumnEncoder
 from dpvger.studies.study import Study
@@ -13,6 +14,7 @@ def encoder_of(study: Study) -> Encoder:
     return encoder
 
 
+@kept_for_latest
 def blocks_of(study: Study) -> dict[str, Block]:
     """Each column's part of a vector, by name. Empty unless the encoder takes each column by itself."""
     encoder = encoder_of(study)
