@@ -6,6 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from dpvger.base.files import Array
+from dpvger.base.settings import kept_for_latest
 from dpvger.studies.schema import Column, Schema
 from dpvger.studies.spelling import number_readings
 
@@ -109,6 +110,7 @@ class Grid:
         return found
 
 
+@kept_for_latest
 def grids_of(schema: Schema) -> list[Grid]:
     return [Grid(column, schema.missing) for column in schema.columns.values()]
 

@@ -19,11 +19,13 @@ from dpvger.estimate.gaussian import LARGEST_VALUE, Estimate, GaussianPool
 from dpvger.estimate.moments import Gaussian, average
 from dpvger.estimate.summaries import DEVIATIONS, count_of
 from dpvger.measure.kinds import Sampler
-from dpvger.measure.table import STEP_SHARE, Histogram, Pairs, has_cohort
+from dpvger.measure.table import Pairs, has_cohort, label_queries, step_share
 from dpvger.models import steps
+from dpvger.models.families import family_of
 from dpvger.models.marginals import Tally, usual_shares
 from dpvger.models.population import Population
-from dpvger.models.posterior import Posterior, Replayed
+from dpvger.models.posterior import Posterior
+from dpvger.models.replayed import replayed
 from dpvger.release import Generator, Release
 from dpvger.studies.study import Study
 
@@ -34,6 +36,7 @@ STEPS = 30
 
 def is_tallied(release: Release) -> bool:
     tallies = any("histogram" in each.arrays for each in release.generators.values())
+    tallies |= bool(release.header.study.data.outcome and release.generators)
     return release.header.generator == "gaussian" and tallies
 
 
@@ -41,10 +44,10 @@ def check(release: Release, study: Study) -> None:
     """Raises ValueError with the cause if a tallied release is unsafe to add to a pool."""
     if not has_cohort(study):
         raise ValueError("it holds histograms, which this study's releases do not")
-    size = Histogram(study).size
+    shapes = {query.name: (query.size,) for query, _ in label_queries(study)[1:]}
     for generator in release.generators.values():
-        check_arrays(generator.arrays, {"histogram": (size,)}, LARGEST_VALUE)
-        _check_noise(generator, "count", "histogram")
+        check_arrays(generator.arrays, shapes, LARGEST_VALUE)
+        _check_noise(generator, "count", *shapes)
     if (joint := release.joint) and "pairs" in joint.arrays:
         check_arrays({"pairs": joint.arrays["pairs"]}, {"pairs": (Pairs(study).size,)}, LARGEST_VALUE)
         _check_noise(joint, "pairs")
@@ -112,20 +115,20 @@ class TablePool:
     @cached_property
     def posterior(self) -> Posterior | None:
         """None with one label, and where the regression is too large to have been measured."""
-        if len(self.population.labels) < 2 or not self.steps.listed():
+        if not (family_of(self.study, len(self.population.labels)).outputs and self.steps.listed()):
             return None
-        return Posterior(self.steps, Replayed(self.study, self.population))
+        return Posterior(self.steps, replayed(self.study, self.population))
 
     def probe(self) -> tuple[float, ...]:
         """Where sites are to measure next. It is empty until every label has arrived."""
         if not self.posterior or len(self.population.labels) < len(self.study.labels):
             return ()
-        probe = self.steps.young() or self.posterior.probe(self.steps.noise / STEP_SHARE)
+        probe = self.steps.young() or self.posterior.probe(self.steps.noise / step_share(self.study))
         return tuple(probe.vector(self.study).tolist())
 
     def chances(self, values: Array) -> Array | None:
         """Each row's probability of each label, by the regression, if there is one."""
-        if not self.posterior:
+        if self.study.data.outcome or not self.posterior:
             return None
         encoder, counts = encoder_of(self.study), self.population.counts
         regression, log_prior = self.posterior.regression(counts), torch.tensor(counts).float().log()
@@ -133,6 +136,12 @@ class TablePool:
             encoder.encode(values[at : at + CHUNK_ROWS], CPU) for at in range(0, len(values), CHUNK_ROWS)
         )
         return torch.cat([regression.probabilities(each, log_prior) for each in chunks]).numpy()
+
+    def outcomes(self, values: Array, random: np.random.Generator) -> Array:
+        """Synthetic `Records.outcomes` for rows of values, drawn from the regression."""
+        assert self.posterior is not None
+        terms = steps.design_of(self.posterior.rows.family, steps.terms_of(self.study, values))
+        return self.posterior.rows.outcomes(terms, self.posterior.mean, random).astype(np.float32)
 
     def vectors(self, labels: Tensor, random: torch.Generator) -> Tensor:
         """A row's vector for each position in the population's labels."""

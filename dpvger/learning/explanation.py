@@ -1,11 +1,12 @@
-"""All that `dpvger explain` says, as JSON values: odds ratios, the model's equation, and the cohort."""
+"""All that `dpvger explain` says, as JSON values: effects, an equation or a curve, and the cohort."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, helmert
 
 from dpvger.base.files import Array
 from dpvger.encoders.choice import blocks_of
@@ -15,14 +16,19 @@ from dpvger.estimate.pool import Replay
 from dpvger.estimate.table import TablePool
 from dpvger.learning.characteristics import characteristics, incomplete
 from dpvger.models.classifiers import Regression
+from dpvger.models.families import Classes, Numbers, Times, family_of
+from dpvger.models.life_table import LifeTable
 from dpvger.models.model import Model, outcome_of
-from dpvger.models.scores import Json, Z
+from dpvger.models.scores import Interval, Json, Z
 from dpvger.studies.schema import Column
 
 FORMAT = 1
 POINTS = 11
 TAIL = 0.005  # A curve leaves out this share of the records at each end.
-LARGEST = 30.0  # Of a log odds ratio.
+LARGEST = 30.0  # Of the logarithm of a ratio.
+
+Figures = Callable[[slice, Array, Array], list[Json]]
+"""Takes a column's span, rows of its terms, and mixes that weigh those rows. Gives each mix's effect."""
 
 
 def explanation(model: Model, replay: Replay, steps: Mapping[str, float] | None = None) -> Json | None:
@@ -41,16 +47,22 @@ def explanation(model: Model, replay: Replay, steps: Mapping[str, float] | None 
         raise InputError(f"--per {name}: is not one of the study's numbers. {suggest(name, numbers)}")
     cohort, base = characteristics(pool, replay.sites), int(model.outcome == labels[0] and len(labels) > 1)
     owners = [name for name, block in blocks_of(model.study).items() for _ in block.terms]
-    blanks = incomplete(cohort)
+    blanks, family = incomplete(cohort), family_of(model.study)
+    by_column = partial(_by_column, pool, blanks, steps or {})
+    if isinstance(family, Classes):
+        own = np.eye(len(labels)) - np.eye(len(labels))[base]
+        others = {label: own[at] for at, label in enumerate(labels) if at != base}
+        ratios = {label: by_column(partial(_odds_ratios, model, pool, it)) for label, it in others.items()}
+        found = {"against": labels[base], "odds_ratios": ratios, "equation": _equations(model, base)}
+    else:
+        found = _of_an_outcome(pool, family, by_column)
     return {
         "format": FORMAT,
         "name": model.study.name,
         "private": model.private,
         "level": 0.95,
         "half_life": replay.half_life,
-        "against": labels[base],
-        "odds_ratios": _odds_ratios(model, pool, base, blanks, steps or {}),
-        "equation": _equations(model, base),
+        **found,
         "interactions": [*map(list, dict.fromkeys((owners[a], owners[b]) for a, b in model.network.pairs))],
         "incomplete": blanks,
         "summed": not all(each.plain for each in replay.summaries),
@@ -63,16 +75,30 @@ def _terms(block: Block, cells: Array | list[float]) -> Array:
     return block.encode(torch.tensor(cells, dtype=torch.float64)).numpy()
 
 
-def _odds_ratios(
-    model: Model, pool: TablePool, base: int, blanks: list[str], steps: Mapping[str, float]
-) -> Json:
-    """For each label but that at `base`: by column, the odds ratio at each point, and for a step.
+def _of_an_outcome(pool: TablePool, family: Times | Numbers, by_column: Callable[[Figures], Json]) -> Json:
+    outcome = pool.study.data.outcome
+    assert outcome is not None
+    found: Json = {"outcome": outcome.meaning(), "equation": None}
+    if isinstance(family, Numbers):
+        ratios, outputs = bool(family.grid.column.scale), np.array([family.range, 0])
+        effects = by_column(partial(_effects, pool, outputs, ratios))
+        return found | {"effects_are": "ratios" if ratios else "differences", "effects": effects}
+    whole, *groups = (
+        [
+            {"at": at, **Interval(*own).json()}
+            for at, own in zip(family.ends.tolist(), it.curve().tolist(), strict=True)
+        ]
+        for it in LifeTable.all_of(family, pool.tally)
+    )
+    by_group = {found["outcome"]["group"]: dict(zip(family.groups, groups, strict=True))} if groups else {}
+    ratios_by_column = by_column(partial(_effects, pool, np.ones(1), True))
+    return found | {"hazard_ratios": ratios_by_column, "survival": whole, "survival_by": by_group}
 
-    Columns in `blanks` have a point for missing, if the encoder marks it.
-    """
-    population, labels = pool.population, pool.population.labels
-    found: Json = {label: {} for label in labels if label != labels[base]}
-    for (name, block), known in zip(blocks_of(model.study).items(), population.columns, strict=True):
+
+def _by_column(pool: TablePool, blanks: list[str], steps: Mapping[str, float], figures_of: Figures) -> Json:
+    """The effect at each point, and for a step. Columns in `blanks` may have a point for missing."""
+    population, found = pool.population, Json()
+    for (name, block), known in zip(blocks_of(pool.study).items(), population.columns, strict=True):
         column, present = block.column, np.isfinite(known.grid.numbers)
         numbers, shares = known.grid.numbers[present], (population.prevalence @ known.shares)[present] + 1e-9
         cells, reference = _points(column, numbers, shares / shares.sum())
@@ -82,30 +108,36 @@ def _odds_ratios(
         if not column.values:
             step, slope = _slope(column, numbers.astype(float), shares, steps.get(name, column.step))
             terms, mixes = np.r_[terms, _terms(block, numbers)], block_diag(mixes, slope)
-        for label, columns in found.items():
-            contrast = np.eye(len(labels))[labels.index(label)] - np.eye(len(labels))[base]
-            figures = _figures(model, pool, contrast, block.span, terms, mixes)
-            columns[name] = {
-                "kind": "category" if column.categories else "number",
-                "reference": ats[reference],
-                "points": [{"at": at, **own} for at, own in zip(ats, figures, strict=False)],
-            } | ({"per": {"times" if column.scale else "step": step, **figures[-1]}} if step else {})
+        figures = figures_of(block.span, terms, mixes)
+        found[name] = {
+            "kind": "category" if column.categories else "number",
+            "reference": ats[reference],
+            "points": [{"at": at, **own} for at, own in zip(ats, figures, strict=False)],
+        } | ({"per": {"times" if column.scale else "step": step, **figures[-1]}} if step else {})
     return found
 
 
-def _figures(
+def _effects(
+    pool: TablePool, outputs: Array, ratios: bool, span: slice, terms: Array, mixes: Array
+) -> list[Json]:
+    """Differences in a mix of the regression's `outputs`, or with `ratios` their exponentials."""
+    effects = pool.posterior.effects if pool.posterior else None
+    assert effects is not None
+    changes = np.zeros((len(mixes), effects.mean.shape[1]))
+    changes[:, 1:][:, span] = mixes @ terms
+    values, variances = effects.of(outputs, changes)
+    ends = values + np.outer([0, -Z, Z], np.sqrt(variances))
+    return [
+        Interval(*own).json() for own in (np.exp(ends.clip(-LARGEST, LARGEST)) if ratios else ends).T.tolist()
+    ]
+
+
+def _odds_ratios(
     model: Model, pool: TablePool, contrast: Array, span: slice, terms: Array, mixes: Array
 ) -> list[Json]:
-    """An odds ratio for each row of `mixes`, which weighs the log odds at the rows of a column's `terms`.
-
-    Without sound steps it is the model's, with the other columns at their average, and has no interval.
-    """
-    if effects := pool.posterior and pool.posterior.effects:
-        changes = np.zeros((len(mixes), effects.mean.shape[1]))
-        changes[:, 1:][:, span] = mixes @ terms
-        values, variances = effects.of(contrast, changes)
-        ends = np.exp((values + np.outer([0, -Z, Z], np.sqrt(variances))).clip(-LARGEST, LARGEST))
-        return [dict(zip(("value", "low", "high"), own, strict=True)) for own in ends.T.tolist()]
+    """Without sound steps they are the model's, at the other columns' average, and have no interval."""
+    if pool.posterior and pool.posterior.effects:
+        return _effects(pool, helmert(len(contrast)) @ contrast, True, span, terms, mixes)
     vectors = model.network.centre.cpu().repeat(len(terms), 1)
     vectors[:, span] = torch.tensor(terms)
     chances = model.predict_vectors(vectors).probabilities[:, outcome_of(model.study).targets(model.counts)]

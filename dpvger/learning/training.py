@@ -16,6 +16,7 @@ from dpvger.learning.subspaces import components_of, subspaces_of
 from dpvger.learning.variational import train_network, training_draw
 from dpvger.measure.table import has_cohort
 from dpvger.models.classifiers import Classifier, Network, Regression, Subspaces
+from dpvger.models.families import Numbers, family_of
 from dpvger.models.model import Model, evened, outcome_of
 from dpvger.models.steps import is_stepped
 from dpvger.studies.study import Study
@@ -57,6 +58,8 @@ def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device:
 def classifier_kind(study: Study, settings: ClassifierSettings) -> Kind:
     """No release has a say in it. Raises InputError for a `kind` that cannot serve the study."""
     encoder, small = study.encoder.kind, Subspaces.can_hold(encoder_of(study).dimension, len(study.labels))
+    if study.data.outcome and (settings.kind not in (None, "regression") or settings.hidden):
+        raise InputError("classifier: `data.outcome` has a regression. Remove `kind` and `hidden`.")
     if settings.kind == "regression" and not blocks_of(study):
         raise InputError(
             f"classifier.kind: regression needs the encoder curves or table, not {encoder}. Leave it out."
@@ -98,12 +101,25 @@ def _subspaces(replay: Replay, _: ClassifierSettings, seed: int, device: torch.d
 FITS: dict[Kind, Fit] = {"network": _network, "regression": _regression, "subspaces": _subspaces}
 
 
-def usual_log_odds(model: Model, replay: Replay) -> tuple[float, float] | None:
-    """The mean and deviation, on replayed samples, of what the histograms of private scores hold."""
-    if (size := len(replay.labels)) < 2:
+def usual_log_odds(model: Model, replay: Replay) -> tuple[float, ...] | None:
+    """The mean and deviation, on replayed samples, of what the histograms of private scores hold.
+
+    For a number those are positions, and the deviation of its errors follows them.
+    """
+    if (size := len(replay.labels)) < 2 and not model.study.data.outcome:
         return None
-    device = model.network.centre.device
+    device, family = model.network.centre.device, family_of(model.study)
     vectors, targets = replay.sampler(device)(LOG_ODDS_ROWS // size, torch.Generator(device).manual_seed(0))
+    if model.study.data.outcome:
+        found = model.forecast_vectors(vectors)
+        numeric = isinstance(family, Numbers)
+        own = (
+            family.position(found.value)
+            if isinstance(family, Numbers)
+            else logit(found.value.clip(1e-6, 1 - 1e-6))
+        )
+        figures = own.mean(), own.std().clip(1e-4, SPREADS[1]), np.sqrt(np.mean(found.spread**2)).clip(1e-4)
+        return tuple(round(float(each), 6) for each in figures[: 2 + numeric])
     probabilities, own = model.predict_vectors(vectors).probabilities, targets.cpu().numpy()
     if len(model.study.labels) == 2:
         scores = probabilities[:, 1]

@@ -61,7 +61,8 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
 
 
 def _rows(records: Records) -> Tensor:
-    return torch.from_numpy(np.c_[records.values, records.labels.astype(np.float32)])
+    outcomes = records.labels if records.outcomes is None else records.outcomes
+    return torch.from_numpy(np.c_[records.values, outcomes.astype(np.float32)])
 
 
 class _Scores(Query):

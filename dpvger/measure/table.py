@@ -1,7 +1,8 @@
 """At the site: the queries of a table. Each record's terms have a bounded length.
 
-A query takes rows of float32 values, with the position of the row's label last. A label's generator is its
-count and its histogram. The joint statistics are of all labels' rows, and each label's receipt lists them.
+A query takes rows of float32 values, each followed by its label's position or by its outcomes. A label's
+generator is its count, its histogram and any outcome's table. The joint statistics are of all labels' rows,
+and each label's receipt lists them.
 """
 
 import math
@@ -11,7 +12,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.linalg import helmert
 from torch import Tensor
 
 from dpvger.base.files import Array
@@ -19,10 +19,12 @@ from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.encoders.grid import between, grids_of
 from dpvger.measure.gaussian import Count, portable
 from dpvger.measure.kinds import Task
+from dpvger.models.families import Classes, Numbers, Times, family_of
 from dpvger.models.marginals import Tally
 from dpvger.models.population import Population
-from dpvger.models.posterior import Posterior, Replayed
-from dpvger.models.steps import NAMES, Probe, Steps, gram, is_stepped, packed, terms_of
+from dpvger.models.posterior import Posterior
+from dpvger.models.replayed import replayed
+from dpvger.models.steps import NAMES, Probe, Steps, design_of, is_stepped, packed, terms_of
 from dpvger.privacy.accounting import SCORES, gaussian_mu
 from dpvger.privacy.budget import Budget, Measurement
 from dpvger.privacy.curator import Curator, Query
@@ -32,9 +34,13 @@ from dpvger.studies.encoder_settings import CURVES_LIMITS
 from dpvger.studies.study import Study
 
 COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  # Of mu^2.
+NUMBER_SHARE, LIFE_SHARE = (
+    0.03,
+    0.14,
+)  # Taken from STEP_SHARE, by a histogram or by each part of a life table.
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
 OWN_WEIGHTS = 300  # With more, placing a step would take a site long.
-LARGE_BATCH = 12  # Its records outside the commonest label, in units of sqrt(weights) / mu.
+LARGE_BATCH = 12  # Its telling records, in units of sqrt(weights) / mu.
 CHUNK_VALUES = 1 << 21
 
 Priced = list[tuple[Query, float]]
@@ -83,6 +89,19 @@ class Pairs(Query):
         return torch.from_numpy(total[self.mask])
 
 
+class Outcomes(Query):
+    """A life table, or a number's histogram. A record adds a length of at most 1."""
+
+    name, sensitivity = "outcome", 1.0
+
+    def __init__(self, study: Study, family: Times | Numbers) -> None:
+        self.family, self.columns = family, len(study.data.columns)
+        self.size = self.exact(torch.zeros(0, self.columns + 1 + isinstance(family, Times))).numel()
+
+    def exact(self, vectors: Tensor) -> Tensor:
+        return torch.from_numpy(self.family.table(*np.hsplit(vectors.numpy(), [self.columns])).ravel())
+
+
 class Score(Query):
     """The score and then the information at a probe, whose Mallows weights bound the two together."""
 
@@ -91,20 +110,31 @@ class Score(Query):
     def __init__(
         self, study: Study, labels: int, vector: Sequence[float] | Array, name: str = "score"
     ) -> None:
-        self.study, self.labels, self.probe = study, labels, Probe.of(study, labels, vector)
-        self.name, self.size = "moments" if self.probe.weights is None else name, self.probe.size(labels)
+        self.study, self.probe = study, Probe.of(study, labels, vector)
+        self.name, self.size = "moments" if self.probe.weights is None else name, self.probe.size
 
     def exact(self, vectors: Tensor) -> Tensor:
-        probe, (length, side) = self.probe, self.probe.shape(self.labels)
-        basis = np.eye(self.labels) if probe.weights is None else helmert(self.labels)
+        probe, family, (length, side) = self.probe, self.probe.family, self.probe.shape
         score, information = np.zeros(length), np.zeros((side, side))
         for chunk in vectors.split(max(CHUNK_VALUES // 4 // side, 1024)):
-            seen = probe.see(terms_of(self.study, chunk.numpy()[:, :-1]))
+            values, outcomes = np.hsplit(chunk.numpy(), [len(self.study.data.columns)])
+            seen = probe.see(design_of(family, terms_of(self.study, values)))
             kept = seen.kept(probe.balance)
-            residuals = (chunk.numpy()[:, -1:] == np.arange(self.labels)) - seen.chances
-            score += (basis @ residuals.T * kept @ seen.terms).ravel()
-            information += gram(seen.terms, seen.curvature * kept[:, None, None])
+            residuals = family.residuals(outcomes, None if probe.weights is None else seen.fitted)
+            score += seen.terms.sums(residuals * kept[:, None]).ravel()
+            information += seen.terms.gram(seen.curvature * (kept * family.exposure(outcomes))[:, None, None])
         return torch.from_numpy(np.r_[score, probe.balance * packed(information)])
+
+
+def _outcome_share(study: Study) -> float:
+    if isinstance(family := family_of(study), Times):
+        return LIFE_SHARE * (1.5 if family.groups else 1)
+    return NUMBER_SHARE * isinstance(family, Numbers)
+
+
+def step_share(study: Study) -> float:
+    """Of mu^2, for the regression."""
+    return STEP_SHARE - _outcome_share(study)
 
 
 def _share(study: Study, share: float) -> float:
@@ -115,12 +145,18 @@ def _share(study: Study, share: float) -> float:
 def label_queries(study: Study) -> Priced:
     spare = 0 if len(study.data.columns) > 1 else PAIRS_SHARE
     shares = _share(study, COUNT_SHARE), _share(study, HISTOGRAM_SHARE + spare)
-    return list(zip((Count("count"), Histogram(study)), shares, strict=True))
+    queries: Priced = list(zip((Count("count"), Histogram(study)), shares, strict=True))
+    family = family_of(study)
+    return (
+        queries
+        if isinstance(family, Classes)
+        else [*queries, (Outcomes(study, family), _outcome_share(study))]
+    )
 
 
 def joint_queries(study: Study, labels: int, probe: Sequence[float] | Array) -> Priced:
     pairs: Priced = [(Pairs(study), _share(study, PAIRS_SHARE))] if len(study.data.columns) > 1 else []
-    return [*pairs, (Score(study, labels, probe), STEP_SHARE)] if is_stepped(study, labels) else pairs
+    return [*pairs, (Score(study, labels, probe), step_share(study))] if is_stepped(study, labels) else pairs
 
 
 def fit(rows: Tensor, task: Task, curator: Curator) -> Generator:
@@ -141,25 +177,35 @@ def fit_joint(
     study, budget, labels = agreed(task.study), task.budget, len(task.study.labels)  # Its probes leave.
     probe = held_probe(study, probe if len(generators) == labels else ())
     queries, counts = joint_queries(study, labels, probe), sorted(it.count for it in generators.values())
-    mu, weights = gaussian_mu(budget.epsilon, budget.delta), (labels - 1) * (encoder_of(study).dimension + 1)
-    large = is_stepped(study) and len(counts) == labels and sum(counts[:-1]) * mu > LARGE_BATCH * weights**0.5
+    mu, family = gaussian_mu(budget.epsilon, budget.delta), family_of(study)
+    weights = family.blocks * (encoder_of(study).dimension + 1)
+    telling = _telling(family, counts, generators) if len(counts) == labels else 0
+    large = is_stepped(study) and telling * mu > LARGE_BATCH * weights**0.5
     if probe or not large or weights > OWN_WEIGHTS:
         arrays = _measured(queries, rows, budget, curator)
         return Generator(0, arrays | ({"centre": np.array(probe, "<f4")} if probe else {}))
-    queries[-1] = queries[-1][0], STEP_SHARE * OWN_STEPS[0]
+    queries[-1] = queries[-1][0], step_share(study) * OWN_STEPS[0]
     arrays = _measured(queries, rows, budget, curator)
     tally = Tally.of(generators, Generator(0, arrays, {}, curator.mechanisms))
-    replayed, first = None, Probe.first(study)
-    placed = replace(first, weights=np.zeros((labels - 1, len(first.whitening))))
+    rows_replayed, first = None, Probe.first(study)
+    placed = replace(first, weights=np.zeros((family.outputs, len(first.whitening))))
     for (name, place), part in zip(list(NAMES.items())[1:], OWN_STEPS[1:], strict=True):
-        steps, share = Steps(study), STEP_SHARE * part
+        steps, share = Steps(study), step_share(study) * part
         steps.add(generators, Generator(0, arrays, {}, curator.mechanisms))
         with suppress(ArithmeticError, LookupError, ValueError):
-            replayed = replayed or Replayed(study, Population(study, tally))
-            placed = Posterior(steps, replayed).probe(1 / share / mu**2)
+            rows_replayed = rows_replayed or replayed(study, Population(study, tally))
+            placed = Posterior(steps, rows_replayed).probe(1 / share / mu**2)
         query = Score(study, labels, placed.vector(study), name)
         arrays |= _measured([(query, share)], rows, budget, curator) | {place: query.probe.vector(study)}
     return Generator(0, arrays)
+
+
+def _telling(family: Classes | Times | Numbers, counts: list[int], generators: dict[str, Generator]) -> float:
+    """By noisy counts: the records outside the commonest label, or the events, or all that have a number."""
+    if isinstance(family, Times):
+        [own] = generators.values()
+        return float(own.arrays["outcome"][: len(family.ends)].sum() / family.scales[0])
+    return sum(counts[:-1] or counts)
 
 
 def held_probe(study: Study, probe: Sequence[float]) -> tuple[float, ...]:

@@ -26,12 +26,14 @@ class Tally:
     """A sum of releases, in which each record has the same weight. Any two can be added.
 
     Each label has its count, the variance of the count's noise, that of a histogram's entry, how many of its
-    records are in `pairs`, and then its histogram.
+    records are in `pairs`, and then its histogram. `outcomes` is a life table or a number's histogram.
     """
 
     labels: dict[str, Array] = field(default_factory=dict)
     pairs: Array | float = 0.0
     pair_noise: float = 0.0
+    outcomes: Array | float = 0.0
+    outcome_noise: float = 0.0
 
     @classmethod
     def of(
@@ -49,13 +51,24 @@ class Tally:
             noises = (weight * count.sigma) ** 2, (weight * histogram.sigma) ** 2
             entries = weight * histogram.value.astype(float)
             found.labels[label] = np.r_[weight * generator.count, noises, paired, entries]
+            if own := generator.measurements.get("outcome"):
+                found.outcomes, found.outcome_noise = (
+                    weight * own.value.astype(float),
+                    (weight * own.sigma) ** 2,
+                )
         if pairs:
             found.pairs, found.pair_noise = shared * pairs.value.astype(float), (shared * pairs.sigma) ** 2
         return found
 
     def __add__(self, other: "Tally") -> "Tally":
         labels = self.labels | {it: own + self.labels.get(it, 0) for it, own in other.labels.items()}
-        return Tally(labels, self.pairs + other.pairs, self.pair_noise + other.pair_noise)
+        sums = {name: own + getattr(other, name) for name, own in vars(self).items() if name != "labels"}
+        return Tally(labels, **sums)
+
+    def outcome(self, grid: Grid) -> "Histogram":
+        """That of a number."""
+        [row] = self.labels.values()
+        return histograms_in(np.r_[row[:2], self.outcome_noise, 0, self.outcomes][None], [grid])[0]
 
     def histograms(self, grids: list[Grid], labels: list[str]) -> list["Histogram"]:
         return histograms_in(np.array([self.labels[label] for label in labels]), grids)

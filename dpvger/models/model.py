@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import torch
 from pydantic import Field, model_validator
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from dpvger.base import files
@@ -22,6 +22,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.models.classifiers import CLASSIFIERS, Classifier, Regression, Shape
+from dpvger.models.families import PERIODS, Numbers, Times, family_of
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
@@ -73,11 +74,31 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Forecast:
+    """What a model of `data.outcome` says of each record.
+
+    Attributes:
+        value: The risk of the event by a time, or the predicted number: on a log scale, its geometric mean.
+        low: The lower end of a 95% interval: of that risk, or of the number that the record will have.
+        high: Its upper end.
+        spread: The deviation behind that interval: of the log hazard, or of a position between the bounds.
+    """
+
+    value: Array
+    low: Array
+    high: Array
+    spread: Array
+
+    def take(self, rows: Array | slice) -> Self:
+        return type(self)(*(each[rows] for each in vars(self).values()))
+
+
+@dataclass(frozen=True)
 class Outcome:
     """What a model predicts and is scored on, as opposed to the `strata` that generators are fitted on.
 
-    Strata are a public partition of the records, so each may spend the whole budget. A class is the one kind
-    of outcome, and has a stratum for each label. `positive` is the label that scores are about, if any.
+    Strata are a public partition of the records, so each may spend the whole budget. A class has a stratum
+    for each label, and any other outcome has one. `positive` is the label that scores are about, if any.
     """
 
     labels: tuple[str, ...]
@@ -108,7 +129,7 @@ class _Header(Shape):
     counts: dict[str, Annotated[int, Field(ge=1, le=10**15)]]
     private: bool
     releases: tuple[tuple[str, int, str], ...]
-    log_odds: tuple[float, float] | None = None
+    log_odds: tuple[float, ...] | None = None
     half_life: float | None = Field(default=None, gt=0)
     probe: tuple[float, ...] = ()
     intervals: bool = False
@@ -139,7 +160,7 @@ class Model:
     counts: dict[str, int]
     private: bool
     releases: dict[tuple[str, int], str] = field(repr=False)
-    log_odds: tuple[float, float] | None = field(default=None, repr=False)
+    log_odds: tuple[float, ...] | None = field(default=None, repr=False)
     half_life: float | None = field(default=None, repr=False)
     probe: tuple[float, ...] = field(default=(), repr=False)
     intervals: bool = field(default=False, repr=False)
@@ -149,14 +170,54 @@ class Model:
         """The label that scores such as sensitivity are about, if the study has one."""
         return self.study.outcome
 
-    def predict(self, records: Any) -> Prediction:
-        """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence."""
+    def predict(self, records: Any, at: float | None = None) -> Prediction | Forecast:
+        """Takes an array of images, or a table's rows. Probabilities reflect each label's prevalence.
+
+        A study with `data.outcome` gets a `Forecast`: of the number, or of the risk by the time `at`, which
+        is by default the horizon.
+        """
         # Not at the top: a site's trusted code scores models, and must load no reader to do so.
         from dpvger.data.reading import as_records, warn_of_changes
 
         reading = as_records(self.study.data, records)
         warn_of_changes(reading)
-        return self.predict_values(reading.records.values)
+        values = reading.records.values
+        return self.forecast(values, at) if self.study.data.outcome or at else self.predict_values(values)
+
+    def forecast(self, values: Array, at: float | None = None) -> Forecast:
+        """For rows of `Records.values`. One with no value at all is taken for the cohort's average row."""
+        encoder, centre, found = encoder_of(self.study), self.network.centre, []
+        for start in range(0, max(len(values), 1), CHUNK_ROWS):
+            vectors = encoder.encode(rows := values[start : start + CHUNK_ROWS], centre.device)
+            vectors[torch.tensor(np.isnan(rows)).all(1)] = centre
+            found.append(vars(self.forecast_vectors(vectors, at)).values())
+        return Forecast(*map(np.concatenate, zip(*found, strict=True)))
+
+    def forecast_vectors(self, vectors: Tensor, at: float | None = None) -> Forecast:
+        """A risk is the mean over the draws of the weights. Between periods' ends, hazards are constant."""
+        family, network = family_of(self.study), self.network
+        if at is not None and not (isinstance(family, Times) and 0 < at <= family.ends[-1]):
+            remedy = "Leave it out, as the study has no time to an event"
+            if isinstance(family, Times):
+                remedy = f"Give one above 0 and up to the horizon, {family.ends[-1]:g}"
+            raise InputError(f"at: the model gives no risk by the time {at:g}. {remedy}.")
+        assert isinstance(network, Regression)
+        weights, reach = network.weights.cpu().double().numpy(), stdtrit(Regression.DRAWS // 2, 0.975)
+        features, sides = network.features(vectors.to(network.centre)).cpu().double().numpy(), np.c_[[-1, 1]]
+        own = features @ weights[:, :-1, 0].T
+        if isinstance(family, Numbers):
+            own += weights[:, -1, 0]
+            errors = (features @ weights[:, :-1, 1].mean(0) + weights[:, -1, 1].mean()).clip(max=0)
+            spread = np.sqrt(own.var(1) + np.exp(2 * errors))
+            low, high = family.number(own.mean(1) + sides * ndtri(0.975) * spread)
+            return Forecast(family.number(own.mean(1)), low, high, spread)
+        assert isinstance(family, Times)
+        mix = [np.interp(at or family.ends[-1], np.r_[0, family.ends], it) for it in np.eye(PERIODS + 1)[1:]]
+        own += np.log(np.exp(weights[:, -1].clip(-300, 300)) @ mix + 1e-300)
+        each, ends = (
+            -np.expm1(-np.exp(it.clip(max=30))) for it in (own, own.mean(1) + sides * reach * own.std(1))
+        )
+        return Forecast(each.mean(1), ends[0], ends[1], own.std(1))
 
     def predict_values(self, values: Array) -> Prediction:
         """A table's row with no value at all gets the labels' prevalence, not that of a typical row."""
@@ -235,8 +296,10 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
     header = validated(_Header, contents.header, source)
     study, sizes = header.study, header.sizes
     try:
-        ends = (encoder_of(study).dimension, len(header.counts))
-        known = set(header.counts) <= set(study.labels)
+        family, known = family_of(study), set(header.counts) <= set(study.labels)
+        outputs = PERIODS if isinstance(family, Times) else family.outputs
+        ends = (encoder_of(study).dimension, outputs if study.data.outcome else len(header.counts))
+        known &= header.kind == Regression.kind or not study.data.outcome
         if contents.digest != study.digest or (sizes[0], sizes[-1]) != ends or not known:
             raise ValueError("it does not agree with the study that it names")
         if sum(a * b for a, b in pairwise(sizes)) > len(data):

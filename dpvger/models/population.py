@@ -97,7 +97,7 @@ class Population:
     """
 
     def __init__(self, study: Study, tally: Tally) -> None:
-        self.labels, self._tally = [label for label in study.labels if label in tally.labels], tally
+        self.labels, self.tally = [label for label in study.labels if label in tally.labels], tally
         counts, self.count_noise, _, paired = np.array([tally.labels[it][:4] for it in self.labels]).T
         self.counts, self._paired = np.maximum(counts, 1), np.maximum(paired, 1e-9)
         self.prevalence = self.counts / self.counts.sum()
@@ -140,12 +140,12 @@ class Population:
         mask, lower = between([len(each.axes) for each in columns]), between(self._widths)
         axes, means = block_diag(*(each.axes for each in columns)), np.hstack([it.means for it in columns])
         products, kept, mix = np.zeros(mask.shape), np.zeros(lower.shape), self._paired / count
-        products[mask] = self._tally.pairs
+        products[mask] = self.tally.pairs
         correlations = axes.T @ products @ axes / count - (means.T * mix) @ means
         # Errors come from the products' noise, from that of the means, and from sampling.
         lengths, noises = (axes**2).sum(0), np.concatenate([each.noise for each in columns])
         shifts = np.outer(noises / self.counts.sum() ** 2, (mix @ means) ** 2)
-        noise = (np.outer(lengths, lengths) * self._tally.pair_noise + count) / count**2 + shifts + shifts.T
+        noise = (np.outer(lengths, lengths) * self.tally.pair_noise + count) / count**2 + shifts + shifts.T
         owners = np.repeat(np.arange(len(columns)), self._widths)
         kept[lower] = _kept(
             correlations[lower], noise[lower], (owners[:, None] * len(columns) + owners)[lower]

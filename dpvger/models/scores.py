@@ -146,8 +146,8 @@ def with_intervals(prediction: Prediction, truth: Array, found: Json) -> Json:
     fewest = min((own["records"] for own in found["labels"].values()), default=0)
     figures = {
         "accuracy": share(found["accuracy"], len(truth)),
-        "balanced_accuracy": _bounded(found["balanced_accuracy"], variance, fewest),
-        "auc": _bounded(found["auc"], float(influences @ influences), fewest),
+        "balanced_accuracy": bounded(found["balanced_accuracy"], variance, fewest),
+        "auc": bounded(found["auc"], float(influences @ influences), fewest),
     }
     if (at := prediction.position) is None:
         figures |= calibration(*forecasts(probabilities, truth))
@@ -158,12 +158,12 @@ def with_intervals(prediction: Prediction, truth: Array, found: Json) -> Json:
         **found,
         "outcome": prediction.outcome,
         "threshold": prediction.threshold,
-        **_as_json(figures),
-        "labels": {name: {**found["labels"][name], **_as_json(own)} for name, own in labels.items()},
+        **as_json(figures),
+        "labels": {name: {**found["labels"][name], **as_json(own)} for name, own in labels.items()},
     }
 
 
-def _as_json(figures: dict[str, Interval | None]) -> Json:
+def as_json(figures: dict[str, Interval | None]) -> Json:
     intervals = {name: [figure.low, figure.high] for name, figure in figures.items() if figure}
     return {**{name: figure and figure.value for name, figure in figures.items()}, "intervals": intervals}
 
@@ -185,7 +185,7 @@ def _against_the_rest(risk: Array, chosen: Array, own: Array) -> tuple[dict[str,
         beaten = 1 - placements(risk[~own], risk[own]) / sizes[0]
         area = float(beats.mean())
         influence[own], influence[~own] = (beats - area) / sizes[0], (beaten - area) / sizes[1]
-        figures["auc"] = _bounded(area, float(influence @ influence), min(sizes))
+        figures["auc"] = bounded(area, float(influence @ influence), min(sizes))
         groups = np.unique(-risk, return_inverse=True)[1]
         hits = np.bincount(groups, own)
         figures["auprc"] = share(hits @ (hits.cumsum() / np.bincount(groups).cumsum()) / sizes[0], sizes[0])
@@ -202,7 +202,7 @@ def share(value: float | None, count: float) -> Interval | None:
     return Interval(value, min(low, value), max(high, value)).within(0, 1)
 
 
-def _bounded(value: float | None, variance: float, fewest: int) -> Interval | None:
+def bounded(value: float | None, variance: float, fewest: int) -> Interval | None:
     """As the share that has this variance. Where the records show none, as a share of the `fewest`."""
     spread = value and value * (1 - value)
     return share(value, float(spread / variance) if spread and variance > 1e-18 else fewest)

@@ -1,21 +1,21 @@
-"""What a table's releases say of p(label | record): the score and information at public weights.
+"""What a table's releases say of p(outcome | record): the score and information at public weights.
 
-A record's terms are its vector with a 1 in front. Weights and scores have a row for each of Helmert's
-contrasts of the labels, which stay as they are when a label is appended.
+A record's terms are its vector with a 1 in front, and any terms of time after it.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
-from scipy.linalg import helmert
+from scipy.linalg import block_diag
 from scipy.sparse import csr_array
 
 from dpvger.base.files import Array, check_arrays
 from dpvger.encoders.choice import blocks_of, encoder_of
+from dpvger.models.families import Family, Seen, Terms, family_of
 from dpvger.models.marginals import Tally
 from dpvger.release import Generator
 from dpvger.studies.study import Study
@@ -23,8 +23,11 @@ from dpvger.studies.study import Study
 MOST_LABELS, MOST_WEIGHTS = 10, 1024  # The server's work grows with the cube of either number.
 GROUP = 4  # Whitening mixes at most so many terms, all of one column.
 GRID, LARGEST = 2.0**-16, 128.0  # Of each number in a probe, which float32 so holds exactly.
-LARGEST_TERM, LARGEST_GAP = 16.0, 30.0  # A gap between logits. No product then comes near a subnormal number.
-CONSTANT = 0.25  # The 1 in the first probe, against the usual length of a vector.
+LARGEST_TERM = 16.0
+CONSTANT, TIME = (
+    0.25,
+    0.15,
+)  # The 1 and the terms of time in the first probe, against a vector's usual length.
 INFORMATION_SHARE = 0.25  # Of the squared length of a usual record's statistics.
 UNCENTRED = 1.2  # About how much a clip at a vector's usual length inflates a discriminant's weights.
 NAMES = {"moments": "", "score": "centre", "score 2": "centre 2"}  # Each statistic, and its probe's array.
@@ -33,7 +36,8 @@ NAMES = {"moments": "", "score": "centre", "score 2": "centre 2"}  # Each statis
 def is_stepped(study: Study, labels: int = 0) -> bool:
     """Whether the study's regression is small enough to be measured, with so many labels or all."""
     labels = labels or len(study.labels)
-    return labels <= MOST_LABELS and (labels - 1) * (encoder_of(study).dimension + 1) <= MOST_WEIGHTS
+    weights = family_of(study, labels).outputs * (encoder_of(study).dimension + 1)
+    return labels <= MOST_LABELS and weights <= MOST_WEIGHTS
 
 
 def terms_of(study: Study, values: Array) -> Array:
@@ -43,82 +47,53 @@ def terms_of(study: Study, values: Array) -> Array:
     return torch.cat(parts, 1).nan_to_num_().clamp_(-LARGEST_TERM, LARGEST_TERM).numpy()
 
 
+def design_of(family: Family, terms: Array) -> Terms:
+    """From the records' `terms_of`."""
+    whole = block_diag(terms[:0], family.periods)
+    return Terms(np.pad(terms, [(0, 0), (0, family.periods.shape[1])]), whole)
+
+
 def mixed_in(study: Study) -> Array:
     """Which entries of a whitening may differ from 0: those that centre a term, and a triangle a group."""
     spans = [range(block.span.start, block.span.stop) for block in blocks_of(study).values()]
     groups = np.array([-1, *(at - (at - span.start) % GROUP for span in spans for at in span)])
-    mask: Array = np.triu((groups[:, None] == groups) | (groups[:, None] < 0))
+    own = np.triu((groups[:, None] == groups) | (groups[:, None] < 0))
+    mask: Array = block_diag(own, np.eye(family_of(study).periods.shape[1], dtype=bool))
     return mask
-
-
-def chances_of(logits: Array) -> Array:
-    """Each label's probability, from contrasts along the last axis."""
-    logs = csr_array(helmert(logits.shape[-1] + 1).T) @ logits.T.reshape(logits.shape[-1], -1)
-    odds = np.exp((logs - logs.max(0)).clip(-LARGEST_GAP))
-    chances: Array = (odds / sum(odds)).reshape(len(odds), *logits.T.shape[1:]).T
-    return chances
-
-
-def curvature_of(chances: Array) -> Array:
-    """For each row, the covariance of its label's contrasts."""
-    basis = helmert(chances.shape[-1])
-    means = chances @ basis.T
-    curvature: Array = np.tensordot(chances, basis.T[:, :, None] * basis.T[:, None], 1)
-    curvature -= means[..., None] * means[..., None, :]
-    return curvature
-
-
-def gram(terms: Array, weights: Array) -> Array:
-    """The sum over rows of the Kronecker product of a row's symmetric `weights` and its terms' square."""
-    places = range(weights.shape[1])
-    blocks = {(a, b): (terms.T * weights[:, a, b]) @ terms for a in places for b in places[a:]}
-    return np.block([[blocks[min(a, b), max(a, b)] for b in places] for a in places])
-
-
-class Seen(NamedTuple):
-    """Rows under a probe. `score` and `information` are squared lengths, whatever a row's label is."""
-
-    terms: Array
-    chances: Array
-    curvature: Array
-    score: Array
-    information: Array
-
-    def kept(self, balance: float) -> Array:
-        """Mallows weights, which bound each row's statistics by 1. They ignore its label, so add no bias."""
-        kept: Array = np.maximum(self.score + balance**2 * self.information, 1) ** -0.5
-        return kept
 
 
 @dataclass(frozen=True)
 class Probe:
     """Where sites measure: a triangular `whitening` of the terms, and `weights`.
 
-    The information is scaled by `balance`. With no weights, a probe gives each label's sum and one second
-    moment, from which the score at any prevalence follows.
+    The information is scaled by `balance`. With no weights, a probe gives the family's moments and one second
+    moment.
     """
 
+    family: Family
     whitening: Array
     weights: Array | None
     balance: float
 
     @classmethod
-    def first(cls, study: Study) -> Self:
-        encoder = encoder_of(study)
-        scales = np.r_[CONSTANT, np.full(encoder.dimension, 1 / encoder.bound)]
-        return cls(np.diag(scales * 0.93), None, math.sqrt(INFORMATION_SHARE) / (1 - INFORMATION_SHARE))
+    def first(cls, study: Study, labels: int = 0) -> Self:
+        encoder, family = encoder_of(study), family_of(study, labels)
+        scales = np.r_[CONSTANT, [1 / encoder.bound] * encoder.dimension, [TIME] * family.periods.shape[1]]
+        return cls(
+            family, np.diag(scales * 0.93), None, math.sqrt(INFORMATION_SHARE) / (1 - INFORMATION_SHARE)
+        )
 
     @classmethod
     def of(cls, study: Study, labels: int, vector: Sequence[float] | Array) -> Self:
         """Any vector is safe. It is bounded and rounded; one of the wrong length gives the first probe."""
-        mask = mixed_in(study)
-        if len(vector) != 1 + mask.sum() + len(mask) * (labels - 1):
-            return cls.first(study)
+        mask, family = mixed_in(study), family_of(study, labels)
+        if len(vector) != 1 + mask.sum() + len(mask) * family.outputs:
+            return cls.first(study, labels)
         numbers = np.round(np.nan_to_num(np.array(vector, float)).clip(-LARGEST, LARGEST) / GRID) * GRID + 0.0
         whitening = np.zeros(mask.shape)
         (balance,), whitening[mask], weights = np.split(numbers, [1, 1 + mask.sum()])
         np.fill_diagonal(whitening, whitening.diagonal().clip(GRID))
-        return cls(whitening, weights.reshape(labels - 1, -1), max(float(balance), GRID))
+        return cls(family, whitening, weights.reshape(family.outputs, len(mask)), max(float(balance), GRID))
 
     def vector(self, study: Study) -> Array:
         if self.weights is None:
@@ -126,24 +101,28 @@ class Probe:
         vector: Array = np.r_[self.balance, self.whitening[mixed_in(study)], self.weights.ravel()]
         return vector.astype("<f4")
 
-    def see(self, terms: Array) -> Seen:
+    def see(self, terms: Terms) -> Seen:
         """A sparse product adds in one order, so no row's rounding depends on the rows beside it."""
-        white = np.ascontiguousarray((csr_array(self.whitening.T) @ terms.T).T)
-        squares = (white**2).sum(1)
+        white = Terms(_times(terms.own, self.whitening), _times(terms.periods, self.whitening))
         if self.weights is None:
-            return Seen(white, np.zeros((len(terms), 1)), np.ones((len(terms), 1, 1)), squares, squares**2)
-        chances = chances_of((csr_array(self.weights) @ terms.T).T)
-        curvature, longest = curvature_of(chances), 1 - 2 * chances.min(1) + sum(chances.T**2)
-        return Seen(white, chances, curvature, longest * squares, (curvature**2).sum((1, 2)) * squares**2)
+            return self.family.see_moments(white)
+        logits = _times(terms.own, self.weights.T)[:, None] + _times(terms.periods, self.weights.T)
+        return self.family.see(white, logits.reshape(-1, len(self.weights)))
 
-    def shape(self, labels: int) -> tuple[int, int]:
+    @property
+    def shape(self) -> tuple[int, int]:
         """The length of the score, and the side of the information."""
-        size = len(self.whitening)
-        return (labels * size, size) if self.weights is None else ((labels - 1) * size,) * 2
+        size, own = len(self.whitening), self.family
+        return (own.moments * size, size) if self.weights is None else (own.outputs * size, own.blocks * size)
 
-    def size(self, labels: int) -> int:
-        score, side = self.shape(labels)
+    @property
+    def size(self) -> int:
+        score, side = self.shape
         return score + side * (side + 1) // 2
+
+
+def _times(rows: Array, matrix: Array) -> Array:
+    return np.ascontiguousarray((csr_array(matrix.T) @ rows.T).T)
 
 
 def packed(matrix: Array) -> Array:
@@ -236,11 +215,11 @@ class Steps:
         steps = []
         for name, own in ((name, it) for name, it in joint.measurements.items() if name in NAMES):
             probe = Probe.of(self.study, arrived, joint.arrays.get(NAMES[name], ()))
-            size, side = len(probe.whitening), probe.shape(arrived)[1]
+            size, side = len(probe.whitening), probe.shape[1]
             score, triangle = np.split(own.value.astype(float), [-side * (side + 1) // 2])
             rows, information = score.reshape(-1, size), unpacked(triangle) / probe.balance
             if probe.weights is None:  # Its site may have known fewer labels, or more.
-                rows = np.r_[rows, np.zeros((len(counts), size))][: len(counts)]
+                rows = np.r_[rows, np.zeros((len(counts), size))][: family_of(self.study).moments]
             noises = np.full(len(rows), own.sigma**2), (own.sigma / probe.balance) ** 2
             steps.append(Step(probe, rows, information, counts, *noises, count_noise))
         return steps
@@ -289,21 +268,24 @@ class Steps:
     def young(self) -> Probe | None:
         """The latest probe that sites shared, until it has met a fifth of the records. So steps stay few."""
         shared = [it for it in self._steps.values() if not it.tally]
-        latest = next((it for it in reversed(shared) if len(it.score) == len(self.study.labels) - 1), None)
+        whole = (it for it in reversed(shared) if len(it.score) == family_of(self.study).outputs)
+        latest = next((it for it in whole if it.probe.weights is not None), None)
         total = sum({it.batch: it.counts.sum() for it in self._steps.values()}.values())
         return latest.probe if latest and latest.counts.sum() < total / 5 else None
 
 
 def check(joint: Generator, study: Study, labels: Sequence[str]) -> None:
     """Raises ValueError unless the steps suit the study. A score is of its first `labels`, all declared."""
-    size = encoder_of(study).dimension + 1
+    size = len(mixed_in(study))
     for name in NAMES.keys() & joint.arrays.keys():
         own, vector = joint.measurements.get(name), joint.arrays.get(NAMES[name], np.zeros(0, "<f4"))
-        probe, rows = Probe.of(study, len(labels), vector.ravel()), len(labels)
+        probe = Probe.of(study, len(labels), vector.ravel())
         if probe.weights is None:  # Moments have a row for each label that their site knew.
-            rows = max((joint.arrays[name].size - size * (size + 1) // 2) // size, rows)
-        shapes = {name: (probe.size(rows),), "probe": probe.vector(study).shape}
+            rows = (joint.arrays[name].size - size * (size + 1) // 2) // size
+            probe = Probe.first(study, max(rows, len(labels)))
+        shapes = {name: (probe.size,), "probe": probe.vector(study).shape}
         check_arrays({name: joint.arrays[name], "probe": vector}, shapes, 1e15)
-        whole = probe.weights is None or (rows > 1 and set(labels) == set(study.labels[:rows]))
+        first = probe.family.outputs > 0 and set(labels) == set(study.labels[: len(labels)])
+        whole = probe.weights is None or first
         if not (own and 1e-9 < own.sigma < 1e12 and whole):
             raise ValueError("its receipt does not agree with its steps")

@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.measure.table import Score
-from dpvger.models.steps import Probe, check, mixed_in, terms_of, unpacked
+from dpvger.models.steps import Probe, check, design_of, mixed_in, terms_of, unpacked
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from tests.support.tallies import release_of, study_of
 
@@ -28,6 +28,10 @@ def table(labels, size=300):
     rows = torch.tensor(np.c_[values, random.integers(labels, size=size)], dtype=torch.float32)
     mask = mixed_in(study)
     return study, rows, random.normal(size=1 + mask.sum() + len(mask) * (labels - 1))
+
+
+def seen_by(query, rows):
+    return query.probe.see(design_of(query.probe.family, terms_of(query.study, rows[:, :3].numpy())))
 
 
 @pytest.mark.parametrize("labels", [2, 3])
@@ -56,14 +60,14 @@ def test_one_record_moves_the_sums_by_at_most_1_and_no_other_records_terms(label
     study, rows, vector = table(labels, 41)
     rows[0, :-1], rows[1, :-1] = torch.inf, -1e38
     for query in Score(study, labels, vector * scale), Score(study, labels, ()):
-        whole, seen = query.exact(rows), query.probe.see(terms_of(study, rows[:, :-1].numpy()))
+        whole, seen = query.exact(rows), seen_by(query, rows)
         for at in range(len(rows)):
             own, others = query.exact(rows[[at]]), query.exact(rows[np.arange(len(rows)) != at])
             assert own.norm() <= 1 + 1e-12
             assert (whole - others - own).norm() < 1e-11
-            alone = query.probe.see(terms_of(study, rows[[at], :-1].numpy()))
-            assert np.array_equal(alone.terms[0], seen.terms[at])
-            assert np.array_equal(alone.chances[0], seen.chances[at])
+            alone = seen_by(query, rows[[at]])
+            assert np.array_equal(alone.terms.own[0], seen.terms.own[at])
+            assert np.array_equal(alone.fitted[0], seen.fitted[at])
 
 
 @pytest.mark.parametrize("labels", [2, 3])
@@ -72,7 +76,7 @@ def test_bounding_leaves_the_score_unbiased_at_the_true_weights(labels):
     query = Score(study, labels, 2 * vector)
     terms = terms_of(study, rows[:, :-1].numpy())
     chances = softmax(terms @ query.probe.weights.T @ helmert(labels), 1)
-    assert query.probe.see(terms).kept(query.probe.balance).max() < 0.5
+    assert seen_by(query, rows).kept(query.probe.balance).max() < 0.5
     for row, own in zip(rows, chances, strict=True):
         scores = [query.exact(torch.cat([row[:-1], torch.tensor([it])])[None]) for it in range(labels)]
         assert np.abs(own @ np.array(scores))[: query.probe.weights.size].max() < 1e-9
