@@ -1,17 +1,19 @@
-"""Where fits and trials run: in this process, or as Ray tasks. Folders and ledgers never travel."""
+"""Where the sites' steps and trials run: in this process, or on Ray."""
 
 import logging
 import math
 import os
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from site import getsitepackages, getuserbase
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from unittest import mock
 
 import torch
@@ -22,15 +24,21 @@ from dpvger.base.console import say, working
 from dpvger.base.devices import CPU, pick_device, usable_gpus
 from dpvger.base.machine import SPARE_THREADS
 from dpvger.errors import Failure, InputError
-from dpvger.measure.batch import fit_batch
-from dpvger.measure.job import FitJob
-from server.scenarios.scenario import Resources, Scenario
+from dpvger.measure.settings import DpGanSettings
+from dpvger.studies.encoder_settings import BackboneSettings
+from server.scenarios.scenario import Resources, Scenario, SiteSettings
 from server.service.reaper import reaper
-from sites.core.site import Fit
+from server.simulate.disks import Copy, commit
+from sites.core.store import Disk
 
 T = TypeVar("T")
+Wanted = dict[str, Resources]
+"""What each site's round reserves, by name. `gpus` is None for any GPU that works."""
+
 RETRIES = 3
-_RESUME = "Nothing was spent on it. Run the same command again to resume."
+MOST_STEPS = 8  # In one task, whose replies of megabytes each come back together.
+MOST_ON_A_GPU = 8  # By default, as a fraction schedules but does not cap memory.
+_RESUME = "Nothing is spent twice if you run the same command again to resume."
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 _SETTINGS = {
     # Without this, Ray aims a socket at a public address to find its own, and listens beyond loopback.
@@ -41,44 +49,56 @@ _SETTINGS = {
 }
 
 
-class Backend(Protocol):
-    @property
-    def slots(self) -> int:
-        """How many fits are worth having under way at once."""
-
-    def start(self, job: FitJob) -> Fit: ...
-
-    def wait(self) -> None:
-        """Returns when a fit has finished, or after a short while."""
-
-
 @dataclass(frozen=True)
-class _Finished:
-    data: bytes
+class Step(Generic[T]):
+    """One thing that a site does to its folder: a round, which `fits`, or the answer to a message.
 
-    def result(self) -> bytes:
-        return self.data
+    It may be repeated. That draws fresh noise, which is safe: only what was committed is ever seen.
+    """
 
-    def cancel(self) -> None:
-        """Nothing is running."""
+    folder: Path
+    work: Callable[[Path, Disk, torch.device], T]
+    fits: bool = False
+
+
+class Backend(Protocol):
+    elsewhere: bool  # Whether this process is free while the steps run.
+
+    def run(self, steps: Sequence[Step[T]], disk: Disk) -> Iterator[T]:
+        """Takes one step for each of several sites. A result comes once it is committed, and in order."""
 
 
 class LocalBackend:
-    """One fit after another, in this process. `wanted` holds each site's resources by name."""
+    """One step after another, in this process. A site that is not in `wanted` keeps to the CPU."""
 
-    slots = 1
+    elsewhere = False
 
-    def __init__(self, wanted: dict[str, Resources]) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: Wanted) -> None:
+        self._on_gpus = {site for site, each in wanted.items() if each.gpus != 0}
 
-    def start(self, job: FitJob) -> Fit:
-        return _Finished(fit_batch(job, CPU if self._wanted[job.plan.site].gpus == 0 else pick_device()))
+    def run(self, steps: Sequence[Step[T]], disk: Disk) -> Iterator[T]:
+        for step in steps:
+            stopping.check()
+            device = pick_device() if step.fits and step.folder.name in self._on_gpus else CPU
+            yield step.work(step.folder, disk, device)
 
-    def wait(self) -> None:
-        """Every fit has finished by the time that it is started."""
+
+def is_heavy(scenario: Scenario, site: SiteSettings) -> bool:
+    """Whether the site's fits are long enough to gain from a GPU."""
+    backbone = isinstance(scenario.encoder, BackboneSettings)
+    return backbone or isinstance(scenario.policy(site).generator, DpGanSettings)
 
 
-def check_gpus(wanted: dict[str, Resources], most: float) -> None:
+def wanted_by(scenario: Scenario) -> Wanted:
+    wanted = {}
+    for site in scenario.sites:
+        given = site.resources or scenario.resources
+        light = given.gpus is None and not is_heavy(scenario, site)
+        wanted[site.name] = given.model_copy(update={"gpus": 0}) if light else given
+    return wanted
+
+
+def check_gpus(wanted: Wanted, most: float) -> None:
     """Ray would wait for ever for a GPU that is not there."""
     for site, resources in wanted.items():
         if (resources.gpus or 0) > most:
@@ -88,110 +108,177 @@ def check_gpus(wanted: dict[str, Resources], most: float) -> None:
             )
 
 
-def fit_on_worker(job: FitJob, resources: Resources, version: str) -> bytes:
-    """A retry draws fresh noise. That is safe: only the one result that is committed is ever seen."""
+def on_worker(version: str, asked: Resources, jobs: list[tuple[Step[Any], Disk | Copy]]) -> list[Any]:
+    """Each step's result, with what it changed in a copy. Ray also counts GPUs that do not work."""
     if version != dpvger.__version__:
         raise InputError(
             f"A Ray node has dpvger {dpvger.__version__}, not {version}. Install the same on all."
         )
-    torch.set_num_threads(max(1, int(resources.cpus)))
-    device = "auto" if resources.gpus is None else "cuda" if resources.gpus else "cpu"
-    return fit_batch(job, pick_device(device))
+    torch.set_num_threads(max(1, int(asked.cpus)))
+    device = pick_device("auto" if asked.gpus is None else "cuda" if asked.gpus else "cpu")
+    results = []
+    for step, disk in jobs:
+        if isinstance(disk, Copy):
+            with closing(disk.opened()) as memory:
+                results.append((step.work(step.folder, memory, device), disk.changes(memory)))
+        else:
+            results.append((step.work(step.folder.absolute(), disk, device), {}))
+    return results
 
 
-def _warm_up() -> None:
-    """To find this, a worker imports all that a fit needs. Meanwhile the test records are encoded here."""
+class _GpuWorker:
+    """An actor, as a process is bound to the first GPU that it touches, and takes seconds to touch it."""
+
+    run = staticmethod(on_worker)
+
+
+@dataclass
+class _Task:
+    """Steps of sites that reserve the same, by their places."""
+
+    asked: Resources
+    steps: dict[int, Step[Any]]
+    losses: int = 0
+    worker: Any = None
+
+    @property
+    def site(self) -> str:
+        return next(iter(self.steps.values())).folder.name
 
 
 class RayBackend:
-    """`wanted` holds each site's resources by name. `ray` is the module, already connected."""
+    """`ray` is the module, already connected. Workers get `copies` of the sites' folders, or use them."""
 
-    def __init__(
-        self, ray: ModuleType, wanted: dict[str, Resources], task: Callable[..., bytes] = fit_on_worker
-    ) -> None:
-        self._ray, self._wanted = ray, wanted
-        self._running: dict[Any, str] = {}
-        self._resources = _shared_out(wanted, self._nodes())
-        cpus = sum(node.get("CPU", 0) for node in self._nodes())
-        self.slots = math.ceil(cpus / min(each.cpus for each in self._resources.values())) + 1
-        self._cpu_task = ray.remote(max_retries=RETRIES)(task)
-        # A worker is bound to the first GPU that it touches, and frees its memory only by exiting.
-        self._gpu_task = ray.remote(max_retries=RETRIES, max_calls=1)(task)
-        if not any(each.gpus for each in self._resources.values()):
-            for _ in range(min(len(wanted), int(cpus))):
-                ray.remote(_warm_up).remote()
+    elsewhere = True
+
+    def __init__(self, ray: ModuleType, wanted: Wanted, copies: bool = False) -> None:
+        self._ray, self._copies = ray, copies
+        nodes = self._nodes()
+        check_gpus(wanted, most := max(node.get("GPU", 0) for node in nodes))
+        self._wanted = wanted if most else {site: Resources(cpus=it.cpus, gpus=0) for site, it in wanted.items()}
+        on_gpus = [each for each in self._wanted.values() if each.gpus != 0]
+        self._gpu = _gpu_worker(on_gpus, nodes) if on_gpus else Resources(gpus=0)
+        for site, each in self._wanted.items():
+            if not _room(each := self._reserved(each), nodes):
+                raise InputError(
+                    f"resources.cpus: {site} asks for {each.cpus:g} CPUs and {each.gpus:g} GPUs, which no machine "
+                    f"has (the largest has {max(it.get('CPU', 0) for it in nodes):g} CPUs). Ask for less."
+                )
+        self._answering = Resources(cpus=min(1, *(each.cpus for each in wanted.values())), gpus=0)
+        self._slots = _room(self._answering, nodes)
+        self._task = ray.remote(max_retries=0)(on_worker)
+        # It reserves no CPU, or it would hold up the answers to messages between its fits.
+        self._actor = ray.remote(num_cpus=0, num_gpus=self._gpu.gpus)(_GpuWorker)
+        self._starting, self._idle = dict[Any, Any](), list[Any]()
+        for _ in range(min(len(on_gpus), _room(self._gpu, nodes))):
+            self._start_gpu_worker()
+        for _ in range(min(len(wanted), _room(Resources(gpus=0), nodes))):
+            self._task.remote(dpvger.__version__, self._answering, [])  # Its imports pass meanwhile.
 
     def _nodes(self) -> list[dict[str, float]]:
         return [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
 
-    def start(self, job: FitJob) -> Fit:
-        resources = self._resources[job.plan.site]
-        task = self._gpu_task if resources.gpus else self._cpu_task
-        placed = task.options(num_cpus=resources.cpus, num_gpus=resources.gpus)
-        # Ray counts GPUs that do not work, too. A site that did not ask for one then fits on the CPU.
-        asked = self._wanted[job.plan.site] if resources.gpus else resources
-        reference = placed.remote(job, asked, dpvger.__version__)
-        self._running[reference] = job.plan.site
-        return _RayFit(self._ray, reference, self._running)
+    def _reserved(self, asked: Resources) -> Resources:
+        return asked if asked.gpus == 0 else self._gpu
 
-    def wait(self) -> None:
-        if self._running and not self._ray.wait(list(self._running), timeout=0.5)[0]:
-            nodes = self._nodes()
-            for site in self._running.values():
-                if not any(_fits(self._resources[site], node) for node in nodes):
-                    raise Failure(f"No Ray node is left that can run the fit of {site}. {_RESUME}")
+    def _start_gpu_worker(self) -> None:
+        worker = self._actor.remote()
+        self._starting[worker.run.remote(dpvger.__version__, self._answering, [])] = worker
 
+    def run(self, steps: Sequence[Step[T]], disk: Disk) -> Iterator[T]:
+        waiting, running, results = self._tasks(steps), dict[Any, _Task](), dict[int, T]()
+        for place in range(len(steps)):
+            while place not in results:
+                stopping.check()
+                self._start(waiting, running, disk)
+                done = self._ray.wait([*running, *self._starting], timeout=0.5)[0]
+                if not done:
+                    self._check_nodes([*running.values(), *waiting])
+                elif done[0] in self._starting:
+                    self._idle.append(self._starting.pop(done[0]))
+                elif (outcomes := self._outcomes(done[0], task := running.pop(done[0]))) is None:
+                    waiting.appendleft(task)
+                else:
+                    self._start(waiting, running, disk)
+                    for (at, step), (results[at], changes) in zip(task.steps.items(), outcomes, strict=True):
+                        commit(step.folder, changes, disk)
+            yield results.pop(place)
 
-@dataclass(frozen=True)
-class _RayFit:
-    ray: ModuleType
-    reference: Any
-    running: dict[Any, str]
+    def _tasks(self, steps: Sequence[Step[Any]]) -> deque[_Task]:
+        """They shrink towards the end, so that the workers finish together."""
+        tasks = deque[_Task]()
+        for asked, alike in groupby(
+            enumerate(steps), lambda it: self._wanted[it[1].folder.name] if it[1].fits else self._answering
+        ):
+            left = list(alike)
+            while left:
+                size = min(max(len(left) // (4 * self._slots), 1), MOST_STEPS) if asked.gpus == 0 else 1
+                tasks.append(_Task(asked, dict(left[:size])))
+                del left[:size]
+        return tasks
 
-    def result(self) -> bytes | None:
-        if not self.ray.wait([self.reference], timeout=0)[0]:
+    def _start(self, waiting: deque[_Task], running: dict[Any, _Task], disk: Disk) -> None:
+        """Each slot has one task queued behind its own. More would only hold copies in memory."""
+        for _ in range(len(waiting)):
+            task = waiting.popleft()
+            if task.asked.gpus != 0 and self._idle:
+                task.worker = self._idle.pop()
+                call = task.worker.run
+            elif task.asked.gpus == 0 and sum(not it.worker for it in running.values()) < 2 * self._slots:
+                call = self._task.options(num_cpus=task.asked.cpus)
+            else:
+                waiting.append(task)
+                continue
+            jobs = [(it, Copy.of(it.folder) if self._copies else disk) for it in task.steps.values()]
+            running[call.remote(dpvger.__version__, task.asked, jobs)] = task
+
+    def _outcomes(self, reference: Any, task: _Task) -> Any:
+        """None if the task was lost with its worker or node, and is to be repeated."""
+        try:
+            outcomes = self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
+            task.losses += 1
+            if isinstance(error, self._ray.exceptions.RayTaskError) or task.losses > RETRIES:
+                raise _explained(error, f"The work of {task.site}", _RESUME) from None
+            if task.worker:
+                self._start_gpu_worker()
             return None
-        site = self.running.pop(self.reference)
-        return bytes(_result(self.ray, self.reference, f"The fit of {site}", _RESUME))
+        self._idle += [task.worker] if task.worker else []
+        return outcomes
 
-    def cancel(self) -> None:
-        if self.running.pop(self.reference, None) and self.ray.is_initialized():
-            self.ray.cancel(self.reference, force=True)
-
-
-def _result(ray: ModuleType, reference: Any, what: str, remedy: str) -> Any:
-    try:
-        return ray.get(reference)
-    except ray.exceptions.RayError as error:
-        cause = getattr(error, "cause", None) or error
-        if isinstance(cause, InputError):
-            raise cause from None
-        reason = f"{type(cause).__name__}: {str(cause).strip().splitlines()[-1:]}"
-        raise Failure(f"{what} failed on Ray ({reason}). {remedy}") from None
+    def _check_nodes(self, tasks: list[_Task]) -> None:
+        nodes = self._nodes()
+        for task in tasks:
+            if not _room(self._reserved(task.asked), nodes):
+                raise Failure(f"No Ray node is left that can do the work of {task.site}. {_RESUME}")
 
 
-def _fits(resources: Resources, node: dict[str, float]) -> bool:
-    return resources.cpus <= node.get("CPU", 0) and (resources.gpus or 0) <= node.get("GPU", 0)
+def _explained(error: Exception, what: str, remedy: str) -> Exception:
+    cause = getattr(error, "cause", None) or error
+    if isinstance(cause, InputError | Failure) or (isinstance(cause, OSError) and cause.filename):
+        return cause
+    reason = f"{type(cause).__name__}: {str(cause).strip().splitlines()[-1:]}"
+    return Failure(f"{what} failed on Ray ({reason}). {remedy}")
 
 
-def _shared_out(wanted: dict[str, Resources], nodes: list[dict[str, float]]) -> dict[str, Resources]:
-    """Gives each site that names no `gpus` an even part of one GPU, and refuses what no node can run."""
-    check_gpus(wanted, max(node.get("GPU", 0) for node in nodes))
-    gpus = sum(node.get("GPU", 0) for node in nodes)
-    # At most 8 fits share a GPU, as a fraction schedules but does not cap memory.
-    part = math.floor(1000 / min(8, math.ceil(len(wanted) / gpus))) / 1000 if gpus else 0
-    given = {
-        site: each if each.gpus is not None else each.model_copy(update={"gpus": part})
-        for site, each in wanted.items()
-    }
-    for site, each in given.items():
-        if not any(_fits(each, node) for node in nodes):
-            most = max(node.get("CPU", 0) for node in nodes)
-            raise InputError(
-                f"resources.cpus: {site} asks for {each.cpus:g} CPUs and {each.gpus:g} GPUs, which no "
-                f"machine has (the largest has {most:g} CPUs). Ask for less."
-            )
-    return given
+def _room(each: Resources, nodes: list[dict[str, float]]) -> int:
+    """How many of these can run at once. A fraction of a GPU does not span two."""
+
+    def on(node: dict[str, float]) -> int:
+        by_cpus, gpus = int(node.get("CPU", 0) / each.cpus), node.get("GPU", 0)
+        if not each.gpus:
+            return by_cpus
+        return min(by_cpus, int(gpus * int(1 / each.gpus) if each.gpus < 1 else gpus / each.gpus))
+
+    return sum(map(on, nodes))
+
+
+def _gpu_worker(asked: list[Resources], nodes: list[dict[str, float]]) -> Resources:
+    """All are alike, so each reserves the most that any site asks for, or else an even part of a GPU."""
+    cpus, nodes = max(each.cpus for each in asked), [node for node in nodes if node.get("GPU")]
+    workers = max(1, min(len(asked), _room(Resources(cpus=cpus), nodes)))
+    sharing = min(MOST_ON_A_GPU, math.ceil(workers / sum(node["GPU"] for node in nodes)))
+    return Resources(cpus=cpus, gpus=max(each.gpus or math.floor(1000 / sharing) / 1000 for each in asked))
 
 
 @contextmanager
@@ -308,7 +395,11 @@ class Workers:
         while waiting:
             stopping.check()
             for done in self._ray.wait(list(waiting), timeout=0.5)[0]:
-                yield waiting.pop(done), _result(self._ray, done, "A trial", "Try --backend local.")
+                try:
+                    result = self._ray.get(done)
+                except self._ray.exceptions.RayError as error:
+                    raise _explained(error, "A trial", "Try --backend local.") from None
+                yield waiting.pop(done), result
 
 
 def _on_one_thread(function: Callable[..., T], *arguments: Any) -> T:
@@ -326,13 +417,13 @@ def backend_for(
     scenario: Scenario, kind: str = "local", address: str | None = None
 ) -> AbstractContextManager[Backend]:
     """Refuses a missing GPU at once. Nothing starts until the result is entered."""
-    wanted = {site.name: site.resources or scenario.resources for site in scenario.sites}
+    wanted = wanted_by(scenario)
     if address is None:
         check_gpus(wanted, usable_gpus())
     return nullcontext(LocalBackend(wanted)) if kind == "local" else _on_ray(wanted, address)
 
 
 @contextmanager
-def _on_ray(wanted: dict[str, Resources], address: str | None) -> Iterator[Backend]:
+def _on_ray(wanted: Wanted, address: str | None) -> Iterator[Backend]:
     with joined_ray(address) if address else private_ray(usable_gpus()) as ray:
-        yield RayBackend(ray, wanted)
+        yield RayBackend(ray, wanted, copies=bool(address))

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,17 +29,17 @@ from server.report.figures import counted, decimal, estimate, exact, interval, p
 from server.report.guarantee import Summed, against, summed
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
-from server.simulate.backend import (
-    Backend,
-    LocalBackend,
-    backend_for,
-)
+from server.simulate.backend import Backend, LocalBackend, backend_for, is_heavy
 from server.simulate.consortium import Consortium
+from server.simulate.disks import ShelfOn, Unflushed
+from sites.core.ledger import FILE as LEDGER_FILE
+from sites.core.store import DISK
 
-FORMAT = 2
+FORMAT = 3
 FILE = "run.json"
 LOCK = "run.lock"
 MOST_SITES = 20
+MOST_FLUSHED = 20  # Sites. More would mostly wait for the disk, unless their fits are long.
 VALIDATED = ("auc", "calibration_slope", "accuracy")
 MOST_FINDINGS = 3
 NEAR_CHANCE = 0.56
@@ -59,12 +62,25 @@ def identity_of(scenario: Scenario, stream: Stream, reproducible: bool) -> Json:
 
 @dataclass
 class RunFolder:
+    """`rounds` holds the scores. If the server has `heard` one more, the sites may be in the next.
+
+    A run stays in `format` 2 if it began when `release_every` was 1 by default.
+    """
+
     path: Path
     identity: Json
     rounds: list[Json]
+    heard: int = 0
+    format: int = FORMAT
 
     def save(self) -> None:
-        write_json(self.path / FILE, {"format": FORMAT, "identity": self.identity, "rounds": self.rounds})
+        stored = {
+            "format": self.format,
+            "identity": self.identity,
+            "rounds": self.rounds,
+            "heard": self.heard,
+        }
+        write_json(self.path / FILE, stored)
 
 
 def default_folder(identity: Json) -> Path:
@@ -90,36 +106,40 @@ def open_run(path: Path, identity: Json) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"{path}: cannot be created ({error.strerror}). Choose another --out.") from None
     with exclusive(path / LOCK, f"{path}: another run is using this folder. Wait, or choose another --out."):
-        run = RunFolder(path, *_stored(path, identity))
+        run = _stored(path, identity)
         remove_partial_files(path)
         run.save()
         yield run
 
 
-def _stored(path: Path, identity: Json) -> tuple[Json, list[Json]]:
-    """The run's identity and rounds. Raises InputError unless the folder is new, or holds this very run."""
+def _stored(path: Path, identity: Json) -> RunFolder:
+    """Raises InputError unless the folder is new, or holds this very run."""
     file = path / FILE
     if not file.exists():
         if path.exists() and (path.is_file() or any(_foreign(entry) for entry in path.iterdir())):
             raise InputError(f"{path}: holds something that is not a run. Choose a new folder with --out.")
-        return identity, []
+        return RunFolder(path, identity, [])
     try:
         stored = json.loads(file.read_bytes())
         version, known, rounds = stored["format"], stored["identity"], list(stored["rounds"])
+        heard = int(stored.get("heard", 0))
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file}: is damaged. Restore it, or choose a new folder with --out.") from None
-    if version not in (1, FORMAT):
+    if version not in (1, 2, FORMAT):
         raise InputError(f"{file}: has format {version}; this dpvger reads up to {FORMAT}. Upgrade dpvger.")
     if (begun := known.get("aggregation")) and version == 1:  # It left out `every: 1`.
         begun.setdefault("every", 1)
     if begun and begun.get("every") == 1 and "aggregation" in identity:  # A run keeps its calendar.
         identity = {**identity, "aggregation": {"every": 1, **identity["aggregation"]}}
+    if version < FORMAT:
+        sites = [dict(it for it in site.items() if it != ("release_every", 1)) for site in identity["sites"]]
+        identity = {**identity, "sites": sites}
     if key := first_difference(identity, known):
         other = "on other data" if key == "records" else f"of a scenario that differs in `{key}`"
         raise InputError(
             f"{path}: holds a run {other}. Undo the change to resume it, or choose a new folder with --out."
         )
-    return identity, rounds
+    return RunFolder(path, identity, rounds, heard, max(version, 2))
 
 
 def _foreign(entry: Path) -> bool:
@@ -133,32 +153,46 @@ def simulate(
     backend: AbstractContextManager[Backend] | None = None,
     reproducible: bool = False,
 ) -> Json:
-    """Writes the run's folder and returns its results. By default, fits run in this process."""
+    """Writes the run's folder and returns its results. By default, sites run in this process."""
     with open_run(out, identity_of(scenario, stream, reproducible)) as run:
         if scenario.aggregation:
             summing = scenario.aggregation.as_begun(run.identity["aggregation"])
             scenario = scenario.model_copy(update={"aggregation": summing})
+        if run.format < FORMAT:
+            sites = (it.model_copy(update={"release_every": it.batch_rounds}) for it in scenario.sites)
+            scenario = scenario.model_copy(update={"sites": tuple(sites)})
         finished = len(run.rounds) == len(scenario.rounds)
         if finished:
             say(f"{out} already holds this run, finished. For a run with fresh noise, choose another --out.")
         elif run.rounds:
             say(f"Resuming {out} after round {len(run.rounds)}.")
-        with (
-            nullcontext(LocalBackend({})) if finished else backend or backend_for(scenario) as fits,
-            closing(Consortium(out / "sites", scenario, stream, fits, reproducible)) as consortium,
-        ):
+        flushed = len(scenario.sites) <= MOST_FLUSHED or any(is_heavy(scenario, it) for it in scenario.sites)
+        with nullcontext(LocalBackend({})) if finished else backend or backend_for(scenario) as steps:
+            disk = DISK if flushed else Unflushed()
+            consortium = Consortium(out / "sites", scenario, stream, steps, reproducible, disk)
             if finished:  # Before anything that may fail: a kill may have cut it short.
-                consortium.finish()
+                accounts = consortium.finish()
             host = _SimulatedHost(scenario, stream, run, consortium)
             if finished:
-                host.score_again()
+                host.score_again(accounts)
             else:
                 server_app(host)(consortium.grid, consortium.grid.context())
-                consortium.finish()
-            outcome = host.results()
+                accounts = consortium.finish()
+        outcome = host.results(accounts)
         write_json(out / RESULTS_FILE, outcome)
         report.write_report(out, outcome, host.library, host.scorer)
     return outcome
+
+
+class _HostsTrainer(Trainer):
+    """Leaves it to its host when to train."""
+
+    def __init__(self, around: Callable[[Callable[[], None]], None], *settings: Any) -> None:
+        super().__init__(*settings)
+        self._around = around
+
+    def update(self, library: Library) -> None:
+        self._around(partial(super().update, library))
 
 
 class _SimulatedHost:
@@ -169,20 +203,46 @@ class _SimulatedHost:
     def __init__(self, scenario: Scenario, stream: Stream, run: RunFolder, consortium: Consortium) -> None:
         self._scenario, self._stream, self._run, self._consortium = scenario, stream, run, consortium
         summing = (scenario.aggregation, len(scenario.rounds))
-        self.library = Library(
-            run.path / "releases", stream.study, self.warn, *summing, evaluation=scenario.evaluation
-        )
-        self.trainer = Trainer(
-            run.path, scenario.classifier, scenario.seed, pick_device(), self.warn, scenario.half_life
-        )
+        shelf = ShelfOn(run.path / "releases", consortium.disk)
+        self.library = Library(shelf, stream.study, self.warn, *summing, evaluation=scenario.evaluation)
+        settings = (scenario.classifier, scenario.seed, pick_device(), self.warn, scenario.half_life)
+        self.trainer: Trainer = _HostsTrainer(self._train, run.path, *settings)
         self.scorer = Scorer(stream.study, stream.test)
+        self._ahead = 0  # The round that the sites go through while the server trains.
 
     def turns(self) -> Iterator[int]:
         last = len(self._scenario.rounds)
+        if self._run.heard > len(self._run.rounds):
+            self.trainer.update(self.library)
+            self.after_turn(self._run.heard)
+        # Only a table's sites, and those that score, use the model.
+        free = not (self._stream.study.data.columns or self._scenario.evaluation)
         for round in range(len(self._run.rounds) + 1, last + 1):
-            with working(f"Round {round} of {last}: sites take in records and fit generators"):
+            with nullcontext() if self._ahead else self._working(round):
                 self._consortium.pass_round(round)
+            self._ahead = round + 1 if free and round < last and self._consortium.backend.elsewhere else 0
             yield round
+
+    def _working(self, round: int) -> AbstractContextManager[None]:
+        return working(
+            f"Round {round} of {len(self._scenario.rounds)}: sites take in records and fit generators"
+        )
+
+    def _train(self, train: Callable[[], None]) -> None:
+        self._consortium.note_received(self.library)
+        if not self._ahead:
+            return train()
+        self._run.heard = round = self._ahead - 1
+        self._run.save()
+
+        def train_and_score() -> None:
+            train()
+            self._score(round)
+
+        with ThreadPoolExecutor(1) as server, self._working(self._ahead):
+            scored = server.submit(train_and_score)
+            self._consortium.work_through(self._ahead)
+            scored.result()
 
     def site_of(self, node: int) -> str:
         return self._consortium.nodes[node].name
@@ -198,6 +258,10 @@ class _SimulatedHost:
         return self._scenario.timetable.declared(1, round, self._stream.study.labels)
 
     def after_turn(self, round: int) -> None:
+        if not self._ahead:
+            self._score(round)
+
+    def _score(self, round: int) -> None:
         scores = self.scorer.score(self.trainer.model, self._seen(round))
         facts = {
             "round": round,
@@ -207,27 +271,26 @@ class _SimulatedHost:
         self._run.rounds[round - 1 :] = [{**facts, **scores}]
         self._run.save()
 
-    def score_again(self) -> None:
+    def score_again(self, accounts: dict[str, Json]) -> None:
         """A finished run's sites are closed, so the model follows from the library as it is."""
         if len(self.library.replay.releases) != (count := self._run.rounds[-1]["releases"]):
             raise InputError(
                 f"{self.library.folder}: no longer holds the {count} releases with which the run ended. "
                 "Restore them, or choose a new folder with --out."
             )
-        for site in self._consortium.sites:
-            entered = {each.round for each in site.ledger.receipts()}
-            if not self.library.known(site.setup.policy.name).keys() <= entered:
+        for name, account in accounts.items():
+            if not self.library.known(name).keys() <= set(account["releases"]):
                 raise InputError(
-                    f"{site.ledger.path}: no longer holds the site's releases, so its counts are unknown. "
-                    "Restore it, or choose a new folder with --out."
+                    f"{self._run.path / 'sites' / name / LEDGER_FILE}: no longer holds the site's releases, "
+                    "so its counts are unknown. Restore it, or choose a new folder with --out."
                 )
         self.trainer.update(self.library)
         self.after_turn(len(self._run.rounds))
 
-    def results(self) -> Json:
+    def results(self, accounts: dict[str, Json]) -> Json:
         outcome = results_of(self.library, self._run.rounds)
         outcome["private"] &= not self._run.identity["--reproducible"]
-        outcome["sites"] = self._consortium.accounts()
+        outcome["sites"] = accounts
         seen = self._seen(len(self._scenario.rounds))
         for index, (name, site) in enumerate(outcome["sites"].items()):
             site["scores"] = self.scorer.score(self.trainer.model, seen, self._stream.test_sites == index)

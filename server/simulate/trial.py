@@ -4,7 +4,6 @@ The model is a function of the library, so it is trained at the end, unless the 
 """
 
 import os
-import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -16,84 +15,23 @@ from dpvger.errors import Failure, InputError
 from dpvger.estimate.pool import Replay
 from dpvger.learning.training import train_model
 from dpvger.release import Release
-from dpvger.secagg.share import Participants, new_key, public_of
-from dpvger.studies.records import Records
+from dpvger.secagg.masks import public_of
+from dpvger.secagg.share import new_key
 from server.core.app import serve
 from server.core.index import Index, Shelf
 from server.core.library import Library
 from server.core.results import Json
 from server.core.scoring import Scorer
 from server.core.trainer import Trainer
-from server.scenarios.scenario import Resources, Scenario
+from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
 from server.simulate.backend import LocalBackend
 from server.simulate.consortium import Consortium
-from sites.core.store import Disk, RecordFile, Store
+from server.simulate.disks import Memory
+from sites.core.site import Setup
 
 NOWHERE = Path(os.devnull)  # No file can be under it, so code that passes the memory by fails at once.
 NO_RELEASE = "sites: no release reaches the server. Take the last round out of a site's `offline`."
-
-
-class _MemoryStore(Store):
-    def __init__(self) -> None:
-        self._held: dict[RecordFile, Records] = {}
-
-    def record_files(self) -> list[RecordFile]:
-        return sorted(self._held)
-
-    def write(self, round: int, delivery: str, records: Records, digest: str, key_mark: str) -> None:
-        self._held[RecordFile(round, len(self._held), delivery, len(records), NOWHERE)] = records
-
-    def read(self, record_file: RecordFile, digest: str, key_mark: str) -> Records:
-        return self._held[record_file]
-
-    def expire(self, through: int, alone: bool = True) -> None:
-        self._held = {key: records for key, records in self._held.items() if key.round > through}
-
-
-class _LastingConnection(sqlite3.Connection):
-    def close(self) -> None:
-        """A site opens its ledger for each message, and a database in memory would end here."""
-
-
-class _Memory(Disk):
-    """The folders of all sites."""
-
-    def __init__(self) -> None:
-        self.private_keys: dict[str, str] = {}
-        self.participants: Participants = {}
-        self._files: dict[Path, bytes] = {}
-        self._databases: dict[Path, sqlite3.Connection] = {}
-
-    def open(self, folder: Path) -> Store:
-        return _MemoryStore()
-
-    def connect(self, path: Path) -> sqlite3.Connection:
-        if path not in self._databases:
-            self._databases[path] = _LastingConnection(":memory:", isolation_level=None)
-            self._databases[path].execute("PRAGMA auto_vacuum = FULL")  # Else deleted shares keep their room.
-        return self._databases[path]
-
-    def keys(self, folder: Path, study: str, site: str, seed: int | None) -> tuple[Participants, str]:
-        return self.participants, self.private_keys[site]
-
-    def has(self, path: Path) -> bool:
-        return path in self._files or path in self._databases
-
-    def read(self, path: Path, most: int = -1) -> bytes:
-        if path not in self._files:
-            raise FileNotFoundError(path)
-        return self._files[path]
-
-    def write(self, path: Path, data: bytes, mode: int = 0o666) -> None:
-        self._files[path] = data
-
-    def remove(self, path: Path) -> None:
-        self._files.pop(path, None)
-
-    def close(self) -> None:
-        for database in self._databases.values():
-            sqlite3.Connection.close(database)
 
 
 class _MemoryShelf(Shelf):
@@ -139,9 +77,8 @@ class Trial(Consortium):
     def __init__(
         self, scenario: Scenario, stream: Stream, reproducible: bool = False, keep: bool = False
     ) -> None:
-        self._memory = _Memory()
-        on_the_cpu = LocalBackend({site.name: Resources(gpus=0) for site in scenario.sites})
-        super().__init__(NOWHERE, scenario, stream, on_the_cpu, reproducible, self._memory)
+        self._memory = Memory()
+        super().__init__(NOWHERE, scenario, stream, LocalBackend({}), reproducible, self._memory)
         shelf, self._until = _MemoryShelf(keep or bool(scenario.half_life)), len(scenario.rounds)
         self.library = Library(
             shelf, stream.study, self.warn, scenario.aggregation, self._until, evaluation=scenario.evaluation
@@ -158,10 +95,13 @@ class Trial(Consortium):
             serve(self.grid, self)
         return self.library
 
-    def _exchange_keys(self, folders: dict[str, Path]) -> None:
-        for name in folders:
-            key = new_key() if self._seed is None else new_key(self._seed, name)
-            self._memory.private_keys[name], self._memory.participants[name] = key, public_of(key)
+    def _make_keys(self, setups: dict[Path, Setup]) -> None:
+        summing: dict[str, str] = {}
+        for folder, setup in setups.items():
+            key = new_key() if self._seed is None else new_key(self._seed, folder.name)
+            participants = summing if setup.joins_sums else {}
+            participants[folder.name] = public_of(key)
+            self._memory.held_keys[folder.name] = participants, key
 
     def turns(self) -> Iterator[int]:
         for round in range(1, self._until + 1):
@@ -176,8 +116,7 @@ class Trial(Consortium):
 
     def after_turn(self, round: int) -> None:
         """This server loses nothing, so the sites need no copies of what it has."""
-        for site in self.sites:
-            site.ledger.drop_payloads(self.library.known(site.setup.policy.name))
+        self.note_received(self.library, plain=True)
 
     def warn(self, message: str) -> None:
         """A score that lacked some releases would mislead."""

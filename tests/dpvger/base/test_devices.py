@@ -36,11 +36,11 @@ def test_a_gpu_that_is_counted_but_unusable_is_passed_over_unless_it_is_named(br
         pick_device("cuda:0")
 
 
-def test_a_simulation_does_not_count_on_an_unusable_gpu(broken_gpu, tmp_path, monkeypatch):
+def test_a_simulation_does_not_count_on_an_unusable_gpu(broken_gpu, tmp_path):
     with pytest.raises(InputError, match="0 GPUs were found"):
         backend.backend_for(loaded(tmp_path, resources={"gpus": 1})[0], "ray")
-    monkeypatch.setattr(backend, "fit_batch", lambda job, device: device)
-    assert backend.fit_on_worker(None, Resources(), backend.dpvger.__version__) == CPU
+    step = backend.Step(tmp_path, lambda folder, disk, device: device)
+    assert backend.on_worker(backend.dpvger.__version__, Resources(), [(step, None)]) == [(CPU, {})]
 
 
 def precisions():

@@ -8,21 +8,23 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from dpvger import InputError
-from dpvger.errors import Failure
-from dpvger.measure.job import FitJob, Plan
 from server.scenarios.scenario import Resources, load_scenario
 from server.scenarios.sources import load_stream
 from server.service.reaper import reaper
-from server.simulate.backend import RayBackend, fit_on_worker, joined_ray, private_ray
+from server.simulate.backend import RayBackend, Step, joined_ray, private_ray, wanted_by
 from server.simulate.consortium import Consortium
 from server.simulate.simulation import simulate
-from tests.support import toy
+from sites.core.store import DISK
 from tests.support.commands import wait_until
+
+HEAD, SECOND = "10.77.0.1", "10.77.0.2"  # The ends of a cable between two namespaces that have no other.
 
 
 def hang_in_round_2(path, *flags):
@@ -42,43 +44,61 @@ def hang_in_round_2(path, *flags):
     runpy.run_module("server.simulate", run_name="__main__")
 
 
-def run_with(ray, path, task):
+def run_with(ray, path, afterwards, copies=False):
+    """A run in which the worker calls `afterwards(site, result)` at the end of each step."""
+
+    def then(work, folder, *rest):
+        afterwards(folder.name, result := work(folder, *rest))
+        return result
+
+    class Watched(RayBackend):
+        def run(self, steps, disk):
+            return super().run([replace(each, work=partial(then, each.work)) for each in steps], disk)
+
     scenario = load_scenario(path)
-    wanted = {site.name: Resources(gpus=0) for site in scenario.sites}
-    backend = nullcontext(RayBackend(ray, wanted, task))
-    simulate(scenario, load_stream(scenario, path), path.with_name("run"), backend)
+    backend = nullcontext(Watched(ray, wanted_by(scenario), copies))
+    simulate(scenario, load_stream(scenario, path), path.with_name("run"), backend, reproducible=True)
+
+
+def sends_a_share(result):
+    return bool(result and result.content["dpvger"].get("releases"))
+
+
+def first_time(mark):
+    with suppress(FileExistsError):
+        mark.touch(exist_ok=False)
+        return True
+    return False
 
 
 def place_and_retry(path):
     path = Path(path)
 
-    def meet(job, resources, version):
-        """Returns only once both fits on the GPU are running."""
+    def place(meeting, folder, disk, device):
+        """With a `meeting`, it returns only once both steps on GPUs are running."""
         import ray
 
-        if resources.gpus:
-            path.with_name(f"at-{job.plan.site}").touch()
-            wait_until(lambda: len(list(path.parent.glob("at-*"))) == 2)
-        given = ray.get_runtime_context().get_assigned_resources()
-        return json.dumps([given.get("GPU", 0), len(ray.get_gpu_ids())]).encode()
-
-    def die_once(job, resources, version):
-        if (job.plan.site, job.plan.round) == ("north", 2) and not path.with_name("killed").exists():
-            path.with_name("killed").touch()
+        if meeting and folder.name != "light":
+            path.with_name(f"{meeting}-{folder.name}").touch()
+            wait_until(lambda: len(list(path.parent.glob(f"{meeting}-*"))) == 2)
+        if (meeting, folder.name) == ("third", "a") and first_time(path.with_name("killed on a GPU")):
             os.kill(os.getpid(), signal.SIGKILL)
-        return fit_on_worker(job, resources, version)
+        return [os.getpid(), list(map(int, ray.get_gpu_ids()))]
 
-    with private_ray(gpus=1) as ray:
-        halves = RayBackend(ray, {"a": Resources(cpus=0.5), "b": Resources(cpus=0.5)}, meet)
-        without = RayBackend(ray, {"c": Resources(gpus=0)}, meet)
-        plan = {"study": toy.STUDY, "round": 1, "labels": (), "budget": toy.BUDGET, "generator": "gaussian"}
-        fits = {
-            site: backend.start(FitJob(Plan(site=site, **plan), toy.records(0)))
-            for site, backend in {"a": halves, "b": halves, "c": without}.items()
-        }
-        report = {"placed": {site: json.loads(wait_until(fit.result)) for site, fit in fits.items()}}
+    def die_once(site, result):
+        if site == "north" and sends_a_share(result) and first_time(path.with_name("killed")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with private_ray(gpus=2) as ray:
+        backend = RayBackend(
+            ray, {"a": Resources(cpus=0.5), "b": Resources(cpus=0.5), "light": Resources(gpus=0)}
+        )
+        report = {}
+        for meeting in ("first", "second", "third", ""):
+            steps = [Step(Path(site), partial(place, meeting), bool(meeting)) for site in ("a", "b", "light")]
+            report[meeting or "messages"] = list(backend.run(steps, DISK))
         try:
-            RayBackend(ray, {"a": Resources(gpus=2)})
+            RayBackend(ray, {"a": Resources(gpus=3)})
         except InputError as error:
             report["refusal"] = str(error)
         run_with(ray, path, die_once)
@@ -86,21 +106,29 @@ def place_and_retry(path):
 
 
 def lose_a_node(path, python):
-    """Two nodes, started as docs/how-to/simulate.md says. The second dies, whole, in the middle of a fit."""
-    path = Path(path)
+    """Two nodes, started as docs/how-to/simulate.md says. Neither sees the run's folder.
 
-    def die_with_the_second_node(job, resources, version):
+    The second has a network namespace of its own. It dies, whole, with a masked share in hand.
+    """
+    path = Path(path)
+    path.with_name("run").mkdir()
+
+    def die_with_the_second_node(site, result):
+        assert not os.listdir(path.with_name("run"))
         node = os.environ["TEST_NODE"]
-        path.with_name(f"node-{node}").touch()
-        wait_until(lambda: len(list(path.parent.glob("node-*"))) == 2)
-        if node == "second":
-            started = int(path.with_name("second.pid").read_text())
-            for process in [psutil.Process(started), *psutil.Process(started).children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    if process.pid != os.getpid():
-                        process.kill()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return fit_on_worker(job, resources, version)
+        if sends_a_share(result):
+            path.with_name(f"node-{node}").touch()
+            wait_until(lambda: len(list(path.parent.glob("node-*"))) == 2)
+            if node == "second":
+                started = psutil.Process(int(path.with_name("second.pid").read_text()))
+                for process in [started, *started.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        if process.pid != os.getpid():
+                            process.kill()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def wired(end, address):
+        return f"ip link set lo up; ip address add {address}/24 dev {end}; ip link set {end} up"
 
     with reaper() as (home, mark):
         (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -111,40 +139,35 @@ def lose_a_node(path, python):
             "RAY_health_check_period_ms": "1000",
         }
 
-        def start(node, *flags):
+        def start(node, apart, before, *flags):
+            script = f'{before}; mount -t tmpfs none "$0"; exec "$@"'
             command = [
+                "unshare",
+                apart,
+                "sh",
+                "-ec",
+                script,
+                path.with_name("run"),
                 Path(python).with_name("ray"),
-                "start",
-                "--block",
-                "--num-cpus=1",
-                "--disable-usage-stats",
             ]
+            command += ["start", "--block", "--num-cpus=1", "--disable-usage-stats", *flags]
             with (home / node).open("w") as log:
                 variables = {**os.environ, **mark, **settings, "TEST_NODE": node}
-                variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if node == "head" else "1"
-                process = subprocess.Popen([*command, *flags], env=variables, stdout=log, stderr=log)
+                process = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
             wait_until(lambda: "will now block" in (home / node).read_text() or process.poll() is not None)
             assert process.poll() is None, (home / node).read_text()
             return process
 
-        start(
-            "head", "--head", "--node-ip-address=127.0.0.2", "--include-dashboard=false", f"--temp-dir={home}"
-        )
-        second = start(
-            "second",
-            "--address=127.0.0.2:6379",
-            "--node-ip-address=127.0.0.3",
-            "--min-worker-port=21000",
-            "--max-worker-port=21999",
-        )
+        cable = f"ip link add head type veth peer name second; {wired('head', HEAD)}"
+        cable += f"; ip address add {HEAD} dev lo"  # The cable goes when the second namespace does.
+        flags = ["--head", f"--node-ip-address={HEAD}", "--include-dashboard=false", f"--temp-dir={home}"]
+        start("head", "-m", cable, *flags)
+        moved = f"nsenter -t {os.getpid()} -n ip link set second netns $$; {wired('second', SECOND)}"
+        second = start("second", "-mn", moved, f"--address={HEAD}:6379", f"--node-ip-address={SECOND}")
         path.with_name("second.pid").write_text(str(second.pid))
-        with joined_ray("127.0.0.2:6379") as ray:
-            try:
-                run_with(ray, path, die_with_the_second_node)
-            except Failure as stop:  # Ray may use up the retries before it sees that the node is gone.
-                print(stop)
-                run_with(ray, path, fit_on_worker)
-    return {"nodes used": len(list(path.parent.glob("node-*")))}
+        with joined_ray(f"{HEAD}:6379") as ray:
+            run_with(ray, path, die_with_the_second_node, copies=True)
+            return {"alive": {node["NodeManagerAddress"]: node["Alive"] for node in ray.nodes()}}
 
 
 if __name__ == "__main__":

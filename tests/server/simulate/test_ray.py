@@ -11,6 +11,7 @@ import sys
 import psutil
 import pytest
 
+from tests.server.simulate.test_secure_sum import SUM
 from tests.server.simulate.test_simulation import committed, releases, results, simulate
 from tests.support import toy
 from tests.support.commands import ROOT, alive, environment, line, loopback_only, wait_until
@@ -72,16 +73,27 @@ def test_a_stopped_run_leaves_no_process_and_resumes(tmp_path, stop):
     assert before.items() < releases(out).items()
 
 
-def test_fits_share_logical_gpus_side_by_side_and_a_killed_worker_is_retried(tmp_path):
-    report = run_script("place_and_retry", toy.scenario(tmp_path))
-    assert report["placed"] == {"a": [0.5, 1], "b": [0.5, 1], "c": [0, 0]}
-    assert "asks for 2, but 1" in report["refusal"]
+def assert_as_without_ray(path, out):
+    assert simulate(path, out.with_name("local"), "--reproducible") == 0
+    assert releases(out) == releases(out.with_name("local"))
+    assert results(out) == results(out.with_name("local"))
+    assert sum(site["used"] for site in results(out)["sites"].values()) == 4000
+
+
+def test_workers_last_on_logical_gpus_and_a_killed_one_costs_nothing(tmp_path):
+    report = run_script("place_and_retry", path := toy.scenario(tmp_path, aggregation=SUM))
+    *on_gpus, light = report["first"]
+    assert (sorted(gpus for _, gpus in on_gpus), light[1]) == ([[0], [1]], [])
+    assert sorted(report["second"][:2]) == sorted(on_gpus)
+    assert (tmp_path / "killed on a GPU").exists()
+    assert report["third"][0][1] in ([0], [1])
+    assert [gpus for _, gpus in report["messages"]] == [[], [], []]
+    assert "asks for 3, but 2" in report["refusal"]
     assert (tmp_path / "killed").exists()
-    assert sum(site["used"] for site in results(tmp_path / "run")["sites"].values()) == 4000
+    assert_as_without_ray(path, tmp_path / "run")
 
 
-def test_a_cluster_that_loses_a_node_finishes_the_run(tmp_path):
-    report = run_script("lose_a_node", toy.scenario(tmp_path), sys.executable)
-    assert report["nodes used"] == 2
-    assert releases(tmp_path / "run") == committed(tmp_path / "run")
-    assert sum(site["used"] for site in results(tmp_path / "run")["sites"].values()) == 4000
+def test_a_cluster_with_no_shared_disk_loses_a_node_in_the_middle_of_a_sum(tmp_path):
+    report = run_script("lose_a_node", path := toy.scenario(tmp_path, aggregation=SUM), sys.executable)
+    assert report["alive"] == {"10.77.0.1": True, "10.77.0.2": False}
+    assert_as_without_ray(path, tmp_path / "run")
