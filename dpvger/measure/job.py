@@ -23,8 +23,9 @@ from dpvger.studies.study import Study
 
 MAX_MODEL_BYTES = 16 << 20
 MAX_HEADER_BYTES = 4 << 20
-# A model may cost what one hidden layer of WIDEST does, and so many weights more.
-WIDEST, SPARE_WEIGHTS = 512, 1 << 16
+WIDEST = 512  # A model may cost what one hidden layer of so many units does.
+UNIT_WEIGHTS = 64  # A unit takes about as long as so many weights.
+LONGEST_PROBE = 1 << 14  # Longer than that of any table.
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,7 @@ def held_model(data: bytes, study: Study) -> HeldModel | None:
     try:
         contents = files.unpack(data, "model", files.MODEL_FORMAT, "the model")
         header, known = contents.header, tuple(contents.header["counts"])
-        if (
-            contents.digest != study.digest
-            or not set(known) <= set(study.labels)
-            or _is_slow(header["sizes"])
-        ):
+        if contents.digest != study.digest or not set(known) <= set(study.labels) or _is_slow(header):
             return None
         centre, spread = header.get("log_odds") or _usual_log_odds(header["counts"], study)
         binning = Binning(
@@ -57,7 +54,7 @@ def held_model(data: bytes, study: Study) -> HeldModel | None:
             spread=spread,
             cut=_cut(header["study"].get("threshold"), study),
         )
-        own = {**header, "study": study.model_dump(mode="json"), "releases": []}
+        own = {**header, "study": study.model_dump(mode="json"), "releases": [], "probe": []}
         return HeldModel(binning, files.pack("model", contents.format, study.digest, own, contents.arrays))
     except (InputError, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
@@ -66,10 +63,10 @@ def held_model(data: bytes, study: Study) -> HeldModel | None:
 def probe_in(data: bytes, study: Study) -> Vector:
     """A model's probe. There is none in one that is damaged, foreign or large."""
     if len(data) <= MAX_MODEL_BYTES and int.from_bytes(data[:8], "little") <= MAX_HEADER_BYTES:
-        with suppress(InputError, RecursionError, ValueError):
+        with suppress(InputError, LookupError, RecursionError, TypeError, ValueError):
             contents = files.unpack(data, "model", files.MODEL_FORMAT, "the model")
-            if contents.digest == study.digest:
-                return TypeAdapter[Vector](Vector).validate_python(contents.header.get("probe", ()))
+            if contents.digest == study.digest and len(probe := contents.header["probe"]) <= LONGEST_PROBE:
+                return TypeAdapter[Vector](Vector).validate_python(probe)
     return ()
 
 
@@ -81,11 +78,18 @@ def _cut(threshold: Any, study: Study) -> float:
     return float(at if label == study.labels[1] else 1 - at)
 
 
-def _is_slow(sizes: Any) -> bool:
-    """Loading the model checks that the first and last size are the study's."""
-    layers = [int(each) for each in sizes]
-    weights = sum(a * b for a, b in pairwise(layers))
-    return sum(layers[1:-1]) > 2 * WIDEST or weights > WIDEST * (layers[0] + layers[-1]) + SPARE_WEIGHTS
+def _is_slow(header: Any) -> bool:
+    """Loading the model checks that the first and last size are the study's.
+
+    A regression's product of two terms counts as two units, as it has twice the draws.
+    """
+    sizes = [int(each) for each in header["sizes"]]
+    products = len(header.get("pairs", ())) * (2 * UNIT_WEIGHTS + 2 * sizes[-1])
+    return _cost(sizes) + products > _cost([sizes[0], WIDEST, sizes[-1]])
+
+
+def _cost(sizes: list[int]) -> int:
+    return sum(a * b for a, b in pairwise(sizes)) + UNIT_WEIGHTS * sum(sizes[1:-1])
 
 
 def _usual_log_odds(counts: dict[str, int], study: Study) -> tuple[float, float]:

@@ -16,12 +16,14 @@ class SiteState:
     A site that was `away` is offered the model again, as its folder may have been restored meanwhile.
     `resumed` holds the rounds after which it began afresh, without the ids that its lost releases used.
     `gone` holds the rounds of its shares that the server has lost, and that the site no longer keeps.
+    It is off the line for the last `quiet` seconds of each round.
     """
 
     connected: bool = False
     heard: float | None = None
     model: str | None = None
     away: bool = False
+    quiet: float = 0.0
     failed_offers: int = 0
     pause: int = 0
     resumed: set[int] = field(default_factory=set)
@@ -35,6 +37,7 @@ class SiteState:
             "connected": self.connected,
             "heard": self.heard,
             "model": self.model,
+            "quiet": self.quiet,
             "resumed": sorted(self.resumed),
             "gone": self.gone,
             "refused": len(self.refused),
@@ -49,6 +52,7 @@ class SiteState:
             heard=saved.get("heard"),
             model=saved.get("model"),
             away=True,
+            quiet=saved.get("quiet", 0.0),
             resumed=set(saved.get("resumed", ())),
             gone=saved.get("gone", []),
             troubles={protocol.RELEASES: trouble} if trouble and trouble != REFUSED else {},

@@ -23,6 +23,7 @@ from dpvger.federation.monitoring import Alert, Gauge, Gauges, listed, one
 from dpvger.federation.setup import split_address
 from dpvger.federation.study_file import check_unchanged
 from dpvger.models.model import parse_model
+from dpvger.release import MAX_ROUND
 from dpvger.studies.calendar import written
 from server.core import site_state
 from server.core.index import ROSTER_FILE, Index, PendingSum
@@ -34,6 +35,7 @@ from server.service.config import LOCK, ServerAlert, ServerConfig, State
 FORMAT = 1
 SILENCE_SECONDS = 900.0
 STALL_SECONDS = 30.0
+RETURN_SECONDS = 60.0  # After a round's end, for a site to connect again.
 RECENT = 3  # A finding is an alert for so many rounds, or sums. The report keeps it.
 NOTICE_SECONDS = 60 * 86400.0
 _LOST_SUMS = "Restore releases/ from a newer backup, or run `dpvger server give-up`."
@@ -183,10 +185,13 @@ def read_status(config: ServerConfig) -> Status:
             if gone := [round for round in own["gone"] if round not in site.releases + site.withdrawn]:
                 text = f"the server has lost the sums of rounds {gone} of {name}. {_LOST_SUMS}"
                 alerts.append(Alert(ServerAlert.SUMS_LOST, text, name))
-            stale = now > (site.last_heard or 0) + max(SILENCE_SECONDS, 3 * config.poll)
+            silence = now - (site.last_heard or 0) - max(SILENCE_SECONDS, 3 * config.poll)
+            excused = _time_off_the_line(config, own["quiet"], now)
             done = config.study.timetable.last in site.releases + site.withdrawn
             awaited = running and not at_fault and now >= config.study.start.timestamp() and not done
-            alerts += _site_alerts(name, site, awaited and (stale or not site.connected))
+            alerts += _site_alerts(
+                name, site, awaited and (silence > excused or not (site.connected or excused))
+            )
     if not at_fault:
         alerts += [alert for each in index.pending.values() for alert in _sum_alerts(each, now)]
     return Status(
@@ -200,6 +205,14 @@ def read_status(config: ServerConfig) -> Status:
         aggregation=aggregation_of(config.study.aggregation, index.totals, index.pending).get("aggregation"),
         alerts=alerts + _findings(config),
     )
+
+
+def _time_off_the_line(config: ServerConfig, quiet: float, now: float) -> float:
+    """How long ago a site signed off to close a round, or 0 if it should be connected."""
+    calendar = config.study.calendar(quiet)
+    closed = min(calendar.moment(now).closed, config.study.timetable.last or MAX_ROUND)
+    back = calendar.end(closed) + min(RETURN_SECONDS, quiet / 2)
+    return now - calendar.closing(closed) if closed and now < back else 0
 
 
 def _own_alerts(config: ServerConfig, running: bool, expires: float | None, now: float) -> Iterator[Alert]:

@@ -10,14 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dpvger.base import stopping
 from dpvger.errors import Failure, InputError
 from dpvger.federation import credentials, protocol
 from dpvger.federation.setup import check_owner
-from dpvger.measure.job import FitJob, Plan
+from dpvger.measure.job import WIDEST, FitJob, HeldModel, Plan
 from dpvger.secagg.keys import KEY_FILE, fingerprint
+from dpvger.secagg.messages import Fold
 from dpvger.studies.calendar import written
-from dpvger.studies.records import joined
+from dpvger.studies.evaluation import Binning
+from dpvger.studies.records import Records, joined
 from dpvger.studies.study import disagreement
 from sites.core.ledger import FILE as LEDGER
 from sites.operate import maintenance, participants
@@ -191,14 +195,48 @@ class _Rehearsal:
     def fit(self) -> Verdict:
         if not self._encodes:
             return NOT_TRIED, "It needs the encoder."
-        config, settings, study = self._config, self._config.settings, self._config.study.study
-        choices: dict[str, Any] = {"budget": settings.privacy, "generator": settings.generator}
-        plan = Plan(study=study, site=settings.name, round=1, labels=study.labels, **choices)
-        request = fit_request(FitJob(plan, self._records, public_records(config)), settings.device)
-        began = time.monotonic()
-        self._run(request)
-        took, window = time.monotonic() - began, config.calendar.window
-        text = f"{len(self._records):,} records took {took:.1f} s, and `fitting_window` is {window:,.0f} s."
-        if 3 * took * settings.release_every < window:
+        config, settings, took = self._config, self._config.settings, 0.0
+        for job in slowest_jobs(config, self._records):
+            request, began = fit_request(job, settings.device), time.monotonic()
+            self._run(request)
+            took = max(took, time.monotonic() - began)
+        window = config.calendar.window
+        text = (
+            f"The slowest that a server can ask for took {took:.1f} s on {len(self._records):,} records, and "
+            f"`fitting_window` is {window:,.0f} s."
+        )
+        if 3 * took * settings.batch_rounds < window:
             return OK, text
         return WARNING if took < window else FAILED, f"{text} Leave room for three fits of a whole batch."
+
+
+def slowest_jobs(config: SiteConfig, records: Records) -> Iterator[FitJob]:
+    """Both score the costliest model that a site accepts.
+
+    A plain release with no probe takes a table's own steps. A share has every statistic, and a full probe.
+    """
+    import torch
+
+    from dpvger.encoders.choice import encoder_of
+    from dpvger.measure.table import tallied
+    from dpvger.models.classifiers import Network
+    from dpvger.models.model import Model
+    from dpvger.models.steps import Probe, is_stepped
+
+    settings, study, held = config.settings, config.study.study, None
+    labels, evaluation = study.labels, config.study.evaluation if settings.evaluation else None
+    if evaluation:
+        network = Network((encoder_of(study).dimension, WIDEST, len(labels)), torch.Generator())
+        model = Model(study, network, dict.fromkeys(labels, 1), True, {})
+        binning = Binning(model="0" * 64, labels=len(labels), known=labels, centre=0, spread=1)
+        held = HeldModel(binning, model.to_bytes())
+    choices: dict[str, Any] = {"budget": settings.privacy, "generator": settings.generator}
+    plan = Plan(study=study, site=settings.name, round=1, labels=labels, evaluation=evaluation, **choices)
+    yield FitJob(plan, records, public_records(config), held)
+    if settings.generator.summable:
+        probe: tuple[float, ...] = ()
+        if tallied(study) and is_stepped(study):
+            size = len(Probe.first(study).whitening)
+            full = Probe(np.ones((size, size)), np.ones((len(labels) - 1, size)), 1)
+            probe = tuple(full.vector(study).tolist())
+        yield FitJob(plan.model_copy(update={"fold": Fold(part=1), "probe": probe}), records, None, held)

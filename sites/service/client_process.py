@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -53,9 +52,9 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
 
         def answer(message: Message) -> Message:
             own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": scheduler.now.ended}
-            own["closing"] = scheduler.closing
             reply = app(message, Context(0, 0, own, RecordDict(), {}))
             scheduler.guard.health.report(SERVER_DIFFERS, _mismatch(message, reply))
+            reply.content.config_records[protocol.RECORD]["quiet"] = config.calendar.window + config.margin
             return reply
 
         log.info(
@@ -108,30 +107,31 @@ def _mismatch(message: Message, reply: Message) -> str | None:
 
 
 def _keep(scheduler: Scheduler, link: Link, probe: EncoderProbe, poll: float) -> None:
-    """A stop first finishes the round that is closing, or its records could expire before the next start.
-
-    The link stops at once, and after a restart waits for that round's end: it must not time the fit.
-    """
-    thread = threading.Thread(target=link.run, daemon=True)
+    """A stop first finishes the round that is closing, or its records could expire before the next start."""
+    scheduler.cut_line, told = link.cut, False
     try:
         while True:
             if stop := stopping.requested():
                 link.stop.set()
-            elif not (thread.ident or scheduler.quiet):
-                thread.start()
             if not scheduler.tick():
                 return
             if stop and (stopping.repeated() or not scheduler.owes_release):
                 raise KeyboardInterrupt
-            if stop and not scheduler.quiet:
-                scheduler.note_stop()
+            if stop and not told:
                 log.warning("The site stops once this round's release is committed. Ask again to stop now.")
+                told = True
+            if stop or scheduler.quiet:
+                link.stop.set()
+            else:
+                link.start(scheduler.now.ended)
             probe.poll()
-            time.sleep(min(poll, 0.1 if scheduler.busy else 1.0))
+            # Ticks keep to the clock. Else the moment of return would follow from that of the commit.
+            step = min(poll, 0.1 if scheduler.busy else 1.0)
+            time.sleep(step - time.time() % step)
     finally:
         link.stop.set()
-        if thread.ident:
-            thread.join(2)
+        if link.thread.is_alive():
+            link.thread.join(2)
 
 
 def public_records(config: SiteConfig) -> Records | None:

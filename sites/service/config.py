@@ -77,6 +77,12 @@ class Schedule:
         return Calendar(self.study.start, self.study.period, self.settings.fitting_window or usual)
 
     @property
+    def margin(self) -> float:
+        """So long before intake closes, the site signs off. A message in hand then costs the fit no time."""
+        window = self.calendar.window
+        return min(300.0, window / 4, (self.study.period.shortest - window) / 8)
+
+    @property
     def settle(self) -> float:
         given = self.settings.settle
         return min(30.0, self.study.period.shortest / 20) if given is None else given

@@ -11,6 +11,7 @@ import hashlib
 import json
 import logging
 import secrets
+import socket
 import ssl
 import threading
 import time
@@ -20,10 +21,11 @@ from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Error, Message
+from flwr.app import ConfigRecord, Error, Message
 from flwr.app.message import remove_content_from_message
 from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2 as fleet
+from flwr.proto import recorddict_pb2 as records
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import (
     ConfirmMessageReceivedRequest,
@@ -35,7 +37,9 @@ from flwr.proto.message_pb2 import (
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import (
     get_all_nested_objects,
+    get_object_body,
     get_object_tree,
+    get_object_type_from_object_content,
     iterate_object_tree,
 )
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
@@ -47,11 +51,15 @@ from dpvger.base.logs import describe
 from dpvger.errors import Failure, InputError
 from dpvger.federation import monitoring, protocol
 from dpvger.federation.credentials import load_private_key, on_the_wire, trusting
+from dpvger.secagg.messages import HINT_BYTES
 from sites.service.config import SiteConfig
 
 HEARTBEAT = 30.0  # The SuperLink counts a site as gone after twice as many seconds of silence.
 STALL = 60.0  # Seconds that one request may stand still.
 FIRST_PIECE = 16 << 10  # Bytes. Later pieces grow with the line's speed.
+ASKED_BYTES = HINT_BYTES + 2 * protocol.REFERENCE_BYTES  # Of a message, but for its model.
+ASKED_ENTRIES, ROUND_ENTRIES = 4000, 8  # In its lists together, and so many more for each round so far.
+SMALL_BYTES = 16 << 10  # Of its other objects.
 NO_CONNECTION = "no-connection"
 _EXPIRED = 10  # OpenSSL's X509_V_ERR_CERT_HAS_EXPIRED.
 _PROCESS = secrets.token_hex(8)
@@ -67,6 +75,19 @@ def _refuse_unbounded(response: httpx.Response) -> None:
         raise httpx.DecodingError("The response has no size that is safe to read.")
 
 
+def _refuse_costly(content: bytes, rounds: int) -> None:
+    """Before Flower unpacks an object, which takes it a microsecond for each entry of a list."""
+    excess = len(content) > SMALL_BYTES
+    if excess and get_object_type_from_object_content(content) == ConfigRecord.__name__:
+        items = records.ConfigRecord.FromString(get_object_body(content, ConfigRecord)).items
+        if not (excess := len(items) > ASKED_ENTRIES):
+            model = max((len(each.value.bytes) for each in items if each.key == "model"), default=0)
+            entries = sum(len(getattr(it, "vals", ())) for each in items for _, it in each.value.ListFields())
+            excess = len(content) - model > ASKED_BYTES or entries > ASKED_ENTRIES + ROUND_ENTRIES * rounds
+    if excess:
+        raise ValueError("The message asks too much.")
+
+
 class Fleet(FleetHttpClient):
     """Flower's client, but it follows no redirect, ignores the environment and reads no endless response."""
 
@@ -75,23 +96,59 @@ class Fleet(FleetHttpClient):
     ) -> None:
         self.sign_with(key)
         self._base_url, self._retry_invoker = f"https://{address}", None
-        self._proxy = proxy
-        self._client = self._dial(trust)
+        self._proxy, self._trust = proxy, trust
+        self._client = self._dial()
+        self._line: socket.socket | None = None
+        self._cut, self._switch = False, threading.Lock()
 
-    def _dial(self, trust: ssl.SSLContext) -> httpx.Client:
+    def _dial(self) -> httpx.Client:
         return httpx.Client(
-            verify=trust,
+            verify=self._trust,
             proxy=self._proxy,
             trust_env=False,
             timeout=STALL,
             headers={"accept-encoding": "identity", monitoring.PROCESS_HEADER: _PROCESS},
-            event_hooks={"response": [_refuse_unbounded]},
+            event_hooks={
+                "request": [lambda request: request.extensions.update(trace=self._trace)],
+                "response": [_refuse_unbounded],
+            },
         )
 
-    def renew(self, trust: ssl.SSLContext, key: ec.EllipticCurvePrivateKey) -> None:
+    def _trace(self, event: str, details: dict[str, Any]) -> None:
+        """Keeps a handle on the one connection, which TLS would take away."""
+        if event.endswith(("connect_tcp.started", "connect_tcp.complete")):
+            with self._switch:
+                self._hang_up()
+                if stream := details.get("return_value"):
+                    self._line = stream.get_extra_info("socket").dup()
+                if self._cut:
+                    self._hang_up()
+                    raise ConnectionAbortedError
+
+    def _hang_up(self) -> None:
+        if self._line:
+            with suppress(OSError), self._line:
+                self._line.shutdown(socket.SHUT_RDWR)
+            self._line = None
+
+    def cut(self, cut: bool = True) -> None:
+        """From any thread: ends the request under way, and lets no other begin."""
+        with self._switch:
+            self._cut = cut
+            self._hang_up()
+
+    def close(self) -> None:
         self._client.close()
-        self._client = self._dial(trust)
-        self.sign_with(key)
+        with self._switch:
+            self._hang_up()
+
+    def renew(self, credentials: Callable[[], Credentials] | None) -> None:
+        self.close()
+        if credentials:
+            with suppress(InputError):  # Those in use may still serve.
+                self._trust, key = credentials()
+                self.sign_with(key)
+        self._client = self._dial()
 
     def sign_with(self, key: ec.EllipticCurvePrivateKey) -> None:
         self.public_key = on_the_wire(key.public_key())
@@ -120,7 +177,7 @@ class Fleet(FleetHttpClient):
 
 
 class Link:
-    """`run` belongs in a thread of its own, and returns once `stop` is set.
+    """`start` has a thread `run`, which signs off and returns once `stop` is set. It may be started again.
 
     Each new connection reads its `credentials` afresh, so a new key or certificate needs no restart.
     """
@@ -139,7 +196,23 @@ class Link:
         self._failures = 0
         self._piece = FIRST_PIECE
         self._unfinished: dict[str, bytearray] = {}
-        self.stop = threading.Event()
+        self._rounds, self._in_hand = 0, threading.Lock()
+        self.thread, self.stop = threading.Thread(), threading.Event()
+
+    def start(self, rounds: int) -> None:
+        """Unless it runs. So many `rounds` have ended, which bounds what a message may list."""
+        self._rounds = rounds
+        if not self.thread.is_alive():
+            self.stop.clear()
+            self._client.cut(False)
+            self._failures, self.thread = 0, threading.Thread(target=self.run, daemon=True)
+            self.thread.start()
+
+    def cut(self) -> bool:
+        """No byte passes from now on, and no further message is handled. False while one still is."""
+        self.stop.set()
+        self._client.cut()
+        return not self._in_hand.locked()
 
     def run(self) -> None:
         """Every failure leads to a new connection, on which the server repeats what was under way."""
@@ -159,9 +232,7 @@ class Link:
 
     def _converse(self) -> None:
         client = self._client
-        if self._credentials:
-            with suppress(InputError):  # Those in use may still serve.
-                client.renew(*self._credentials())
+        client.renew(self._credentials)
         request = fleet.ActivateNodeRequest(public_key=client.public_key, heartbeat_interval=HEARTBEAT)
         self._node = Node(node_id=client.ActivateNode(request).node_id)
         log.info("Connected to the server.", extra={"ends": "No connection"})
@@ -178,24 +249,34 @@ class Link:
                 self._record.report(NO_CONNECTION, None)
             if pulled.messages_list:
                 run = pulled.messages_list[0].metadata.run_id
-                self._send(run, self._reply(self._receive(run, pulled.message_object_trees[0])))
+                tree = pulled.message_object_trees[0]
+                contents = self._receive(run, tree)
+                with self._in_hand:
+                    if self.stop.is_set():
+                        return
+                    reply = self._reply(self._unpack(tree.object_id, contents))
+                self._send(run, reply)
                 self._failures = 0
             else:
                 self.stop.wait(min(self._poll, HEARTBEAT / 3))
 
-    def _receive(self, run: int, tree: ObjectTree) -> Message:
+    def _receive(self, run: int, tree: ObjectTree) -> dict[str, bytes]:
         names = [each.object_id for each in iterate_object_tree(tree)]
         if len(names) > protocol.MAX_OBJECTS:
             raise ValueError
-        message = inflate_object_from_contents(
-            tree.object_id, {name: self._pull(run, name) for name in names}
-        )
-        if not isinstance(message, Message):
-            raise TypeError
+        contents = {name: self._pull(run, name) for name in names}
         self._client.ConfirmMessageReceived(
             ConfirmMessageReceivedRequest(node=self._node, run_id=run, message_object_id=tree.object_id)
         )
-        message.metadata.__dict__["_message_id"] = tree.object_id
+        return contents
+
+    def _unpack(self, name: str, contents: dict[str, bytes]) -> Message:
+        for content in contents.values():
+            _refuse_costly(content, self._rounds)
+        message = inflate_object_from_contents(name, contents)
+        if not isinstance(message, Message):
+            raise TypeError
+        message.metadata.__dict__["_message_id"] = name
         return message
 
     @contextmanager

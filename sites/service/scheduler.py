@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from dpvger.measure.job import FitJob
@@ -20,15 +21,20 @@ from sites.service.intake import Intake
 from sites.service.watermarks import Clock, Watermarks
 from sites.service.worker import Worker, fit_request
 
+DELETING_SECONDS = 5.0
 log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """The caller holds the folder, and calls `tick` again and again. `now` is the time of the last tick."""
+    """The caller holds the folder, and calls `tick` again and again. `now` is the time of the last tick.
+
+    No fit begins before `cut_line` has cut the site off from the server, and found no message in hand.
+    """
 
     def __init__(
         self, config: SiteConfig, clock: Clock, worker: Worker, public: Records | None = None
     ) -> None:
+        self.cut_line: Callable[[], bool] = lambda: True
         self._config, self._worker, self._public = config, worker, public
         self._pause = 4 * config.poll
         self._watermarks = Watermarks(config.folder, clock)
@@ -41,7 +47,7 @@ class Scheduler:
         self._ledger_inode = 0
         self._retry_at = 0.0
         self._held_since: float | None = None
-        self._fitting = False
+        self._fitting = self._owing = False
         self._saved: Moment | None = None
         self._ticked = self._watermarks.now()
         self.now = config.calendar.moment(self._ticked)
@@ -76,8 +82,18 @@ class Scheduler:
         return True
 
     @property
+    def quiet(self) -> bool:
+        """Whether the site stays off the line, where even a heartbeat would show how busy it is.
+
+        That follows the calendar alone, unless a release is late: from a little before intake closes until
+        the records are deleted.
+        """
+        ended = self._config.calendar.moment(self._ticked - min(self._config.margin, DELETING_SECONDS)).ended
+        last = self._config.study.timetable.last or MAX_ROUND
+        return self._owing or ended < min(self._closed_soon(), last)
+
+    @property
     def closing(self) -> bool:
-        """Whether a fit may begin before a message has been handled, or has begun."""
         return self._closed_soon() > self.now.ended
 
     @property
@@ -85,19 +101,8 @@ class Scheduler:
         """Whether a round is closing whose release is not yet committed."""
         return self.closing and bool(self._site and self._site.due(self._closed_soon()))
 
-    @property
-    def quiet(self) -> bool:
-        """Whether a stop has finished the round that is still closing. Connecting would time its fit."""
-        return self._watermarks.stopped_in > self.now.ended
-
-    def note_stop(self) -> None:
-        with self.guard("Saving the time"):
-            self._watermarks.stopped_in = self._closed_soon()
-            self._watermarks.save(urgent=True)
-
     def _closed_soon(self) -> int:
-        calendar = self._config.calendar
-        return calendar.moment(self._ticked + min(30, calendar.window / 4)).closed
+        return self._config.calendar.moment(self._ticked + self._config.margin).closed
 
     def _work(self, time_now: float) -> None:
         if self._watermarks.lead() > 5:
@@ -132,6 +137,7 @@ class Scheduler:
                 self._intake.step(site, time_now, self.now)
         before = ledger.released_round()
         self._fitting = not site.advance(self._held_back(site, time_now))
+        self._owing = bool(site.due(self.now.closed))
         if ledger.released_round() > before:
             for each in ledger.events():
                 if each.kind == "released" and each.round > before:
@@ -150,9 +156,12 @@ class Scheduler:
             self._watermarks.not_before(self._config.calendar.closing(closed))
 
     def _held_back(self, site: Site, time_now: float) -> Moment:
-        """A fit waits for the files that came in time, but for half of the fitting window at most."""
-        closed = site.ledger.closed_round()
+        """A fit waits for a message in hand and the files that came in time, for half its window at most."""
+        closed, due = site.ledger.closed_round(), site.due(self.now.closed)
         late = [entry.round for entry in self._inbox.waiting() if closed < entry.round <= self.now.closed]
+        self._owing = bool(due)
+        if due and not self.cut_line():
+            late.append(due)
         if not late:
             self._held_since = None
             return self.now

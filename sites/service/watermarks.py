@@ -39,15 +39,12 @@ class _Memory(Settings):
     released: int = 0
     epsilon: float = 0.0
     delta: float = 0.0
-    stopped_in: int = 0
+    stopped_in: int = Field(default=0, exclude=True)  # Older files have it.
     inbox: dict[str, float] = Field(default_factory=dict)
 
 
 class Watermarks:
-    """`inbox` holds when each waiting file was first seen, by its inode and time of change.
-
-    `stopped_in` is the last round that was closing when the client was stopped.
-    """
+    """`inbox` holds when each waiting file was first seen, by its inode and time of change."""
 
     def __init__(self, folder: Path, clock: Clock) -> None:
         self._path, self._clock = folder / FILE, clock
@@ -58,7 +55,6 @@ class Watermarks:
             self._saved = _Memory()
         self.released, self.inbox = self._saved.released, self._saved.inbox
         self.epsilon, self.delta = self._saved.epsilon, self._saved.delta
-        self.stopped_in = self._saved.stopped_in
         self._offset = self._saved.time - clock.steady()
 
     def check(self, ledger: Ledger) -> bool:
@@ -98,7 +94,6 @@ class Watermarks:
             epsilon=self.epsilon,
             delta=self.delta,
             inbox=self.inbox,
-            stopped_in=self.stopped_in,
         )
         changed = (memory.released, memory.inbox) != (self._saved.released, self._saved.inbox)
         if urgent or changed or memory.time >= self._saved.time + SAVE_EVERY:

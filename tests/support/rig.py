@@ -186,6 +186,7 @@ class Relay:
         self._target = ("127.0.0.1", int(self.address.rpartition(":")[2]))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.cut, self.rate, self.lifetime, self.carried = False, math.inf, math.inf, 0
+        self.connections = set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -198,7 +199,10 @@ class Relay:
                 threading.Thread(target=self._carry, args=self._listener.accept()[:1], daemon=True).start()
 
     def _carry(self, near):
-        with near, suppress(OSError), socket.create_connection(self._target) as far:
+        self.connections.add(near)
+        with near, ExitStack() as ending, suppress(OSError):
+            ending.callback(self.connections.remove, near)
+            far = ending.enter_context(socket.create_connection(self._target))
             near.recv(4096)
             near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             other = {near: far, far: near}

@@ -190,12 +190,19 @@ def test_a_site_keeps_its_calendar_without_the_server_and_no_marker_leaves_or_st
     assert MARKER.lower() not in rig.logs().lower()
 
 
-def test_a_release_waits_for_the_end_of_its_round(rig):
-    begin_round(rig)
-    tap = rig.folder / "north.tap"
-    replies = tap.read_bytes().count(b"more")
-    wait_until(lambda: tap.read_bytes().count(b"more") >= replies + 3)
-    assert rig.round not in rig.library("north")
+def test_no_byte_leaves_a_site_from_before_its_fit_until_the_end_of_its_round(rig):
+    north = rig.north
+    [forker] = [each for each in north.family() if each.ppid() == north.process.pid]
+    forker.suspend()  # So the fit cannot end.
+    rig.round += 1
+    rig.close_intake(rig.round)
+    wait_until(lambda: not (north.family()[0].net_connections() or rig.relay.connections))
+    carried = rig.relay.carried
+    forker.resume()
+    wait_until(lambda: rig.round in north.receipts())
+    north.drop(rows([]), "after the commit.csv")
+    wait_until(lambda: not any((north.folder / "inbox").glob("*.csv")))
+    assert (rig.relay.carried, rig.round in rig.library("north")) == (carried, False)
     end_round(rig)
     wait_until(lambda: rig.round in rig.library("north"))
 

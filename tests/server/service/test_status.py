@@ -15,11 +15,12 @@ from dpvger.federation import credentials
 from dpvger.federation.monitoring import HealthWriter
 from server import serve as commands
 from server.core.app import serve
+from server.core.site_state import SiteState
 from server.operate import upkeep
 from server.operate.new_server import create_server
 from server.operate.status import status
 from server.service import server_process
-from server.service.config import LOCK, load_config
+from server.service.config import LOCK, State, load_config
 from server.service.host import RealHost
 from server.service.link.gateway import _Callers
 from server.simulate.consortium import LocalGrid
@@ -226,6 +227,17 @@ def test_a_site_scores_a_labelled_file_of_its_own_that_has_no_ids(ward, server, 
     assert (json.loads(out)["auc"], "dropped 1 row" in err, ward.files()) == (1, True, [])
     own.write_text("age,sex,outcome\n")
     assert run_here("dpvger", "site", "score", ward.folder, own) == 2
+
+
+def test_a_site_that_is_off_the_line_to_close_a_round_is_not_silent(ward, server):
+    def silent(heard, now):
+        own = SiteState(heard=server.study.start.timestamp() + heard, quiet=1500).saved()
+        State(sites={"north": own}).save(server.folder)
+        with running(server, now):
+            return ("site-silent", "north") in codes(server)
+
+    assert [silent(2000, now) for now in (2050, 2110, 3590, 3650, 3700)] == [True, False, False, False, True]
+    assert silent(1000, 2110)
 
 
 def test_the_status_says_when_a_site_last_answered_and_the_check_fails_on_any_alert(ward, server, capsys):
