@@ -133,6 +133,8 @@ class RealHost:
             own["resumed"] = times = resumed.get(site, 0)
             own["epsilon"], own["delta"] = after_resumptions(own["epsilon"], own["delta"], times)
         outcome["round"] = self._newest()
+        plain = [own["releases"] for own in outcome["sites"].values() if "aggregation" not in own]
+        outcome["next_model"] = results.next_model(self._config.study, self._newest(), plain)
         outcome["settings"] = {**self._training, **self._config.study.calendar_terms()}
         if card := self._config.study.card:
             outcome["card"] = card.model_dump(exclude_none=True)
@@ -142,7 +144,7 @@ class RealHost:
         self._remember(rounds=rounds, training=self._training, withdrawn=library.withdrawn)
         before, self._published = self._published, (model, basis)
         if model and not (before and before[0] is model):
-            accuracy = rounds[-1]["accuracy"] if rounds else None
+            accuracy = rounds[-1].get("accuracy") if rounds else None
             scored = "" if accuracy is None else f" Its accuracy on the validation file is {accuracy:.1%}."
             log.info(
                 "A new model is ready (releases: %d, to round %d).%s",

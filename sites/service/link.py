@@ -176,6 +176,10 @@ class Fleet(FleetHttpClient):
         )
 
 
+class _Recalled(Exception):
+    """The server has sent the message again. A new connection would make it recall that one too."""
+
+
 class Link:
     """`start` has a thread `run`, which signs off and returns once `stop` is set. It may be started again.
 
@@ -249,16 +253,19 @@ class Link:
                 self._record.report(NO_CONNECTION, None)
             if pulled.messages_list:
                 run = pulled.messages_list[0].metadata.run_id
-                tree = pulled.message_object_trees[0]
-                contents = self._receive(run, tree)
-                with self._in_hand:
-                    if self.stop.is_set():
-                        return
-                    reply = self._reply(self._unpack(tree.object_id, contents))
-                self._send(run, reply)
+                with suppress(_Recalled):
+                    self._handle(run, pulled.message_object_trees[0])
                 self._failures = 0
             else:
                 self.stop.wait(min(self._poll, HEARTBEAT / 3))
+
+    def _handle(self, run: int, tree: ObjectTree) -> None:
+        contents = self._receive(run, tree)
+        with self._in_hand:
+            if self.stop.is_set():
+                return
+            reply = self._reply(self._unpack(tree.object_id, contents))
+        self._send(run, reply)
 
     def _receive(self, run: int, tree: ObjectTree) -> dict[str, bytes]:
         names = [each.object_id for each in iterate_object_tree(tree)]
@@ -297,9 +304,11 @@ class Link:
         while digest.hexdigest() != name:
             with self._paced() as size:
                 found = self._client.pull_piece(request, len(content), size)
+            if not found.object_found:
+                raise _Recalled
             if not found.object_available:
                 waits, self._piece = waits + 1, FIRST_PIECE
-                if not found.object_found or waits > 600 or self.stop.wait(0.1):
+                if waits > 600 or self.stop.wait(0.1):
                     raise TimeoutError
                 continue
             content += found.object_content

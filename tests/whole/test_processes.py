@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from contextlib import closing, contextmanager
 
 import httpx
@@ -22,6 +23,7 @@ from flwr.proto.node_pb2 import Node
 from dpvger import load_model
 from dpvger.base.machine import NO_CALLS_HOME
 from dpvger.federation import credentials, protocol
+from dpvger.federation.monitoring import Health
 from dpvger.release import parse_release
 from server.operate import upkeep
 from server.service.link.gateway import Gateway
@@ -200,8 +202,8 @@ def test_no_byte_leaves_a_site_from_before_its_fit_until_the_end_of_its_round(ri
     carried = rig.relay.carried
     forker.resume()
     wait_until(lambda: rig.round in north.receipts())
-    north.drop(rows([]), "after the commit.csv")
-    wait_until(lambda: not any((north.folder / "inbox").glob("*.csv")))
+    committed = time.time()
+    wait_until(lambda: Health.read(north.folder / "health").alive > committed + 1)
     assert (rig.relay.carried, rig.round in rig.library("north")) == (carried, False)
     end_round(rig)
     wait_until(lambda: rig.round in rig.library("north"))
