@@ -49,6 +49,7 @@ def test_a_full_disk_shows_before_any_record_is_lost(rig):
 
 
 def test_a_site_says_why_it_cannot_connect_and_takes_a_new_certificate_while_it_runs(rig, tmp_path):
+    rig.open_round(2)
     path = rig.north.folder / "server.crt"
     right, connections = path.read_bytes(), rig.north.log.count("Connected")
     credentials.write_certificate(path, tmp_path / "other.key", ["127.0.0.1"])
