@@ -28,7 +28,7 @@ from dpvger.studies.calendar import written
 from server.core import site_state
 from server.core.index import ROSTER_FILE, Index, PendingSum
 from server.core.results import FILE as RESULTS
-from server.core.results import Json, aggregation_of
+from server.core.results import Json, aggregation_of, next_model
 from server.core.trainer import History, round_of
 from server.service.config import LOCK, ServerAlert, ServerConfig, State
 
@@ -36,7 +36,7 @@ FORMAT = 1
 SILENCE_SECONDS = 900.0
 STALL_SECONDS = 30.0
 RETURN_SECONDS = 60.0  # After a round's end, for a site to connect again.
-RECENT = 3  # A finding is an alert for so many rounds, or sums. The report keeps it.
+RECENT = 3  # A finding is an alert for so many rounds with a release. The report keeps it.
 NOTICE_SECONDS = 60 * 86400.0
 _LOST_SUMS = "Restore releases/ from a newer backup, or run `dpvger server give-up`."
 # While one of these lasts, the server does not know who is connected.
@@ -72,7 +72,7 @@ class SiteStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """`models` and `chosen_model` are rounds. `aggregation` is as in results.json."""
+    """`models` and `chosen_model` are rounds. `next_model` and `aggregation` are as in results.json."""
 
     study: str
     running: bool
@@ -82,6 +82,7 @@ class Status:
     sites: dict[str, SiteStatus]
     models: list[int]
     chosen_model: int | None
+    next_model: Json | None
     aggregation: Json | None
     alerts: list[Alert]
 
@@ -113,6 +114,8 @@ class Status:
         if self.models:
             which = f"that of round {self.chosen_model}, as chosen" if self.chosen_model else "the newest"
             show(f"\nModels are kept for rounds {', '.join(map(str, self.models))}. The sites get {which}.")
+        if self.next_model:
+            show("The next model is due after round {round}, at {at}.".format(**self.next_model))
         if self.aggregation:
             _show_sums(self.aggregation)
 
@@ -122,12 +125,13 @@ def _written(time: float | None) -> str | None:
 
 
 def _show_sums(found: Json) -> None:
-    rows = [
-        (each["name"], each["round"], len(each["members"]), f"opened, with {each['noise']:.3g} x one's noise")
-        for each in found["sums"][-10:]
-    ]
-    for each in found["unopened"]:
-        state = f"waits for {', '.join(each['missing'])}" if each["missing"] else "has all its shares"
+    rows = []
+    for each in (*found["sums"][-10:], *found["unopened"]):
+        if "noise" in each:
+            state = f"opened, with {each['noise']:.3g} x one's noise"
+        else:
+            state = f"waits for {', '.join(each['missing'])}" if each["missing"] else "has all its shares"
+        state += f"; counted as lost: {', '.join(each['lost'])}" if each["lost"] else ""
         rows.append((each["name"], each["round"], len(each["members"]), state))
     if rows:
         show_table(["secure sum", "round", "sites", "state"], rows)
@@ -151,9 +155,12 @@ def read_status(config: ServerConfig) -> Status:
     state, index = State.load(config.folder), Index(config.releases)
     withdrawn, held = index.withdrawn, defaultdict[str, list[int]](list)
     admitted = set(config.admitted(lambda warning: None).values()) - set(withdrawn.sites)
+    plain = defaultdict[str, list[int]](list)
     for entry in index.releases:
         for name, contribution in entry.contributions.items():
             held[name].append(contribution.last)
+        if entry.name not in index.totals:
+            plain[entry.name].append(entry.round)
     history = History(config.folder, config.settings.keep_models)
     served, chosen, expires = history.served(), None, None
     with suppress(InputError):  # The server names these two faults, and a withdrawal must not wait for them.
@@ -193,7 +200,7 @@ def read_status(config: ServerConfig) -> Status:
                 name, site, awaited and (silence > excused or not (site.connected or excused))
             )
     if not at_fault:
-        alerts += [alert for each in index.pending.values() for alert in _sum_alerts(each, now)]
+        alerts += [alert for each in index.pending.values() for alert in _sum_alerts(config, each, now)]
     return Status(
         study=config.study.name,
         running=running,
@@ -202,9 +209,26 @@ def read_status(config: ServerConfig) -> Status:
         sites=sites,
         models=list(history.paths()),
         chosen_model=chosen,
-        aggregation=aggregation_of(config.study.aggregation, index.totals, index.pending).get("aggregation"),
+        next_model=next_model(
+            config.study, max((it.round for it in index.releases), default=0), plain.values()
+        ),
+        aggregation=_sums(config, index),
         alerts=alerts + _findings(config),
     )
+
+
+def _sums(config: ServerConfig, index: Index) -> Json | None:
+    """Each with the members that it has counted as `lost`."""
+    found: Json | None = aggregation_of(config.study.aggregation, index.totals, index.pending).get(
+        "aggregation"
+    )
+    lost = {name: each.opening.lost for name, each in index.pending.items()}
+    lost |= {
+        name: frozenset(getattr(each.sum, "lost", ())) for name, each in index.totals.items() if each.sum
+    }
+    for each in (*found["sums"], *found["unopened"]) if found else ():
+        each["lost"] = sorted(lost[each["name"]])
+    return found
 
 
 def _time_off_the_line(config: ServerConfig, quiet: float, now: float) -> float:
@@ -259,9 +283,10 @@ def _findings(config: ServerConfig) -> list[Alert]:
         results = json.loads((config.folder / RESULTS).read_bytes())
     except (FileNotFoundError, ValueError):  # The server writes it afresh when it starts.
         return []
-    aggregation, old = config.study.aggregation, results["round"]
+    old = results["round"]
     for _ in range(RECENT):
-        old = aggregation.latest_sum(old - 1, config.study.timetable) if aggregation else old - 1
+        earlier = [each for own in results["sites"].values() for each in own["releases"] if each < old]
+        old = max(earlier, default=0)
     return [
         Alert(code, each["text"], each.get("site"))
         for key, code in (("drift", ServerAlert.DRIFT), ("implausible", ServerAlert.RELEASE_IMPLAUSIBLE))
@@ -270,13 +295,21 @@ def _findings(config: ServerConfig) -> list[Alert]:
     ]
 
 
-def _sum_alerts(pending: PendingSum, now: float) -> Iterator[Alert]:
-    name = f"{pending.roster.name}, of round {pending.roster.round},"
+def _sum_alerts(config: ServerConfig, pending: PendingSum, now: float) -> Iterator[Alert]:
+    name, opening = f"{pending.roster.name}, of round {pending.roster.round},", pending.opening
     with suppress(FileNotFoundError):  # It has just been opened.
         if now > (pending.shelf.folder / pending.place / ROSTER_FILE).stat().st_mtime + SILENCE_SECONDS:
             for site in pending.missing:
-                text = f"{name} waits for {site}. If that site is lost for good, withdraw the sum."
-                yield Alert(ServerAlert.SUM_WAITING, text, site)
+                until = written(max(opening.since + config.lost_after, now))
+                if opening.losses is None:  # Its shares were offered by an earlier version.
+                    remedy = "If that site is lost for good, withdraw the sum."
+                elif site in opening.lost:
+                    remedy = "Only that site's own rounds wait."
+                elif opening.final:
+                    remedy = f"From {until}, it opens with more noise."
+                else:
+                    remedy = f"It goes on without that site from {until}, or once the site is withdrawn."
+                yield Alert(ServerAlert.SUM_WAITING, f"{name} waits for {site}. {remedy}", site)
             if not pending.missing:
                 text = f"{name} is spoiled, and the server cannot tell by which member. Withdraw the sum."
                 yield Alert(ServerAlert.SUM_SPOILED, text)
@@ -301,6 +334,8 @@ def _gauges(config: ServerConfig) -> Iterator[Gauge]:
     yield "alerts", "Alerts, by code.", [({"code": c, "site": s}, count) for (c, s), count in alerts.items()]
     yield "round", "The calendar's round.", one(found.round)
     yield "chosen_model_round", "That of an earlier model which the sites get.", one(found.chosen_model)
+    due = monitoring.timestamp(found.next_model and found.next_model["at"])
+    yield "model_due_timestamp_seconds", "When the next model is due.", one(due)
     yield "certificate_expiry_timestamp_seconds", "When the certificate ends.", one(found.certificate_expires)
     of_sites: dict[str, tuple[str, Callable[[SiteStatus], float | None]]] = {
         "admitted": ("Whether its key is listed.", lambda site: site.admitted),
@@ -314,13 +349,13 @@ def _gauges(config: ServerConfig) -> Iterator[Gauge]:
         yield f"site_{name}", meaning, [({"site": key}, read(site)) for key, site in found.sites.items()]
     if summing := found.aggregation:
         sums = [({"state": "opened"}, len(summing["sums"])), ({"state": "waiting"}, len(summing["unopened"]))]
-        missing = Counter(site for each in summing["unopened"] for site in each["missing"])
         yield "sums", "Secure sums.", sums
-        yield (
-            "site_shares_missing",
-            "Sums that wait for it.",
-            [({"site": s}, missing[s]) for s in found.sites],
-        )
+        for name, key, meaning in (
+            ("site_shares_missing", "missing", "Sums that wait for it."),
+            ("site_sums_lost", "lost", "Sums that have counted it as lost."),
+        ):
+            named = Counter(it for own in (*summing["sums"], *summing["unopened"]) for it in own.get(key, ()))
+            yield name, meaning, [({"site": site}, named[site]) for site in found.sites]
 
 
 @contextmanager

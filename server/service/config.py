@@ -67,6 +67,7 @@ class ServerFile(OwnFile):
     device: str = "auto"
     poll: Annotated[Seconds, Field(ge=0.05, le=3600)] | None = None
     grace: Annotated[Seconds, Field(ge=0)] | None = None
+    lost_after: Annotated[Seconds, Field(gt=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,11 @@ class ServerConfig:
         """How long the first site that is ready for a secure sum waits for the others."""
         given = self.settings.grace
         return min(self.study.period.shortest / 4, 24 * 3600.0) if given is None else given
+
+    @property
+    def lost_after(self) -> float:
+        """How long a step of a sum waits for a member. It outlasts the time that a site is off the line."""
+        return self.settings.lost_after or min(max(self.study.period.shortest, 120.0), 7 * 86400.0)
 
     def key_path(self, site: str) -> Path:
         return self.folder / "keys" / f"{site}.pub"

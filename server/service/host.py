@@ -19,6 +19,7 @@ from dpvger.learning.explanation import explanation
 from dpvger.learning.training import classifier_kind, train_model
 from dpvger.models.model import Model
 from dpvger.privacy.accounting import after_resumptions
+from dpvger.secagg.keys import sealing_keys
 from server.core import results
 from server.core.app import server_app
 from server.core.library import Library
@@ -44,7 +45,8 @@ class RealHost:
         self._scorer = _scorer(config)
         remove_partial_files(config.folder)
         summing = (config.study.aggregation, config.study.timetable.last, config.grace)
-        self.library = Library(config.releases, config.study, self.warn, *summing)
+        opening = (config.lost_after, sealing_keys(config.folder))
+        self.library = Library(config.releases, config.study, self.warn, *summing, None, *opening)
         device = pick_device(settings.device)
         history = History(config.folder, settings.keep_models)
         classifier_kind(config.study, settings.classifier)

@@ -81,6 +81,8 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
             "id_hashes": ledger.used_count() + len(ledger.erased()),
             **_spent(config, ledger, watermarks, state == "halted"),
             "aggregation": participants.status_of(config, ledger),
+            "shares": participants.shares_of(config, ledger),
+            "called_lost": sorted({site for each in ledger.answers().values() for site in each.lost}),
             "model": (folder / MODEL_FILE).exists(),
         }
         lasting = lasting_alerts(ledger, waiting)
@@ -95,7 +97,7 @@ def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
 
 def _batches(ledger: Ledger) -> dict[str, Any]:
     """A plain release counts as released from its commit, and a share once the server has it."""
-    plain = {each.round for each in ledger.outgoing() if not each.masked}
+    plain = {round for each in ledger.outgoing() if not each.masked for round in each.rounds}
     sizes, fates, records = ledger.batch_sizes(), ledger.fates(), Counter[Fate]()
     for round, fate in fates.items():
         records[Fate.CONFIRMED if round in plain and fate == Fate.WAITING else fate] += sizes[round]
@@ -167,10 +169,9 @@ def _passing_alerts(config: SiteConfig, found: dict[str, Any], time: float) -> I
 
 def _expected(config: SiteConfig, round: int) -> float:
     """When a round's release should have left. A share waits for its sum, and then for the roster."""
-    study = config.study
-    if not (study.aggregation and participants.joins(config)):
-        return config.calendar.end(round)
-    return config.calendar.end(study.aggregation.next_sum(round, study.timetable)) + study.period.shortest / 2
+    setup = config.setup(1)
+    wait = config.study.period.shortest / 2 if setup.joins_sums else 0
+    return config.calendar.end(setup.next_departure(round) or round) + wait
 
 
 def _changes(config: SiteConfig, ledger: Ledger, running: bool) -> Iterator[Alert]:
@@ -212,7 +213,16 @@ def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]
     held: Counter[int] = Counter()
     for record_file in Store(config.folder).record_files():
         held[record_file.round] += counts.get(record_file.delivery, 0)
-    due = next_release(ledger, config.study.timetable, config.settings)
+    due, setup = next_release(ledger, config.study.timetable, config.settings), config.setup(1)
+    current, summing = config.calendar.moment(time).ended + 1, config.study.aggregation
+    shared = min(ledger.open_shares().values(), default=due) if setup.keeps_shares else None
+    model = setup.next_departure(current)  # Another site's own pace may bring one sooner.
+    if model and summing:
+        model = min(model, summing.next_sum(current, setup.timetable))
+
+    def end_of(round: int | None) -> dict[str, Any] | None:
+        return {"round": round, "time": written(config.calendar.end(round))} if round else None
+
     return {
         "held": {
             "records": held.total(),
@@ -229,6 +239,8 @@ def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]
                 "time": written(config.calendar.end(due)),
                 "records": sum(count for round, count in held.items() if closed < round <= due),
             },
+            "share": end_of(shared and setup.next_departure(shared)),
+            "model": end_of(model),
             "deletions": [
                 {"round": round, "time": written(config.expiry(round)), "records": count}
                 for round, count in sorted(held.items())
@@ -243,6 +255,8 @@ def status_lines(found: dict[str, Any]) -> list[str]:
     state = {"open": client, "halted": "HALTED: it releases nothing", "closed": "closed"}[found["state"]]
     lasting = any(alert["code"] in LASTING.values() for alert in found["alert_details"])
     forgetful = ", as far as this ledger knows" if found["state"] == "halted" or found["resumed"] else ""
+    share, model = found["due"]["share"], found["due"]["model"]
+    batch = "batch" if share else "release"
     resumed, waiting = found["resumed"], len(found["undelivered"])
     rows = [
         ("Site", f"{found['site']}, of {found['study']}: {found['phase']}"),
@@ -261,7 +275,12 @@ def status_lines(found: dict[str, Any]) -> list[str]:
         ),
         ("Files", f"{held['inbox_files']} in the inbox, {held['rejected_files']} rejected"),
         ("Files", held["overdue_files"] and f"{held['overdue_files']} OVERDUE"),
-        ("Due", release and "release of round {round} at {time}; {records} records wait".format(**release)),
+        (
+            "Due",
+            release and f"{batch} of round {{round}} at {{time}}; {{records}} records wait".format(**release),
+        ),
+        ("Due", share and "the share leaves after round {round}, at {time}".format(**share)),
+        ("Due", model and "a new model after round {round}, at {time}".format(**model)),
         *(
             ("Due", "deletion of {records} records at {time}".format(**each))
             for each in found["due"]["deletions"]
@@ -275,6 +294,8 @@ def status_lines(found: dict[str, Any]) -> list[str]:
         ("Id hashes", f"{found['id_hashes']}, kept until the site is closed"),
         ("Spent", f"epsilon {found['epsilon']:g}, delta {found['delta']:g} per {found['unit']}"),
         *participants.rows(found["aggregation"]),
+        ("", found["called_lost"] and f"the server has called lost: {', '.join(found['called_lost'])}"),
+        *participants.share_rows(found["shares"]),
         ("Resumed", resumed and f"{resumed} x that this folder knows of; Spent counts them"),
         ("Model", "received" if found["model"] else "none"),
     ]
@@ -311,11 +332,9 @@ def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
     yield "files", "Files that are not taken in.", files
     yield "releases", "Releases in the ledger.", one(len(found["released"]["rounds"]))
     yield "releases_unconfirmed", "Those that the server has not confirmed.", one(len(found["undelivered"]))
-    yield (
-        "release_due_timestamp_seconds",
-        "The next release.",
-        one(timestamp((due["release"] or {}).get("time"))),
-    )
+    for name, meaning in ("release", "batch"), ("share", "departure of a share"), ("model", "model"):
+        when = timestamp((due[name] or {}).get("time"))
+        yield f"{name}_due_timestamp_seconds", f"The next {meaning}.", one(when)
     yield "budget_spent", "Per record or patient.", [({"part": it}, found[it]) for it in ("epsilon", "delta")]
     yield (
         "last_contact_timestamp_seconds",
@@ -325,7 +344,11 @@ def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
     yield "has_model", "Whether the server has sent a model.", one(found["model"])
     if summing := found["aggregation"]:
         yield "cohort_size", "Sites approved for the secure sum, with this one.", one(summing["cohort"] or 0)
-        yield "shares_waiting", "Shares on disk that are not yet masked.", one(len(summing["shares"]))
+        yield "members_called_lost", "Those that the server has called lost.", one(len(found["called_lost"]))
+    if summing or due["share"] or found["shares"]:
+        cost = max((each["epsilon_if_restored"] for each in found["shares"]), default=None)
+        yield "shares_waiting", "Shares on disk that are not yet masked.", one(len(found["shares"]))
+        yield "epsilon_if_restored", "If the folder were restored from a copy.", one(cost)
 
 
 def write_metrics(path: Path, settings: SiteFile, clock: Clock) -> None:

@@ -16,7 +16,7 @@ from dpvger.federation.setup import tidy_address
 from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.studies.calendar import Calendar, Seconds
 from sites.core.ledger import Ledger
-from sites.core.site import Policy, Setup
+from sites.core.site import Policy, Setup, as_begun
 
 FILE = "site.yaml"
 CLIENT_LOCK = "client.lock"  # Held by a client for as long as it runs.
@@ -134,9 +134,8 @@ def load_site_file(path: Path) -> tuple[Path, SiteFile]:
 def load_config(path: Path) -> SiteConfig:
     path, settings = load_site_file(path)
     study = load_study(beside(path, settings.study))
-    if study.aggregation and not study.aggregation.every:
-        with suppress(InputError, sqlite3.Error), Ledger(beside(path, settings.folder)) as ledger:
-            study = study.as_begun(ledger.fact("study"))
+    with suppress(InputError, sqlite3.Error), Ledger(beside(path, settings.folder)) as ledger:
+        study, settings = study.as_begun(ledger.fact("study")), as_begun(settings, ledger)
     config = SiteConfig(path, settings, study)
     config.check()
     return config

@@ -43,7 +43,7 @@ STUDY = {
     "period": "1 hour",
 }
 # The noise on a count is about a fifth of a record, so a record that is used twice shows.
-SITE = {"privacy": {"epsilon": 1000, "delta": 1e-6}, "settle": "0 s", "poll": "0.15 s"}
+SITE = {"privacy": {"epsilon": 1000, "delta": 1e-6}, "settle": "0 s", "poll": "0.15 s", "release_every": 1}
 
 
 def rows(patients):
