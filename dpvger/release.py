@@ -78,6 +78,7 @@ class SumReceipt(Settings):
     round: int = Field(ge=1, le=MAX_ROUND)
     colluders: int = Field(ge=1)
     members: dict[Name, Contribution] = Field(min_length=1, max_length=MAX_MEMBERS)
+    lost: tuple[Name, ...] = Field(default=(), exclude_if=lambda given: not given)  # The rest of its roster.
 
 
 class ScoreReceipt(Settings):
