@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dpvger.base.files import check_arrays
 from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.moments import Gaussian, Noisy, Totals, denoised, sharpened, weight_of
-from dpvger.measure.gaussian import COUNT_SHARE, FURTHER, Ball, fit, recipe_of, unpacked
+from dpvger.measure.gaussian import COUNT_SHARE, FURTHER, SMALLEST_CLIP, Ball, fit, recipe_of, unpacked
 from dpvger.measure.kinds import Sampler
 from dpvger.models.model import outcome_of
 from dpvger.release import MAX_COUNT, Generator
@@ -20,6 +21,7 @@ __all__ = ["Estimate", "GaussianPool", "check", "fit", "pool"]
 
 LARGEST_VALUE = 1e15
 TYPICAL_VARIANCE = 0.4  # A stratum's total variance over the squared bound, where no release says better.
+USUALLY_LEFT, MOST_LEFT = 0.9, 1.2  # Of the residuals' length by a clip at their mean; and of that.
 
 
 def check(generator: Generator, study: Study) -> None:
@@ -30,8 +32,9 @@ def check(generator: Generator, study: Study) -> None:
     pilot = generator.form.get("pilot")
     if not isinstance(pilot, int) or abs(pilot) > MAX_COUNT:
         raise ValueError("its pilot count is missing, or absurd")
-    sigmas = {name: each.sigma for name, each in generator.measurements.items()}
+    sigmas = {each.name: each.sigma for each in generator.mechanisms}
     noised = {"pilot count", "count", *shapes} - {"centre"}  # A sum's centre is given, not measured.
+    noised |= sigmas.keys() & {"centre", "radius"}
     if not all(1e-9 < sigmas.get(name, 0) < 1e12 for name in noised):
         raise ValueError("its receipt does not give a usable noise level for every statistic")
 
@@ -58,15 +61,17 @@ class GaussianPool:
             residuals = sharpened(residuals, unpacked(arrays["moment"]), generator.count, sigma)
             if generator.count < self._least_for_moment * count.sigma:
                 del arrays["moment"]
+        left = _left_by_clip(generator) if self.study.data.image else 1.0
+        residuals, sigma = residuals / left, sigma / left
         total = residuals + generator.count * centre
         # Counts that the pilot cannot tell from zero get much the same small weight.
         size = math.hypot(max(int(pilot.value), 0), 2 * pilot.sigma)
         self.sums[label].add(weight * weight_of(size, sigma, self.variance), weight, count, total, sigma)
         if "moment" in arrays:
-            totals, sigma = self.moments[label], measured["moment"].sigma / math.sqrt(2)
+            totals, sigma = self.moments[label], measured["moment"].sigma / math.sqrt(2) / left**2
             precision = weight * weight_of(size, sigma, self.variance**2)
             totals.add(precision, weight, count, total, sigma)
-            moment = unpacked(arrays["moment"]).addr_(centre, total).addr_(residuals, centre)
+            moment = unpacked(arrays["moment"] / left**2).addr_(centre, total).addr_(residuals, centre)
             totals.moment = totals.moment + precision * moment
 
     @property
@@ -85,6 +90,25 @@ class GaussianPool:
 pool = GaussianPool
 
 
+def _left_by_clip(generator: Generator) -> float:
+    """How long a plain release's clip left its residuals, over the usual. Noise can make it far too tight.
+
+    Their sum cancels the noise in the centre, whose length is known, by just that factor. That estimate is
+    trusted as far as the noise in the radius could have caused it.
+    """
+    by_name = {each.name: each for each in generator.mechanisms}
+    centre, total = generator.arrays.get("centre", np.zeros(1)).astype(float), generator.arrays["sum"]
+    count, size = max((generator.count + int(generator.form["pilot"])) / 2, 1), len(centre) - 1
+    if not ({"centre", "radius"} <= by_name.keys() and size and (square := float(centre @ centre))):
+        return 1.0
+    noise = size * by_name["centre"].sigma ** 2
+    expected = 2 * noise / (1 + math.sqrt(1 + 4 * noise / square / count**2))  # The centre was shrunk.
+    across = np.square(total - total @ centre / square * centre).sum() - size * by_name["sum"].sigma ** 2
+    trust = 1 / (1 + (by_name["sum"].sensitivity * count / by_name["radius"].sigma) ** 2 / (2 * size))
+    found = math.sqrt(max(across, 0) / expected) / USUALLY_LEFT
+    return min(max(1 + trust * (found - 1), SMALLEST_CLIP), MOST_LEFT)
+
+
 def _draw(mean: Tensor, root: Tensor, size: int, random: torch.Generator) -> Tensor:
     return torch.addmm(mean, torch.randn(size, len(root), generator=random, device=mean.device), root)
 
@@ -97,7 +121,7 @@ class Estimate:
     """
 
     def __init__(self, pool: GaussianPool) -> None:
-        self._pool = pool
+        self._pool, self.encoder = pool, pool.encoder
         self.strata = [each for each in outcome_of(pool.study).strata if each in pool.sums]
         self.counts = {it: (pool.sums[it].records, pool.sums[it].records_variance) for it in self.strata}
 

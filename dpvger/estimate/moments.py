@@ -16,11 +16,15 @@ LARGEST_RIDGE = 2.0  # In units of the variance that is assumed when no release 
 
 @dataclass(frozen=True)
 class Noisy:
-    """`noise` is the variance of the error in each entry of `value`, which rests on so many `records`."""
+    """`noise` is the variance of the error in each entry of `value`, which rests on so many `records`.
+
+    `stretch` is the relative variance of the count that it was divided by.
+    """
 
     value: Tensor
     noise: float
     records: float
+    stretch: float = 0
 
 
 @dataclass
@@ -52,8 +56,8 @@ class Totals:
         return max(self.count, math.sqrt(self.count_variance))
 
     def mean(self) -> Noisy:
-        value = torch.as_tensor(self.sum) / self.divisor
-        return Noisy(value, self.variance / self.divisor**2, max(self.records, 1))
+        value, square = torch.as_tensor(self.sum) / self.divisor, self.divisor**2
+        return Noisy(value, self.variance / square, max(self.records, 1), self.count_variance / square)
 
     def covariance(self) -> Noisy:
         mean = self.mean()

@@ -31,9 +31,9 @@ def faint(count, seed=0):
     return Records((100 + (pictures > 100) * 12 + grain).clip(0, 255).astype(np.uint8)[..., None], labels)
 
 
-def release(records, study=toy.STUDY, labels=toy.LABELS, epsilon=4):
+def release(records, study=toy.STUDY, labels=toy.LABELS, epsilon=4, seed=0):
     budget = dpvger.Budget(epsilon=epsilon, delta=1e-6)
-    keys = {"labels": labels, "budget": budget, "generator": "gaussian", "reproducible": True}
+    keys = {"labels": labels, "budget": budget, "generator": "gaussian", "reproducible": True, "seed": seed}
     return parse_release(fit_batch(FitJob(Plan(study=study, site="a", round=1, **keys), records), CPU), "a")
 
 

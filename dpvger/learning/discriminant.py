@@ -1,0 +1,127 @@
+"""A Bayesian linear discriminant, which falls back to the prevalence as noise hides how labels differ.
+
+docs/explanation/classifier.md derives it, and says when subspaces take its place.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dpvger.estimate.gaussian import Estimate
+from dpvger.estimate.moments import Noisy, average, cleaned_spectrum
+from dpvger.learning.subspaces import TUNING, components_of, subspaces_of
+from dpvger.models.classifiers import Subspaces
+
+SEPARATIONS = (1e-3, 10.0, 41)  # The log-uniform prior of the variance between labels, over that of records.
+NO_SIGNAL = 3  # The prior odds that it is 0.
+RELIABLE = 0.75  # Subspaces take their means for true, so they need this share of their differences known.
+DIRECTIONS = 18  # Real images vary about as if in so many directions, which are those where labels differ.
+FLAT = 4  # Noise of over 1 / FLAT of the total variance in its spectrum hides a covariance's every axis.
+NO_VARIANCE = -40.0  # As a logarithm.
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A label's records have `variances` along the columns of `axes`. Labels differ as `between` does."""
+
+    axes: Tensor
+    variances: Tensor
+    between: Tensor
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Of the labels' means, with `doubt` the variance of a mean and `kept` its shrinkage along each axis.
+
+    `reliability` is the share of the variance between the true means that these explain.
+    """
+
+    means: Tensor
+    doubt: Tensor
+    kept: Tensor
+    reliability: float
+
+
+def classifier_of(estimate: Estimate, random: torch.Generator) -> Subspaces:
+    """Subspaces where the releases determine them, and else the discriminant."""
+    means, covariances = estimate.noisy()
+    known = [each for each in covariances if each]
+    spread = _released_spread(means, known, estimate.encoder.bound)
+    posterior = posterior_of(means, spread)
+    covered = sum(each.records for each in known) >= sum(each.records for each in means) / 2
+    if covered and posterior.reliability >= RELIABLE and (found := components_of(means, covariances, random)):
+        return subspaces_of(found, random)
+    return _discriminant(posterior, spread, DIRECTIONS)
+
+
+def _by_precision(means: list[Noisy]) -> Noisy:
+    return average([replace(each, records=1 / each.noise) for each in means])
+
+
+def _released_spread(means: list[Noisy], covariances: list[Noisy], bound: float) -> Spread:
+    """Vectors are at most `bound` long, so what a mean leaves of that bounds the total variance."""
+    size, error = len(means[0].value), math.sqrt(_by_precision(means).noise)
+    left = [replace(it, value=bound**2 - it.value @ it.value + size * it.noise) for it in means]
+    total = min(max(float(_by_precision(left).value), 0) + 2 * bound * error, bound**2)
+    values, axes = torch.ones(size).double(), torch.eye(size).double()
+    if covariances and (noise := math.sqrt((shared := average(covariances)).noise * size)) < total / FLAT:
+        values, axes = cleaned_spectrum(shared)
+        total = min(total, float(values.sum()) + 2 * noise)
+        values = values + 2 * TUNING.ridge * noise + 1e-4 * values.mean()
+    variances = values * (total / values.sum())
+    return Spread(axes, variances, variances)
+
+
+def posterior_of(means: list[Noisy], spread: Spread) -> Posterior:
+    """A normal hierarchy: means scatter about an unknown centre, by an unknown multiple of `between`.
+
+    An error in a count stretches a mean, so their common direction is an axis of its own, with more noise.
+    """
+    centre = _by_precision(means).value
+    radial = torch.nn.functional.normalize(centre, dim=0)
+    apart = torch.stack([each.value for each in means]) - centre
+    axes = torch.column_stack([spread.axes - torch.outer(radial, radial @ spread.axes), radial])
+    along = (radial @ spread.axes).square()
+    within, between = (torch.cat([it, (along @ it)[None]]) for it in (spread.variances, spread.between))
+    privacy, records, stretch = centre.new_tensor([(it.noise, it.records, it.stretch) for it in means]).T
+    seen, noise = apart @ axes, privacy[:, None] + within / records[:, None]
+    noise[:, -1] += stretch * (centre @ centre)
+
+    least, most, steps = SEPARATIONS
+    multiples = torch.logspace(math.log10(least), math.log10(most), steps, dtype=torch.float64)
+    prior = torch.cat([multiples.new_zeros(1), multiples])[:, None, None] * between
+    precision = 1 / (prior + noise)
+    pooled = precision.sum(1, keepdim=True)
+    middle = (precision * seen).sum(1, keepdim=True) / pooled
+    evidence = ((precision.log() - precision * (seen - middle) ** 2).sum(1) - pooled[:, 0].log()).sum(1) / 2
+    evidence[0] += math.log(NO_SIGNAL * steps)
+    weights, kept, shares = evidence.softmax(0), prior * precision, records / records.sum()
+
+    def expected(values: Tensor) -> Tensor:
+        return torch.einsum("t,tkj->kj", weights, values)
+
+    found = expected(torch.lerp(middle, seen, kept))
+    doubt = shares @ expected(kept * noise + (1 - kept) ** 2 / pooled)
+    explained = shares @ (found - shares @ found).square() @ (1 / between)
+    whole = expected(prior)[0] @ (1 / between) * (1 - shares @ shares)
+    reliability = float(explained / whole) if whole > 0 else 1.0
+    return Posterior(centre + found @ axes.T, doubt[:-1], expected(kept).mean(0)[:-1], reliability)
+
+
+def _discriminant(posterior: Posterior, spread: Spread, directions: float) -> Subspaces:
+    """As subspaces that are points. A Student's t has the Gaussian's slope at a typical distance.
+
+    Each axis on which means are told apart adds 1 / `directions` to the variance of a score.
+    """
+    labels, size = posterior.means.shape
+    model, variances = Subspaces((size, labels), 1), spread.variances + posterior.doubt
+    centre, metric = posterior.means.mean(0), spread.axes / variances.sqrt()
+    model.centre, model.metric = centre.float(), metric.float()
+    model.means = ((posterior.means - centre) @ metric).float()
+    slope = 1 / (1 + float(posterior.kept @ (spread.variances / variances)) / directions)
+    model.offsets.fill_(TUNING.floor)
+    model.sharpness.fill_(slope * size * (1 + TUNING.floor) / 2)
+    torch.nn.init.constant_(model.head.layers[0].log_variance, NO_VARIANCE)
+    return model
