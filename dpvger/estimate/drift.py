@@ -254,10 +254,10 @@ def _of_prevalence(summaries: Sequence[Summary], outcome: str | None) -> Iterato
 def _of_scores(rounds: Mapping[int, Scores]) -> Iterator[tuple[str, Move, str]]:
     """A score that rises is no alarm: the model learns."""
     sources = _Sources()
-    for key, name in (("auc", "AUC"), ("accuracy", "accuracy")):
+    for key, name in (("auc", "AUC"), ("accuracy", "accuracy"), ("c_index", "C-index"), ("r2", "R²")):
         points = []
         for round, each in rounds.items():
-            if (own := each.bootstrap) and (own.rarer_clarity if key == "auc" else own.clarity) >= SURE:
+            if (own := each.bootstrap) and own.clarity.get(key, 0) >= SURE:
                 draws, source = own.draws[key], sources.of(each.sites, each.labels)
                 points.append(Point(round, source, draws[:1], draws[1:].var(keepdims=True) + 1e-8))
         for move in moves(points, {key: slice(1)}, np.array([SCORE_SLACK**2]), SCORE_LEVEL):

@@ -3,18 +3,21 @@
 Intervals come from a parametric bootstrap of both the noise and the sampling of records.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit, ndtri, softmax
 
 from dpvger.base.files import Array
 from dpvger.estimate.summaries import Summary
+from dpvger.models.families import Numbers
 from dpvger.models.scores import Interval, Json
 from dpvger.release import ScoreReceipt
-from dpvger.studies.evaluation import OTHER, OWN, RIGHT, WRONG, Binning, Evaluation
+from dpvger.studies.evaluation import CUT, MOMENT_WEIGHTS, OTHER, OWN, RIGHT, WRONG, Binning, Evaluation
+from dpvger.studies.schema import Number, Survival
 from dpvger.studies.study import Study
 
 Measures = dict[str, Array]
@@ -26,6 +29,7 @@ STEPS = 8
 DRAWS = 400
 CHUNK_VALUES = 1 << 20
 SLOPE_ERROR = 0.3  # How far, relatively, the slope within a bin may be from the fitted curve's.
+CUT_OFF = np.array([0, 0.02, 0.015, 0.04])  # What a number's cells may lose, a record, in limits over CUT.
 CLEAR = 3.0  # A count of fewer deviations of its noise is too weak to divide by.
 WIDEST = 0.3  # An interval any wider says nothing of use.
 MOST_SLOPE = 4.0
@@ -37,19 +41,19 @@ NOT_YET = (
     "in the first release or sum, by a site that refuses, or for a label that the model has not met."
 )
 TOO_NOISY = (
-    "The noise is too large for the AUC to say anything. More records, fewer releases, a secure sum, fewer "
-    "subgroups or a larger `evaluation.share` would help."
+    "The noise is too large for the scores to say anything. More records, fewer releases, a secure sum, "
+    "fewer subgroups or a larger `evaluation.share` would help."
 )
 
 
 class Smoother:
-    """From two noisy histograms of scores, of negatives and of positives, to two smooth distributions.
+    """From noisy histograms of scores, such as of negatives and of positives, to smooth distributions.
 
     Each cell keeps its noisy count, below zero too, so that the noise cancels. A binormal curve, fitted to
     all cells, only says how a count is spread within its cell. Without it, few bins make the AUC too low.
 
     `probabilities` holds the probability at each point, by model, cell and point.
-    `bin_of` says, by model and cell, which of the `bins` of about equal use a cell is a part of.
+    `binned` marks, by model and cell, which of the `bins` of about equal use a cell is a part of.
     """
 
     def __init__(self, binnings: Sequence[Binning], bins: int) -> None:
@@ -61,13 +65,14 @@ class Smoother:
         low, high = np.maximum(low, high.clip(max=0) - TAIL), np.minimum(high, low.clip(min=0) + TAIL)
         self._points = low[..., None] + (high - low)[..., None] * (np.arange(POINTS) + 0.5) / POINTS
         self.probabilities = expit(centre[..., None] + spread[..., None] * self._points)
-        self.bin_of = np.searchsorted(ndtri(np.arange(1, bins) / bins), (low + high) / 2)
+        bin_of = np.searchsorted(ndtri(np.arange(1, bins) / bins), (low + high) / 2)
+        self.binned = bin_of[..., None] == np.arange(bin_of.max() + 1)
 
     def masses(self, counts: Array, steepness: Array) -> Array:
-        """`counts` runs over draws, negatives and positives, models and cells; the result over points too.
+        """`counts` runs over draws, histograms, models and cells; the result over points too.
 
         The curve is fitted by expectation and maximisation. Each draw's `steepness` then scales the distance
-        between its two means.
+        between its means.
         """
         weights = counts * self.within_reach
         sizes = weights.sum((2, 3)).clip(min=1)
@@ -111,8 +116,9 @@ def _of_two_labels(smoother: Smoother, masses: Array, cuts: Array, thresholds: A
     squares = np.tensordot(positives, (1 - risks) ** 2, 3) + np.tensordot(negatives, risks**2, 3)
     treated = risks[..., None] >= thresholds
     harm = np.tensordot(negatives, treated, 3) * thresholds / (1 - thresholds)
-    binned = smoother.bin_of[..., None] == np.arange(smoother.bin_of.max() + 1)
-    sizes, expected, observed = (np.tensordot(it.sum(3), binned, 2) for it in (both, both * risks, positives))
+    sizes, expected, observed = (
+        np.tensordot(it.sum(3), smoother.binned, 2) for it in (both, both * risks, positives)
+    )
     return {
         "accuracy": _ratio(right, records),
         "brier": _ratio(squares, records),
@@ -160,39 +166,38 @@ class Tally(NamedTuple):
     variance: Array
 
 
-class Bootstrap:
-    """`draws` holds each measure: first from the counts as they came, and then from DRAWS others."""
+class Bootstrap(ABC):
+    """`draws` holds each measure: first from the counts as they came, and then from DRAWS others.
 
-    def __init__(self, tallies: Iterable[Tally]) -> None:
-        by_model = defaultdict(list)
+    `clarity` has, for each score that ranks models, the leading one first, how many deviations of its noise
+    the count is that it divides by. `NONE` is what results.json has where nothing was scored.
+    """
+
+    NONE: ClassVar[Json]
+    records: float
+    clarity: dict[str, float]
+
+    def __init__(self, study: Study, tallies: Iterable[Tally]) -> None:
+        self._study, by_model = study, defaultdict(list)
         for each in tallies:
             by_model[each.binning].append(each)
         self._binnings, groups = list(by_model), by_model.values()
         cells = np.stack([sum(it.cells for it in own) for own in groups], 2)  # By label, row, model and bin.
         noise = np.stack([sum(it.variance for it in own) for own in groups], 1)[:, None, :, None] + 0 * cells
-        self._bins, self._two = cells.shape[3] - 1, cells.shape[1] == 1
-        self._smoother = Smoother(self._binnings, self._bins)
-        variance = (
-            noise + cells.clip(min=0) + 0.5 * (noise > 0) / len(groups)
-        )  # No cell is known to be empty.
-        if self._two:
-            counts, noise, variance = cells[:, 0], noise[:, 0], variance[:, 0]
-        else:
-            weights = _evening(cells, noise)
-            rows = [OTHER, OWN, WRONG, RIGHT]
-            counts, noise, variance = (
-                (each * weights**power).sum(0)[rows]
-                for each, power in ((cells, 1), (noise, 2), (variance, 2))
-            )
-        self.records = float(counts[-2:].sum())
-        self.clarity = self.records / np.sqrt(noise[-2:].sum() + 1)
-        self.rarer_clarity = float((counts[:2].sum((1, 2)) / np.sqrt(noise[:2].sum((1, 2)) + 1)).min())
-        self.thresholds = _thresholds(counts[1].sum() / max(self.records, 1))
-        # A cell far beyond the usual scores is left out of the ranking unless it holds more than noise.
-        beyond = ~self._smoother.within_reach
-        filled = (counts[:2] * beyond).sum((1, 2)) > CLEAR * np.sqrt((noise[:2] * beyond).sum((1, 2)))
-        self._ranked = (~beyond | filled.any())[..., None]
-        self.draws = self._drawn(counts, variance)
+        self._bins = cells.shape[3] - 1
+        variance = noise + cells.clip(min=0) + 0.5 * (noise > 0) / len(groups)  # None is known to be empty.
+        self.draws = self._drawn(*self._counts(cells, noise, variance))
+
+    @abstractmethod
+    def _counts(self, cells: Array, noise: Array, variance: Array) -> tuple[Array, Array]:
+        """What to draw around, by row, model and bin, and with what variance."""
+
+    @abstractmethod
+    def _measured(self, counts: Array, steepness: Array) -> Measures: ...
+
+    @abstractmethod
+    def scores(self) -> Json:
+        """As results.json has them."""
 
     def _drawn(self, counts: Array, variance: Array) -> Measures:
         random, parts = np.random.default_rng(0), []
@@ -203,6 +208,48 @@ class Bootstrap:
             steepness = 1 + SLOPE_ERROR * random.normal(size=len(moved)) * moved
             parts.append(self._measured(counts + errors * moved[:, None, None, None], steepness))
         return {key: np.concatenate([each[key] for each in parts]) for key in parts[0]}
+
+    def _smoothing(self, counts: Array, noise: Array) -> None:
+        """A cell far beyond the usual scores is left out of the ranking unless it holds more than noise."""
+        self._smoother = Smoother(self._binnings, self._bins)
+        beyond = ~self._smoother.within_reach
+        filled = (counts * beyond).sum((1, 2)) > CLEAR * np.sqrt((noise * beyond).sum((1, 2)))
+        self._ranked = (~beyond | filled.any())[..., None]
+
+    def _curve(self) -> list[Json]:
+        """The calibration of those bins that clearly hold records."""
+        sizes, forecasts, observed = (self.draws[key].T for key in ("sizes", "forecast", "observed"))
+        return [
+            {"forecast": round(float(forecast[0].clip(0, 1)), 4), "observed": _estimate(own, True)}
+            for size, forecast, own in zip(sizes, forecasts, observed, strict=True)
+            if size[0] > CLEAR * size.std()
+        ]
+
+
+def _clarity(counts: Array, noise: Array) -> float:
+    return float(counts.sum() / np.sqrt(noise.sum() + 1))
+
+
+class OfClasses(Bootstrap):
+    NONE: ClassVar = {**dict.fromkeys(SCALARS, NOTHING), "roc": [], "calibration": [], "net_benefit": []}
+
+    def _counts(self, cells: Array, noise: Array, variance: Array) -> tuple[Array, Array]:
+        self._two = cells.shape[1] == 1
+        if self._two:
+            counts, noise, variance = cells[:, 0], noise[:, 0], variance[:, 0]
+        else:
+            weights = _evening(cells, noise)
+            rows = [OTHER, OWN, WRONG, RIGHT]
+            counts, noise, variance = (
+                (each * weights**power).sum(0)[rows]
+                for each, power in ((cells, 1), (noise, 2), (variance, 2))
+            )
+        self.records = float(counts[-2:].sum())
+        rarer = min(map(_clarity, counts[:2], noise[:2]))
+        self.clarity = {"auc": rarer, "accuracy": _clarity(counts[-2:], noise[-2:])}
+        self.thresholds = _thresholds(counts[1].sum() / max(self.records, 1))
+        self._smoothing(counts[:2], noise[:2])
+        return counts, variance
 
     def _measured(self, counts: Array, steepness: Array) -> Measures:
         masses = self._smoother.masses(counts[:, :2], steepness)
@@ -215,10 +262,8 @@ class Bootstrap:
         return _ranking(self._smoother, masses * self._ranked) | own
 
     def scores(self) -> Json:
-        """As results.json has them."""
-        draws, clear, both = self.draws, self.clarity >= CLEAR, self.rarer_clarity >= CLEAR
-        found = no_scores()
-        found["records"], found["auc"] = max(round(self.records), 0), _estimate(draws["auc"], both)
+        draws, (both, clear) = self.draws, (each >= CLEAR for each in self.clarity.values())
+        found = self.NONE | {"auc": _estimate(draws["auc"], both), "calibration": self._curve()}
         for key in draws.keys() & {"accuracy", "brier", "prevalence"}:
             found[key] = _estimate(draws[key], clear)
         found["ece"] = _calibration_error(draws["gaps"], clear)
@@ -227,12 +272,6 @@ class Bootstrap:
         if found["auc"]["conclusive"]:
             rates = zip(FALSE_RATES.tolist(), draws["roc"].T, strict=True)
             found["roc"] = [{"false": rate, "true": _estimate(true, both)} for rate, true in rates]
-        forecasts = draws["forecast"][0].clip(0, 1).tolist()
-        found["calibration"] = [
-            {"forecast": round(forecast, 4), "observed": _estimate(observed, True)}
-            for size, forecast, observed in zip(draws["sizes"].T, forecasts, draws["observed"].T, strict=True)
-            if size[0] > CLEAR * size.std()
-        ]
         if self._two and clear:
             share = found["prevalence"]["value"]
             found["net_benefit"] = [
@@ -246,8 +285,96 @@ class Bootstrap:
         return found
 
 
-def no_scores() -> Json:
-    return {"records": 0, **dict.fromkeys(SCALARS, NOTHING), "roc": [], "calibration": [], "net_benefit": []}
+class OfTimes(Bootstrap):
+    """Harrell's C-index sets each period's events against all later rows.
+
+    The order within a period is unknown. Its pairs lie a third of its records apart on average, and are taken
+    to be concordant in proportion to that distance, as those with the later rows are.
+    """
+
+    NONE: ClassVar = {**dict.fromkeys(("c_index", "observed", "expected"), NOTHING), "calibration": []}
+
+    def _counts(self, cells: Array, noise: Array, variance: Array) -> tuple[Array, Array]:
+        rarer = min(_clarity(cells[0, rows], noise[0, rows]) for rows in (slice(1, None, 2), slice(None)))
+        self.records, self.clarity = float(cells.sum()), {"c_index": rarer}
+        self._smoothing(cells[0], noise[0])
+        return cells[0], variance[0]
+
+    def _measured(self, counts: Array, steepness: Array) -> Measures:
+        masses, risks = self._smoother.masses(counts, steepness), self._smoother.probabilities
+        rising = (masses * self._ranked).reshape(*counts.shape[:2], -1)[..., np.argsort(risks, axis=None)]
+        events, later = rising[:, 1::2], _onwards(rising)[:, 2::2]
+        own, rest = events.sum(2), later.sum(2)
+        lead = (events * (later.cumsum(2) - later / 2 - rest[..., None] / 2)).sum(2)
+        within = _ratio(own**2, 3 * rest.clip(0) * (own + rest)).clip(max=1) * steepness[:, None]
+        binned = self._smoother.binned
+        tables, expected = (np.tensordot(it.sum(4), binned, 2) for it in (masses, masses * risks))
+        sizes, records = tables.sum(1), counts.sum((1, 2, 3))
+        return {
+            "c_index": 0.5 + _ratio((lead * (1 + within)).sum(1), (own * (rest + own / 2)).sum(1)),
+            "risk": _risk(tables.sum(2)),
+            "expected": _ratio(expected.sum((1, 2)), records),
+            "sizes": sizes,
+            "forecast": _ratio(expected.sum(1), sizes),
+            "observed": _risk(tables),
+        }
+
+    def scores(self) -> Json:
+        clear, names = self.clarity["c_index"] >= CLEAR, {"observed": "risk"}
+        found = {key: _estimate(self.draws[names.get(key, key)], clear) for key in list(self.NONE)[:3]}
+        return found | {"calibration": self._curve()}
+
+
+def _onwards(tables: Array) -> Array:
+    """Each row with all later ones."""
+    return tables[:, ::-1].cumsum(1)[:, ::-1]
+
+
+def _risk(tables: Array) -> Array:
+    """By the horizon, from life tables whose rows are on the second axis."""
+    risk: Array = 1 - (1 - _ratio(tables[:, 1::2], _onwards(tables)[:, 1::2]).clip(-1, 1)).prod(1)
+    return risk
+
+
+class OfNumbers(Bootstrap):
+    """What was cut off counts as far as it stands out from its noise. The rest widens the interval."""
+
+    NONE: ClassVar = dict.fromkeys(("r2", "rmse"), NOTHING)
+
+    def _counts(self, cells: Array, noise: Array, variance: Array) -> tuple[Array, Array]:
+        limits = np.stack([each.limits() for each in self._binnings], 1)
+        scales = limits / np.where(MOMENT_WEIGHTS, MOMENT_WEIGHTS, np.inf)[:, None]
+        (near, far), (near_noise, far_noise) = cells[0] * scales, noise[0] * scales**2
+        self.records, self.clarity = near[:, 0].sum(), {"r2": _clarity(near[:, 0], near_noise[:, 0])}
+        sizes, usual = near[:, :1].clip(min=1), limits[0] / CUT
+        expected = (CUT_OFF * sizes * usual).sum(0) ** 2
+        kept = expected / (expected + far_noise.sum(0) + 1e-30)
+        unknown = (1 - kept) ** 2 * expected
+        self._unseen = np.sqrt(unknown[-1]) / SLOPE_ERROR  # Squares that were cut off can only add.
+        doubt = kept**2 * far_noise + unknown * [1, 1, 1, 0] * sizes / sizes.sum()
+        sampling = sizes * usual**2 + (kept * np.abs(far)).clip(max=sizes) * limits[0]
+        return (near + kept * far)[None], (near_noise + doubt + sampling)[None]
+
+    def _measured(self, counts: Array, steepness: Array) -> Measures:
+        sizes, gaps, gains, squares = np.moveaxis(counts[:, 0], 2, 0)
+        centres, records = np.clip([each.centre for each in self._binnings], 0, 1), sizes.sum(1)
+        shifts = centres - _ratio((gaps + sizes * centres).sum(1), records)[:, None]
+        explained = (gains + shifts * (2 * gaps + sizes * shifts)).sum(1)
+        errors = (squares.sum(1) + self._unseen * np.abs(steepness - 1)).clip(0)
+        return {"r2": explained / (explained + errors).clip(1e-12), "rmse": np.sqrt(_ratio(errors, records))}
+
+    def scores(self) -> Json:
+        outcome = self._study.data.outcome
+        assert isinstance(outcome, Number)
+        clear, span = self.clarity["r2"] >= CLEAR, Numbers(outcome).range
+        r2, rmse = _estimate(self.draws["r2"], clear, -1), _estimate(self.draws["rmse"], clear)
+        scaled = {key: float(f"{rmse[key] * span:.4g}") for key in Interval._fields}
+        return {"r2": r2, "rmse": scaled | {"conclusive": r2["conclusive"]}}
+
+
+def kind_of(study: Study) -> type[Bootstrap]:
+    outcome = study.data.outcome
+    return OfTimes if isinstance(outcome, Survival) else OfNumbers if outcome else OfClasses
 
 
 def _evening(cells: Array, noise: Array) -> Array:
@@ -308,10 +435,13 @@ class Scores:
         self.sites = frozenset(site for each in scored for site in each.receipt.sites)
         self.labels = tuple(label for label in study.labels if any(label in each.labels for each in scored))
         self.models = sorted({each.receipt.binning.model for each in scored})
-        self.bootstrap = Bootstrap(each.tallies[group] for each in scored) if scored else None
+        self._kind = kind_of(study)
+        self.bootstrap = self._kind(study, (each.tallies[group] for each in scored)) if scored else None
 
     def json(self) -> Json:
-        return self.bootstrap.scores() if self.bootstrap else no_scores()
+        if own := self.bootstrap:
+            return {"records": max(round(own.records), 0), **own.scores()}
+        return {"records": 0, **self._kind.NONE}
 
 
 def private_scores(
@@ -321,20 +451,21 @@ def private_scores(
 
     It takes the histograms that have this study's layout, and in them the labels that the model had met.
     """
-    by_round, held_out, two = defaultdict(list), list[_Scored](), len(study.labels) == 2
+    by_round, held_out, kind = defaultdict(list), list[_Scored](), min(len(study.labels), 3)
     for each in summaries:
         if not (receipt := each.receipt) or receipt.evaluation != evaluation or (each.plain and each.fault):
             continue
-        if (receipt.binning.labels == 2) == two and (own := _scored(study, receipt, each.cells)).labels:
+        if min(receipt.binning.labels, 3) == kind and (own := _scored(study, receipt, each.cells)).labels:
             by_round[each.round].append(own)
             held_out += [own] * each.held_out
     rounds = {round: Scores(study, own) for round, own in by_round.items()}
     scored = [each for own in by_round.values() for each in own]
     final, overall = Scores(study, held_out), (whole := Scores(study, scored)).json()
+    leading = next(overall[key] for key in ("auc", "c_index", "r2") if key in overall)
     return {
         "share": evaluation.share,
         "evaluation": evaluation.model_dump(mode="json"),
-        "note": NOT_YET if not scored else None if overall["auc"]["conclusive"] else TOO_NOISY,
+        "note": NOT_YET if not scored else None if leading["conclusive"] else TOO_NOISY,
         "labels": list(whole.labels),
         **overall,
         **({"validation": {"models": final.models, **final.json()}} if final.models else {}),

@@ -6,7 +6,7 @@ has one shape, and a record's place in it follows from its own values.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -17,12 +17,25 @@ from dpvger.base.files import Array
 from dpvger.encoders.base import CHUNK_VALUES
 from dpvger.encoders.choice import encoder_of
 from dpvger.measure.job import HeldModel
+from dpvger.models.families import Numbers
 from dpvger.models.model import Model, evened, parse_model
-from dpvger.studies.evaluation import OTHER, OWN, RIGHT, WRONG, Binning, Evaluation
+from dpvger.studies.evaluation import (
+    MOMENT_WEIGHTS,
+    OTHER,
+    OWN,
+    PERIOD_ENDS,
+    RIGHT,
+    WRONG,
+    Binning,
+    Evaluation,
+)
 from dpvger.studies.records import Records
+from dpvger.studies.schema import Survival
 from dpvger.studies.study import Study
 
 PLACES = 256
+Part = tuple[Array | int, Array | int, Array | float]
+"""For each record, a cell's row and bin, and what it adds there."""
 
 
 def histograms(
@@ -30,8 +43,8 @@ def histograms(
 ) -> Array:
     """For each of the study's labels, cells of `evaluation.shape`; empty if the model does not load.
 
-    A record adds 1 to at most one cell of each histogram of its own label. Which one follows from the model
-    and the record alone.
+    A record moves each histogram of its own label by a length of at most 1, in a way that follows from the
+    model and the record alone. That of a class adds 1 to one cell.
     """
     binning = held.binning
     cells = np.zeros((len(study.labels), *evaluation.shape(study.data, binning.labels)))
@@ -42,10 +55,19 @@ def histograms(
     with full_precision(device):
         chances = _probabilities(model, records.values, keys, device)
     scored = np.isfinite(chances).all(1)
-    for row, bins in _bins(model, chances, records.labels, keys, binning, evaluation.bins):
+    parts: Iterable[Part]
+    if not study.data.outcome:
+        parts = (
+            (*each, 1.0) for each in _bins(model, chances, records.labels, keys, binning, evaluation.bins)
+        )
+    else:
+        assert records.outcomes is not None
+        parts = _outcome_parts(study, chances[:, 0], records.outcomes, binning, evaluation.bins)
+    for part in parts:
         for group in _groups(study, evaluation, records.values):
             kept = scored & (group >= 0)
-            np.add.at(cells, (records.labels[kept], group[kept], row[kept], bins[kept]), 1)
+            *places, amounts = (each[kept] for each in np.broadcast_arrays(records.labels, group, *part))
+            np.add.at(cells, tuple(places), amounts)
     return cells
 
 
@@ -54,12 +76,19 @@ def _loaded(held: HeldModel) -> Model | None:
     try:
         model = parse_model(held.data, "the model")
         with _bounded_time():
-            model.predict_vectors(torch.zeros(PLACES, encoder_of(model.study).dimension))
+            _predicted(model, torch.zeros(PLACES, encoder_of(model.study).dimension))
     except Exception as error:
         if isinstance(error, MemoryError) or (type(error) is RuntimeError and "allocate" in str(error)):
             raise  # A lack of memory may follow from the batch, so the fit is redone unseen.
         return None
     return model
+
+
+def _predicted(model: Model, vectors: torch.Tensor) -> Array:
+    """A column for each label's probability, or one for a risk or a number."""
+    if model.study.data.outcome:
+        return model.forecast_vectors(vectors).value[:, None]
+    return model.predict_vectors(vectors).probabilities
 
 
 @contextmanager
@@ -89,10 +118,9 @@ def _probabilities(model: Model, values: Array, keys: Array, device: torch.devic
     encoder, places = encoder_of(model.study), min(max(CHUNK_VALUES // values[0].size, 1), PLACES)
     vectors = _in_places(lambda rows: encoder.encode(rows, device).cpu().numpy(), values, first, keys, places)
     with _bounded_time():
-        chances = _in_places(
-            lambda rows: model.predict_vectors(torch.tensor(rows)).probabilities, vectors, first, keys, PLACES
-        )[first[back]]
-    if model.study.data.columns and (blank := np.isnan(values).all(1)).any():
+        chances = _in_places(lambda rows: _predicted(model, torch.tensor(rows)), vectors, first, keys, PLACES)
+    chances, data = chances[first[back]], model.study.data
+    if data.columns and not data.outcome and (blank := np.isnan(values).all(1)).any():
         counts = np.array([model.counts.get(label, 0) for label in model.study.labels])
         chances[blank] = counts / counts.sum()
     return chances
@@ -134,6 +162,33 @@ def _bins(
     yield row + OTHER, np.searchsorted(edges, even[each, rivals])
     confidence = np.searchsorted(binning.confidence_edges(bins)[1:-1], chances.max(1))
     yield np.where(chances.argmax(1) == truth, RIGHT, WRONG), confidence
+
+
+def _outcome_parts(
+    study: Study, given: Array, outcomes: Array, binning: Binning, bins: int
+) -> Iterator[Part]:
+    """For a number, see `Binning.limits`. For a time, a life table for each bin of the `given` risk.
+
+    One who is censored within a period is divided between its two ends, which keeps the time at risk.
+    """
+    given, outcomes = np.nan_to_num(given), np.nan_to_num(outcomes.astype(float))
+    if isinstance(outcome := study.data.outcome, Survival):
+        place = np.interp(outcomes[:, 0] / outcome.horizon, PERIOD_ENDS, range(len(PERIOD_ENDS)))
+        period, event = (np.ceil(place).astype(int) - 1).clip(0), outcomes[:, 1] == 1
+        lasted, risk = np.where(event, 0, place - period), np.searchsorted(binning.edges(bins), given)
+        yield 2 * period + event, risk, 1 - lasted
+        yield 2 * period + 2, risk, lasted
+    elif outcome:
+        truth, predicted = map(Numbers(outcome).position, (outcomes[:, 0], given))
+        gap, square, limits = (
+            truth - np.clip(binning.centre, 0, 1),
+            (truth - predicted) ** 2,
+            binning.limits(),
+        )
+        for column, left in enumerate((np.ones(len(gap)), gap, gap**2 - square, square)):
+            for row, limit in enumerate(limits[:, column]):
+                yield row, column, MOMENT_WEIGHTS[row, column] * (left / limit).clip(-1, 1)
+                left = left - left.clip(-limit, limit)
 
 
 def _groups(study: Study, evaluation: Evaluation, values: Array) -> Iterator[Array]:

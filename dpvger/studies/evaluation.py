@@ -11,13 +11,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from dpvger.base.files import Array
 from dpvger.base.settings import Settings, problem_at
 from dpvger.errors import suggest
-from dpvger.studies.schema import Schema
+from dpvger.studies.schema import Number, Schema
 
 MAX_GROUPS = 100
 VALIDATION_SHARE = 0.99  # The rest keeps a release's form, and its counts, by which its scores are checked.
 OWN, OTHER, WRONG, RIGHT = range(4)
 """The rows of a label's histograms where there are over two labels: the probability of that label and of one
 other, were all equally common; and that of the predicted label, where it was wrong and where it was right."""
+PERIOD_ENDS = np.linspace(0, 1, 5) ** 2
+"""As parts of the horizon. A life table has a row of those censored at each, and the events between."""
+CUT = 4.0  # In deviations.
+MOMENT_WEIGHTS = np.sqrt([[0.04, 0.1, 0.48, 0.28], [0, 0.01, 0.045, 0.045]])
+"""Of a number's cells, whose squares add up to 1. See `Binning.limits`."""
 
 
 def _by_column(given: Any) -> Any:
@@ -88,11 +93,14 @@ class Evaluation(Settings):
 
     def shape(self, schema: Schema, labels: int) -> tuple[int, int, int]:
         """Of one label's cells: all records and then each subgroup, by rows, by bins and one more cut."""
-        return 1 + len(self.groups(schema)), 1 if labels == 2 else 4, self.bins + 1
+        groups = 1 + len(self.groups(schema))
+        if isinstance(schema.outcome, Number):
+            return groups, len(MOMENT_WEIGHTS), MOMENT_WEIGHTS.shape[1]
+        return groups, 2 * len(PERIOD_ENDS) - 1 if schema.outcome else 1 if labels == 2 else 4, self.bins + 1
 
     def sensitivity(self, labels: int) -> float:
-        """A record adds 1 to at most one cell of each of k histograms, which moves them by the root of k."""
-        return math.sqrt((1 + len(self.subgroups)) * (1 if labels == 2 else 3))
+        """A record moves each of k histograms by a length of at most 1, and so all by the root of k."""
+        return math.sqrt((1 + len(self.subgroups)) * (1 if labels <= 2 else 3))
 
 
 def _bands(cuts: tuple[float, ...]) -> list[str]:
@@ -105,25 +113,37 @@ class Binning(Settings):
 
     The study has `labels` labels, of which the model has met those `known`. Its log odds are expected to
     have this `centre` and `spread`. Of two labels, it predicts the second at a probability over `cut`.
+    A time to an event has one label, and the log odds of its risk by the horizon. A number has one too:
+    `centre` and `spread` are then of its predicted position between the bounds, and `deviation` of its error.
     """
 
     model: str = Field(pattern=r"^[0-9a-f]{64}$")
-    labels: int = Field(ge=2, le=1000)
-    known: tuple[str, ...] = Field(min_length=2, max_length=1000)
+    labels: int = Field(ge=1, le=1000)
+    known: tuple[str, ...] = Field(min_length=1, max_length=1000)
     centre: float = Field(ge=-20, le=20)
-    spread: float = Field(ge=0.001, le=10)
+    spread: float = Field(ge=1e-4, le=10)
     cut: float = Field(default=0.5, gt=0, lt=1)
+    deviation: float = Field(default=1, ge=1e-6, le=1, exclude_if=lambda given: given == 1)
 
     @model_validator(mode="after")
     def _knows_each_once(self) -> Self:
-        if not len(set(self.known)) == len(self.known) <= self.labels:
-            raise ValueError("lists a label twice, or more than the study has.")
+        if not min(self.labels, 2) <= len(set(self.known)) == len(self.known) <= self.labels:
+            raise ValueError("lists a label twice, too few, or more than the study has.")
         return self
 
     def edges(self, bins: int) -> Array:
         """Probabilities that make bins of about equal use, and `cut`. A bin holds its upper edge."""
         odds = np.exp([NormalDist(self.centre, self.spread).inv_cdf(each / bins) for each in range(1, bins)])
         return np.sort(np.append(odds / (1 + odds), self.cut))
+
+    def limits(self) -> Array:
+        """Of what one record adds to a number's cells, in positions. The first row has 1; its gap from the
+        centre; by how much that gap's square exceeds its error's; and the latter. Each is cut where it would
+        be rare. The second row has what was cut off, which is too noisy to use unless records are many.
+        """
+        usual, error = self.spread, self.deviation
+        gain = usual**2 + CUT * usual * math.sqrt(2 * usual**2 + 4 * error**2)
+        return np.array([[1, CUT * math.hypot(usual, error), gain, (CUT * error) ** 2], [1] * 4]).clip(max=1)
 
     def confidence_edges(self, bins: int) -> Array:
         """For the probability of the predicted label, with both ends. Bins narrow towards certainty."""

@@ -11,7 +11,7 @@ from dpvger import Budget
 from dpvger.estimate import private_scores
 from dpvger.estimate.drift import findings_of
 from dpvger.estimate.pool import Replay, recent_replay
-from dpvger.estimate.private_scores import Bootstrap, Tally
+from dpvger.estimate.private_scores import OfClasses, Tally
 from dpvger.estimate.summaries import summary_of
 from dpvger.models.model import parse_model
 from dpvger.models.scores import auc, scores
@@ -113,7 +113,9 @@ def test_the_interval_of_the_auc_covers_the_population_s_and_is_not_much_too_wid
         bins = np.searchsorted(binning.edges(4), expit(random.normal(labels - 1.5)))
         cells = np.array([[np.bincount(bins[labels == it], minlength=5)] for it in (0, 1)])
         found.append(
-            Bootstrap([Tally(binning, random.normal(cells, sigma), np.full(2, sigma**2))]).scores()["auc"]
+            OfClasses(STUDY, [Tally(binning, random.normal(cells, sigma), np.full(2, sigma**2))]).scores()[
+                "auc"
+            ]
         )
     assert np.mean([covers(each, truth) for each in found]) >= 0.88
     assert np.mean([each["high"] - each["low"] for each in found]) < 5 * np.std([it["value"] for it in found])
