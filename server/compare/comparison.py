@@ -40,6 +40,7 @@ from server.trials import (
     BLUE,
     ERRORS,
     GREY,
+    METRICS,
     ORANGE,
     Runs,
     caption,
@@ -223,12 +224,13 @@ def remarks(results: Json) -> list[str]:
     methods = results["methods"].keys()
     if methods & {PLAIN, FEDAVG_SUM}:
         tuned_for = titled(results["metric"])
-        lines.append(f"DP-FedAvg was tuned for {tuned_for}. To tune it for another score, use --metric.")
+        other = " To tune it for another score, use --metric." * (results["metric"] in METRICS[0])
+        lines.append(f"DP-FedAvg was tuned for {tuned_for}.{other}")
     aggregation = results.get("scenario", {}).get("aggregation")
     if aggregation or methods & {WITH_SUM, FEDAVG_SUM}:
         whose = f"The scenario's secure sum, which {PRODUCT} uses," if aggregation else "The secure sum"
         lines.append(f"{whose} is private {against(aggregation['colluders'] if aggregation else 1)}.")
-    if PLAIN in methods and MASKED not in methods:
+    if PLAIN in methods and MASKED not in methods and results["metric"] in METRICS[0]:
         lines.append("Every batch declares every label, so masking absent labels would change nothing.")
     if skipped := results["sites_not_run_alone"]:
         lines.append(f"{counted(skipped, 'site')} did not train alone. Raise --alone to include them.")

@@ -2,7 +2,8 @@
 
 A batch is trained on in the round in which this product would release it, with its site's whole budget, and
 is then gone. In three things the baseline is let off: batch sizes count as public, a site that is offline
-takes part all the same, and noise comes from a seeded generator.
+takes part all the same, and noise comes from a seeded generator. It also gets a number's mean and deviation,
+or the baseline hazard of a time to an event, for free.
 """
 
 import math
@@ -16,6 +17,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from dpvger.models.outcome_scores import outcome_scores
 from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from opacus import GradSampleModule, GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
@@ -34,6 +36,7 @@ from dpvger.privacy.budget import Budget
 from dpvger.secagg.masks import noise_part
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study
+from server.compare.regressions import Targets
 from server.core.results import Json
 from server.scenarios.arrivals import Arrivals, HashedSplit, first_rows
 from server.scenarios.scenario import Scenario, summing_sites, with_sum
@@ -138,6 +141,24 @@ def encoded(batches: Sequence[Batch], vectors: Tensor, targets: Tensor, study: S
     ]
 
 
+def targets_of(study: Study, records: Records) -> tuple[Tensor, Targets | None]:
+    if records.outcomes is None:
+        return torch.tensor(records.labels), None
+    task = Targets(study, records.outcomes)
+    return torch.tensor(task.targets).float(), task
+
+
+def truth_of(records: Records) -> Array:
+    return records.labels if records.outcomes is None else records.outcomes
+
+
+def scores_of(study: Study, predicted: Prediction | Array, truth: Array) -> Json:
+    if isinstance(predicted, Prediction):
+        return scores(predicted, truth)
+    assert study.data.outcome is not None
+    return outcome_scores(study.data.outcome, predicted, truth, detail=False)
+
+
 def noise_multiplier(budget: Budget, settings: Hyperparameters) -> float:
     """DP-SGD gets the whole budget, so the share that a noisy count would take is added back."""
     whole = Budget.model_construct(
@@ -149,11 +170,19 @@ def noise_multiplier(budget: Budget, settings: Hyperparameters) -> float:
 class FedAvg:
     """The global model. One network stands in turn for each site's copy.
 
-    `ghost` clipping gives the same result as Opacus's default mode, and is far quicker.
+    `ghost` clipping gives the same result as Opacus's default mode, and is far quicker. An outcome that is no
+    class has a `task`.
     """
 
-    def __init__(self, study: Study, settings: Hyperparameters, seed: int, ghost: bool = True) -> None:
-        encoder = encoder_of(study)
+    def __init__(
+        self,
+        study: Study,
+        settings: Hyperparameters,
+        seed: int,
+        ghost: bool = True,
+        task: Targets | None = None,
+    ) -> None:
+        encoder, self._task = encoder_of(study), task
         self._labels, self._knobs, self._scale = study.labels, settings, settings.scale / encoder.bound
         self._random = torch.Generator().manual_seed(seed)
         self._network = _network((encoder.dimension, *settings.hidden, len(study.labels)), self._random)
@@ -199,6 +228,12 @@ class FedAvg:
             logits[:, ~self._seen] = -math.inf
         return Prediction(self._labels, logits.softmax(1).numpy())
 
+    @torch.no_grad()
+    def predicted(self, vectors: Tensor) -> Prediction | Array:
+        if not self._task:
+            return self.predict_vectors(vectors)
+        return self._task.values(self._network(vectors * self._scale)[:, 0].double().nan_to_num().numpy())
+
     def state(self) -> State:
         return {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
 
@@ -227,7 +262,8 @@ class FedAvg:
             loss_reduction="sum",
             generator=self._random,
         )
-        loss = nn.CrossEntropyLoss(reduction="sum")
+        kind = self._task and (nn.MSELoss if self._task.numbers else nn.PoissonNLLLoss)
+        loss = (kind or nn.CrossEntropyLoss)(reduction="sum")
         if self._ghost:
             loss = DPLossFastGradientClipping(self._module, optimiser, loss, "sum")
         for _ in range(steps):
@@ -236,7 +272,10 @@ class FedAvg:
             logits = self._module(batch.vectors.index_select(0, rows).mul_(self._scale))
             if settings.mask != "none":
                 logits = logits.masked_fill(~batch.declared, -1e9 if settings.mask == "drop" else 0)
-            loss(logits, batch.targets[rows]).backward()
+            targets = batch.targets[rows]
+            if self._task:
+                logits, targets = (logits[:, 0] + targets[:, 1].log()).clamp(-30, 30), targets[:, 0]
+            loss(logits, targets).backward()
             optimiser.step()
 
 
@@ -278,12 +317,14 @@ class ValidationSplit:
     batches: list[EncodedBatch]
     vectors: Tensor
     truth: Array
+    task: Targets | None = None
 
     def score(self, settings: Hyperparameters, metric: str) -> float:
         """With few records the noise sways a score, and a run is cheap, so three are averaged."""
         few = sum(len(batch.targets) for batch in self.batches) < FEW_RECORDS
-        models = (FedAvg(self.study, settings, seed).fit(self.batches) for seed in range(3 if few else 1))
-        return fmean(scores(model.predict_vectors(self.vectors), self.truth)[metric] or 0 for model in models)
+        models = (FedAvg(self.study, settings, seed, task=self.task) for seed in range(3 if few else 1))
+        predicted = (model.fit(self.batches).predicted(self.vectors) for model in models)
+        return fmean(scores_of(self.study, each, self.truth)[metric] or 0 for each in predicted)
 
 
 def validation_rows(scenario: Scenario, records: Records) -> Array:
@@ -298,8 +339,9 @@ def split_of(scenario: Scenario, stream: Stream, in_sums: bool = False) -> Valid
     rows = np.concatenate([batch.rows[held_out[batch.rows]] for batch in batches])
     rest = [replace(batch, rows=batch.rows[~held_out[batch.rows]]) for batch in batches]
     vectors = encoder_of(stream.study).encode(records.values, CPU)
-    training = encoded(rest, vectors, torch.tensor(records.labels), stream.study)
-    return ValidationSplit(stream.study, training, vectors[rows], records.labels[rows])
+    targets, task = targets_of(stream.study, records)
+    training = encoded(rest, vectors, targets, stream.study)
+    return ValidationSplit(stream.study, training, vectors[rows], truth_of(records)[rows], task)
 
 
 class Search:

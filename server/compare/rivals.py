@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from dpvger.models.outcome_scores import c_index, outcome_scores
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
 
@@ -16,11 +17,23 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.pool import Replay
 from dpvger.learning.training import train_model
 from dpvger.models.model import Prediction
-from dpvger.models.scores import score, scores
+from dpvger.models.scores import score
 from dpvger.paper.learner import Rehearsal, balanced, resampler
 from dpvger.studies.records import Records
-from server.compare.fedavg import FedAvg, Hyperparameters, batches_of, encoded, summed
+from dpvger.studies.schema import Number, Survival
+from dpvger.studies.study import Study
+from server.compare.fedavg import (
+    FedAvg,
+    Hyperparameters,
+    batches_of,
+    encoded,
+    scores_of,
+    summed,
+    targets_of,
+    truth_of,
+)
 from server.compare.methods import USUAL, Method
+from server.compare.regressions import regressed
 from server.core.results import Json
 from server.scenarios.arrivals import Arrivals
 from server.scenarios.scenario import Scenario, summing_sites, with_sum, without_sum
@@ -38,6 +51,8 @@ LEAST_EPOCHS = 4
 SAMPLES, RIDGE = 3000, 0.1  # For the discriminant of generators that release no moments.
 RESAMPLES = 300
 FEWEST = 5  # Test records of each of two labels. With fewer, resampling understates the error.
+Predicted = Prediction | Array
+"""For each test record: its labels' probabilities, or else its risk by the horizon, or its number."""
 
 
 def alone(site: str) -> str:
@@ -80,16 +95,21 @@ def run_seed(
     if Method.TREES in methods and stream.study.data.columns:
         arrivals = stream.arrivals
         records = arrivals.records.take((arrivals.rounds > 0) & (arrivals.sites >= 0))
-        predictions[TREES] = _boosted_trees(stream.study.labels, records, test)
+        predictions[TREES] = _boosted_trees(stream.study, records, test)
+    truth, outcome = truth_of(test), stream.study.data.outcome
     return {
         name: {
-            **scores(each, test.labels),
+            **scores_of(stream.study, each, truth),
             "sites": {
-                n: resampled(metric, each.probabilities[homes == n], test.labels[homes == n]) for n in asked
+                n: resampled(metric, _rows(each)[homes == n], truth[homes == n], outcome) for n in asked
             },
         }
         for name, each in predictions.items()
     }
+
+
+def _rows(predicted: Predicted) -> Array:
+    return predicted.probabilities if isinstance(predicted, Prediction) else predicted
 
 
 def scored_rows(scenario: Scenario, stream: Stream) -> Array:
@@ -99,7 +119,7 @@ def scored_rows(scenario: Scenario, stream: Stream) -> Array:
 
 def _from_releases(
     scenario: Scenario, stream: Stream, methods: Collection[Method], inputs: Tensor
-) -> dict[str, Prediction]:
+) -> dict[str, Predicted]:
     replay = replay_of(scenario, stream)
     predictions = {PRODUCT: _replayed(scenario, replay, inputs)}
     if Method.SUM in methods and sum_would_help(scenario):
@@ -107,14 +127,15 @@ def _from_releases(
             (WITHOUT_SUM, without_sum(scenario)) if scenario.aggregation else (WITH_SUM, with_sum(scenario))
         )
         predictions[name] = _replayed(other, replay_of(other, stream), inputs)
-    if Method.DISCRIMINANT in methods:
+    if Method.DISCRIMINANT in methods and not scenario.data.outcome:
         all_gaussian = all(scenario.policy(site).generator.gives_moments for site in scenario.sites)
         predictions[DISCRIMINANT] = discriminant(replay, inputs, all_gaussian)
     return predictions
 
 
-def _replayed(scenario: Scenario, replay: Replay, inputs: Tensor) -> Prediction:
-    return train_model(replay, scenario.classifier, scenario.seed, CPU).predict_vectors(inputs)
+def _replayed(scenario: Scenario, replay: Replay, inputs: Tensor) -> Predicted:
+    model = train_model(replay, scenario.classifier, scenario.seed, CPU)
+    return model.forecast_vectors(inputs).value if scenario.data.outcome else model.predict_vectors(inputs)
 
 
 def _from_records(
@@ -124,21 +145,27 @@ def _from_records(
     sites: Sequence[int],
     methods: Collection[Method],
     inputs: Tensor,
-) -> dict[str, Prediction]:
+) -> dict[str, Predicted]:
     study, arrivals, predictions = stream.study, stream.arrivals, {}
     vectors, targets = encoder_of(study).encode(arrivals.records.values, CPU), arrivals.records.labels
     for name, settings in tuned.items():
         batches = batches_of(scenario, arrivals)
         batches = summed(batches, with_sum(scenario)) if name == FEDAVG_SUM else batches
-        training = encoded(batches, vectors, torch.tensor(targets), study)
-        predictions[name] = FedAvg(study, settings, scenario.seed).fit(training).predict_vectors(inputs)
+        wanted, task = targets_of(study, arrivals.records)
+        model = FedAvg(study, settings, scenario.seed, task=task).fit(
+            encoded(batches, vectors, wanted, study)
+        )
+        predictions[name] = model.predicted(inputs)
 
-    def trained_on(rows: Array) -> Prediction:
+    def trained_on(rows: Array) -> Predicted:
         stopping.check()
+        rows = rows & (arrivals.rounds > 0)
+        if (outcomes := arrivals.records.outcomes) is not None:
+            return regressed(study, vectors.numpy()[rows], outcomes[rows], inputs.numpy())
         own = {
             label: vectors[chosen]
             for index, label in enumerate(study.labels)
-            if len(chosen := np.flatnonzero(rows & (arrivals.rounds > 0) & (targets == index)))
+            if len(chosen := np.flatnonzero(rows & (targets == index)))
         }
         return _without_privacy(scenario, stream, own, inputs)
 
@@ -158,14 +185,14 @@ def _from_records(
 
 
 def last_held(arrivals: Arrivals, site: int, retention: int) -> Array:
-    """A mask of what the site held when it last had new records, and two labels to train on.
+    """A mask of what the site held when it last had new records, and two labels or outcomes to train on.
 
     A site with nothing worth training on would keep the model that it has.
     """
     own = held = (arrivals.sites == site) & (arrivals.rounds > 0)
     for round in np.unique(arrivals.rounds[own])[::-1]:
         held = own & (round - retention < arrivals.rounds) & (arrivals.rounds <= round)
-        if len(np.unique(arrivals.records.labels[held])) > 1:
+        if len(np.unique(truth_of(arrivals.records).reshape(len(held), -1)[held, -1])) > 1:
             break
     return np.asarray(held)
 
@@ -191,8 +218,12 @@ def _without_privacy(
     return trainer.train(balanced([resampler(each) for each in own.values()]), counts).predict_vectors(inputs)
 
 
-def _boosted_trees(labels: tuple[str, ...], records: Records, test: Records) -> Prediction:
+def _boosted_trees(study: Study, records: Records, test: Records) -> Predicted:
     """The other methods are linear on a table, and would hide what thresholds and interactions are worth."""
+    labels, known = study.labels, ~np.isnan(records.values).all(0)  # Trees refuse a column that is all blank.
+    values, inputs = (np.where(known, each.values, 0) for each in (records, test))
+    if records.outcomes is not None:
+        return regressed(study, values, records.outcomes, inputs, trees=True)
     probabilities, present = np.zeros((len(test), len(labels))), np.unique(records.labels)
     if len(present) < 2:
         probabilities[:, present] = 1
@@ -200,8 +231,6 @@ def _boosted_trees(labels: tuple[str, ...], records: Records, test: Records) -> 
     trees = HistGradientBoostingClassifier(
         max_depth=3, l2_regularization=10, early_stopping=False, random_state=0
     )
-    known = ~np.isnan(records.values).all(0)  # The trees refuse a column that is always missing.
-    values, inputs = (np.where(known, each.values, 0) for each in (records, test))
     probabilities[:, present] = trees.fit(values, records.labels).predict_proba(inputs)
     return Prediction(labels, probabilities)
 
@@ -232,12 +261,19 @@ def _from_samples(replay: Replay) -> dict[str, tuple[Tensor, Tensor]]:
     return {label: (own.mean(0), own.T.cov() + ridge) for label, own in groups.items()}
 
 
-def resampled(metric: str, probabilities: Array, truth: Array) -> Array:
+def resampled(metric: str, given: Array, truth: Array, outcome: Survival | Number | None = None) -> Array:
     """The score, then that of each bootstrap resample; NaN where there is none. All methods share them."""
-    counts = np.bincount(truth)
-    enough = (counts >= FEWEST).sum() >= 2 or (metric == "accuracy" and len(truth) >= 2 * FEWEST)
+    enough = len(truth) >= 2 * FEWEST
+    if metric == "c_index":
+        enough &= truth[:, 1].sum() >= FEWEST
+    elif metric not in ("accuracy", "r2"):
+        enough = (np.bincount(truth) >= FEWEST).sum() >= 2
     rows: list[Array] = [np.arange(len(truth))]
     if enough:
         rows += list(np.random.default_rng(0).integers(len(truth), size=(RESAMPLES, len(truth))))
-    whole = Prediction(tuple(map(str, range(probabilities.shape[1]))), probabilities)
+    if metric == "c_index":
+        return np.array([(found := c_index(given[it], truth[it])) and found.value for it in rows], float)
+    if outcome:
+        return np.array([outcome_scores(outcome, given[it], truth[it], False)[metric] for it in rows], float)
+    whole = Prediction(tuple(map(str, range(given.shape[1]))), given)
     return np.array([score(metric, whole.take(each), truth[each]) for each in rows], float)
