@@ -29,7 +29,8 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
     """`rounds` holds each round's number and scores. A site's epsilon is the largest on its receipts."""
     stopped = _stopped(library)
     history = [
-        {it: each["labels"][it]["accuracy"] for it in stopped if it in each["labels"]} for each in rounds
+        {it: each["labels"][it]["accuracy"] for it in stopped if it in each.get("labels", ())}
+        for each in rounds
     ]
     headers = [header for site in library.sites for header in library.receipts(site).values()]
     packages = {name: each.version for name in _PACKAGES for each in islice(distributions(name=name), 1)}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from dpvger.models.outcome_scores import outcome_scores
 
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
@@ -15,26 +16,28 @@ from dpvger.studies.study import Study
 
 
 class Scorer:
-    """Encodes the records once. `prediction` is that of the model that was scored last."""
+    """Encodes the records once. The model that was scored last gave `prediction`, or else `forecast`."""
 
     def __init__(self, study: Study, test: Records) -> None:
-        self.study, self.values, self._labels = study, test.values, study.labels
-        self.vectors = encoder_of(study).encode(test.values, CPU)
+        self.study, self.records, self._labels = study, test, study.labels
+        self.vectors = encoder_of(study).encode(test.values[:0] if study.data.outcome else test.values, CPU)
         self.truth = test.labels
         self._model: Model | None = None
         self.prediction = Prediction(study.labels, np.zeros((0, len(study.labels))))
+        self.forecast = np.zeros(0)
 
     def score(self, model: Model | None, labels: Sequence[str], among: Array | None = None) -> dict[str, Any]:
         """On the records of `labels`, and of those only the ones that the mask `among` keeps."""
-        if model is None:
-            return _scores(Prediction(self._labels, np.zeros((0, len(self._labels)))), self.truth[:0])
-        if model is not self._model:
-            self._model, self.prediction = model, model.predict_vectors(self.vectors)
-        rows = np.isin(self.truth, [self._labels.index(label) for label in labels])
-        if among is not None:
-            rows &= among
-        return _scores(self.prediction.take(rows), self.truth[rows])
-
-
-def _scores(prediction: Prediction, truth: Array) -> dict[str, Any]:
-    return with_intervals(prediction, truth, scores(prediction, truth))
+        outcome = self.study.data.outcome
+        if model and model is not self._model:
+            self._model = model
+            if outcome:
+                self.forecast = model.forecast(self.records.values).value
+            else:
+                self.prediction = model.predict_vectors(self.vectors)
+        known = np.isin(self.truth, [self._labels.index(label) for label in labels if model])
+        rows = np.flatnonzero(known if among is None else known & among)
+        if outcome and self.records.outcomes is not None:
+            return outcome_scores(outcome, self.forecast[rows], self.records.outcomes[rows], among is None)
+        prediction, truth = self.prediction.take(rows), self.truth[rows]
+        return with_intervals(prediction, truth, scores(prediction, truth))

@@ -46,10 +46,18 @@ def _magnitude(value: float) -> int:
 
 def headline(final: Mapping[str, Any]) -> list[str]:
     """The scores to lead with. Accuracy says little of a rare outcome, and forgetting of steady labels."""
+    if "c_index" in final:
+        return ["c_index", "calibration_slope", "observed", "expected"]
+    if "r2" in final:
+        return ["r2", "rmse", "calibration_slope"]
     names = ["accuracy", "balanced_accuracy", "auc", "ece"]
     if final.get("outcome"):
         names = ["auc", "auprc", "calibration_slope", "sensitivity", "specificity", "ppv"]
     return names + ["forgetting"] * bool(final.get("stopped", True))
+
+
+def private_headline(scores: Mapping[str, Any]) -> list[str]:
+    return [name for name in ("auc", "accuracy", "c_index", "r2") if name in scores]
 
 
 def titled(name: str) -> str:
@@ -60,7 +68,9 @@ def titled(name: str) -> str:
 def written(value: float | None, name: str) -> str:
     if name.startswith("calibration") and value is not None:
         return f"{value:z.2f}"
-    return decimal(value) if name in ("auc", "auprc", "ece", "brier") else percent(value)
+    if name == "rmse" and value is not None:
+        return plainly(float(f"{value:.3g}"))
+    return decimal(value) if name in ("auc", "auprc", "ece", "brier", "c_index", "r2") else percent(value)
 
 
 def score(scores: Mapping[str, Any], name: str) -> str:

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from dpvger.privacy.accounting import Spent, across_sites, rounded_up, share_epsilon
 from dpvger.secagg.masks import noise_part
+from dpvger.secagg.share import MOST_STORED
 from dpvger.studies.calendar import Aggregation
 from server.core.results import Json
 from server.report.figures import counted, exact
 
 FALSE_ALARMS = 0.01
-STORED_PART = 0.5
 WEAK_ABOVE = 0.99  # A budget that lets the attacker guess better than this promises next to nothing.
 SEVERAL_SITES = (
     "A patient's records at k sites of one sum move the same total k times as far, under the same noise. "
@@ -113,11 +113,12 @@ def assumptions(colluders: int, losses: int, sites: Sequence[Json]) -> list[str]
     """What the guarantee of these sites, which are in the secure sum, rests on. Each is a paragraph."""
     return [
         f"No more than {counted(colluders, 'site')} may side with the server, over the whole study. One that "
-        "has left still counts, and so does one whose key was stolen, which also loses its own protection.",
+        "has left still counts, and so does one whose key was stolen.",
         "All other sites must add their part of the noise, as the shipped software does. Nobody can check "
         "that they did, and one that does not counts as siding with the server.",
         "The cryptography (X25519, HKDF and AES) must hold, and each site must have checked the others' "
-        "keys. Whoever keeps the messages and later breaks it sees each share with only its site's noise.",
+        "keys. Whoever keeps the messages and later breaks it sees each share with only its site's "
+        "part of the noise.",
         *share_terms(sites, noise_part(len(sites), colluders + losses), "`aggregation: plain`"),
     ]
 
@@ -127,10 +128,11 @@ def share_terms(
 ) -> list[str]:
     """What keeping a share asks of these sites, if it leaves with `part` of a release's variance."""
     worst = max(map(_spent, sites), key=lambda spent: spent.mu)
-    on_disk, restored = (rounded_up(share_epsilon(worst, each)) for each in (min(part, STORED_PART), 0.5))
+    on_disk, restored = (rounded_up(share_epsilon(worst, each)) for each in (min(part, MOST_STORED), 0.5))
     return [
         "Until it leaves, a site's share stays on its disk, after the records are deleted and beyond the "
-        "reach of erasure. It is hidden under a pad that only the server's sealing key takes off.",
+        "reach of erasure. It is hidden under a pad that only the server's sealing key takes off; or the "
+        "site's own key, in a simulation and until the site has first reached the server.",
         "Nobody who has that key may see the site's disk. With both, one look at a share has epsilon up to "
         f"{on_disk:,.2f} at delta {exact(worst.delta)}, and two looks give the exact sums of the records in "
         "between.",

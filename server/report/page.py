@@ -36,6 +36,7 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
     """
     final, sites = results["final"], results["sites"]
     tested = scores.tested(scorer, list(final.get("labels", ()))) if scorer else None
+    forecasts, kind = scorer and scores.forecasts_tested(scorer, final), library.study.data.outcome
     model = load_model(file) if (file := library.folder.parent / MODEL_FILE).exists() else None
     replay = library.favouring_recent(model.half_life if model else None)
     replayed = samples.replayed(replay)
@@ -47,10 +48,13 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
     }
     # A real server cannot tell whether a site keeps a share until one comes.
     folding = [it for it in sites.values() if it.get("keeps_share", "gaussian" in it["generator"])]
-    page = _templates([label for label in library.study.labels if label in drawn]).get_template("report.html")
+    table = tabular.parts_of(replay, model, scorer)
+    coloured = [line.label for chart in table["survival"][1:] for line in chart.lines]
+    coloured += [label for label in library.study.labels if label in drawn]
+    page = _templates(coloured).get_template("report.html")
     text = page.render(
         results=results,
-        final=final if final.get("accuracy") is not None else None,
+        final=final if final.get("records") else None,
         simulated="scenario" in results,
         study=library.study,
         written=datetime.now(UTC),
@@ -64,6 +68,9 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         forgetting=scores.forgetting_map(results["rounds"], library.study.labels),
         by_round=scores.accuracy_by_round(results["rounds"]),
         tested=tested,
+        forecasts=forecasts,
+        groups=own.groups if (own := tested or forecasts) else [],
+        kind=kind and kind.kind,
         private_charts=scores.private_charts(results.get("private_scores")),
         replayed=replayed,
         too_noisy=too_noisy(library),
@@ -76,7 +83,7 @@ def write_report(folder: Path, results: Json, library: Library, scorer: Scorer |
         outcome=final.get("outcome"),
         stopped=final.get("stopped", library.study.labels),
         headline=figures.headline(final),
-        **tabular.parts_of(replay, model, scorer),
+        **table,
     )
     write_atomically(folder / FILE, text.encode())
     return folder / FILE
@@ -110,6 +117,7 @@ def _templates(coloured: list[str]) -> jinja2.Environment:
         against=guarantee.against,
         exact=figures.exact,
         titled=figures.titled,
+        private_headline=figures.private_headline,
         written=figures.written,
         score=figures.score,
         interval=figures.interval,

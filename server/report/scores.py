@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import numpy as np
+from dpvger.models.outcome_scores import c_index, kaplan_meier
 
 from dpvger.base.files import Array
 from dpvger.models.model import Prediction
 from dpvger.models.scores import BINS, Interval, auc, forecasts, share
-from dpvger.studies.schema import Column, Schema
+from dpvger.studies.schema import Column, Number, Schema, Survival
 from server.core.results import Json
 from server.core.scoring import Scorer
 from server.report.charts import MOST_LINES, Axis, Chart, Line
-from server.report.figures import decimal, titled
+from server.report.figures import decimal, private_headline, titled
 
 MOST_COLUMNS = 24  # As many as fit across a printed page.
 MOST_MISTAKES = 5
@@ -112,14 +113,14 @@ def grouping(column: Column, cells: Array) -> Grouping:
 
 @dataclass(frozen=True)
 class Observed:
-    """`observed` is a share of the group's records with its interval, and `predicted` their mean risk."""
+    """`observed` is a group's risk or mean with its interval, and `score` its AUC, C-index or error."""
 
     column: str
     name: str
     records: int
     observed: Interval
     predicted: float
-    auc: float | None
+    score: float | None
 
     @property
     def miss(self) -> float:
@@ -127,18 +128,35 @@ class Observed:
         return max(self.observed.low - self.predicted, self.predicted - self.observed.high, 0)
 
 
-def observed(schema: Schema, values: Array, risk: Array, happened: Array) -> list[Observed]:
+def observed(schema: Schema, values: Array, given: Array, happened: Array) -> list[Observed]:
+    """`given` are risks or predicted numbers. `happened` is a mask, or else the records' `outcomes`."""
     found = []
     for (name, column), cells in zip(schema.columns.items(), values.T, strict=True):
         groups = grouping(column, cells)
         places = groups.of(cells)
         for place in np.unique(places):
-            given, own = risk[places == place], happened[places == place]
-            area = auc(given, own) if FEWEST <= own.sum() <= len(own) - FEWEST else None
-            rate = share(own.mean(), len(own))
-            assert rate is not None
-            found.append(Observed(name, groups.names[place], len(own), rate, float(given.mean()), area))
+            rows = places == place
+            figures = _judged(schema.outcome, given[rows], happened[rows])
+            found.append(Observed(name, groups.names[place], int(rows.sum()), *figures))
     return found
+
+
+def _judged(
+    outcome: Survival | Number | None, given: Array, own: Array
+) -> tuple[Interval, float, float | None]:
+    if isinstance(outcome, Survival):
+        [(left, low, high)] = kaplan_meier(own, [outcome.horizon])
+        ranked = c_index(given, own) if own[:, 1].sum() >= FEWEST else None
+        return Interval(1 - left, 1 - high, 1 - low), float(given.mean()), ranked and ranked.value
+    if outcome:
+        scaled, back = (np.log, np.exp) if outcome.scale else (np.array, np.array)
+        truth, given = scaled(own[:, 0].astype(float)), scaled(given)
+        mean = Interval.normal(truth.mean(), truth.var(ddof=1) / len(own) if len(own) > 1 else math.inf)
+        mean = Interval(*back(mean).tolist()).within(outcome.min, outcome.max)
+        return mean, float(back(given.mean())), math.sqrt(np.mean((truth - given) ** 2))
+    rate = share(own.mean(), len(own))
+    assert rate is not None
+    return rate, float(given.mean()), auc(given, own) if FEWEST <= own.sum() <= len(own) - FEWEST else None
 
 
 @dataclass(frozen=True)
@@ -200,8 +218,32 @@ def tested(scorer: Scorer, labels: Sequence[str]) -> Tested | None:
         float(accuracy_after_referral(prediction, truth, np.array([REFERRED]))[0]),
         every[index],
         _precision(risk, happened),
-        observed(study.data, scorer.values[rows], risk, happened) if by_column else [],
+        observed(study.data, scorer.records.values[rows], risk, happened) if by_column else [],
     )
+
+
+@dataclass(frozen=True)
+class Forecasts:
+    """What `Tested` is for a time to an event or a number."""
+
+    calibration: Chart
+    groups: list[Observed]
+
+
+def forecasts_tested(scorer: Scorer, final: Json) -> Forecasts | None:
+    schema, records = scorer.study.data, scorer.records
+    if not final.get("calibration") or records.outcomes is None or len(scorer.forecast) != len(records):
+        return None
+    xs, ys, lows, highs = (
+        [it[key] for it in final["calibration"]] for key in ("predicted", *Interval._fields)
+    )
+    ends, titles = (min(*xs, *lows), max(*xs, *highs)), ("Predicted", "Observed")
+    if isinstance(schema.outcome, Number):
+        x, y = ((Axis.ratios if schema.outcome.scale else Axis.over)(title, *ends) for title in titles)
+    else:
+        x, y = (Axis.over(f"{title} risk", 0, min(1.1 * max(*xs, *ys, 0.05), 1), "%") for title in titles)
+    chart = Chart("Calibration", x, y, [Line("", xs, ys, dots=True, band=(lows, highs))], diagonal=True)
+    return Forecasts(chart, observed(schema, records.values, scorer.forecast, records.outcomes))
 
 
 def accuracy_after_referral(prediction: Prediction, truth: Array, shares: Array) -> Array:
@@ -264,21 +306,22 @@ def private_charts(scores: Json | None) -> list[tuple[Chart, str]]:
     if not scores:
         return []
     found = []
-    if line := _line(scores["roc"], "false", "true", ends=True):
+    if line := _line(scores.get("roc", ()), "false", "true", ends=True):
         x, y = Axis.shares("False positives"), Axis.shares("True positives")
         caption = "A smooth curve through the bins. The dashed line is chance."
         found.append((Chart("ROC", x, y, [replace(line, dots=False)], diagonal=True), caption))
-    if line := _line(scores["calibration"], "forecast", "observed"):
+    if line := _line(scores.get("calibration", ()), "forecast", "observed"):
         top = min(1.2 * max(*line.xs, *line.ys, 0.02), 1)
         x, y = (Axis.over(it, 0, top, "%") for it in ("Probability given", "Share that came true"))
         caption = "On the dashed line, a probability can be taken at face value."
         found.append((Chart("Calibration", x, y, [line], diagonal=True), caption))
-    if line := _line(scores["net_benefit"], "threshold", "model"):
+    if line := _line(scores.get("net_benefit", ()), "threshold", "model"):
         found.append(_benefit(replace(line, dots=False), scores["net_benefit"]))
-    for key, name, unit in (("auc", "AUC", ""), ("accuracy", "Accuracy", "%")):
+    for key in private_headline(scores):
         if line := _line(scores["rounds"], "round", key):
-            x = Axis.over("Round", line.xs[0], line.xs[-1], whole=True)
-            y = Axis.over(name, max(min(0.6, *line.ys) - 0.1, 0), 1, unit)
+            x, name = Axis.over("Round", line.xs[0], line.xs[-1], whole=True), titled(key)
+            least = min(0, *line.ys) if key == "r2" else max(min(0.6, *line.ys) - 0.1, 0)
+            y = Axis.over(name, least, 1, "%" * (key == "accuracy"))
             found.append((Chart(f"{name} by round", x, y, [line]), "Of the model that the sites then held."))
     return found
 
