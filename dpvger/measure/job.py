@@ -45,13 +45,12 @@ def held_model(data: bytes, study: Study) -> HeldModel | None:
         header, known = contents.header, tuple(contents.header["counts"])
         if contents.digest != study.digest or not set(known) <= set(study.labels) or _is_slow(header):
             return None
-        centre, spread = header.get("log_odds") or _usual_log_odds(header["counts"], study)
+        usual = header.get("log_odds") or _usual_log_odds(header["counts"], study)
         binning = Binning(
             model=hashlib.sha256(data).hexdigest(),
             labels=len(study.labels),
             known=known,
-            centre=centre,
-            spread=spread,
+            **dict(zip(("centre", "spread", "deviation"), usual, strict=False)),
             cut=_cut(header["study"].get("threshold"), study),
         )
         own = {**header, "study": study.model_dump(mode="json"), "releases": [], "probe": []}
@@ -72,7 +71,7 @@ def probe_in(data: bytes, study: Study) -> Vector:
 
 def _cut(threshold: Any, study: Study) -> float:
     """From the model's threshold and not the site's, so that all sites that hold a model bin alike."""
-    if not threshold or len(study.labels) > 2:
+    if not threshold or len(study.labels) != 2:
         return 0.5
     [(label, at)] = (study.model_copy(update={"threshold": threshold}).cutoff or {}).items()
     return float(at if label == study.labels[1] else 1 - at)
@@ -94,7 +93,7 @@ def _cost(sizes: list[int]) -> int:
 
 def _usual_log_odds(counts: dict[str, int], study: Study) -> tuple[float, float]:
     """For a model that does not state its own."""
-    if len(study.labels) > 2:
+    if len(study.labels) != 2:
         return 0.0, 2.0
     return math.log(counts[study.labels[1]] / counts[study.labels[0]]), 1.0
 
