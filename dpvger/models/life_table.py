@@ -15,6 +15,7 @@ ROUGHNESS, ROUGH_COUNT = (
     0.1,
     3.0,
 )  # The usual variance of a step in the log hazard, and how many it counts for.
+UNEVEN = 0.4  # The deviation of a period's log hazard, per share of its records that leave at its start.
 LEAST_SAMPLING = 0.5  # The variance of an empty cell.
 # Of the cells: those at risk in each period. One who has an event there counts in full.
 AT_RISK = np.hstack([np.tri(PERIODS).T, np.tri(PERIODS + 1, PERIODS, -1).T])
@@ -91,11 +92,14 @@ class LifeTable:
         """For each period's end: the share without an event, and the ends of its 95% interval.
 
         The ends rest on no smoothing. They are quantiles of the actuarial estimate, under draws of the noise
-        and of the sampling, for which the draws give Greenwood's variance.
+        and of the sampling, for which the draws give Greenwood's variance. Within a period, events may come
+        before or after those who are censored, so the draws vary that too.
         """
         covariance = self.noise + np.diag(self.cells.clip(LEAST_SAMPLING))
-        cells = np.random.default_rng(0).multivariate_normal(self.cells, covariance, DRAWS, method="eigh")
-        chances = (cells[:, :PERIODS] / (cells @ AT_RISK.T).clip(1e-3)).clip(-1, 1)
+        random, leaving = np.random.default_rng(0), (self.cells[PERIODS:-1] / self.at_risk).clip(0, 1)
+        cells = random.multivariate_normal(self.cells, covariance, DRAWS, method="eigh")
+        uneven = np.exp(UNEVEN * leaving * random.normal(size=(DRAWS, PERIODS)))
+        chances = (cells[:, :PERIODS] * uneven / (cells @ AT_RISK.T).clip(1e-3)).clip(-1, 1)
         low, high = np.quantile((1 - chances).cumprod(1), [0.025, 0.975], axis=0).clip(0, 1)
         value = np.exp(-self.hazards.cumsum())
         return np.column_stack(

@@ -90,7 +90,7 @@ class _Equation:
         """Replays the information, with each row at risk for so much of its period."""
         step, rows = self.step, self.rows
         self.weights = (rows.shares * self.shift[rows.labels]).repeat(rows.periods) * self.kept * exposure
-        self.repeats = exposure.reshape(-1, rows.periods).sum(1).repeat(rows.periods)
+        self.counted = (self.kept * exposure).reshape(-1, rows.periods, 1)
         # The information's trace tells the number of records too, and corrects replay's mean Mallows weight.
         unit = self.terms.gram(self.measured * self.weights[:, None, None])
         count, trace = max(step.counts.sum(), 1), unit.trace() + 1e-30
@@ -113,6 +113,13 @@ class _Equation:
         self.inverse = np.linalg.inv(replayed)
         self.stretch = _power(replayed + self.excess, 0.5) @ _power(self.inverse, 0.5)
 
+    def _by_record(self, misses: Array) -> Array:
+        """Scales them for a variance. What a record's periods share adds up, and the rest is independent."""
+        each, total = misses.reshape(*self.counted.shape[:2], -1), self.counted.sum(1, keepdims=True)
+        shared = (each * self.counted).sum(1, keepdims=True) / (total + 1e-300)
+        scaled: Array = np.sqrt(total) * shared + np.sqrt(self.counted) * (each - shared)
+        return scaled.reshape(misses.shape)
+
     def near(self, drawn: Any, spread: Array) -> _Linear:
         """`drawn` is from a posterior whose covariance is `spread`."""
         terms, weights = self.terms, self.count * self.weights[:, None]
@@ -125,7 +132,7 @@ class _Equation:
         gain = self.inverse @ slope
         # What a line does not explain rests on replay alone.
         bent = moved - np.einsum("nab,nb->na", self.curvature, terms @ newton.reshape(outputs, -1).T)
-        bent *= np.sqrt(self.count * weights * (self.kept * self.repeats)[:, None] / WORTH)
+        bent = self._by_record(bent) * np.sqrt(self.count * weights / WORTH)
         replay = terms.gram(bent[:, :, None] * bent[:, None])
         if unknown is not None:
             replay += np.outer(*[terms.sums(unknown * weights)] * 2)
