@@ -11,8 +11,8 @@ from scipy.special import logit
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError
 from dpvger.estimate.pool import Replay
+from dpvger.learning.discriminant import classifier_of
 from dpvger.learning.settings import ClassifierSettings, Kind
-from dpvger.learning.subspaces import components_of, subspaces_of
 from dpvger.learning.variational import train_network, training_draw
 from dpvger.measure.table import has_cohort
 from dpvger.models.classifiers import Classifier, Network, Regression, Subspaces
@@ -93,9 +93,7 @@ def _regression(replay: Replay, _: ClassifierSettings, seed: int, device: torch.
 
 
 def _subspaces(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Subspaces | None:
-    random = torch.Generator().manual_seed(seed)
-    found = components_of(*replay.estimate.noisy(), random) if replay.estimate else None
-    return subspaces_of(found, random) if found else None
+    return replay.estimate and classifier_of(replay.estimate, torch.Generator().manual_seed(seed))
 
 
 FITS: dict[Kind, Fit] = {"network": _network, "regression": _regression, "subspaces": _subspaces}

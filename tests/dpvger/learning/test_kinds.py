@@ -54,8 +54,9 @@ def test_a_networks_key_changes_no_other_kind_and_says_so(encoder, key, value):
     assert changed.to_bytes() == dpvger.train(made(encoder)[0]).to_bytes()
 
 
-def test_a_network_stands_in_without_second_moments():
-    few = made("pixels", 8)[0]
+def test_a_network_stands_in_for_a_generator_without_moments():
+    gan = {"kind": "dp-gan", "steps": 1}
+    few = [dpvger.fit_release(toy.STUDY, *toy.images(8), toy.BUDGET, generator=gan)]
     assert dpvger.train(few, classifier={"steps": 5}).network.kind == "network"
     with pytest.warns(UserWarning, match="a network stands in"):
         dpvger.train(few, classifier={"kind": "subspaces"})
