@@ -181,11 +181,14 @@ class Regression(Classifier):
         first, second = ([pair[side] for pair in self.pairs] for side in (0, 1))
         return torch.cat([terms, terms[:, first] * terms[:, second]], 1)
 
+    def logits(self, vectors: Tensor, log_prior: Tensor) -> Tensor:
+        """By draw, label and row. One product serves all draws."""
+        weights, biases = self.weights[:, :-1].mT.flatten(0, 1), (self.weights[:, -1] + log_prior).view(-1, 1)
+        logits = torch.addmm(biases, weights, self.features(vectors).T)
+        return logits.view(len(self.weights), self.sizes[-1], len(vectors))
+
     def probabilities(self, vectors: Tensor, log_prior: Tensor) -> Tensor:
-        features, total = self.features(vectors), vectors.new_zeros(len(vectors), self.sizes[-1])
-        for draw in self.weights:
-            total += torch.addmm(draw[-1] + log_prior, features, draw[:-1]).softmax(1)
-        return total / len(self.weights)
+        return self.logits(vectors, log_prior).softmax(1).mean(0).T
 
     def onnx(self, vectors: OnnxValue) -> OnnxValue:
         features = vectors - self.centre

@@ -54,8 +54,12 @@ class Terms:
 
     def _squares(self, weights: Array) -> Array:
         own, periods, each = self.own, self.periods, weights.reshape(len(self.own), len(self.periods))
-        across = own.T @ each @ periods
-        squares: Array = (own.T * each.sum(1)) @ own + across + across.T + (periods.T * each.sum(0)) @ periods
+        across, totals = own.T @ each @ periods, each.sum(1)
+        squares: Array = across + across.T + (periods.T * each.sum(0)) @ periods
+        for sign, rows in (1, ~(totals < 0)), (-1, totals < 0):
+            rooted = own[rows]
+            rooted *= np.sqrt(sign * totals[rows, None])
+            squares += sign * (rooted.T @ rooted)  # A matrix times its own transpose takes half the work.
         return squares
 
 

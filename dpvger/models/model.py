@@ -237,14 +237,14 @@ class Model:
         network, ends = self.network, np.full((len(values), 2), np.nan)
         if not (self.intervals and isinstance(network, Regression)):
             return ends
-        weights, places = network.weights.cpu(), torch.tensor(outcome_of(self.study).targets(self.counts))
-        biases = weights[:, -1:] + torch.tensor(list(self.counts.values())).log()
+        places = torch.tensor(outcome_of(self.study).targets(self.counts))
+        log_prior = torch.tensor(list(self.counts.values())).log().to(network.centre)
         for start in range(0, len(values), CHUNK_ROWS // 4):
             rows = slice(start, start + CHUNK_ROWS // 4)
             vectors = encoder_of(self.study).encode(values[rows], network.centre.device)
-            logits = network.features(vectors).cpu() @ weights[:, :-1] + biases
-            own = torch.tensor(targets[rows])[:, None] == places
-            odds = logits.where(own, -math.inf).logsumexp(2) - logits.where(~own, -math.inf).logsumexp(2)
+            logits = network.logits(vectors, log_prior).cpu()
+            own = torch.tensor(targets[rows]) == places[:, None]
+            odds = logits.where(own, -math.inf).logsumexp(1) - logits.where(~own, -math.inf).logsumexp(1)
             half = stdtrit(len(odds) // 2, 0.975) * odds.std(0, correction=0)  # Draws come in pairs.
             ends[rows] = (odds.mean(0) + torch.stack([-half, half])).sigmoid().T
         ends[np.isnan(values).all(1)] = np.nan

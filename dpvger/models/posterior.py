@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import block_diag, csr_array
 
 from dpvger.base.files import Array
 from dpvger.models.classifiers import Regression
@@ -33,6 +34,11 @@ def _power(matrix: Array, exponent: float, least: float = 0) -> Array:
     values, vectors = np.linalg.eigh(matrix)
     found: Array = (vectors * values.clip(least) ** exponent) @ vectors.T
     return found
+
+
+def _kron(small: Array, whitening: Array) -> Any:
+    """It is sparse, as a whitening mixes few terms."""
+    return csr_array(np.kron(small, whitening))
 
 
 def _denoised(gaps: Array, noise: Array, diagonal: Array) -> tuple[Array, Array]:
@@ -84,7 +90,9 @@ class _Equation:
         )
         self.curvature = seen.curvature * self.null
         self.gap_noise = step.information_noise * (1 + np.eye(len(step.information))) / 2
-        self.back = np.kron(np.eye(seen.curvature.shape[1]), np.linalg.solve(step.probe.whitening, common).T)
+        blocks, self.unwhitening = np.eye(seen.curvature.shape[1]), np.linalg.inv(step.probe.whitening)
+        self.back = _kron(blocks, (self.unwhitening @ common).T)
+        self.forth = _kron(blocks, np.linalg.solve(common, step.probe.whitening).T)
 
     def expose(self, exposure: Array) -> None:
         """Replays the information, with each row at risk for so much of its period."""
@@ -103,15 +111,14 @@ class _Equation:
 
     def settle(self, pooled: Array, doubt: Array) -> None:
         """Takes the pooled gap and its variances, and adds what stands out in the step's own."""
-        self.forth = np.linalg.inv(self.back)
         pooled = self.mass * self.forth @ pooled @ self.forth.T
         own, self.own_doubt = _denoised(self.gap - pooled, self.gap_noise, self.replayed.diagonal())
         self.doubt = doubt * self.mass**2 * (1 - self.own_doubt / self.gap_noise).clip(0).mean()
         replayed = np.kron(self.null, self.replayed)
         self.excess = np.kron(self.null, _power(self.replayed + pooled + own, 1)) - replayed
         replayed += (RIDGE * replayed.diagonal().mean() + 1e-30) * np.eye(len(replayed))
-        self.inverse = np.linalg.inv(replayed)
-        self.stretch = _power(replayed + self.excess, 0.5) @ _power(self.inverse, 0.5)
+        root = _power(replayed, -0.5)
+        self.inverse, self.stretch = root @ root.T, _power(replayed + self.excess, 0.5) @ root
 
     def _by_record(self, misses: Array) -> Array:
         """Scales them for a variance. What a record's periods share adds up, and the rest is independent."""
@@ -127,7 +134,7 @@ class _Equation:
         expected, outputs = terms.sums(moved * weights).ravel(), moved.shape[1]
         newton = self.inverse @ expected  # The Newton step that replay would take.
         slope = np.zeros((len(newton), len(spread)))
-        unwhitening = np.kron(np.eye(outputs), np.linalg.inv(self.step.probe.whitening))
+        unwhitening = _kron(np.eye(outputs), self.unwhitening)
         slope[:, : len(newton)] = terms.gram(slopes * weights[..., None]) @ unwhitening
         gain = self.inverse @ slope
         # What a line does not explain rests on replay alone.
@@ -137,10 +144,11 @@ class _Equation:
         if unknown is not None:
             replay += np.outer(*[terms.sums(unknown * weights)] * 2)
         # An error in the information counts by the length of that step.
-        lift, blocks = np.kron(self.null, np.eye(len(self.forth))), np.eye(len(self.null))
+        lift, blocks = _kron(self.null, np.eye(len(self.gap))), np.eye(len(self.null))
         second = lift @ (np.outer(newton, newton) + gain @ spread @ gain.T) @ lift
-        forth = np.kron(blocks, self.forth)
-        replay += forth * (np.kron(blocks, self.doubt) @ (second @ forth * forth).sum(0)) @ forth.T
+        forth = block_diag([self.forth] * len(blocks), "csr")
+        doubts = np.kron(blocks, self.doubt) @ (forth.T @ second @ forth).diagonal()
+        replay += forth.toarray() * doubts @ forth.T
         noise = self.noise + np.diag(np.kron(blocks, self.own_doubt) @ second.diagonal())
         sampling = terms.gram(variances * (weights * self.kept[:, None])[..., None])
         return _Linear(
@@ -172,7 +180,7 @@ def _settle(equations: list[_Equation]) -> None:
             total + weight * (each.back @ each.gap @ each.back.T) / each.mass,
             precision + weight,
         )
-    diagonal = np.sum([(each.back @ each.replayed * each.back).sum(1) for each in equations], 0)
+    diagonal = sum((each.back @ each.replayed @ each.back.T).diagonal() for each in equations)
     found = _denoised(total / precision, 1 / precision, diagonal / sum(each.mass for each in equations))
     for each in equations:
         each.settle(*found)
@@ -207,7 +215,7 @@ class Posterior:
 
     def __init__(self, steps: Steps, rows: Replayed) -> None:
         self.rows, self.mean, common = rows, rows.start(), rows.whitening(rows.shares, COMMON_RIDGE)
-        self._common = np.kron(np.diag(rows.units), common)
+        self._common = _kron(np.diag(rows.units), common)
         self._steps, equations = steps, _equations(steps, steps.listed(), rows)
         kinds, self._quoted, usual = rows.prior()
         scales, self._prior = usual, np.where(kinds, usual[kinds], 1e4)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import helmert
+from scipy.sparse import csr_array
 from scipy.special import ndtr
 
 from dpvger.base.files import Array
@@ -99,9 +100,10 @@ class Replayed(ABC):
         mask = mixed_in(self.study)
         centring, weights = np.eye(len(mask)), weights / weights.sum()
         centring[0, 1:] = -weights @ self.terms[:, 1:]
-        centred, ridges = self.terms @ centring, np.where(self.design.periods.any(0), 1, ridge)
-        second = (centred.T * weights) @ centred * (mask | mask.T) + np.diag(ridges)
-        whitening: Array = centring @ np.linalg.inv(np.linalg.cholesky(second)).T
+        centred, ridges = self.terms @ csr_array(centring), np.where(self.design.periods.any(0), 1, ridge)
+        centred *= np.sqrt(weights)[:, None]
+        second = centred.T @ centred * (mask | mask.T) + np.diag(ridges)
+        whitening: Array = centring @ np.linalg.inv(np.linalg.cholesky(second)).T * mask
         return whitening
 
     @property
