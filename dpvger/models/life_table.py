@@ -80,7 +80,7 @@ class LifeTable:
         found: Array = np.minimum(np.exp(logs) * self.widths, 5)
         return found
 
-    @property
+    @cached_property
     def censoring(self) -> Array:
         """The hazard of being censored in each whole period, which gives it its time at risk on average."""
         reached = self.at_risk / np.exp(self.hazards - self.hazards.cumsum()) / max(self.cells.sum(), 1)

@@ -19,6 +19,7 @@ from dpvger.models.replayed import MISFIT, Replayed, replayed
 from dpvger.models.steps import INFORMATION_SHARE, NAMES, Probe, Step, Steps
 
 WORTH = 300.0  # Replay is taken to err as a sample of so many real records would.
+DRIFT = 2.0  # It errs so many times more in how those at risk change from period to period.
 KIND_COUNT, TERM_COUNT = (
     2.0,
     3.0,
@@ -94,8 +95,8 @@ class _Equation:
         self.back = _kron(blocks, (self.unwhitening @ common).T)
         self.forth = _kron(blocks, np.linalg.solve(common, step.probe.whitening).T)
 
-    def expose(self, exposure: Array) -> None:
-        """Replays the information, with each row at risk for so much of its period."""
+    def expose(self, exposure: Array) -> Array:
+        """Replays the information, with each row at risk for so much of its period, and gives the `gap`."""
         step, rows = self.step, self.rows
         self.weights = (rows.shares * self.shift[rows.labels]).repeat(rows.periods) * self.kept * exposure
         self.counted = (self.kept * exposure).reshape(-1, rows.periods, 1)
@@ -108,6 +109,7 @@ class _Equation:
         count = max(count, np.sqrt(variance), 1)
         self.count, self.count_noise, self.replayed = count, variance / count**2, count * unit
         self.gap, self.mass = step.information - self.replayed, count * self.weights @ _traces(self.measured)
+        return self.gap
 
     def settle(self, pooled: Array, doubt: Array) -> None:
         """Takes the pooled gap and its variances, and adds what stands out in the step's own."""
@@ -124,7 +126,7 @@ class _Equation:
         """Scales them for a variance. What a record's periods share adds up, and the rest is independent."""
         each, total = misses.reshape(*self.counted.shape[:2], -1), self.counted.sum(1, keepdims=True)
         shared = (each * self.counted).sum(1, keepdims=True) / (total + 1e-300)
-        scaled: Array = np.sqrt(total) * shared + np.sqrt(self.counted) * (each - shared)
+        scaled: Array = np.sqrt(total) * shared + DRIFT * np.sqrt(self.counted) * (each - shared)
         return scaled.reshape(misses.shape)
 
     def near(self, drawn: Any, spread: Array) -> _Linear:
@@ -269,6 +271,8 @@ class Posterior:
         rows, weights = self.rows, self.draws(mean)
         drawn = {it: it.drawn(weights) for it in {rows, *(each.rows for each in equations)}}
         if rows.moving or not all(hasattr(each, "gap") for each in equations):
+            for each in (it for it in equations if rows.moving and it.step.probe.weights is None):
+                each.rows.learn(drawn[each.rows], each.expose, each.step.information_noise)
             exposures = {it: it.exposure(own) for it, own in drawn.items()}
             for each in equations:
                 each.expose(exposures[each.rows])

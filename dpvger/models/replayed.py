@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ SIGNAL = 1.0  # The variance of the logits that the prior expects, before any ev
 TIME_SIGNAL = 2.0  # That of a weight of time.
 TRIM = 2.5  # Deviations of noise, within which a tail could be invented.
 MISFIT = 0.1  # How far, relatively, replay may miss a mean.
+TILT = 0.5  # The deviation, before any evidence, of how censoring follows the log hazard.
 LEAST_DEVIATIONS = 2.0  # At which a residual is cut.
 TAIL = 0.5  # What a cut at c deviations takes from the mean of skewed errors is about this times exp(-c).
 
@@ -134,6 +136,10 @@ class Replayed(ABC):
         """How much of each row's period is spent at risk."""
         return np.ones(len(self.terms))
 
+    def learn(self, drawn: Any, gap_at: Callable[[Array], Array], noise: float) -> None:
+        """Fits what a `moving` exposure rests on. `gap_at` gives the information that an exposure misses."""
+        raise NotImplementedError
+
     @abstractmethod
     def says(self, mean: Array) -> Array:
         """How much each row of `design` tells of the weights."""
@@ -223,12 +229,12 @@ class ReplayedClasses(Replayed):
 class ReplayedTimes(Replayed):
     """Draws are kept as each row's mean hazard in each period.
 
-    The life table says how many are at risk, and the hazards who they are. Where censoring depends on the
-    columns that is not so, and the measured information corrects it.
+    The life table says how many are at risk, and the hazards who they are. Censoring may favour those at
+    high or low risk, by a log hazard of `tilt` times theirs. The measured information corrects the rest.
     """
 
     family: Times
-    moving = True
+    moving, tilt = True, 0.0
 
     @cached_property
     def table(self) -> LifeTable:
@@ -247,8 +253,10 @@ class ReplayedTimes(Replayed):
         return rates
 
     def _left(self, rates: Array) -> Array:
-        """Each row's chance of starting each period with no event, over the cohort's."""
-        left: Array = np.exp(rates - rates.cumsum(1))
+        """Each row's chance of being at risk as each period starts, over the cohort's."""
+        logs, leaving = np.log(rates.sum(1, keepdims=True)), self.table.censoring
+        leaving = np.exp(self.tilt * (logs - self.shares @ logs)) * (leaving.cumsum() - leaving / 2)
+        left: Array = np.exp((rates - rates.cumsum(1) - leaving).clip(-300))
         left /= self.shares @ left
         return left
 
@@ -256,6 +264,14 @@ class ReplayedTimes(Replayed):
         at_risk = np.minimum(self.table.at_risk / self.counts.sum(), 1)
         exposure: Array = self._left(drawn) * at_risk * -np.expm1(-drawn) / drawn
         return exposure.ravel()
+
+    def learn(self, drawn: Array, gap_at: Callable[[Array], Array], noise: float) -> None:
+        """A Gauss-Newton step for `tilt`, on how the records' terms drift with time in the information."""
+        time, gaps, start = self.design.periods.any(0), [], self.tilt
+        for self.tilt in start, start + TILT / 10:
+            gaps.append(gap_at(self.exposure(drawn))[time][:, ~time].ravel() / math.sqrt(noise / 2))
+        slope = (gaps[0] - gaps[1]) * 10
+        self.tilt = float(np.clip(start + (TILT * slope @ gaps[0] - start) / (slope @ slope + 1), -2, 2))
 
     def says(self, mean: Array) -> Array:
         rates = self.drawn(mean[None])
