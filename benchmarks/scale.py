@@ -1,136 +1,192 @@
-"""How a simulation scales: over sites and rounds, over cores, and with sites that have nothing to do.
+"""How a simulation scales: beside Flower's SecAgg+, over cores, over sites, and with sites that idle.
 
-python -m benchmarks.scale sites|cores|idle
+python -m benchmarks.scale hundred|thousand|cores|idle
 """
 
 import json
+import logging
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
 from unittest import mock
 
-import typer
+import numpy as np
+import psutil
 
 from benchmarks.measure import measure
 from benchmarks.results import record
 from dpvger.base import console
-from dpvger.studies.calendar import Moment
-from server.scenarios.scenario import Scenario, find_scenario, load_scenario
-from server.scenarios.sources import Stream, load_stream
+from server.core.index import Index
+from server.scenarios.scenario import find_scenario, load_scenario
+from server.scenarios.sources import load_stream
 from server.simulate import simulation
-from server.simulate.backend import backend_for
+from server.simulate.backend import LocalBackend, backend_for, private_ray
 from server.simulate.consortium import Consortium
+from tests.support.commands import loopback_only
+
+SHARES = 21  # With 20 neighbours, as on our ring.
+SHORT = 4  # Rounds of Flower's, and of ours on one core. The first warms up.
 
 
-def mnist(*changes: str) -> tuple[Scenario, Stream]:
-    path = find_scenario("three_hospitals")
-    scenario = load_scenario(path, changes)
-    return scenario, load_stream(scenario, path)
+def _now() -> list[float]:
+    """The time, and the CPU seconds of this process and its children."""
+    tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return [time.perf_counter(), sum(sum(each.cpu_times()[:2]) for each in tree)]
+
+
+def ours(out: Path, name: str, backend: str, until: int, changes: list[str]) -> None:
+    """A run for the other commands, which notes the end of each round. Unless 0, `until` cuts it short."""
+    ends, after_turn = [], simulation._SimulatedHost.after_turn
+
+    def noted(host: simulation._SimulatedHost, round: int) -> None:
+        after_turn(host, round)
+        ends.append(_now())
+        (out / "ends.json").write_text(json.dumps(ends))
+        if round == until:
+            raise SystemExit
+
+    scenario = load_scenario(path := find_scenario(name), changes)
+    with mock.patch.object(simulation._SimulatedHost, "after_turn", noted):
+        simulation.simulate(
+            scenario, load_stream(scenario, path), out / "run", backend_for(scenario, backend)
+        )
+
+
+def flower(out: Path, size: int, rounds: int) -> None:
+    """Flower's own simulation of SecAgg+, in which 100 clients send a ready vector. It learns nothing."""
+    from flwr.client import NumPyClient
+    from flwr.client.mod import secaggplus_mod
+    from flwr.clientapp import ClientApp
+    from flwr.common import ndarrays_to_parameters
+    from flwr.server import LegacyContext, ServerConfig
+    from flwr.server.strategy import FedAvg
+    from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+    from flwr.serverapp import ServerApp
+    from flwr.simulation import run_simulation
+
+    class Client(NumPyClient):
+        def fit(self, parameters, config):
+            return [np.full(size, 0.5, np.float32)], 1000, {}
+
+    def noted(round, parameters, config):
+        if round and np.allclose(parameters[0], 0.5, atol=0.01):
+            ends.append(_now())
+
+    ends, server = [], ServerApp()
+    start = ndarrays_to_parameters([np.zeros(1, np.float32)])
+    everyone = {"min_fit_clients": 100, "min_available_clients": 100, "fraction_evaluate": 0}
+    strategy = FedAvg(initial_parameters=start, evaluate_fn=noted, **everyone)
+    workflow = DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(SHARES, SHARES // 2 + 1))
+    server.main()(
+        lambda grid, context: workflow(grid, LegacyContext(context, ServerConfig(rounds), strategy))
+    )
+    client = ClientApp(lambda context: Client().to_client(), mods=[secaggplus_mod])
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    with private_ray(gpus=0):  # Flower joins it. A Ray of Flower's would ask cloud metadata addresses.
+        run_simulation(
+            server, client, 100, backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0}}
+        )
+    if len(ends) != rounds:
+        raise SystemExit("A round of SecAgg+ did not give the mean.")
+    (out / "ends.json").write_text(json.dumps(ends))
+
+
+class Run:
+    """`ours` or `flower`, in a process and, where that is allowed, a network namespace of its own."""
+
+    def __init__(self, command: str, *arguments: object, cores: int = 2) -> None:
+        pinned = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))]
+        with tempfile.TemporaryDirectory() as folder:
+            line = [sys.executable, "-m", "benchmarks.scale", command, folder, *arguments]
+            self.cost = measure([*(loopback_only() or ()), *pinned, *line])
+            self.ends = np.array(json.loads(Path(folder, "ends.json").read_text()))
+            self.disk = sum(it.stat().st_size for it in Path(folder).rglob("*") if it.is_file()) / 1e9
+            releases = Index(Path(folder, "run/releases")).load()
+            generators = next(releases).generators.values() if command == "ours" else ()
+            self.size = sum(array.size for each in generators for array in each.arrays.values())
+
+    def round(self, last: int) -> np.ndarray:
+        """The mean seconds and CPU seconds of rounds 2 to `last`."""
+        return (self.ends[last - 1] - self.ends[0]) / (last - 1)
+
+
+def hundred(until: int = 0) -> None:
+    """`hundred_hospitals` on two cores, beside Flower on vectors of the same size, and on one core."""
+    summed = Run("ours", "hundred_hospitals", "ray", until, "seed=0")
+    theirs = Run("flower", summed.size, short := min(until or SHORT, SHORT))
+    alone = Run("ours", "hundred_hospitals", "local", short, "seed=0", cores=1)
+    # On Ray a round's time includes the next round's fits, so the last is shorter and is left out.
+    rounds = {"sum": summed.round(until or 11), "flower": theirs.round(short), "one core": alone.round(short)}
+    rows = []
+    for (key, (seconds, cpu)), run in zip(rounds.items(), (summed, theirs, alone), strict=True):
+        record("rounds", key, seconds, cpu, seconds / rounds["flower"][0], run.cost.gigabytes)
+        rows.append([key, *(f"{it:.2f}" for it in (seconds, cpu, run.cost.gigabytes, run.disk))])
+    record("sites", "hundred", summed.cost.seconds, summed.cost.gigabytes, summed.disk)
+    console.show_table(["A round", "Seconds", "CPU seconds", "GB of memory (2.5)", "GB on disk (0.5)"], rows)
+    console.show(
+        f"Over Flower's time: {rounds['sum'][0] / rounds['flower'][0]:.2f} (at most 0.5). "
+        f"Two cores over one: {rounds['one core'][0] / summed.round(short)[0]:.2f} (at least 1.7). "
+        f"A vector has {summed.size:,} values. The whole run took {summed.cost.seconds:.0f} s."
+    )
+
+
+def thousand(rounds: int = 24, plain: bool = False) -> None:
+    """A table at 250 and at 1,000 sites, with a secure sum on the default schedule."""
+    rows = []
+    for sites in (250, 1000):
+        summing = "null" if plain else "{kind: secure, colluders: 1}"
+        run = Run("ours", "adult", "ray", 0, f"sites={sites}", f"rounds={rounds}", f"aggregation={summing}")
+        record("sites", str(sites), *(figures := (run.cost.seconds, run.cost.gigabytes, run.disk)))
+        each = 1000 * run.round(rounds) / sites
+        rows.append([sites, *(f"{it:.2f}" for it in (*figures, *each))])
+    heads = ["Sites", "Seconds", "GB of memory (4)", "GB on disk", "ms for a site's round", "CPU ms"]
+    console.show_table(heads, rows)
 
 
 @contextmanager
-def consortium(backend: str, *changes: str) -> Iterator[Consortium]:
-    scenario, stream = mnist(*changes)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        backend_for(scenario, backend) as fits,
-        closing(Consortium(Path(folder), scenario, stream, fits, reproducible=False)) as opened,
-    ):
-        yield opened
-
-
-def timed_run(out: Path, count: int, rounds: int) -> None:
-    """One run on Ray, for `sites`. Writes each round's seconds at the sites and at the server."""
-    times: list[dict[str, float]] = []
-    turns = simulation._SimulatedHost.turns
-
-    def timed(host: Any) -> Iterator[int]:
-        start = time.perf_counter()
-        for round in turns(host):
-            middle = time.perf_counter()
-            yield round
-            times.append({"sites": middle - start, "server": time.perf_counter() - middle})
-            start = time.perf_counter()
-
-    scenario, stream = mnist(f"sites={count}", f"rounds={rounds}")
-    with mock.patch.object(simulation._SimulatedHost, "turns", timed):
-        simulation.simulate(scenario, stream, out / "run", backend_for(scenario, "ray"))
-    (out / "times.json").write_text(json.dumps(times))
-
-
-def sites(count: Annotated[int, typer.Option("--sites")] = 100, rounds: int = 20) -> None:
-    """Memory, and whether a late round costs more than an early one."""
-    with tempfile.TemporaryDirectory() as folder:
-        cost = measure([sys.executable, "-m", "benchmarks.scale", "timed-run", folder, count, rounds])
-        times = json.loads(Path(folder, "times.json").read_text())
-        final = json.loads(Path(folder, "run/results.json").read_text())["final"]
-        disk = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-    totals = [each["sites"] + each["server"] for each in times]
-    half = rounds // 2
-    rows = [
-        ["gigabytes, all processes", f"{cost.gigabytes:.2f}", "under 6"],
-        [
-            f"server, round {rounds} / round 2",
-            f"{times[-1]['server'] / times[1]['server']:.2f}",
-            "at most 1.3",
-        ],
-        [
-            "median round, second half / first half",
-            f"{median(totals[half:]) / median(totals[:half]):.2f}",
-            "near 1",
-        ],
-        ["seconds", f"{cost.seconds:.0f}", ""],
-        ["gigabytes on disk", f"{disk / 1e9:.2f}", ""],
-        ["accuracy", f"{final['accuracy']:.3f}", ""],
-    ]
-    console.show_table([f"{count} sites x {rounds} rounds", "Measured", "Target"], rows)
+def _consortium(backend: str, *changes: str) -> Iterator[Consortium]:
+    scenario = load_scenario(path := find_scenario("three_hospitals"), changes)
+    with tempfile.TemporaryDirectory() as folder, backend_for(scenario, backend) as steps:
+        yield Consortium(Path(folder), scenario, load_stream(scenario, path), steps, reproducible=False)
 
 
 def cores(steps: int = 300) -> None:
     """Four sites that fit DP-GANs: in one process on one core, then on Ray. Round 1 warms up, untimed."""
-    import torch
-
-    torch.set_num_threads(1)
     seconds = {}
     heavy = ["sites=4", "encoder=pixels", f"generator={{kind: dp-gan, steps: {steps}}}", "resources.gpus=0"]
     for backend in ("local", "ray"):
-        with consortium(backend, *heavy) as opened:
+        with _consortium(backend, *heavy) as opened:
             opened.pass_round(1)
             start = time.perf_counter()
             for round in (2, 3):
                 opened.pass_round(round)
             seconds[backend] = time.perf_counter() - start
-    record("ratios", "cores", seconds["local"] / seconds["ray"])
-    rows = [
-        [
-            *(f"{each:.1f} s" for each in seconds.values()),
-            f"{seconds['local'] / seconds['ray']:.2f}",
-            "at least 1.6",
-        ]
-    ]
-    console.show_table(["One core", "Ray", "Speed-up", "Target"], rows)
+    record("ratios", "cores", gain := seconds["local"] / seconds["ray"])
+    console.show(f"One core {seconds['local']:.1f} s, Ray {seconds['ray']:.1f} s: {gain:.2f} (at least 1.6).")
 
 
 def idle() -> None:
     """A round at a site with records, at one that owes an empty release, and at one that owes nothing."""
-    waiting = "{name: idle, share: 0, retention: 9, release_every: 9}"
-    listed = f"[{{name: busy, share: 0.5}}, {{name: empty, share: 0}}, {waiting}]"
-    with consortium("local", f"sites={listed}") as opened:
-        seconds: dict[str, list[float]] = {site.setup.policy.name: [] for site in opened.sites}
-        arrivals = mnist(f"sites={listed}")[1].arrivals
-        for round in range(1, 5):
-            for index, site in enumerate(opened.sites):
+    seconds: dict[str, list[float]] = {}
+
+    class Timed(LocalBackend):
+        def run(self, steps, disk):
+            for step in steps:
                 start = time.perf_counter()
-                if len(records := arrivals.at(index, round)):
-                    site.deliver(str(round), records, round)
-                site.advance(Moment(round, round - 1))
-                site.advance(Moment(round, round))
-                seconds[site.setup.policy.name].append(time.perf_counter() - start)
+                yield from super().run([step], disk)
+                seconds.setdefault(step.folder.name, []).append(time.perf_counter() - start)
+
+    waiting = "{name: idle, share: 0, retention: 9, release_every: 9}"
+    owing = "{name: busy, share: 0.5, release_every: 1}, {name: empty, share: 0, release_every: 1}"
+    with _consortium("local", f"sites=[{owing}, {waiting}]") as opened:
+        opened.backend = Timed({})
+        for round in range(1, 5):
+            opened.pass_round(round)
     rows = []
     for name, own in seconds.items():
         record("ratios", name, ratio := median(own) / median(seconds["busy"]))
@@ -139,4 +195,4 @@ def idle() -> None:
 
 
 if __name__ == "__main__":
-    console.run(sites, cores, idle, timed_run)
+    console.run(hundred, thousand, cores, idle, ours, flower)

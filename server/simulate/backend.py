@@ -155,14 +155,15 @@ class RayBackend:
         self._ray, self._copies = ray, copies
         nodes = self._nodes()
         check_gpus(wanted, most := max(node.get("GPU", 0) for node in nodes))
-        self._wanted = wanted if most else {site: Resources(cpus=it.cpus, gpus=0) for site, it in wanted.items()}
+        self._wanted = {site: it if most else Resources(cpus=it.cpus, gpus=0) for site, it in wanted.items()}
         on_gpus = [each for each in self._wanted.values() if each.gpus != 0]
         self._gpu = _gpu_worker(on_gpus, nodes) if on_gpus else Resources(gpus=0)
         for site, each in self._wanted.items():
             if not _room(each := self._reserved(each), nodes):
                 raise InputError(
-                    f"resources.cpus: {site} asks for {each.cpus:g} CPUs and {each.gpus:g} GPUs, which no machine "
-                    f"has (the largest has {max(it.get('CPU', 0) for it in nodes):g} CPUs). Ask for less."
+                    f"resources.cpus: {site} asks for {each.cpus:g} CPUs and {each.gpus:g} GPUs, which no "
+                    f"machine has (the largest has {max(it.get('CPU', 0) for it in nodes):g} CPUs). "
+                    "Ask for less."
                 )
         self._answering = Resources(cpus=min(1, *(each.cpus for each in wanted.values())), gpus=0)
         self._slots = _room(self._answering, nodes)
@@ -200,8 +201,9 @@ class RayBackend:
                     waiting.appendleft(task)
                 else:
                     self._start(waiting, running, disk)
-                    for (at, step), (results[at], changes) in zip(task.steps.items(), outcomes, strict=True):
+                    for (at, step), (result, changes) in zip(task.steps.items(), outcomes, strict=True):
                         commit(step.folder, changes, disk)
+                        results[at] = result
             yield results.pop(place)
 
     def _tasks(self, steps: Sequence[Step[Any]]) -> deque[_Task]:

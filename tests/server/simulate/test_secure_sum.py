@@ -63,7 +63,7 @@ def test_a_mixed_consortium_that_is_stopped_and_resumed(tmp_path, monkeypatch, c
     assert results["final"]["accuracy"] > 0.9
     assert all(site["deleted"] == site["arrived"] for site in results["sites"].values())
     printed = capsys.readouterr()
-    assert "6 sites of 8 sent 15 masked shares, in 7 sums with the noise of 11.0 plain releases" in printed.out
+    assert "6 sites of 8 sent 15 masked shares, in 7 sums with the noise of 11.0 plain" in printed.out
     assert "gone was offline at the end, so 1 of" in printed.err
     page = Page(out / "report.html")
     assert "15 masked shares, 6 plain releases" in page.text["summary"]
