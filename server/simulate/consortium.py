@@ -280,6 +280,7 @@ class Consortium:
             "release_every": policy.batch_rounds,
             "keeps_share": site.setup.keeps_shares,
             "releases": released,
+            "sent": [each.round for each in site.ledger.outgoing()],
             "arrived": totals["arrived"],
             "used": totals["released"],
             "deleted": totals["deleted"],

@@ -25,7 +25,19 @@ from server.core.results import FILE as RESULTS_FILE
 from server.core.results import Json, results_of, write_json
 from server.core.scoring import Scorer
 from server.core.trainer import Trainer
-from server.report.figures import counted, decimal, estimate, exact, interval, percent, ranges, score, titled
+from server.report.figures import (
+    counted,
+    decimal,
+    estimate,
+    exact,
+    headline,
+    interval,
+    percent,
+    private_headline,
+    ranges,
+    score,
+    titled,
+)
 from server.report.guarantee import Summed, against, summed
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
@@ -40,9 +52,9 @@ FILE = "run.json"
 LOCK = "run.lock"
 MOST_SITES = 20
 MOST_FLUSHED = 20  # Sites. More would mostly wait for the disk, unless their fits are long.
-VALIDATED = ("auc", "calibration_slope", "accuracy")
+VALIDATED = ("auc", "calibration_slope", "accuracy", "c_index", "r2")
 MOST_FINDINGS = 3
-NEAR_CHANCE = 0.56
+NEAR_CHANCE = {"auc": 0.56, "c_index": 0.54, "r2": 0.01}
 
 
 def identity_of(scenario: Scenario, stream: Stream, reproducible: bool) -> Json:
@@ -301,11 +313,17 @@ class _SimulatedHost:
 
 
 def show_results(results: Json, out: Path) -> None:
-    names = ("auc", "auprc", "calibration_slope") if results["final"].get("outcome") else ("accuracy", "auc")
+    final, classes = results["final"], "accuracy" in results["final"]
+    names = ["accuracy", "auc"] if classes and not final.get("outcome") else headline(final)[: 2 + classes]
     show_table(
-        ["Round", "Labels so far", "Releases", *map(titled, names)],
+        ["Round", *["Labels so far"] * classes, "Releases", *map(titled, names)],
         (
-            [each["round"], len(each["seen"]), each["releases"], *(score(each, name) for name in names)]
+            [
+                each["round"],
+                *[len(each["seen"])] * classes,
+                each["releases"],
+                *(score(each, name) for name in names),
+            ]
             for each in results["rounds"]
         ),
     )
@@ -319,15 +337,16 @@ def show_results(results: Json, out: Path) -> None:
         show(f"The report lists {counted(len(rest), 'more site')}, none with a larger epsilon.")
     if sums := summed(results):
         _show_sums(sums, results)
-    final = results["final"]
     show("")
     if final.get("outcome"):
         _show_outcome(final)
-    forgotten = f", forgetting {percent(final['forgetting'])}" if final.get("stopped", True) else ""
-    show(
-        f"Final accuracy {percent(final['accuracy'])}, calibration error {decimal(final['ece'])}{forgotten}."
-    )
-    if final["auc"] is not None and final["auc"] < NEAR_CHANCE:
+    if classes:
+        forgotten = f", forgetting {percent(final['forgetting'])}" if final.get("stopped", True) else ""
+        error = decimal(final["ece"])
+        show(f"Final accuracy {percent(final['accuracy'])}, calibration error {error}{forgotten}.")
+    else:
+        show(f"On the test records, with 95% intervals:{_listed(final, *headline(final))}")
+    if any(final.get(name) is not None and final[name] < least for name, least in NEAR_CHANCE.items()):
         table = results["study"]["encoder"]["kind"] == "table"
         hint = " If a number matters at both of its ends, give its column `bins`." if table else ""
         show(
@@ -362,10 +381,12 @@ def _show_sums(sums: Summed, results: Json) -> None:
         show(f"Warning: a sum of round {each['round']} {cause}, so the model lacks it.")
 
 
-def _show_outcome(final: Json) -> None:
-    def listed(*names: str) -> str:
-        return "".join(f"\n  {titled(it)} {score(final, it)} {interval(final, it)}".rstrip() for it in names)
+def _listed(final: Json, *names: str) -> str:
+    return "".join(f"\n  {titled(it)} {score(final, it)} {interval(final, it)}".rstrip() for it in names)
 
+
+def _show_outcome(final: Json) -> None:
+    listed = partial(_listed, final)
     show(
         f"The outcome {final['outcome']} is in {percent(final['prevalence'])} of the test records. "
         f"With 95% intervals:{listed('auc', 'auprc', 'calibration_slope', 'calibration_intercept')}"
@@ -375,11 +396,13 @@ def _show_outcome(final: Json) -> None:
 
 def _show_findings(results: Json) -> None:
     if scores := results.get("private_scores"):
-        names = (("AUC", scores["auc"], ".3f"), ("accuracy", scores["accuracy"], ".1%"))
-        if parts := [f"{name} {estimate(own, form)}" for name, own, form in names if own["conclusive"]]:
+        forms = {it: ".1%" if it == "accuracy" else ".3f" for it in private_headline(scores)}
+        names = [it for it in forms if scores[it]["conclusive"]]
+        if parts := [f"{titled(it)} {estimate(scores[it], forms[it])}" for it in names]:
             show(f"Private scores at the sites, over all rounds: {', '.join(parts)}.")
         if final := scores.get("validation"):
-            parts = [f"{titled(it)} {estimate(final[it])}" for it in VALIDATED if final[it]["conclusive"]]
+            names = [it for it in VALIDATED if it in final and final[it]["conclusive"]]
+            parts = [f"{titled(it)} {estimate(final[it])}" for it in names]
             show(f"The final model, on the rounds set aside: {', '.join(parts) or 'too noisy to say'}.")
         if scores["note"]:
             show(scores["note"])
@@ -392,4 +415,4 @@ def _show_findings(results: Json) -> None:
 
 def _site_row(name: str, site: Json) -> list[str]:
     budget = [exact(site["epsilon"]), exact(site["delta"]), site["unit"]]
-    return [name, *budget, ranges(site["releases"]), f"{site['deleted']:,} of {site['arrived']:,}"]
+    return [name, *budget, ranges(site["sent"]), f"{site['deleted']:,} of {site['arrived']:,}"]
