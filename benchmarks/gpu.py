@@ -111,6 +111,8 @@ def backbone(inputs: Inputs, kind: str) -> dict:
     """Random weights, so that nothing is downloaded. Large ones have the shapes of the default models."""
     import transformers
 
+    transformers.logging.disable_progress_bar()
+
     folder = Path(mkdtemp(dir=inputs.folder))
     keys = {"model": str(folder)} | ({} if inputs.large else {"side": 16, "dimension": 8})
     if kind == "frozen":
