@@ -7,6 +7,7 @@ The tests run the same paths, at their small size, on a stand-in for a GPU.
 """
 
 import hashlib
+import json
 import os
 import sys
 import time
@@ -59,6 +60,10 @@ CRITICS = {
     "wasserstein": {"kind": "dp-gan"},
     "standard": {"kind": "dp-gan", "loss": "standard"},
     "convolutional": {"kind": "dp-gan", "loss": "standard", "critic": "convolutional"},
+}
+OUTCOMES = {
+    "survival": {"time": "days", "event": "died", "horizon": 10},
+    "number": {"column": "days", "min": 0, "max": 10},
 }
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 
@@ -243,10 +248,22 @@ def prediction(kind: str, classifier: str, inputs: Inputs, device: torch.device)
     return arrays
 
 
+def forecast(kind: str, inputs: Inputs, device: torch.device) -> list[Array]:
+    """From a release to the predictions of a study whose outcome is not a label."""
+    job, rows = job_of(inputs, "curves"), records_of(inputs, "curves").values
+    data = {"columns": job.plan.study.data.columns, "outcome": {"kind": kind, **OUTCOMES[kind]}}
+    study = dpvger.Study(name="check", data=data, encoder="curves")
+    outcomes = np.c_[(5 + rows[:, 0]).clip(1, 9), rows[:, 1] > 0][:, : 2 if kind == "survival" else 1]
+    records = Records(rows, np.zeros(len(rows), np.int64), outcomes=outcomes.astype(np.float32))
+    job = FitJob(job.plan.model_copy(update={"study": study, "labels": study.labels}), records)
+    model = dpvger.train([parse_release(fit_batch(job, device), "the release")], device=str(device))
+    return list(vars(model.forecast(rows)).values())
+
+
 def learner(inputs: Inputs, device: torch.device) -> list[Array]:
     records, file = records_of(inputs, "dct"), inputs.folder / "learner.safetensors"
     own = dpvger.Learner(study_of(inputs, "dct"), BUDGET, classifier={"steps": 10}, device=str(device))
-    own.learn(records.values, records.labels)
+    own.learn(torch.tensor(records.values, device=device), torch.tensor(records.labels, device=device))
     own.save(file)
     return [np.mean(dpvger.load_learner(file, str(device)).predict(records.values).choices == records.labels)]
 
@@ -258,7 +275,7 @@ def mnist(inputs: Inputs) -> experiment.Split:
 
 def paper(name: str, inputs: Inputs, device: torch.device) -> list[Array]:
     """Two tasks, so that the first is replayed. The small size has too few steps to learn anything."""
-    steps = inputs.size(1, 150)
+    steps = inputs.size(1, 90)
     brief = {"steps": 2 * steps, "warm_steps": steps}
     curve = replace(CURVES[name], steps=steps, generator=CURVES[name].generator | brief)
     found = np.array(list(islice(experiment.accuracies(curve, mnist(inputs), 0, device), 2)))
@@ -286,23 +303,23 @@ def site(inputs: Inputs, device: torch.device) -> list[Array]:
     return arrays_in(data)
 
 
-def simulation(inputs: Inputs, device: torch.device) -> list[Array]:
-    """Large, it runs on Ray, where two sites share the GPU. Its server trains on the GPU both times."""
-    folder, records = Path(mkdtemp(dir=inputs.folder)), records_of(inputs, "pixels")
-    np.savez(folder / "images.npz", images=records.values, labels=records.labels)
-    (path := folder / "check.yaml").write_text(
-        f"""
-        name: check
-        data: {{source: images.npz, labels: [0, 1]}}
-        encoder: pixels
-        generator: {{kind: dp-gan, steps: {inputs.size(12, 150)}}}
-        classifier: {{hidden: [], steps: 10}}
-        privacy: {{epsilon: 4, delta: 1.0e-6}}
-        resources: {{gpus: {0 if device == CPU else 0.5}}}
-        rounds: {inputs.size(1, 2)}
-        sites: {inputs.size(1, 2)}
-        """
-    )
+def simulation(kind: str, inputs: Inputs, device: torch.device) -> list[Array]:
+    """Large, it runs on Ray, where the sites share the GPU. Its server trains on the GPU both times."""
+    folder, records = Path(mkdtemp(dir=inputs.folder)), records_of(inputs, kind)
+    keys = {"name": "check", "encoder": kind, "privacy": BUDGET.model_dump(), "rounds": 2, "sites": 3}
+    keys["resources"] = {"gpus": 0 if device == CPU else 0.5}
+    if kind == "pixels":
+        np.savez(folder / "rows.npz", images=records.values, labels=records.labels)
+        keys |= {"data": {"source": "rows.npz", "labels": [0, 1]}, "rounds": 1, "sites": inputs.size(1, 2)}
+        keys["generator"] = {"kind": "dp-gan", "steps": inputs.size(12, 90)}
+        keys["classifier"] = {"hidden": [], "steps": 10}
+    else:
+        rows = np.c_[records.values[:, 0], records.labels]
+        np.savetxt(folder / "rows.csv", rows, "%g", ",", header="x,y", comments="")
+        columns = {"x": {"min": -4, "max": 5}}
+        keys["data"] = {"source": "rows.csv", "label": "y", "labels": [0, 1], "columns": columns}
+        keys |= {"evaluation": {"share": 0.1}, "aggregation": {"kind": "secure", "colluders": 1}}
+    (path := folder / "check.yaml").write_text(json.dumps(keys))
     scenario = load_scenario(path)
     backend = backend_for(scenario, "ray" if inputs.large else "local")
     results = simulate(scenario, load_stream(scenario, path), folder / "run", backend, reproducible=True)
@@ -330,6 +347,7 @@ PATHS: dict[str, tuple[Run, float]] = {
     },
     **{f"training: {b} on {a}": (partial(training, a, b), DRAWN) for a, b in MODELS},
     **{f"prediction: {b} on {a}": (partial(prediction, a, b), ROUNDED) for a, b in MODELS},
+    **{f"outcome: {kind}": (partial(forecast, kind), ROUNDED) for kind in OUTCOMES},
     "Learner": (learner, DRAWN),
     **{
         f"paper: {it}": (partial(paper, it), DRAWN)
@@ -337,7 +355,8 @@ PATHS: dict[str, tuple[Run, float]] = {
     },
     "audit": (audit, 0),
     "a site's worker": (site, ROUNDED),
-    "simulation": (simulation, DRAWN),
+    "simulation: dp-gan": (partial(simulation, "pixels"), DRAWN),
+    "simulation: a table's secure sum": (partial(simulation, "curves"), ROUNDED),
 }
 
 

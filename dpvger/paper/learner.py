@@ -46,6 +46,8 @@ class _Setup(Settings):
 
     @model_validator(mode="after")
     def _a_network(self) -> Self:
+        if self.study.data.outcome:
+            raise problem_at("study", "has `data.outcome`, and a Learner needs labels. Use `dpvger.train`.")
         if self.classifier.kind not in (None, "network"):
             raise problem_at(
                 "classifier.kind", "must be network, which alone learns from records. Remove it."
@@ -114,7 +116,9 @@ class Learner:
     def predict(self, records: Any) -> Prediction:
         if self.model is None:
             raise InputError("This learner has had no task yet. Call `learn` first.")
-        return self.model.predict(records)
+        found = self.model.predict(records)
+        assert isinstance(found, Prediction)
+        return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One file with the settings, every release and the model. It is not private."""

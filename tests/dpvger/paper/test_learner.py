@@ -123,6 +123,12 @@ def test_misuse_is_refused_with_a_remedy(tmp_path):
         pupil.predict(TEST_IMAGES)
     with pytest.raises(InputError, match="declared: is empty"):
         pupil.learn(TEST_IMAGES, TEST_LABELS, declared=[])
+    data = {
+        "columns": {"age": {"min": 0, "max": 99}},
+        "outcome": {"kind": "number", "column": "days", "min": 0, "max": 9},
+    }
+    with pytest.raises(InputError, match="a Learner needs labels"):
+        dpvger.Learner(dpvger.Study(name="stay", data=data, encoder="curves"), toy.BUDGET)
     with pytest.raises(InputError, match="jitter"):
         learner(jitter=-1)
     pupil.save(tmp_path / "new")
