@@ -42,9 +42,11 @@ from dpvger.paper.curves import CURVES
 from dpvger.release import parse_release
 from dpvger.secagg.messages import Fold
 from dpvger.secagg.share import parse_term
+from dpvger.studies import encoder_settings
 from dpvger.studies.encoder_settings import ENCODERS
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records
+from dpvger.studies.schema import ImageShape
 from server.scenarios.scenario import load_scenario
 from server.scenarios.sources import load_stream
 from server.simulate.backend import backend_for
@@ -109,6 +111,15 @@ def study_of(inputs: Inputs, kind: str) -> dpvger.Study:
         encoder |= {"length": len(numbers), "bound": 8} if kind == "vectors" else {}
     elif "model" in ENCODERS[kind].model_fields:
         encoder |= backbone(inputs, kind)
+    if kind == "reference":
+        from dpvger.encoders.reference import reference_file
+
+        settings, shape = ENCODERS[kind](**encoder | {"dimension": 8}), ImageShape(**data["image"])
+        public = np.random.default_rng(2).integers(0, 256, (60, side, side, 1), np.uint8)
+        encoder |= {
+            "dimension": 8,
+            "checksum": encoder_settings.attach(reference_file(settings, shape, public)),
+        }
     return dpvger.Study(name="check", data={"labels": [0, 1], **data}, encoder=encoder)
 
 
@@ -120,7 +131,7 @@ def backbone(inputs: Inputs, kind: str) -> dict:
 
     folder = Path(mkdtemp(dir=inputs.folder))
     keys = {"model": str(folder)} | ({} if inputs.large else {"side": 16, "dimension": 8})
-    if kind == "frozen":
+    if kind != "pretrained":
         config = transformers.ResNetConfig(**{} if inputs.large else {"hidden_sizes": [8], "depths": [1]})
         keys |= {} if inputs.large else {"blocks": 1}
     else:
@@ -137,7 +148,7 @@ def backbone(inputs: Inputs, kind: str) -> dict:
 def records_of(inputs: Inputs, kind: str, seed: int = 0) -> Records:
     """The second label has higher numbers, or the lower half of its image lit in place of the upper."""
     data, random = study_of(inputs, kind).data, np.random.default_rng(seed)
-    large = {"pretrained": 64, "frozen": 512, "colour": 1000}.get(kind, 20_000)
+    large = {"pretrained": 64, "frozen": 512, "reference": 512, "colour": 1000}.get(kind, 20_000)
     labels = random.integers(0, 2, inputs.size(min(large // 16, 400), large))
     if image := data.image:
         values = random.integers(0, 90, (len(labels), image.height, image.width, image.channels), np.uint8)
