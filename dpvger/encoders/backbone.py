@@ -1,4 +1,4 @@
-"""A public image model as a backbone, with two read-outs. Needs the `pretrained` extra.
+"""A public image model as a backbone, with three read-outs. Needs the `pretrained` extra.
 
 Only JSON and safetensors files are fetched or loaded: a model can bring neither code nor a pickle.
 """
@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from dpvger.base.machine import VARIABLE, forbid_calls_home, own_folder
 from dpvger.encoders.base import Encoder, chunks_of
 from dpvger.encoders.images import resized, synthetic_scans
 from dpvger.errors import InputError
-from dpvger.studies.encoder_settings import BackboneSettings, FrozenSettings
+from dpvger.studies.encoder_settings import BackboneSettings, BlocksSettings, FrozenSettings
 from dpvger.studies.schema import ImageShape
 from dpvger.studies.study import Study
 
@@ -39,6 +39,7 @@ BATCH = 16  # Images at a time under `pretrained`. The rest are for `frozen`.
 FROZEN_BATCH, BATCH_PIXELS = 32, 1 << 19
 SCANS, LARGEST_SCAN = 384, 112
 WHITENING, FLOOR = 0.35, 0.1
+MIDDLE = 0.12  # Under `reference`, the deviation of the window on the middle of an image, over its side.
 
 Map = Callable[[Tensor], Tensor]
 """From images to a row for each."""
@@ -46,6 +47,8 @@ Map = Callable[[Tensor], Tensor]
 
 class Backbone(Encoder):
     """Unit vectors. As `pretrained`, they are the whole model's output, projected on fixed random axes."""
+
+    _most = BATCH
 
     def __init__(self, study: Study) -> None:
         assert isinstance(study.encoder, BackboneSettings)
@@ -56,41 +59,44 @@ class Backbone(Encoder):
         with full_precision(device), on_spare_threads():
             device = torch.empty(0, device=device).device  # With its index, as a chunk's has.
             # Loads even for no records. Otherwise a missing model would fail just the fits that have some.
-            _load(self._settings, self._shape, device)
+            read_out(self._settings, self._shape, device)
             return self._in_batches(values, device)
 
     def _in_batches(self, values: Array, device: torch.device) -> Tensor:
         return super().encode(values, device)
 
     def _encode(self, chunk: Tensor) -> Tensor:
-        return functional.normalize(_load(self._settings, self._shape, chunk.device)(chunk), dim=1)
+        features = read_out(self._settings, self._shape, chunk.device)
+        return functional.normalize(torch.cat([features(each) for each in chunk.split(self._most)]), dim=1)
 
 
 class Frozen(Backbone):
     """The output of the first blocks, reduced to the directions in which synthetic scans vary most."""
 
+    _most = FROZEN_BATCH
+
     def _in_batches(self, values: Array, device: torch.device) -> Tensor:
         """Each image shrinks before it joins a batch, so large scans fill batches in little memory."""
         side, vectors = self._settings.side, torch.empty(len(values), self.dimension, device=device)
-        for rows in _slices("Encoding images", len(values), _batch(side)):
+        for rows in slices("Encoding images", len(values), batch_of(side)):
             small = [resized(chunk, side, side) for _, chunk in chunks_of(values[rows], device)]
             vectors[rows] = self._encode(torch.cat(small))
         return vectors
 
 
-def _slices(what: str, total: int, step: int) -> Iterator[slice]:
+def slices(what: str, total: int, step: int) -> Iterator[slice]:
     """Slices of `total` things, with a bar on a terminal."""
     starts, screen = range(0, total, step), console.err
     for start in track(starts, what, console=screen, transient=True, disable=not screen.is_terminal):
         yield slice(start, start + step)
 
 
-def _batch(side: int) -> int:
+def batch_of(side: int) -> int:
     return min(FROZEN_BATCH, math.ceil(BATCH_PIXELS / side**2))
 
 
 @lru_cache(maxsize=2)
-def _load(settings: BackboneSettings, shape: ImageShape, device: torch.device) -> Map:
+def read_out(settings: BackboneSettings, shape: ImageShape, device: torch.device) -> Map:
     if not find_spec("transformers"):
         raise InputError(f"encoder: {settings.kind} needs an extra. Run: pip install 'dpvger[pretrained]'")
     folder = _local_copy(settings) or _hubs_copy(settings)
@@ -98,6 +104,9 @@ def _load(settings: BackboneSettings, shape: ImageShape, device: torch.device) -
         _check_files(folder, settings)
         if isinstance(settings, FrozenSettings):
             return _early_read_out(folder, settings, shape, device)
+        if isinstance(settings, BlocksSettings):
+            _probed_width(features := _first_blocks(folder, settings, _windowed, device), device)
+            return features
         return _final_read_out(folder, settings, device)
     except InputError:
         raise
@@ -141,7 +150,7 @@ def _hubs_copy(settings: BackboneSettings) -> Path:
 
 
 def _check_files(folder: Path, settings: BackboneSettings) -> None:
-    if not (settings.sha256 or isinstance(settings, FrozenSettings)):
+    if not (settings.sha256 or isinstance(settings, BlocksSettings)):
         return
     digest = hashlib.sha256()
     for file in sorted(file for pattern in FILES for file in folder.glob(pattern)):
@@ -169,7 +178,7 @@ def _network_in(folder: Path) -> Any:
     )
     if any("pooler" not in key for key in report["missing_keys"]):
         raise ValueError("some weights are missing, and would be random")
-    return getattr(network, "vision_model", network).float().eval()
+    return getattr(network, "vision_model", network).float().eval().requires_grad_(False)
 
 
 def _runner(network: Any, folder: Path, side: int, device: torch.device) -> Callable[[Tensor], Any]:
@@ -183,8 +192,8 @@ def _runner(network: Any, folder: Path, side: int, device: torch.device) -> Call
     @torch.no_grad()
     def run(images: Tensor) -> Any:
         stopping.check()
-        images = functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
-        return network(pixel_values=(images.expand(-1, 3, -1, -1) - mean) / spread, **options)
+        images = resized(images, side, side).expand(-1, 3, -1, -1)
+        return network(pixel_values=(images - mean) / spread, **options)
 
     return run
 
@@ -210,18 +219,18 @@ def _final_read_out(folder: Path, settings: BackboneSettings, device: torch.devi
     width, size = _probed_width(features, device), settings.dimension
     basis, triangle = np.linalg.qr(np.random.RandomState(0).standard_normal((max(width, size), size)))
     projection = torch.from_numpy(basis * np.sign(triangle.diagonal()))[:width].float().to(device)
-    return lambda images: torch.cat([features(batch) for batch in images.split(BATCH)]) @ projection
+    return lambda images: features(images) @ projection
 
 
 def _early_read_out(folder: Path, settings: FrozenSettings, shape: ImageShape, device: torch.device) -> Map:
-    features = _first_blocks(folder, settings, device)
+    features = _first_blocks(folder, settings, partial(_on_grid, grid=settings.grid), device)
     if (width := _probed_width(features, device)) < settings.dimension:
         raise InputError(
             f"encoder.dimension: is more than the {width} features that the model gives. Lower it."
         )
     side = min(shape.height, shape.width, settings.side, LARGEST_SCAN)
     scans = synthetic_scans(SCANS, side, shape.channels).to(device)
-    parts = _slices("Encoding synthetic scans", SCANS, _batch(settings.side))
+    parts = slices("Encoding synthetic scans", SCANS, batch_of(settings.side))
     rows = torch.cat([features(scans[part]) for part in parts])
     centre, reduction = rows.mean(0), _reduction(rows.cpu().double(), settings.dimension).to(rows)
     return lambda images: (features(images) - centre) @ reduction
@@ -235,7 +244,7 @@ def _stop(_block: Any, _inputs: Any, output: Any) -> None:
     raise _Reached(output[0] if isinstance(output, tuple) else output)
 
 
-def _first_blocks(folder: Path, settings: FrozenSettings, device: torch.device) -> Map:
+def _first_blocks(folder: Path, settings: BlocksSettings, pooled: Map, device: torch.device) -> Map:
     network = _fused(_network_in(folder)).to(device, memory_format=torch.channels_last)
     names = list(dict.fromkeys(it[0] for name, _ in network.named_modules() if (it := _BLOCK.match(name))))
     if len(names) < settings.blocks:
@@ -247,7 +256,7 @@ def _first_blocks(folder: Path, settings: FrozenSettings, device: torch.device) 
         try:
             run(images)
         except _Reached as reached:
-            return functional.normalize(_pooled(reached.args[0], settings.grid).flatten(1), dim=1)
+            return functional.normalize(pooled(reached.args[0]).flatten(1), dim=1)
         raise ValueError("it skips some of its blocks")
 
     return features
@@ -261,17 +270,44 @@ def _fused(network: Any) -> Any:
             part.normalization = nn.Identity()
             if isinstance(getattr(part, "activation", None), nn.ReLU):
                 part.activation = nn.ReLU(inplace=True)
-    return network
+    return network.requires_grad_(False)
 
 
-def _pooled(hidden: Tensor, grid: int) -> Tensor:
-    """A convolution gives maps. A transformer gives a square of patches, after a few other tokens."""
+def _pooled(hidden: Tensor, windows: Tensor) -> Tensor:
+    """Square maps, with a value for each pair of `windows`, which are rows of weights along a side.
+
+    A convolution gives maps. A transformer gives a square of patches, after a few other tokens.
+    """
     if hidden.ndim == 4:
-        means = functional.adaptive_avg_pool2d(hidden, grid)
+        means = windows @ hidden @ windows.T
         return means / (means.abs() + 1e-3).sqrt()
-    side = math.isqrt(hidden.shape[1])
-    patches = functional.layer_norm(hidden[:, -(side**2) :], hidden.shape[2:])
-    return functional.adaptive_avg_pool2d(patches.mT.unflatten(2, (side, side)), grid)
+    side = int(windows.shape[1])
+    patches = functional.layer_norm(hidden[:, -(side**2) :], (int(hidden.shape[2]),))
+    return windows @ patches.transpose(1, 2).reshape(-1, int(hidden.shape[2]), side, side) @ windows.T
+
+
+def _side(hidden: Tensor) -> int:
+    return int(hidden.shape[2]) if hidden.ndim == 4 else math.isqrt(int(hidden.shape[1]))
+
+
+def _on_grid(hidden: Tensor, grid: int) -> Tensor:
+    return _pooled(hidden, _cells(_side(hidden), grid).to(hidden))
+
+
+def _cells(side: int, grid: int) -> Tensor:
+    """As adaptive average pooling, which ONNX lacks."""
+    places, cells = np.arange(side), np.arange(grid)[:, None]
+    inside = (cells * side // grid <= places) & (places * grid < (cells + 1) * side)
+    return torch.from_numpy(inside / inside.sum(1, keepdims=True))
+
+
+def _windowed(hidden: Tensor) -> Tensor:
+    """The middle, where most scans have their subject; the whole; and a transformer's first token."""
+    places = (np.arange(side := _side(hidden)) + 0.5) / side - 0.5
+    windows = (np.exp(-((places / width) ** 2) / 2)[None] for width in (MIDDLE, math.inf))
+    parts = [_pooled(hidden, torch.from_numpy(each / each.sum()).to(hidden)).flatten(1) for each in windows]
+    parts += [hidden[:, 0]] if hidden.ndim == 3 else []
+    return torch.cat([functional.normalize(each, dim=1) for each in parts], 1)
 
 
 def _reduction(rows: Tensor, dimension: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from dpvger.encoders.base import Encoder
 from dpvger.encoders.images import cosines, resized, synthetic_scans, whitening_of
+from dpvger.studies.schema import ImageShape
 from dpvger.studies.study import Study
 
 SIDE = 28
@@ -28,16 +29,21 @@ class Colour(Encoder):
 
     def __init__(self, study: Study) -> None:
         shape = study.data.image_shape
-        side = min(shape.height, shape.width, FINE_SIDE)
-        self._views = [(SIDE, len(BLURS), 1.0)] + [(side, 1, FINE_WEIGHT)] * (side >= LARGE)
+        self._views = views_of(shape)
         self.dimension = sum(_width(shape.channels, bands) for _, bands, _ in self._views)
 
     def _encode(self, chunk: Tensor) -> Tensor:
         parts = []
         for side, bands, weight in self._views:
-            centre, whitening = (constant.to(chunk) for constant in _constants(chunk.shape[1], bands))
-            parts.append((_features(resized(chunk, side, side), bands) - centre) @ whitening * weight)
+            centre, whitening = (constant.to(chunk) for constant in constants_of(chunk.shape[1], bands))
+            parts.append((features_of(resized(chunk, side, side), bands) - centre) @ whitening * weight)
         return functional.normalize(torch.cat(parts, 1), dim=1)
+
+
+def views_of(shape: ImageShape) -> list[tuple[int, int, float]]:
+    """The side, the number of bands and the weight of each copy of an image."""
+    side = min(shape.height, shape.width, FINE_SIDE)
+    return [(SIDE, len(BLURS), 1.0)] + [(side, 1, FINE_WEIGHT)] * (side >= LARGE)
 
 
 def _width(channels: int, bands: int) -> int:
@@ -49,9 +55,9 @@ def _has_layout(channels: int, bands: int) -> bool:
     return channels == 1 and bands > 1
 
 
-def _features(images: Tensor, bands: int) -> Tensor:
+def features_of(images: Tensor, bands: int) -> Tensor:
     """For each tone: the mean of each texture, the mean colour, and the area."""
-    channels, side = images.shape[1:3]
+    channels, side = map(int, images.shape[1:3])
     if channels == 3:
         images = (images.new_tensor(_OPPONENTS) @ images.flatten(2)).view(-1, 3, side, side)
     blurs = [_blur(side, width).to(images) for width in BLURS[:bands]]
@@ -98,6 +104,6 @@ def _blur(side: int, width: float) -> Tensor:
 
 
 @cache
-def _constants(channels: int, bands: int) -> tuple[Tensor, Tensor]:
+def constants_of(channels: int, bands: int) -> tuple[Tensor, Tensor]:
     parts = synthetic_scans(SCANS, SIDE, channels).split(64)
-    return whitening_of(torch.cat([_features(part, bands) for part in parts]), WHITENING, FLOOR)
+    return whitening_of(torch.cat([features_of(part, bands) for part in parts]), WHITENING, FLOOR)

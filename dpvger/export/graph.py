@@ -1,12 +1,16 @@
 """Builds an ONNX graph from expressions."""
 
+import io
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import torch
+from onnx import compose, helper, numpy_helper
+from torch import Tensor, nn
 
 OPSET, IR_VERSION = 20, 9  # The first with RegexFullMatch.
 OUTPUT = "probabilities"
@@ -66,6 +70,21 @@ class Value:
     def split(self, parts: int) -> list[Self]:
         """Each slice of the second axis, which stays."""
         return [self.op("Gather", [index], axis=1) for index in range(parts)]
+
+    def through(self, function: Callable[[Tensor], Tensor], *shape: int) -> Self:
+        """The output of a function of PyTorch, which is traced on rows of this shape."""
+        traced, module = io.BytesIO(), nn.Module()
+        module.forward = lambda rows: function(rows)  # The tracer would fill in any other parameter.
+        options: Any = {"input_names": ["in"], "output_names": ["out"], "dynamic_axes": {"in": [0]}}
+        with warnings.catch_warnings(action="ignore"):  # Of sizes that are taken as fixed, which they are.
+            torch.onnx.export(
+                module, (torch.ones(2, *shape),), traced, dynamo=False, opset_version=OPSET, **options
+            )
+        prefix = f"dpvger/traced/{len(self.graph.nodes)}/"
+        inner = compose.add_prefix_graph(onnx.load_from_string(traced.getvalue()).graph, prefix)
+        self.graph.nodes += [helper.make_node("Identity", [self.name], [f"{prefix}in"]), *inner.node]
+        self.graph.constants += inner.initializer
+        return replace(self, name=f"{prefix}out")
 
     def unit(self, least: float = 1e-12) -> "Value":
         """Each row over its length, or over `least` if that is more."""

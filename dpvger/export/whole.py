@@ -2,20 +2,24 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 from onnx import helper
 
-from dpvger.encoders import gradients, images
+from dpvger.base.devices import CPU
+from dpvger.encoders import backbone, colour, gradients, images
 from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.columns import Block, ColumnEncoder
+from dpvger.encoders.reference import Reference
 from dpvger.errors import InputError
 from dpvger.export.categories import category
 from dpvger.export.graph import OUTPUT, Graph, Value, side_by_side
 from dpvger.models.model import Model
+from dpvger.studies.encoder_settings import BackboneSettings, ReferenceSettings
 from dpvger.studies.numbers import NumberReader
 from dpvger.studies.schema import Column, ImageShape, Schema
 from dpvger.studies.study import Study
@@ -68,7 +72,7 @@ def _image_vectors(graph: Graph, study: Study) -> Value:
         scaled = (((given - span[0]) / (span[1] - span[0])).op("Clip", 0, 1) * 65535).op("Round") / 65535
     else:
         scaled = given.cast(np.float32) / 255
-    return IMAGE_ENCODERS[study.encoder.kind](scaled.op("Transpose", perm=[0, 3, 1, 2]), shape)
+    return IMAGE_ENCODERS[study.encoder.kind](scaled.op("Transpose", perm=[0, 3, 1, 2]), study)
 
 
 def _resized(pictures: Value, shape: ImageShape, height: int, width: int) -> Value:
@@ -101,7 +105,8 @@ def _deskewed(pictures: Value, height: int, width: int) -> Value:
     return pictures.op("GridSample", grid.op("Reshape", [0, height, width, 2]), padding_mode="border")
 
 
-def _dct(pictures: Value, shape: ImageShape) -> Value:
+def _dct(pictures: Value, study: Study) -> Value:
+    shape = study.data.image_shape
     sides = min(shape.height, images.DCT_SIDE), min(shape.width, images.DCT_SIDE)
     basis, gains = images.spectrum(*sides)
     roots = _deskewed(_resized(pictures, shape, *sides).op("Max", 0).op("Sqrt"), *sides)
@@ -118,7 +123,8 @@ def _pooled(maps: Value, cells: int) -> Value:
     return maps.constant(windows) @ maps @ windows.T
 
 
-def _gradients(pictures: Value, shape: ImageShape) -> Value:
+def _gradients(pictures: Value, study: Study) -> Value:
+    shape = study.data.image_shape
     pictures = _resized(pictures, shape, gradients.SIDE, gradients.SIDE)
     grey = _grey(pictures).op("Max", 0) ** gradients.GAMMA
     sobel, bend = np.outer([1, 2, 1], [-1, 0, 1]), np.outer([0, 1, 0], [1, -2, 1])
@@ -136,10 +142,44 @@ def _gradients(pictures: Value, shape: ImageShape) -> Value:
     return vectors.unit()
 
 
-IMAGE_ENCODERS: dict[str, Callable[[Value, ImageShape], Value]] = {
+def _traced(function: backbone.Map, pictures: Value, shape: ImageShape, side: int) -> Value:
+    return _resized(pictures, shape, side, side).through(function, shape.channels, side, side)
+
+
+def _colour_views(pictures: Value, shape: ImageShape) -> Iterator[tuple[Value, int, float]]:
+    for side, bands, weight in colour.views_of(shape):
+        yield _traced(partial(colour.features_of, bands=bands), pictures, shape, side), bands, weight
+
+
+def _colour(pictures: Value, study: Study) -> Value:
+    parts, shape = [], study.data.image_shape
+    for features, bands, weight in _colour_views(pictures, shape):
+        centre, whitening = colour.constants_of(shape.channels, bands)
+        parts.append((features - centre) @ whitening * weight)
+    return side_by_side(*parts).unit()
+
+
+def _read_out(pictures: Value, study: Study) -> Value:
+    settings, shape = study.encoder, study.data.image_shape
+    assert isinstance(settings, BackboneSettings)
+    return _traced(backbone.read_out(settings, shape, CPU), pictures, shape, settings.side)
+
+
+def _reference(pictures: Value, study: Study) -> Value:
+    assert isinstance(study.encoder, ReferenceSettings)
+    constants, kind = Reference(study).constants, study.encoder.features
+    parts = [] if kind == "backbone" else [it for it, *_ in _colour_views(pictures, study.data.image_shape)]
+    parts += [] if kind == "colour" else [_read_out(pictures, study)]
+    return ((side_by_side(*parts) - constants["centre"]) @ constants["whitening"]).unit()
+
+
+IMAGE_ENCODERS: dict[str, Callable[[Value, Study], Value]] = {
     "pixels": lambda pictures, _: pictures.op("Flatten"),
     "dct": _dct,
     "gradients": _gradients,
+    "colour": _colour,
+    **dict.fromkeys(("frozen", "pretrained"), lambda pictures, study: _read_out(pictures, study).unit()),
+    "reference": _reference,
 }
 
 

@@ -95,7 +95,9 @@ class StudyFile(Study):
 
 
 def load_study(path: Path) -> StudyFile:
-    return load_settings(path, StudyFile)
+    study = load_settings(path, StudyFile)
+    study.encoder.attachment(path.parent)
+    return study
 
 
 def check_unchanged(known: dict[str, Any], terms: dict[str, Any], holder: Path) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dpvger.encoders.reference import Reference
 from dpvger.estimate.gaussian import Estimate
 from dpvger.estimate.moments import Noisy, average, cleaned_spectrum
 from dpvger.learning.subspaces import TUNING, components_of, subspaces_of
@@ -19,6 +20,9 @@ NO_SIGNAL = 3  # The prior odds that it is 0.
 RELIABLE = 0.75  # Subspaces take their means for true, so they need this share of their differences known.
 DIRECTIONS = 18  # Real images vary about as if in so many directions, which are those where labels differ.
 FLAT = 4  # Noise of over 1 / FLAT of the total variance in its spectrum hides a covariance's every axis.
+PUBLIC_DIRECTIONS = 50  # As DIRECTIONS, where public images tell how records vary.
+EM_STEPS, EVENED = 3, 0.2  # The latter is how far their covariance moves towards a sphere.
+SLACK = 1.15  # Public labels may lie so much further apart than released ones, by the chance of a sample.
 NO_VARIANCE = -40.0  # As a logarithm.
 
 
@@ -35,12 +39,14 @@ class Spread:
 class Posterior:
     """Of the labels' means, with `doubt` the variance of a mean and `kept` its shrinkage along each axis.
 
-    `reliability` is the share of the variance between the true means that these explain.
+    `separation` is the variance between the records' true means, in units of the spread's `between`, and
+    `reliability` the share of it that these explain.
     """
 
     means: Tensor
     doubt: Tensor
     kept: Tensor
+    separation: float
     reliability: float
 
 
@@ -48,12 +54,35 @@ def classifier_of(estimate: Estimate, random: torch.Generator) -> Subspaces:
     """Subspaces where the releases determine them, and else the discriminant."""
     means, covariances = estimate.noisy()
     known = [each for each in covariances if each]
-    spread = _released_spread(means, known, estimate.encoder.bound)
+    spread, directions = _released_spread(means, known, estimate.encoder.bound), DIRECTIONS
+    if isinstance(estimate.encoder, Reference):
+        spread, directions = _public_spread(means, estimate.encoder.examples), PUBLIC_DIRECTIONS
     posterior = posterior_of(means, spread)
     covered = sum(each.records for each in known) >= sum(each.records for each in means) / 2
     if covered and posterior.reliability >= RELIABLE and (found := components_of(means, covariances, random)):
         return subspaces_of(found, random)
-    return _discriminant(posterior, spread, DIRECTIONS)
+    return _discriminant(posterior, spread, directions)
+
+
+def _public_spread(means: list[Noisy], examples: Tensor) -> Spread:
+    """Of public vectors, within the labels that the discriminant gives them: a few steps of EM.
+
+    They may differ from the records, so they are moved onto those, and each label has its own mean among
+    them. Labels that a classifier gives can lie further apart than real ones, which the releases then tell.
+    """
+    centred, records = examples - examples.mean(0), torch.tensor([each.records for each in means])
+    total, moved = centred.T @ centred / len(centred), (centred + average(means).value).float()
+    even = total.diagonal().mean().expand(len(total))
+    spread = Spread(torch.eye(len(total)).double(), even, even)
+    for _ in range(EM_STEPS):
+        posterior = posterior_of(means, spread)
+        shares = _discriminant(posterior, spread, math.inf).probabilities(moved, records.log()).double()
+        sums = shares.T @ centred
+        between = sums.T @ (sums / (shares.sum(0)[:, None] + 1e-9)) / len(centred)
+        allowed = SLACK * posterior.separation * total.trace() / between.trace().clamp(min=1e-12)
+        values, axes = torch.linalg.eigh(total - allowed.clamp(max=1) * between)
+        spread = Spread(axes, values.lerp(values.mean(), EVENED) + 1e-6 * even, even)
+    return spread
 
 
 def _by_precision(means: list[Noisy]) -> Noisy:
@@ -104,10 +133,10 @@ def posterior_of(means: list[Noisy], spread: Spread) -> Posterior:
 
     found = expected(torch.lerp(middle, seen, kept))
     doubt = shares @ expected(kept * noise + (1 - kept) ** 2 / pooled)
-    explained = shares @ (found - shares @ found).square() @ (1 / between)
-    whole = expected(prior)[0] @ (1 / between) * (1 - shares @ shares)
-    reliability = float(explained / whole) if whole > 0 else 1.0
-    return Posterior(centre + found @ axes.T, doubt[:-1], expected(kept).mean(0)[:-1], reliability)
+    explained = float((shares @ (found - shares @ found).square() / between).mean())
+    whole = explained + float(((shares * (1 - shares)) @ expected(kept * noise) / between).mean())
+    parts = centre + found @ axes.T, doubt[:-1], expected(kept).mean(0)[:-1]
+    return Posterior(*parts, whole, explained / whole if whole else 1.0)
 
 
 def _discriminant(posterior: Posterior, spread: Spread, directions: float) -> Subspaces:
@@ -118,7 +147,7 @@ def _discriminant(posterior: Posterior, spread: Spread, directions: float) -> Su
     labels, size = posterior.means.shape
     model, variances = Subspaces((size, labels), 1), spread.variances + posterior.doubt
     centre, metric = posterior.means.mean(0), spread.axes / variances.sqrt()
-    model.centre, model.metric = centre.float(), metric.float()
+    model.centre, model.metric = centre.float(), metric.float().contiguous()
     model.means = ((posterior.means - centre) @ metric).float()
     slope = 1 / (1 + float(posterior.kept @ (spread.variances / variances)) / directions)
     model.offsets.fill_(TUNING.floor)

@@ -7,7 +7,7 @@ of mu^2 sum to one on every path, and Gaussian DP composes fully adaptively (Smi
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from dpvger.studies.study import Study
 PILOT_SHARE = 0.02
 COUNT_SHARE = 0.05
 MAX_NOISE_RATIO = 0.5
+POOLING = 4  # Later sums are pooled with a share's own, so a second moment pays from a smaller count.
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class Shares:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One for images, and one for other vectors. docs/results/images.md says what a part buys."""
+    """For one kind of vector. docs/results/images.md says what a part buys."""
 
     tiers: dict[float, Shares]  # By the least batch size, in units of sqrt(dimension) / mu.
     individuality: float  # How far a label's covariance is expected to stray from the shared one.
     ridge: float  # Added to every variance, in units of the noise in the shared covariance's spectrum.
     spread: float  # Samples are this much wider than the estimate.
+    unhinted: int = MAX_COUNT  # The records of a label that a sum expects, until a hint tells.
+    pooling: int = POOLING
 
     def shares(self, count: float, dimension: int, budget: Budget) -> Shares:
         size = max(count, 0) * gaussian_mu(budget.epsilon, budget.delta) / math.sqrt(dimension)
@@ -64,6 +67,8 @@ IMAGES = Recipe(
     ridge=0.1,
     spread=1.2,
 )
+# Public images tell the covariance better than a noisy moment does, unless records are very many.
+REFERENCED = replace(IMAGES, tiers={0: Shares(), 35: IMAGES.tiers[3.5]}, unhinted=0, pooling=1)
 TABLES = Recipe(
     tiers={
         0: Shares(moment=0.2),
@@ -76,7 +81,9 @@ TABLES = Recipe(
 
 
 def recipe_of(study: Study) -> Recipe:
-    return TABLES if study.data.image is None else IMAGES
+    if study.data.image is None:
+        return TABLES
+    return REFERENCED if study.encoder.kind == "reference" else IMAGES
 
 
 def clip_norm(study: Study) -> float:
@@ -103,7 +110,6 @@ CHUNK_VALUES = 1 << 17
 SMALLEST_CLIP = 0.05
 RADIUS_SHARE = 0.02  # In a sum, where the radius serves later hints.
 MOST_BYTES = MAX_BYTES * 7 // 8  # A share that second moments would make too large to send goes without them.
-POOLING = 4  # Later sums are pooled with a share's own, so a second moment pays from a smaller count.
 
 
 @dataclass(frozen=True)
@@ -254,13 +260,13 @@ def _shrunk(measured: Measurement, divisor: float) -> Tensor:
 def lay_out(study: Study, budget: Budget, hint: Hint | None) -> LabelLayout:
     """In a secure sum all sites use one centre and clip, so the server's hint stands for the first stage.
 
-    Without a hint within the study's bounds, it works about the origin and expects many records.
+    Without a hint within the study's bounds, it works about the origin.
     """
-    bound, size = clip_norm(study), encoder_of(study).dimension
+    bound, size, recipe = clip_norm(study), encoder_of(study).dimension, recipe_of(study)
     if hint is None or len(hint.centre) not in (0, size) or math.hypot(*hint.centre) > bound:
-        hint = Hint(centre=(), clip=bound, count=MAX_COUNT)
+        hint = Hint(centre=(), clip=bound, count=recipe.unhinted)
     clip = min(max(hint.clip, SMALLEST_CLIP * bound), bound)
-    moment = recipe_of(study).shares(POOLING * hint.count, size, budget).moment
+    moment = recipe.shares(recipe.pooling * hint.count, size, budget).moment
     if len(study.labels) * size * (4 * size + 40) > MOST_BYTES:  # The words, and the centre as text.
         moment = 0
     centre, shares = torch.zeros(size), Shares(radius=RADIUS_SHARE, moment=moment)

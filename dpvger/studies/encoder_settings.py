@@ -1,11 +1,15 @@
 """The kinds of encoder, and what a study may say of each. That enters its digest, defaults included."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
+from dpvger.base.disk import read_limited, write_atomically
+from dpvger.base.machine import own_folder
 from dpvger.base.plugins import KindSettings, Registry
+from dpvger.errors import InputError
 from dpvger.studies.schema import Column, Schema
 from dpvger.studies.spelling import name_key
 
@@ -16,6 +20,8 @@ _RESNET = {
     "sha256": "fca7567354d0cb0b7258a44810150f7c1abf8e955cff9320b043c0554ba81f8e",
 }
 CURVES_LIMITS = {"columns": 200, "terms": 1000, "labels": 50}
+REFERENCE_FILE, MAX_ATTACHMENT = "reference-{:.12}.safetensors", 8 << 20
+_attached: dict[str | None, bytes] = {}
 
 
 class EncoderKind(KindSettings):
@@ -36,6 +42,13 @@ class EncoderKind(KindSettings):
     def located(self, folder: Path) -> Self:
         """These settings, with any path in them taken from `folder`, that of the scenario."""
         return self
+
+    def attachment(self, folder: Path = Path()) -> bytes:
+        """A file that must travel with the study, if any. `folder` has it, unless `attach` was given it."""
+        return b""
+
+    def keep_attachment(self, folder: Path) -> None:
+        """Puts that file beside a study in `folder`."""
 
 
 class GradientsSettings(EncoderKind):
@@ -129,16 +142,12 @@ class PretrainedSettings(BackboneSettings):
     kind: Literal["pretrained"] = "pretrained"
 
 
-class FrozenSettings(BackboneSettings):
-    """The model's first `blocks` blocks, pooled on a `grid` x `grid` grid, with its files pinned."""
+class BlocksSettings(BackboneSettings):
+    """The model's first `blocks` blocks, with its files pinned."""
 
-    code = "dpvger.encoders.backbone:Frozen"
-
-    kind: Literal["frozen"] = "frozen"
     model: str = Field(default=_RESNET["model"], min_length=1, max_length=500)
     side: int = Field(default=80, ge=14, le=1024)
     blocks: int = Field(default=7, ge=1, le=1000)
-    grid: int = Field(default=3, ge=1, le=8)
     dimension: int = Field(default=128, ge=2, le=256)
 
     @model_validator(mode="before")
@@ -146,6 +155,70 @@ class FrozenSettings(BackboneSettings):
     def _default_pins(cls, given: Any) -> Any:
         default = isinstance(given, dict) and given.get("model", _RESNET["model"]) == _RESNET["model"]
         return {**_RESNET, **given} if default else given
+
+
+class FrozenSettings(BlocksSettings):
+    """Pooled on a `grid` x `grid` grid."""
+
+    code = "dpvger.encoders.backbone:Frozen"
+
+    kind: Literal["frozen"] = "frozen"
+    grid: int = Field(default=3, ge=1, le=8)
+
+
+class ReferenceSettings(BlocksSettings):
+    """`features` that are whitened on the public `images`, by the file that has the SHA-256 `checksum`."""
+
+    code = "dpvger.encoders.reference:Reference"
+
+    kind: Literal["reference"] = "reference"
+    blocks: int = Field(default=8, ge=1, le=1000)
+    features: Literal["both", "colour", "backbone"] = "both"
+    images: Path | None = Field(default=None, exclude=True)
+    checksum: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
+
+    @property
+    def file_name(self) -> str:
+        return REFERENCE_FILE.format(self.checksum)
+
+    def suited(self, schema: Schema) -> Schema:
+        if not self.checksum:
+            raise ValueError("has no `checksum` yet. Run `dpvger data reference` on this file.")
+        return schema
+
+    def located(self, folder: Path) -> Self:
+        self.attachment(folder)
+        return super().located(folder)
+
+    def attachment(self, folder: Path = Path()) -> bytes:
+        if not self.checksum or self.checksum in _attached:
+            return _attached.get(self.checksum, b"")
+        places = [each / self.file_name for each in (folder, own_folder()) if each]
+        if not (path := next(filter(Path.is_file, places), None)):
+            raise InputError(
+                f"{places[0]}: is missing, and `encoder.checksum` pins it. Copy it there from whoever ran "
+                "`dpvger data reference`."
+            )
+        if attach(data := read_limited(path, MAX_ATTACHMENT)) != self.checksum:
+            raise InputError(f"{path}: is not the file that `encoder.checksum` pins. Get a fresh copy.")
+        return data
+
+    def keep_attachment(self, folder: Path) -> None:
+        write_atomically(folder / self.file_name, self.attachment(), 0o644)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """The file goes along to a simulation's workers, which may have other disks."""
+        return super().__getstate__() | {"attachment": _attached.get(self.checksum, b"")}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        attach(state["attachment"])
+        super().__setstate__(state)
+
+
+def attach(data: bytes) -> str:
+    """Keeps an encoder's file for any study in this process that pins the SHA-256, which it returns."""
+    _attached[checksum := hashlib.sha256(data).hexdigest()] = data
+    return checksum
 
 
 class VectorsSettings(EncoderKind):
@@ -184,6 +257,7 @@ ENCODERS = Registry[EncoderKind](
     CurvesSettings,
     PretrainedSettings,
     FrozenSettings,
+    ReferenceSettings,
     VectorsSettings,
 )
 

@@ -17,15 +17,13 @@ from tests.support import toy
 transformers = pytest.importorskip("transformers")
 
 
-def encoder(model, side=8, **keys):
+def keys_of(model):
     files = (model / "config.json").read_bytes() + (model / "model.safetensors").read_bytes()
-    given = {
-        "model": str(model),
-        "sha256": hashlib.sha256(files).hexdigest(),
-        "side": 16,
-        "blocks": 2,
-        "grid": 2,
-    }
+    return {"model": str(model), "sha256": hashlib.sha256(files).hexdigest(), "side": 16}
+
+
+def encoder(model, side=8, **keys):
+    given = {**keys_of(model), "blocks": 2, "grid": 2}
     data = {"labels": [0, 1], "image": {"height": side, "width": side}}
     return encoder_of(
         dpvger.Study(name="x", data=data, encoder={"kind": "frozen", **given, "dimension": 12, **keys})
@@ -57,7 +55,7 @@ def folder(tmp_path_factory):
 )
 def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, name, expected):
     together = encoder(folder / name).encode(images(40), CPU)
-    backbone._load.cache_clear()
+    backbone.read_out.cache_clear()
     alone = encoder(folder / name).encode(images(40)[35:36], CPU)
     torch.testing.assert_close(alone[0], together[35], atol=1e-4, rtol=0)
     torch.testing.assert_close(together.norm(dim=1), torch.ones(40))

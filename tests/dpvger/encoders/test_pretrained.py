@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 def test_a_vector_depends_on_its_own_image_alone(folder, name):
     values = toy.records(40).values
     together = encoder_of(study(folder / name)).encode(values, CPU)
-    backbone._load.cache_clear()
+    backbone.read_out.cache_clear()
     alone = encoder_of(study(folder / name)).encode(values[7:8], CPU)
     assert together.shape == (40, 12)
     torch.testing.assert_close(alone[0], together[7], atol=1e-3, rtol=0)
@@ -78,7 +78,7 @@ def hub(monkeypatch):
 
 
 def vectors(model, **keys):
-    backbone._load.cache_clear()
+    backbone.read_out.cache_clear()
     return encoder_of(study(model, **keys)).encode(toy.records(3).values, CPU).tolist()
 
 

@@ -9,7 +9,7 @@ import torch
 
 from dpvger import InputError, Study, train
 from dpvger.encoders.choice import encoder_of
-from dpvger.export.whole import IMAGE_ENCODERS, as_onnx
+from dpvger.export.whole import as_onnx
 from dpvger.models.classifiers import Network, Regression
 from dpvger.models.model import Model
 from tests.support import patients
@@ -50,7 +50,7 @@ def fed(table):
     }
 
 
-@pytest.mark.parametrize("kind", IMAGE_ENCODERS)
+@pytest.mark.parametrize("kind", ["pixels", "dct", "gradients"])
 @pytest.mark.parametrize(
     ("shape", "span"), [((28, 28, 1), None), ((40, 19, 3), None), ((9, 50, 3), (-5, 900))]
 )
@@ -141,7 +141,8 @@ def test_the_command_exports_a_regression_with_its_interactions(tmp_path, capsys
 
 
 def test_an_encoder_that_cannot_be_exported_is_named():
-    data = {"labels": [0, 1], "image": {"height": 8, "width": 8}}
-    model = Model(Study(name="s", data=data, encoder="pretrained"), None, {}, True, {})
-    with pytest.raises(InputError, match="run: the encoder pretrained cannot be exported"):
+    study = Study(name="s", data={"labels": [0, 1], "image": {"height": 8, "width": 8}}, encoder="dct")
+    outside = study.encoder.model_copy(update={"kind": "thumbnail"})
+    model = Model(study.model_copy(update={"encoder": outside}), None, {}, True, {})
+    with pytest.raises(InputError, match="run: the encoder thumbnail cannot be exported"):
         as_onnx(model, "run")
