@@ -22,6 +22,7 @@ MAX_BYTES = 256 << 20  # Of a release or a model.
 MAX_HEADER_BYTES = 16 << 20
 MODEL_FORMAT = 3
 MODEL_FILE = "model.safetensors"
+_hashed = b"", hashlib.sha256().hexdigest()
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,14 @@ def kind_of(data: bytes) -> str | None:
         return str(_split(data)[0]["__metadata__"]["kind"])
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
+
+
+def sha256_of(data: bytes) -> str:
+    """For bytes that may leave a site, as it keeps the latest. A share is hashed at each step of its way."""
+    global _hashed
+    if (found := _hashed)[0] != data:
+        found = _hashed = data, hashlib.sha256(data).hexdigest()
+    return found[1]
 
 
 def check_arrays(arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], limit: float) -> None:
