@@ -232,7 +232,7 @@ def checksum(path: Path, file: File, algorithm: str = "sha256") -> str:
     digest = hashlib.new(algorithm, usedforsecurity=False)
     try:
         if file.columns:
-            request = Request(Schema.model_construct(), labelled=False, extra=file.columns)
+            request = Request(Schema.model_construct(labels={}), labelled=False, extra=file.columns)
             for chunk in read_delimited(path, request):
                 for row in zip(*chunk.cells.values(), strict=True):
                     digest.update(",".join(row).encode() + b"\n")
