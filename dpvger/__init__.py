@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dpvger.api import encode, fit_release, replay, synthesize, train
     from dpvger.base.plugins import allow_plugins
     from dpvger.errors import InputError
-    from dpvger.models.model import Model, Prediction, load_model
+    from dpvger.models.model import Forecast, Model, Prediction, load_model
     from dpvger.paper.learner import Learner, load_learner
     from dpvger.privacy.budget import Budget
     from dpvger.release import Release, load_release
@@ -24,7 +24,7 @@ _HOMES = {
     "api": ("encode", "fit_release", "replay", "synthesize", "train"),
     "base.plugins": ("allow_plugins",),
     "errors": ("InputError",),
-    "models.model": ("Model", "Prediction", "load_model"),
+    "models.model": ("Forecast", "Model", "Prediction", "load_model"),
     "paper.learner": ("Learner", "load_learner"),
     "privacy.budget": ("Budget",),
     "release": ("Release", "load_release"),
@@ -33,6 +33,7 @@ _HOMES = {
 
 __all__ = [
     "Budget",
+    "Forecast",
     "InputError",
     "Learner",
     "Model",

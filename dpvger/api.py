@@ -138,8 +138,8 @@ def synthesize(
         half_life: As for `train`.
 
     Returns:
-        The study's columns, and its label column or else `label`. For `dct` and `pixels`, the columns
-        `image`, of arrays, and `label`.
+        The study's columns, and those of its outcome, or its label column or else `label`. For `dct` and
+        `pixels`, the columns `image`, of arrays, and `label`.
 
     Raises:
         InputError: The encoder cannot be undone.

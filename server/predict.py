@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dpvger.base import console
-from dpvger.base.console import PrevalenceOption, ReasonsOption, ThresholdOption, say, show, show_table
+from dpvger.base.console import (
+    AtOption,
+    PrevalenceOption,
+    ReasonsOption,
+    ThresholdOption,
+    say,
+    show,
+    show_table,
+)
 from dpvger.base.disk import write_atomically
 from dpvger.errors import InputError
 
@@ -33,8 +41,9 @@ def predict(
     site: Annotated[
         str | None, typer.Option(metavar="NAME", help="Follow the prevalence in this site's plain releases.")
     ] = None,
+    at: AtOption = None,
 ) -> None:
-    """Writes a row per input row, in order: prediction, p_<label> for each label, and uncertainty."""
+    """Writes a row per input row, in order: a label and each one's probability, a risk, or a number."""
     from dpvger.learning.predictions import following, with_threshold, write_predictions
     from dpvger.models.model import load_model
     from server.core.index import Index
@@ -44,7 +53,7 @@ def predict(
     model = following(model, prevalence, site, (each.header for each in releases))
     _warn_unless_private(model)
     with console.working("Predicting"):
-        rows, notes = write_predictions(model, source, out, keep or (), reasons)
+        rows, notes = write_predictions(model, source, out, keep or (), reasons, at)
     for note in notes:
         say(note)
     show(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}")
@@ -60,12 +69,10 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     per: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="COLUMN=STEP", help="Give this number's odds ratio for that step, as in age=10."
-        ),
+        typer.Option(metavar="COLUMN=STEP", help="Give this number's effect for that step, as in age=10."),
     ] = None,
 ) -> None:
-    """Shows each column's odds ratios, the model's equation and the cohort's characteristics."""
+    """Shows each column's effects, the model's equation or the survival curve, and the cohort."""
     from dpvger.learning.explanation import explanation
     from dpvger.models.model import load_model
     from server.core.library import replay_of
@@ -102,17 +109,22 @@ def _steps(given: list[str]) -> dict[str, float]:
 
 def _show(found: dict[str, Any]) -> None:
     from server.report.figures import estimate, plainly
-    from server.report.tabular import cohort_tables, equation_rows, step_rows
+    from server.report.tabular import cohort_tables, effects_in, equation_rows, step_rows, survival_rows
 
-    for label, columns in found["odds_ratios"].items():
-        show(f"\nOdds of {label} against {found['against']}, adjusted for the other columns")
+    if "survival" in found:
+        show("\nThe share without the event (95% interval)")
+        header, *rows = survival_rows(found)
+        show_table(header, rows)
+    for noun, null, label, columns in effects_in(found):
+        title = f"Odds of {label} against {found['against']}" if label else f"{noun}s"
+        show(f"\n{title}, adjusted for the other columns")
         show_table(
-            ["Column", "At", "Odds ratio (95% interval)"],
+            ["Column", "At", f"{noun} (95% interval)"],
             (
                 [
                     "" if index else name,
                     "missing" if point["at"] is None else plainly(point["at"]),
-                    "1, the reference" if point["at"] == effect["reference"] else estimate(point),
+                    f"{null}, the reference" if point["at"] == effect["reference"] else estimate(point),
                 ]
                 for name, effect in columns.items()
                 for index, point in enumerate(effect["points"])
@@ -120,7 +132,7 @@ def _show(found: dict[str, Any]) -> None:
         )
         if rows := step_rows(columns):
             show("")
-            show_table(["Number", "Step", "Mean odds ratio (95% interval)"], rows)
+            show_table(["Number", "Step", f"Mean {noun.lower()} (95% interval)"], rows)
     for label, equation in (found["equation"] or {}).items():
         show(f"\nThe model's log odds of {label} against {found['against']} are the sum of these parts")
         show_table(["Column", "Part"], equation_rows(equation, found["incomplete"]))
@@ -133,7 +145,7 @@ def _show(found: dict[str, Any]) -> None:
         show(f"\nAs in the model, a record's weight halves every {half_life:g} round(s), in the counts too.")
     if found["rough"]:
         show("\nA figure without an interval can be far out, so do not quote it.")
-    show("\nThe intervals include the privacy noise. Odds ratios show associations, not causes.")
+    show("\nThe intervals include the privacy noise. Effects show associations, not causes.")
 
 
 def export(
@@ -142,7 +154,7 @@ def export(
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="Where to write.")],
 ) -> None:
-    """Writes the model as one ONNX file, from raw columns or pixels to `probabilities`."""
+    """Writes the model as one ONNX file, from raw columns or pixels to probabilities, risks or a number."""
     if out.suffix.lower() != ".onnx" or (out.exists() and not out.is_file()):
         raise InputError(f"{out}: is not an .onnx file. Name one with --out.")
     from dpvger.export.whole import as_onnx

@@ -163,6 +163,9 @@ PrevalenceOption = Annotated[
     list[str] | None,
     typer.Option(metavar="LABEL=SHARE", help="How common a label is here. Repeat it for more labels."),
 ]
+AtOption = Annotated[
+    float | None, typer.Option(metavar="TIME", help="Give an event's risk by then.  [default: the horizon]")
+]
 ReasonsOption = Annotated[
     int,
     typer.Option(min=0, metavar="N", help="List up to N columns that pushed each row up, and N down."),

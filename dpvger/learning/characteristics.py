@@ -11,6 +11,8 @@ import numpy as np
 from dpvger.base.files import Array
 from dpvger.encoders.grid import grids_of
 from dpvger.estimate.table import TablePool
+from dpvger.models.families import Numbers, Times, family_of
+from dpvger.models.life_table import LifeTable
 from dpvger.models.marginals import Histogram, histograms_in
 from dpvger.models.scores import Interval, Json, Z
 
@@ -36,7 +38,19 @@ def characteristics(whole: TablePool, sites: Mapping[str, TablePool]) -> Json:
         columns.append(_figures(histogram, shares, sound))
     for (group, _, _), row, *own in zip(groups, rows, *columns, strict=True):
         group.update(records=_records(row), columns=dict(zip(schema.columns, own, strict=True)))
+    for group, pool, _ in groups if schema.outcome else ():
+        group["outcome"] = _outcome(pool)
     return found
+
+
+def _outcome(pool: TablePool) -> Json:
+    """A number's figures, as a column has them; or the survival to the horizon."""
+    if isinstance(family := family_of(pool.study), Times):
+        return {"survival": Interval(*LifeTable.all_of(family, pool.tally)[0].curve()[-1].tolist()).json()}
+    assert isinstance(family, Numbers)
+    histogram = pool.tally.outcome(family.grid)
+    figures = next(_figures(histogram, histogram.shares(), [True]))
+    return {name: figure for name, figure in figures.items() if name != "missing"}
 
 
 def _by_label(pool: TablePool) -> Iterator[Array]:

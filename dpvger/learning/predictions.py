@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,9 +18,11 @@ from dpvger.data.reading import Reading, notes_on, read_unlabelled
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError, suggest
 from dpvger.estimate.summaries import count_of
+from dpvger.models.classifiers import Regression
+from dpvger.models.families import Numbers, family_of
 from dpvger.models.model import CHUNK_ROWS, Model, Prediction
 from dpvger.release import Header
-from dpvger.studies.schema import Schema
+from dpvger.studies.schema import Schema, Survival
 from dpvger.studies.spelling import inert, name_key
 from dpvger.studies.study import Study
 
@@ -30,6 +32,9 @@ ENDS = ("risk_low", "risk_high")
 SCALE = 10**9
 LEAST_SHARE = 1e-6
 USUAL_DEPARTURE = 0.7  # A site's count of a label is expected within this share of the usual one.
+
+Answers = dict[str, Iterable[str]]
+"""The cells of each column that is written, under its title."""
 
 
 def with_threshold(model: Model, option: str | None) -> Model:
@@ -44,12 +49,12 @@ def with_threshold(model: Model, option: str | None) -> Model:
 
 
 def write_predictions(
-    model: Model, source: Path, out: Path, keep: Sequence[str] = (), reasons: int = 0
+    model: Model, source: Path, out: Path, keep: Sequence[str] = (), reasons: int = 0, at: float | None = None
 ) -> tuple[int, list[str]]:
     """Writes a row per input row, in order; one that cannot be read keeps its place, with no prediction.
 
     Returns the number of rows, and notes for the screen, which may name files. Id columns are copied, as
-    are the columns in `keep`. Up to so many `reasons` are listed each way.
+    are the columns in `keep`. Up to so many `reasons` are listed each way. A risk is by the time `at`.
     """
     if reasons and not blocks_of(model.study):
         kind = model.study.encoder.kind
@@ -63,11 +68,14 @@ def write_predictions(
         raise InputError(" ".join([f"{source}: holds no record that can be read. Check the path.", *notes]))
     for label, threshold in (model.study.cutoff or {}).items():
         notes.append(f"The prediction is {label} wherever its probability is at least {threshold:g}.")
-    if reasons:
+    if isinstance(schema.outcome, Survival):
+        notes.append(f"The risk is of the event by the time {at or schema.outcome.horizon:g}.")
+        notes += ["The reasons are factors on the hazard."] * bool(reasons)
+    elif reasons and not schema.outcome:
         notes.append(f"The reasons are factors on the odds of {model.outcome or 'the predicted label'}.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out.resolve(), _as_csv(model, reading, reasons))
+        write_atomically(out.resolve(), _as_csv(model, reading, reasons, at))
     except OSError as error:
         raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from None
     return len(reading.records), notes
@@ -85,7 +93,7 @@ def _check_target(source: Path, out: Path) -> None:
         with out.open("rb") as file:
             first = file.readline(1 << 20)
         if first and not first.decode(errors="replace").rstrip().endswith(
-            ("uncertainty", TITLES[1], ENDS[1])
+            ("uncertainty", "prediction_high", TITLES[1], ENDS[1])
         ):
             raise InputError(f"{out}: exists, and holds no predictions. Delete it, or choose another --out.")
 
@@ -97,27 +105,67 @@ def _id_columns(schema: Schema, source: Path) -> list[str]:
     return [name for name in (schema.id, schema.patient, "ids") if name] if in_arrays else [folders.FILE]
 
 
-def _as_csv(model: Model, reading: Reading, reasons: int) -> bytes:
-    good = np.zeros(len(reading.records), bool)
+def _as_csv(model: Model, reading: Reading, reasons: int, at: float | None) -> bytes:
+    values, good = reading.records.values, np.zeros(len(reading.records), bool)
     good[reading.rows] = True
-    result = model.predict_values(reading.records.values)
-    titles = ["prediction", *(f"p_{label}" for label in result.labels), "uncertainty"]
-    titles += (TITLES if reasons else ()) + (ENDS if model.intervals else ())
-    ends = model.ends(reading.records.values, _targets(result))[:, : 2 * model.intervals]
-    pushes = reasons_for(model, reading.records.values, result, reasons) if reasons else [[]] * len(good)
-    copied = [f"input_{name}" if name in titles else name for name in reading.extras]
+    if model.study.data.outcome or at is not None:
+        answers = _forecasts(model, values, reasons, at)
+    else:
+        answers = _classes(model, values, reasons)
+    copied = [f"input_{name}" if name in answers else name for name in reading.extras]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(inert, [*copied, *titles]))
-    names, blank = [inert(label) for label in result.labels], [""] * len(titles)
-    answers = (result.choices, result.probabilities, result.uncertainty, pushes, ends.tolist())
-    for usable, choice, probabilities, uncertainty, why, own, *texts in zip(
-        good, *answers, *reading.extras.values(), strict=True
-    ):
-        numbers = (f"{number:.8f}" for number in (*probabilities.tolist(), uncertainty))
-        answer = [names[choice], *numbers, *map(inert, why), *(f"{it:.8f}" * (it >= 0) for it in own)]
+    writer.writerow(map(inert, [*copied, *answers]))
+    rows, blank = zip(*answers.values(), strict=True), [""] * len(answers)
+    for usable, answer, *texts in zip(good, rows, *reading.extras.values(), strict=True):
         writer.writerow([*map(inert, texts), *(answer if usable else blank)])
     return text.getvalue().encode(errors="replace")
+
+
+def _written(numbers: Array, form: str = ".8f") -> Iterator[str]:
+    return ("" if math.isnan(number) else format(number, form) for number in map(float, numbers))
+
+
+def _classes(model: Model, values: Array, reasons: int) -> Answers:
+    result = model.predict_values(values)
+    found: Answers = {"prediction": map([inert(it) for it in result.labels].__getitem__, result.choices)}
+    found |= {f"p_{it}": _written(own) for it, own in zip(result.labels, result.probabilities.T, strict=True)}
+    found["uncertainty"] = _written(result.uncertainty)
+    if reasons:
+        found |= _titled(reasons_for(model, values, result, reasons))
+    if model.intervals:
+        found |= dict(zip(ENDS, map(_written, model.ends(values, _targets(result)).T), strict=True))
+    return found
+
+
+def _titled(reasons: list[list[str]]) -> Answers:
+    return {title: [inert(each[side]) for each in reasons] for side, title in enumerate(TITLES)}
+
+
+def _forecasts(model: Model, values: Array, reasons: int, at: float | None) -> Answers:
+    result, family = model.forecast(values, at), family_of(model.study)
+    name, form = ("prediction", ".8g") if isinstance(family, Numbers) else ("risk", ".8f")
+    figures = {name: result.value, f"{name}_low": result.low, f"{name}_high": result.high}
+    found: Answers = {title: _written(own, form) for title, own in figures.items()}
+    return found | (_titled(_reasons_of_forecasts(model, values, reasons)) if reasons else {})
+
+
+def _reasons_of_forecasts(model: Model, values: Array, most: int) -> list[list[str]]:
+    """Each column adds its own part to the log hazard, or to the number on its scale."""
+    family, network, found = family_of(model.study), model.network, list[list[str]]()
+    assert isinstance(network, Regression)
+    slopes, blocks, unit = network.weights.mean(0)[:-1, 0], blocks_of(model.study), None
+    if isinstance(family, Numbers):
+        slopes = slopes * family.range
+        if not family.grid.column.scale:  # What is worth listing depends on the average row's deviation.
+            unit = family.range * float(model.forecast_vectors(network.centre[None]).spread[0])
+    for start in range(0, len(values), CHUNK_ROWS):
+        rows = values[start : start + CHUNK_ROWS]
+        parts = network.features(encoder_of(model.study).encode(rows, slopes.device)) * slopes
+        pushes = np.stack([parts[:, block.span].sum(1).cpu().numpy() for block in blocks.values()], 1)
+        for own, missing in zip(pushes, np.isnan(rows), strict=True):
+            found.append([_listed(list(blocks), own, missing, sign, most, unit) for sign in (1, -1)])
+    return found
 
 
 def _targets(prediction: Prediction) -> Array:
@@ -141,10 +189,14 @@ def reasons_for(model: Model, values: Array, prediction: Prediction, most: int) 
     return found
 
 
-def _listed(names: list[str], pushes: Array, missing: Array, sign: int, most: int) -> str:
+def _listed(
+    names: list[str], pushes: Array, missing: Array, sign: int, most: int, unit: float | None = None
+) -> str:
+    """Pushes are the logarithms of factors, or with a `unit` differences."""
     order = [] if missing.all() else np.argsort(-sign * pushes, kind="stable")[:most].tolist()
-    shown = (at for at in order if sign * pushes[at] >= LEAST_PUSH)
-    return "; ".join(f"{names[at]}{' missing' * int(missing[at])} x{np.exp(pushes[at]):.3g}" for at in shown)
+    shown = (at for at in order if sign * pushes[at] >= LEAST_PUSH * (unit or 1))
+    sizes = {at: f"{pushes[at]:+.3g}" if unit else f"x{np.exp(pushes[at]):.3g}" for at in shown}
+    return "; ".join(f"{names[at]}{' missing' * int(missing[at])} {size}" for at, size in sizes.items())
 
 
 def _pushes(model: Model, values: Array, targets: Array) -> Array:
@@ -170,6 +222,8 @@ def following(
     model: Model, given: Sequence[str] | None, site: str | None, headers: Iterable[Header]
 ) -> Model:
     """With the prevalence in a site's `headers`, and then with the shares that are `given`."""
+    if model.study.data.outcome and (given or site is not None):
+        raise InputError("prevalence: is of labels, and this study has `data.outcome`. Leave the option out.")
     if site is not None:
         model = with_prevalence(model, own_prevalence(model, headers, site))
     return with_prevalence(model, parse_prevalence(given)) if given else model

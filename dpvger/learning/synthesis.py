@@ -11,6 +11,7 @@ from PIL import Image
 from dpvger.base.disk import write_atomically
 from dpvger.base.files import Array
 from dpvger.data import limits
+from dpvger.data.cells import choosing
 from dpvger.data.images import folders
 from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.grid import Grid, grids_of
@@ -18,20 +19,21 @@ from dpvger.errors import InputError
 from dpvger.estimate.pool import Replay
 from dpvger.models.model import outcome_of
 from dpvger.studies.records import Records
-from dpvger.studies.schema import Column, Schema
+from dpvger.studies.schema import Column, Number, Schema, Survival
 from dpvger.studies.spelling import inert, name_key
 from dpvger.studies.study import Study
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+FIRST_DAY = "2000-01-01"  # Releases hold no dates.
 DIGITS = 4  # Of a number, counted from the first digit of its column's spread or, on a log scale, its `min`.
 
 
 def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
     """In random order, with each label as common as its noisy count says.
 
-    A table's rows are drawn from its cohort, and then their labels from the cohort's regression.
+    A table's rows are drawn from its cohort, and then their outcomes from the cohort's regression.
     """
     study, encoder = replay.study, encoder_of(replay.study)
     sample = encoder.decode(torch.zeros(1, encoder.dimension))
@@ -45,6 +47,8 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
     random, counts = np.random.default_rng(seed), np.array(list(replay.counts.values()))
     drawn = random.permutation((counts.cumsum() / counts.sum()).searchsorted((np.arange(rows) + 0.5) / rows))
     values = replay.values(drawn, random, seed)
+    if replay.cohort and study.data.outcome:
+        return Records(values, drawn, outcomes=replay.cohort.outcomes(values, random))
     # Noise leaves each label with bumps of its own, which a flexible model would learn.
     if replay.cohort and (chances := replay.cohort.chances(values)) is not None:
         drawn = (chances.cumsum(1)[:, :-1] < random.random((rows, 1))).sum(1)
@@ -62,10 +66,27 @@ def as_frame(study: Study, records: Records) -> "DataFrame":
         return pd.DataFrame({"image": list(images), "label": labels})
     pairs = zip(schema.columns, grids_of(schema), records.values.T, strict=True)
     cells = {name: _cells(grid, values) for name, grid, values in pairs}
+    if schema.outcome and records.outcomes is not None:
+        return pd.DataFrame(cells | _outcome_cells(schema.outcome, schema, records.outcomes))
     name = schema.label or "label"
     while name in cells:
         name += "_"
     return pd.DataFrame({**cells, name: labels})
+
+
+def _outcome_cells(outcome: Survival | Number, schema: Schema, outcomes: Array) -> dict[str, Any]:
+    if isinstance(outcome, Number):
+        return {outcome.column: _cells(Grid(outcome.measure, schema.missing), outcomes[:, 0])}
+    events = outcomes[:, 1].astype(int)
+    if outcome.codes:
+        events = _cells(Grid(Column(values=outcome.events)), events)
+    times = outcomes[:, 0].astype(float).round(DIGITS + 1 - int(np.floor(np.log10(outcome.horizon))))
+    times = np.where(outcomes[:, 0] < np.float32(outcome.horizon), times, outcome.horizon)
+    if outcome.time:
+        return {outcome.time: times, outcome.event: events}
+    days = np.minimum(np.ceil(times), np.where(outcomes[:, 1], np.floor(outcome.horizon), np.inf))
+    ends = dict.fromkeys(outcome.end, (np.datetime64(FIRST_DAY) + days.astype(int)).astype(str))
+    return {outcome.start or "": FIRST_DAY, **ends, outcome.event: events}
 
 
 def _cells(grid: Grid, values: Array) -> Any:
@@ -122,8 +143,10 @@ def write_records(study: Study, records: Records, out: Path) -> None:
 
 
 def _past_filters(frame: "DataFrame", schema: Schema) -> "DataFrame":
-    """With a cell that passes, in each column that only `keep` or `drop` reads."""
-    passing: dict[str, Any] = dict.fromkeys(schema.drop, "synthetic")
+    """With a cell that passes, in each column that is only read to choose rows."""
+    passing: dict[str, Any] = dict.fromkeys(choosing(schema), FIRST_DAY) | dict.fromkeys(
+        schema.drop, "synthetic"
+    )
     for name, kept in schema.keep.items():
         passing[name] = inert(kept.values[0]) if kept.values else kept.max if kept.min is None else kept.min
     written = set(map(name_key, frame.columns))

@@ -23,7 +23,7 @@ from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import REFERENCE_BYTES
 from dpvger.measure.job import MAX_MODEL_BYTES, held_model
 from dpvger.studies.records import Records
-from dpvger.studies.schema import Column
+from dpvger.studies.schema import EVERYONE, Column, Number
 from dpvger.studies.study import Study
 from sites.core.app import REFERENCE_FILE
 from sites.core.site import Site
@@ -31,11 +31,13 @@ from sites.core.store import RecordFile
 from sites.service.worker import compare_request
 
 if TYPE_CHECKING:
+    from dpvger.models.model import Model
     from sites.service.worker import Job, Worker
 
 # The ranges that thresholds are drawn from: a shift of the median in the export's own standard deviations, a
 # ratio of medians, and the model's AUC. Each applies beyond the published interval and three standard errors.
 SHIFT, RATIO, AUC = (1.5, 2.0), (2.5, 3.5), (0.40, 0.47)
+EVENTS = (4.0, 6.0)  # Likewise, a ratio of events to those that the model expects in the time at risk.
 LEAST_ROWS, LEAST_VALUES = 20, 5
 MOST_VALUES, MOST_ROWS, SECONDS = 1 << 19, 5000, 300
 log = logging.getLogger(__name__)
@@ -111,7 +113,11 @@ def differences(folder: Path, study: Study, records: Records) -> list[str]:
 def _unlike_cohort(folder: Path, study: Study, records: Records) -> Iterator[str]:
     """By medians, whose intervals wide bounds do not widen, and by label, as a rare one's is wide anyway."""
     published = json.loads(read_limited(folder / REFERENCE_FILE, REFERENCE_BYTES))
-    for (name, column), cells in zip(study.data.columns.items(), records.values.T, strict=True):
+    columns, rows = dict(study.data.columns), records.values
+    if isinstance(outcome := study.data.outcome, Number) and records.outcomes is not None:
+        columns[outcome.column], rows = outcome.measure, np.c_[rows, records.outcomes]
+        published[EVERYONE]["columns"][outcome.column] = published[EVERYONE]["outcome"]
+    for (name, column), cells in zip(columns.items(), rows.T, strict=True):
         for index, label in enumerate(study.labels):
             values = cells[(records.labels == index) & ~np.isnan(cells)].astype(float)
             usual = published[label]["columns"][name].get("median") if label in published else None
@@ -146,10 +152,11 @@ def _unlike_model(folder: Path, study: Study, records: Records) -> Iterator[str]
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # A hostile model's subnormal weights would make it slow.
     if held := held_model(read_limited(folder / MODEL_FILE, MAX_MODEL_BYTES), study):
-        probabilities, areas = (
-            parse_model(held.data, "the model").predict_values(records.values).probabilities,
-            {},
-        )
+        model = parse_model(held.data, "the model")
+        if records.outcomes is not None:
+            yield from _unlike_forecast(model, records.values, records.outcomes)
+            return
+        probabilities, areas = model.predict_values(records.values).probabilities, {}
         for label in held.binning.known:
             own = records.labels == study.labels.index(label)
             if (area := auc(probabilities[:, study.labels.index(label)], own)) is not None:
@@ -157,3 +164,22 @@ def _unlike_model(folder: Path, study: Study, records: Records) -> Iterator[str]
                 areas[area + 3 * error] = area
         if areas and min(areas) < random.SystemRandom().uniform(*AUC):
             yield f"the model ranks its records worse than chance (AUC {areas[min(areas)]:.2f})"
+
+
+def _unlike_forecast(model: "Model", values: Array, outcomes: Array) -> Iterator[str]:
+    """Times in another unit, or events that were swapped for censorings, give far too many or too few."""
+    from dpvger.models.families import Times, family_of
+    from dpvger.models.outcome_scores import c_index
+
+    draw, family, risks = random.SystemRandom().uniform, family_of(model.study), model.forecast(values).value
+    if isinstance(family, Times):
+        shape = -np.log1p([-model.forecast(values[:1] * np.nan, at).value[0] for at in family.ends])
+        parts = np.interp(outcomes[:, 0], np.r_[0, family.ends], np.r_[0, shape / shape[-1]])
+        events, expected = float(outcomes[:, 1].sum()), float(-np.log1p(-risks.clip(max=0.999)) @ parts)
+        fewer, more = sorted(map(math.sqrt, (events, expected)))  # A count's root has a deviation of 1/2.
+        if more - 1.5 > math.sqrt(draw(*EVENTS)) * (fewer + 0.5):
+            yield f"it has about {_rounded(events)} events, and the model expects {_rounded(expected)}"
+    else:  # A number ranks as the time to an event that all have.
+        risks, outcomes = -risks, np.c_[outcomes, np.ones(len(outcomes))]
+    if (found := c_index(risks, outcomes)) and found.value + 1 / math.sqrt(outcomes[:, 1].sum()) < draw(*AUC):
+        yield f"the model ranks its records worse than chance (C-index {found.value:.2f})"
