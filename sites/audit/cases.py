@@ -23,14 +23,15 @@ from dpvger.measure.job import FitJob, HeldModel, Plan, held_model
 from dpvger.measure.kinds import fit_of
 from dpvger.measure.settings import GENERATORS
 from dpvger.measure.table import tallied
-from dpvger.models.classifiers import Network, Subspaces
+from dpvger.models.classifiers import Network, Regression, Subspaces
+from dpvger.models.families import PERIODS, family_of
 from dpvger.models.model import Model
 from dpvger.models.steps import mixed_in
 from dpvger.privacy.randomness import Randomness
 from dpvger.secagg.messages import Fold, Hint
 from dpvger.secagg.share import Term, parse_term
 from dpvger.studies.encoder_settings import ENCODERS
-from dpvger.studies.records import Records
+from dpvger.studies.records import NO_LABEL, Records, no_records
 from dpvger.studies.study import Study
 from sites.audit.curators import Fit, record
 
@@ -45,10 +46,16 @@ def made_up_model(
 ) -> bytes:
     """Its weights are random until `change` alters each layer's. `header` overrides its own fields."""
     counts, random = dict.fromkeys(known or study.labels, 50), torch.Generator().manual_seed(seed)
-    network = Network([encoder_of(study).dimension, *hidden, len(counts)], random)
-    for depth, layer in enumerate(network.layers):
-        layer.mean.data = change(torch.randn(layer.mean.shape, generator=random), depth)
-        layer.log_variance.data.fill_(-1000)
+    network: Network | Regression
+    if (outcome := study.data.outcome) and hidden == (8,):  # Its model has no hidden layer, unless hostile.
+        network = Regression((encoder_of(study).dimension, PERIODS if outcome.kind == "survival" else 2), ())
+        network.weights = change(torch.randn(network.weights.shape, generator=random), 0)
+        header = {"log_odds": [0.5, 0.05, 0.02], **header}
+    else:
+        network = Network([encoder_of(study).dimension, *hidden, len(counts)], random)
+        for depth, layer in enumerate(network.layers):
+            layer.mean.data = change(torch.randn(layer.mean.shape, generator=random), depth)
+            layer.log_variance.data.fill_(-1000)
     made = files.unpack(Model(study, network, counts, True, {}).to_bytes(), "model", files.MODEL_FORMAT, "")
     return files.pack("model", made.format, made.digest, {**made.header, **header}, made.arrays)
 
@@ -152,7 +159,8 @@ class Case:
     A `thorough` case also meets the canary and more budgets; a `large` one, large batches. `ids` is the
     study's key that names them, if any. With an `evaluation`, the site holds what `model` makes.
     With a `hint`, the fit is a fold into a share; a `later` one extends a share, whose layout it is given.
-    A table's site holds the `probe` of that name.
+    A table's site holds the `probe` of that name. With an `outcome` in `data`, that is the last of a record's
+    values, so that it meets all that they do, and every label stands for the study's one stratum.
     """
 
     name: str
@@ -177,7 +185,8 @@ class Case:
 
     def study_with(self, data: Mapping[str, Any]) -> Study:
         """Raises InputError if the encoder does not suit the data."""
-        schema = {"labels": STUDY_LABELS, **({self.ids: "who"} if self.ids else {}), **data}
+        labels = {} if "outcome" in data else {"labels": STUDY_LABELS}
+        schema = {**labels, **({self.ids: "who"} if self.ids else {}), **data}
         encoder = {"kind": self.encoder, **(self.encoder_settings or _REQUIRED.get(self.encoder, {}))}
         return validated(Study, {"name": "audit", "data": schema, "encoder": encoder}, "the audit's study")
 
@@ -194,10 +203,11 @@ class Case:
         schemas = [self.data] if self.data else _SCHEMAS[reads]
         study = self.study_with(next(filter(self.suits, schemas), schemas[0]))
         budget = dict(zip(("epsilon", "delta"), self.budget, strict=True))
-        given = {"study": study, "labels": LABELS, "budget": budget, "generator": dict(self.generator)}
+        labels = study.labels if study.data.outcome else LABELS
+        given = {"study": study, "labels": labels, "budget": budget, "generator": dict(self.generator)}
         own = {"site": "audit", "round": 1 + self.seed, "seed": self.seed, "evaluation": self.evaluation}
         if self.probe:
-            size = 1 + mixed_in(study).sum() + (len(study.labels) - 1) * (encoder_of(study).dimension + 1)
+            size = 1 + mixed_in(study).sum() + family_of(study).outputs * len(mixed_in(study))
             own["probe"] = PROBES[self.probe](np.random.default_rng(0).normal(size=size)).tolist()
         return validated(Plan, given | own, "the audit's fit")
 
@@ -228,6 +238,12 @@ class Case:
     def term(self) -> Term:
         """The fold of no records."""
         return parse_term(fitting.fit_batch(self.job(self.batch(0)), self.device))
+
+    @cached_property
+    def outcomes(self) -> int:
+        """How many of a record's values are its outcome."""
+        found = no_records(self.plan.study.data).outcomes
+        return 0 if found is None else found.shape[1]
 
     @property
     def unit(self) -> str:
@@ -267,18 +283,21 @@ class Case:
         if image := self.plan.study.data.image:
             return random.integers(0, 90, (size, image.height, image.width, image.channels), dtype=np.uint8)
         cells = [random.uniform(0, 0.3, size), random.integers(0, 2, size), random.uniform(0, 0.5, size)]
+        cells += [random.uniform(0.3, 1, size), random.integers(0, 2, size)][: self.outcomes]
         return np.stack(cells, 1).astype(np.float32)
 
     def unusual(self) -> dict[str, Array]:
         """Values of single records, by name. The first is the canary."""
         if self.plan.study.data.image is None:
             rows = {
-                "an extreme row": [1, 2, 1],
-                "a row out of bounds": [-3e38, 99, 3e38],
-                "a row of NaN": [np.nan] * 3,
-                "an infinite row": [np.inf, -np.inf, np.inf],
+                "an extreme row": [1, 2, 1, 0.01, 1],
+                "a row out of bounds": [-3e38, 99, 3e38, -3e38, 7],
+                "a row of NaN": [np.nan] * 5,
+                "an infinite row": [np.inf, -np.inf, np.inf, np.inf, 1],
             }
-            return {name: np.array([row], np.float32) for name, row in rows.items()}
+            if self.outcomes:
+                rows |= {"an extreme row that lasts": [1, 2, 1, 1, 0], "a last event": [1, 2, 1, 1, 1]}
+            return {name: np.array([row[: 3 + self.outcomes]], np.float32) for name, row in rows.items()}
         black = np.zeros_like(self.ordinary(1))
         dot, stripes = black.copy(), black.copy()
         dot[:, 0, 0] = stripes[:, 2::4] = stripes[:, 3::4] = 255
@@ -298,7 +317,8 @@ class Case:
         return partial(fitting.fit_batch, self.job(records, labels), self.device)
 
     def encode(self, values: Array) -> Tensor:
-        return encoder_of(self.plan.study).encode(values, self.device)
+        columns = values[:, : -self.outcomes or None]
+        return encoder_of(self.plan.study).encode(columns, self.device)
 
     def vectors(self, values: Array) -> Tensor:
         """What the fit's queries read of these records."""
@@ -326,6 +346,12 @@ class Case:
     def job(self, records: Records, labels: Sequence[str] = LABELS) -> FitJob:
         """The second label has no public records of its own."""
         public = Records(self.ordinary(8, seed=1), np.arange(8) % 2 * 2) if self.public else None
+        if self.outcomes:
+            values, outcomes = np.hsplit(records.values, [-self.outcomes])
+            records = replace(
+                records, values=values, labels=records.labels.clip(NO_LABEL, 0), outcomes=outcomes
+            )
+            labels = self.plan.labels
         plan = self.plan.model_copy(update={"labels": tuple(labels), "fold": self.fold})
         return FitJob(plan, records, public, self.held)
 
@@ -350,7 +376,10 @@ def all_cases(device: torch.device = CPU) -> list[Case]:
         other("gaussian, records without ids", ids=None),
         other("gaussian, records with ids", ids="id", large=False, noise_at=None),
     ]
-    return [replace(case, device=device) for case in (*cases, *_scored_cases(), *_probed_cases())]
+    return [
+        replace(case, device=device)
+        for case in (*cases, *_scored_cases(), *_probed_cases(), *_outcome_cases())
+    ]
 
 
 def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -> list[Case]:
@@ -400,6 +429,29 @@ def _probed_cases() -> list[Case]:
         ),
         case("gaussian, curves, weights of four labels", counts=(300,), probe="ordinary weights"),
     ]
+
+
+def _outcome_cases() -> list[Case]:
+    """A batch takes its own steps only if it has many records or events, or so little noise as here."""
+    outcomes = {
+        "survival": {"time": "time", "event": "event", "horizon": 1, "group": "ward"},
+        "number": {"column": "cost", "min": 0.01, "max": 1, "scale": "log"},
+    }
+    cases = []
+    for kind, keys in outcomes.items():
+        data = {"outcome": {"kind": kind, **keys}, "columns": _COLUMNS}
+        case = Case(
+            f"gaussian, {kind}", {"kind": "gaussian"}, "curves", (9,), noise_at=9, large=False, data=data
+        )
+        cases.append(case)
+        case = replace(case, noise_at=None)
+        cases += [
+            replace(case, name=f"{case.name}, its own steps", budget=(200.0, 1e-6)),
+            replace(case, name=f"{case.name}, scores", evaluation={"share": 0.3, "subgroups": ["ward"]}),
+            replace(case, name=f"{case.name}, ordinary weights", probe="ordinary weights", large=True),
+            replace(case, name=f"{case.name}, huge weights", probe="huge weights that cancel"),
+        ]
+    return cases
 
 
 def _gan_cases() -> list[Case]:

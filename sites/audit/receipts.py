@@ -60,7 +60,7 @@ def _trials(case: Case) -> Iterator[tuple[Case, Count]]:
 def _of_fit(case: Case, count: Count) -> Iterator[Iterable[Mechanism]]:
     released, logs = record(case.fit(case.batch()), count=count, seed=0)
     header = parse_release(released, case.name).header
-    require(tuple(header.labels) == LABELS, "a label without records has no generator")
+    require(tuple(header.labels) == case.plan.labels, "a label without records has no generator")
     require((header.epsilon, header.delta) == case.budget, "it states another budget than the site's")
     truthful = (header.unit, header.public_data, header.private) == (case.unit, case.public, True)
     require(truthful, "it misstates its unit, its use of public data, or whether it is private")

@@ -45,7 +45,7 @@ def light(name):
 def test_the_command_passes_the_real_code(monkeypatch, capsys):
     monkeypatch.setattr("sites.audit.suite.all_cases", lambda device: [light(TABLE), CASES[GAN]])
     monkeypatch.setitem(suite.OF_ALL, "large draws", lambda case, trials: check_large_draws(5, 50_001))
-    for entry in "sums", "lies", "histories", "all bytes", "run time", "secrets", "damage":  # Run elsewhere.
+    for entry in "sums", "lies", "histories", "all bytes", "secrets", "damage":  # Run elsewhere.
         monkeypatch.delitem(suite.OF_ALL, entry)
     assert run_here("dpvger.audit", "--generator", "gaussian", "--trials", 500) == 0
     screen = capsys.readouterr().out
@@ -181,6 +181,14 @@ CAUGHT = {
         (planted.tree_not_scaled, TABLE, "'histogram' moved"),
         (planted.pairs_of_undeclared_labels, TABLE, "a record of no label"),
         (planted.no_mallows_weights, "gaussian, curves, ordinary weights", "'score' moved"),
+        (planted.life_tables_of_groups_not_scaled, "gaussian, survival", "'outcome' moved"),
+        (
+            planted.followed_to_the_end_whatever_the_hazard,
+            "gaussian, survival, huge weights",
+            "'score' moved",
+        ),
+        (planted.residuals_not_cut, "gaussian, number, ordinary weights", "'score' moved"),
+        (planted.a_numbers_scores_not_weighted, "gaussian, number, scores", "'scores' moved"),
         (planted.no_clipping, GAN, TOO_FAR),
         (planted.no_clipping, OPACUS, TOO_FAR),
         (planted.clipped_before_centring, VECTORS, TOO_FAR),

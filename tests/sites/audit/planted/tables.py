@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from dpvger.encoders.grid import Grid
-from dpvger.measure import batch
-from dpvger.models.steps import Seen
+from dpvger.measure import batch, histograms
+from dpvger.models.families import Numbers, Seen, Times
 from tests.sites.audit.planted.tools import wrap
 
 
@@ -23,6 +23,31 @@ def pairs_of_undeclared_labels(patch):
 
 def no_mallows_weights(patch):
     wrap(patch, Seen, "kept", lambda honest, *given: np.ones_like(honest(*given)))
+
+
+def life_tables_of_groups_not_scaled(patch):
+    def table(honest, family, values, outcomes):
+        return honest(family, values, outcomes) / family.scales[:, None]
+
+    wrap(patch, Times, "table", table)
+
+
+def followed_to_the_end_whatever_the_hazard(patch):
+    wrap(patch, Times, "see", lambda honest, *given: honest(*given)._replace(followed=1.0))
+
+
+def residuals_not_cut(patch):
+    def residuals(honest, family, outcomes, fitted):
+        found = honest(family, outcomes, fitted)
+        if fitted is not None:
+            found[:, 0] = (np.nan_to_num(family.position(outcomes[:, 0])) - fitted[:, 0]) / fitted[:, 1]
+        return found
+
+    wrap(patch, Numbers, "residuals", residuals)
+
+
+def a_numbers_scores_not_weighted(patch):
+    patch.setattr(histograms, "MOMENT_WEIGHTS", np.ones_like(histograms.MOMENT_WEIGHTS))
 
 
 def held_out_round_fitted_like_any_other(patch):
