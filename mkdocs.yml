@@ -39,10 +39,12 @@ nav:
   - Changelog: changelog.md
   - Tutorials:
       - tutorials/csv-to-predictions.md
+      - tutorials/survival.md
       - tutorials/python.md
       - tutorials/deployment.md
   - How-to guides:
       - how-to/check-data.md
+      - how-to/late-outcomes.md
       - how-to/simulate.md
       - how-to/use-a-model.md
       - how-to/compare.md
@@ -59,6 +61,7 @@ nav:
       - reference/commands.md
       - reference/scenarios.md
       - reference/data.md
+      - reference/outcomes.md
       - reference/tables.md
       - reference/images.md
       - reference/data-sets.md

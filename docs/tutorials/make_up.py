@@ -1,4 +1,4 @@
-"""Writes the tutorial's admissions.csv. Every patient in it is made up."""
+"""Writes the tutorials' admissions.csv and dialysis.csv. Every patient in them is made up."""
 
 from pathlib import Path
 
@@ -22,3 +22,19 @@ stays = {
     "outcome": np.where(random.random(STAYS) < 0.005, "transferred", outcome),
 }
 pd.DataFrame(stays).to_csv(Path(__file__).with_name("admissions.csv"), index=False)
+
+PATIENTS = 4000
+
+age = random.normal(64, 13, PATIENTS).clip(18, 95).round()
+diabetes, catheter = random.random((2, PATIENTS)) < 0.4
+log_hazard = 0.04 * (age - 64) + np.log(1.5) * diabetes + np.log(2) * catheter
+death = 75 * random.exponential(np.exp(-log_hazard))
+last_seen = random.uniform(6, 84, PATIENTS)
+patients = {
+    "age": age.astype(int),
+    "diabetes": np.where(diabetes, "yes", "no"),
+    "access": np.where(catheter, "catheter", "fistula"),
+    "months": np.where(random.random(PATIENTS) < 0.001, -1, np.minimum(death, last_seen).round(1)),
+    "died": (death < last_seen).astype(int),
+}
+pd.DataFrame(patients).to_csv(Path(__file__).with_name("dialysis.csv"), index=False)

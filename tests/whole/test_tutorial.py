@@ -1,4 +1,4 @@
-"""Follows docs/tutorials/csv-to-predictions.md as a reader would."""
+"""Follows the tutorials that start from a CSV file, as a reader would."""
 
 import json
 import re
@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 from tests.support.commands import ROOT, run_here
 
@@ -16,19 +17,38 @@ def words(output):
     return re.findall(r"\w+", re.sub(r"Rows clipped.*", "", output))
 
 
-def test_the_tutorial_goes_from_a_csv_file_to_predictions(tmp_path, monkeypatch, capsys):
-    for name in ("admissions.csv", "new_patients.csv"):
-        shutil.copy(ROOT / "docs/tutorials" / name, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/tutorials/csv-to-predictions.md").read_text("utf-8")
-    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
-    for kind, text in blocks:
-        if kind == "sh":
-            assert run_here(*shlex.split(text)) == 0, text
-        elif kind == "yaml":
-            Path("admissions.yaml").write_text(text)
-        elif kind == "text":
-            assert words(text) == words(capsys.readouterr().out)
+@pytest.fixture
+def follow(tmp_path, monkeypatch, capsys):
+    def following(name, scenario):
+        for path in (ROOT / "docs/tutorials").glob("*.csv"):
+            shutil.copy(path, tmp_path)
+        monkeypatch.chdir(tmp_path)
+        page = (ROOT / "docs/tutorials" / name).read_text("utf-8")
+        blocks = re.findall(r"```(\w*)\n(.*?)```", page, re.DOTALL)
+        for kind, text in blocks:
+            if kind == "sh":
+                assert run_here(*shlex.split(text)) == 0, text
+            elif kind == "yaml":
+                Path(scenario).write_text(text)
+            elif kind == "text":
+                assert words(text) == words(capsys.readouterr().out)
+        return blocks
+
+    return following
+
+
+def test_the_tutorial_goes_from_a_csv_file_to_a_survival_curve(follow, capsys):
+    """Its noise is secret, so the margins are wide."""
+    follow("survival.md", "dialysis.yaml")
+    screen = " ".join(capsys.readouterr().out.split())
+    assert "Time All records fistula catheter" in screen
+    assert 1.2 < float(re.search(r"catheter ([\d.]+) \(", screen)[1]) < 3.5
+    assert 0.55 < json.loads(Path("runs/dialysis/results.json").read_text())["final"]["c_index"] < 0.72
+    assert pd.read_csv("risks.csv").risk.mean() == pytest.approx(0.26, abs=0.1)
+
+
+def test_the_tutorial_goes_from_a_csv_file_to_predictions(follow):
+    blocks = follow("csv-to-predictions.md", "admissions.yaml")
     assert "final" in json.loads(Path("runs/admissions/results.json").read_text())
     predictions = pd.read_csv("predictions.csv")
     assert blocks[-1][1].startswith(",".join(predictions.columns))
