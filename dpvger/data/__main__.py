@@ -1,4 +1,4 @@
-"""`dpvger data check | draft`, also run as `python -m dpvger.data`."""
+"""`dpvger data check | draft | reference`, also run as `python -m dpvger.data`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -45,7 +45,24 @@ def draft(
     write_draft(file, {role: name for role, name in roles.items() if name}, out)
 
 
-COMMANDS = (check, draft)
+def reference(
+    settings: Annotated[Path, typer.Argument(metavar="YAML", help="A scenario, or a study.yaml.")],
+    records: Annotated[
+        int,
+        typer.Option(min=1, max=10**9, help="How many records the study expects, in all. A public guess."),
+    ],
+    releases: Annotated[
+        int, typer.Option(min=1, max=10**9, help="How many plain releases or sums they will come in.")
+    ] = 1,
+    epsilon: Annotated[float, typer.Option(min=0.01, max=100, help="The sites' budget.")] = 1.0,
+) -> None:
+    """Turns the public images under `encoder.images` into a file of centre and whitening, beside YAML."""
+    from dpvger.data.reference import write_reference
+
+    write_reference(settings, records, releases, epsilon)
+
+
+COMMANDS = (check, draft, reference)
 
 if __name__ == "__main__":
     console.run(*COMMANDS, about="Prepares a study's data.")

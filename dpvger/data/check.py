@@ -48,7 +48,7 @@ _COUNTED = {
 }
 
 
-class _Described(BaseModel):
+class Described(BaseModel):
     """What a scenario and a study.yaml have in common. Their other keys are checked where they are used."""
 
     plugins: Plugins = ()
@@ -66,7 +66,7 @@ def check_files(
     settings: Path, files: Sequence[Path], overrides: Sequence[str] = (), refuse_losses: bool = False
 ) -> Data:
     """Raises InputError if a file cannot be read, or gives no record at all."""
-    described = load_settings(settings, _Described, overrides)
+    described = load_settings(settings, Described, overrides)
     data, sources = described.data, [Source(str(file), file) for file in files]
     sources = sources or [find_source(name, settings) for name in described.sources()]
     if not sources:
