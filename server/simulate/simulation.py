@@ -359,6 +359,8 @@ def show_results(results: Json, out: Path) -> None:
             show(f"In the secure sum that holds {against(sums.colluders)}. The report has its terms.")
         if any(site["public_data"] for _, site in sites):
             show("The records that data.public_share treats as published have no protection.")
+        if results["study"]["encoder"]["kind"] == "reference":
+            show("The encoder's reference images must be public: they have no protection.")
     else:
         show("NOT PRIVATE: --reproducible seeded the noise, so no epsilon above holds.")
     show(f"The results, model and releases are in {out}")
