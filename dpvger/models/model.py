@@ -23,6 +23,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.models.classifiers import CLASSIFIERS, Classifier, Regression, Shape
 from dpvger.models.families import PERIODS, Numbers, Times, family_of
+from dpvger.studies.encoder_settings import attach
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
@@ -261,6 +262,8 @@ class Model:
 
     def to_bytes(self) -> bytes:
         shape, arrays = self.network.state()
+        if attachment := self.study.encoder.attachment():
+            arrays["attachment"] = np.frombuffer(attachment, np.uint8)
         header = _Header(
             **dict(shape),
             study=self.study,
@@ -295,6 +298,8 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
     contents = files.unpack(data, "model", MODEL_FORMAT, source)
     header = validated(_Header, contents.header, source)
     study, sizes = header.study, header.sizes
+    if "attachment" in contents.arrays:
+        attach(contents.arrays.pop("attachment").tobytes())
     try:
         family, known = family_of(study), set(header.counts) <= set(study.labels)
         outputs = PERIODS if isinstance(family, Times) else family.outputs
