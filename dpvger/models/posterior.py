@@ -129,8 +129,12 @@ class _Equation:
         scaled: Array = np.sqrt(total) * shared + DRIFT * np.sqrt(self.counted) * (each - shared)
         return scaled.reshape(misses.shape)
 
-    def near(self, drawn: Any, spread: Array) -> _Linear:
-        """`drawn` is from a posterior whose covariance is `spread`."""
+    def near(self, drawn: Any, spread: Array, raw: bool) -> _Linear:
+        """`drawn` is from a posterior whose covariance is `spread`.
+
+        Denoising shrinks the correlations of columns, and so leaves confounding in. With `raw`, the way from
+        the probe to the draws takes the information as measured, whose error has a mean of 0.
+        """
         terms, weights = self.terms, self.count * self.weights[:, None]
         moved, slopes, variances, unknown = self.rows.respond(drawn, self.fitted, self.shift)
         expected, outputs = terms.sums(moved * weights).ravel(), moved.shape[1]
@@ -147,14 +151,18 @@ class _Equation:
             replay += np.outer(*[terms.sums(unknown * weights)] * 2)
         # An error in the information counts by the length of that step.
         lift, blocks = _kron(self.null, np.eye(len(self.gap))), np.eye(len(self.null))
-        second = lift @ (np.outer(newton, newton) + gain @ spread @ gain.T) @ lift
+        second = lift @ (np.outer(newton, newton) * (not raw) + gain @ spread @ gain.T) @ lift
         forth = block_diag([self.forth] * len(blocks), "csr")
         doubts = np.kron(blocks, self.doubt) @ (forth.T @ second @ forth).diagonal()
         replay += forth.toarray() * doubts @ forth.T
         noise = self.noise + np.diag(np.kron(blocks, self.own_doubt) @ second.diagonal())
+        if raw:  # The covariance of a symmetric matrix of noise times each row of `way`.
+            way = (lift @ newton).reshape(len(blocks), -1)
+            crossed = np.einsum("ak,bj->ajbk", way, way).reshape(noise.shape)
+            noise += self.step.information_noise / 2 * (np.kron(way @ way.T, np.eye(len(self.gap))) + crossed)
         sampling = terms.gram(variances * (weights * self.kept[:, None])[..., None])
         return _Linear(
-            residual=self.score - expected - self.excess @ newton,
+            residual=self.score - expected - (np.kron(self.null, self.gap) if raw else self.excess) @ newton,
             slope=slope + self.excess @ gain,
             sampling=self.stretch @ sampling @ self.stretch.T,
             noise=noise + self.count_noise * np.outer(expected, expected),
@@ -262,7 +270,7 @@ class Posterior:
         size = float(np.sqrt(weights @ ((rows.design @ change.T / rows.units) ** 2).mean(1) / weights.sum()))
         return change / max(size, 1), size
 
-    def _quadratic(self, equations: list[_Equation], mean: Array) -> tuple[Array, Array]:
+    def _quadratic(self, equations: list[_Equation], mean: Array, raw: bool = False) -> tuple[Array, Array]:
         """The precision of the equations near `mean`, and its product with their solution.
 
         Errors that steps share are each charged 1 / p times, for parts p that add up to 1. That bounds their
@@ -278,7 +286,7 @@ class Posterior:
                 each.expose(exposures[each.rows])
             for size in {len(each.gap) for each in equations}:
                 _settle([each for each in equations if len(each.gap) == size])
-        found = [each.near(drawn[each.rows], self.spread) for each in equations]
+        found = [each.near(drawn[each.rows], self.spread, raw) for each in equations]
         sizes = np.array([((each.slope @ self._common) ** 2).sum() + 1e-100 for each in found])
         sampling, noise, replay = np.array([[*map(np.trace, it[2:])] for it in found]).T / sizes + 1e-100
         batches, own, every = np.array([each.step.batch for each in equations]), *np.ones((2, len(found)))
@@ -304,6 +312,7 @@ class Posterior:
         """To be quoted: shrinking a confounder would make a harmless drug look harmful.
 
         None without a sound step. Equations are linearised under a prior that is loose, but not yet flat.
+        Only the last step takes the raw information: a second would multiply its noise by itself.
         """
         if not (sound := [each for each in self._steps.listed() if each.sound]):
             return None
@@ -315,9 +324,10 @@ class Posterior:
         for _ in range(ITERATIONS // 2):
             precision, target = self._quadratic(equations, mean)
             change, size = self._damped(mean, np.linalg.solve(precision + np.diag(1 / loose), target))
+            mean = mean + 0.7 * change
             if size < 5 * SETTLED:
                 break
-            mean = mean + 0.7 * change
+        precision, target = self._quadratic(equations, mean, raw=True)
         covariance = np.linalg.inv(precision + np.diag(1 / flat))
         return Effects((covariance @ target).reshape(mean.shape), covariance)
 
