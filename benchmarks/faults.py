@@ -1,38 +1,84 @@
-"""Injects faults into a deployment of real processes, and checks its promises after each.
+"""Injects faults into deployments, and checks their promises. A run that fails keeps its logs in runs/faults.
 
-python -m benchmarks.faults [--faults 120] [--seed 0] [--small-disks] [--secure-sum]
+python -m benchmarks.faults [--faults 1000] [--seed 0]
+    Studies with a secure sum, in this process: the product's sites, apps and files, with no network.
+python -m benchmarks.faults --processes [--secure-sum] [--small-disks] --faults 32
+    Real processes and TLS, where a fault takes seconds.
 """
 
 import argparse
+import io
+import shutil
+import sys
 import tempfile
+from collections import Counter
+from contextlib import contextmanager, redirect_stderr
+from itertools import count
 from pathlib import Path
 
 from benchmarks.results import record
-from tests.support.faults import run
+from tests.support import faults, mishaps
 from tests.support.kills import kill_before_each_write
+
+
+@contextmanager
+def scratch(name, failed):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield Path(folder)
+        except Exception as error:
+            failed.append(kept := Path("runs/faults", name))
+            shutil.rmtree(kept, ignore_errors=True)
+            shutil.copytree(folder, kept)
+            print(f"FAILED: {error!r:.300}. Its folders and faults.log are in {kept}.")
+
+
+def in_process(options, failed):
+    """Each study has a seed of its own, so `--seed` starts with the one that failed."""
+    injected, patients = Counter(), Counter()
+    for seed in count(options.seed):
+        if not (left := options.faults - injected.total()):
+            break
+        with scratch(f"study-{seed}", failed) as folder, mishaps.trial(folder, seed, left) as trial:
+            try:
+                with redirect_stderr(io.StringIO()):
+                    trial.play()
+            finally:
+                injected += trial.faults
+            patients += trial.check()
+    print(f"Patients of {seed - options.seed} studies: {dict(patients)}")
+    return "in-process", injected, None, patients["once"]
+
+
+def with_processes(options, failed):
+    with scratch(f"processes-{options.seed}", failed) as folder:
+        kills = kill_before_each_write(folder / "kills") if options.secure_sum else None
+        injected, totals = faults.run(
+            folder, options.faults, options.seed, options.small_disks, options.secure_sum
+        )
+        print(f"{totals['releases']} releases of {totals['records']} patients; kills before a write: {kills}")
+        return "sum" if options.secure_sum else "plain", injected, kills, totals["records"]
+    sys.exit(1)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=120)
+    parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--small-disks", action="store_true", help="Fill real file systems; needs root.")
-    parser.add_argument("--secure-sum", action="store_true", help="Also kills it before each of its writes.")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        kills = kill_before_each_write(Path(folder, "kills")) if options.secure_sum else None
-        if kills:
-            print(f"{kills:4d}  kills, one before each write")
-        faults, totals = run(
-            Path(folder), options.faults, options.seed, options.small_disks, options.secure_sum
-        )
-    record("faults", "sum" if options.secure_sum else "plain", faults.total(), kills, totals["records"])
-    for kind, count in sorted(faults.items()):
-        print(f"{count:4d}  {kind}")
+    parser.add_argument("--processes", action="store_true", help="Uses real processes.")
+    parser.add_argument("--small-disks", action="store_true", help="Fills real file systems; needs root.")
+    parser.add_argument("--secure-sum", action="store_true", help="Also kills before each write.")
+    options, failed = parser.parse_args(), []
+    real = options.processes or options.small_disks or options.secure_sum
+    row, injected, kills, patients = (with_processes if real else in_process)(options, failed)
+    for kind, times in sorted(injected.items()):
+        print(f"{times:4d}  {kind}")
+    if failed:
+        sys.exit(f"Of {injected.total()} faults, some broke a promise: see {', '.join(map(str, failed))}.")
+    record("faults", row, injected.total(), kills, patients)
     print(
-        f"{faults.total():4d}  faults; {totals['releases']} releases of {totals['records']} patients arrived"
+        f"{injected.total():4d}  faults. No patient was counted twice, no living site lost one, nothing hung."
     )
-    print("No release was lost or changed, no record was used twice, and none was kept overdue.")
 
 
 if __name__ == "__main__":

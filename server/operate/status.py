@@ -224,7 +224,7 @@ def _sums(config: ServerConfig, index: Index) -> Json | None:
     )
     lost = {name: each.opening.lost for name, each in index.pending.items()}
     lost |= {
-        name: frozenset(getattr(each.sum, "lost", ())) for name, each in index.totals.items() if each.sum
+        name: frozenset(each.sum.lost) for name, each in index.totals.items() if each.sum
     }
     for each in (*found["sums"], *found["unopened"]) if found else ():
         each["lost"] = sorted(lost[each["name"]])
@@ -304,7 +304,7 @@ def _sum_alerts(config: ServerConfig, pending: PendingSum, now: float) -> Iterat
                 if opening.losses is None:  # Its shares were offered by an earlier version.
                     remedy = "If that site is lost for good, withdraw the sum."
                 elif site in opening.lost:
-                    remedy = "Only that site's own rounds wait."
+                    remedy = "Only that site's own rounds wait. To give them up, withdraw the sum."
                 elif opening.final:
                     remedy = f"From {until}, it opens with more noise."
                 else:

@@ -1,6 +1,8 @@
 """Folders that a release wrote must keep working. Their records and keys are made up."""
 
 import shutil
+import time
+from unittest import mock
 
 import pytest
 
@@ -34,7 +36,10 @@ def test_a_site_and_a_server_of_format_1_carry_on(tmp_path, worker):
 @pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_deployment_that_was_left_with_shares_waiting_opens_its_sums(tmp_path, worker, version):
-    """One sum is opened. For the next, only north has masked. Round 5 is in a share at every site."""
+    """One sum is opened. For the next, only north has masked. Round 5 is in a share at every site.
+
+    The server is upgraded first, and then site after site, too slowly for a new sum to wait for them.
+    """
     folder = shutil.copytree(ROOT / f"tests/formats/{version}/deployment", tmp_path / "deployment")
     for key in folder.glob("*/sum.key"):
         key.chmod(0o600)
@@ -42,7 +47,11 @@ def test_a_deployment_that_was_left_with_shares_waiting_opens_its_sums(tmp_path,
         path.write_text(path.read_text().replace(", every: 2", "", 1))
         assert "every" not in path.read_text().partition("\n")[2]
     study = Study(folder, worker)
-    assert [each["missing"] for each in study.sums("unopened")] == [["south", "west"]]
+    for upgraded in range(3 if version == 2 else 1):
+        study.turn(never=NAMES[upgraded:])
+        with mock.patch.object(time, "time", return_value=time.time() + 86400 * (version == 2)):
+            study.library.open_sums()
+        assert [each["missing"] for each in study.sums("unopened")] == [list(NAMES[max(upgraded, 1) :])]
     study.pass_rounds(6)
     for _ in range(2):
         study.turn()

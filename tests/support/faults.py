@@ -58,7 +58,7 @@ class Trial:
                     if early:
                         act()
                     time.sleep(self.random.uniform(0.2, 1.0))
-                    if number == 2 and kind != "site killed":
+                    if number == 2 and kind not in ("site killed", "site stalled"):
                         self._until(self._deleted)
             self._until(done)
             self._check_ledgers()
@@ -77,7 +77,7 @@ class Trial:
         return not any((site.folder / "inbox").iterdir())
 
     def _released(self, site):
-        due = self.round - self.round % site.config.settings.release_every
+        due = self.round - self.round % site.config.settings.batch_rounds
         return max(site.receipts(), default=0) >= due
 
     def _deleted(self, site):
@@ -145,6 +145,13 @@ def _site_killed(trial, site):
 
 
 @contextmanager
+def _site_stalled(trial, site):
+    site.family()[0].suspend()
+    yield
+    site.family()[0].resume()
+
+
+@contextmanager
 def _fit_killed(trial, site):
     for process in wait(lambda: site.family()[1:], "the process for fits")[::-1]:
         with suppress(psutil.NoSuchProcess):
@@ -193,12 +200,13 @@ FAULTS = {
     "server's disk full": lambda trial, site: trial.rig.server.full_disk(),
     "connection cut": _connection_cut,
     "clock set back": _clock_set_back,
+    "site stalled": _site_stalled,
 }
 
 
 def run(folder, count, seed, small_disks=False, secure_sum=False):
     """Every kind of fault comes once, in a random order, before any comes again."""
-    aggregation = {"kind": "secure", "colluders": 1, "every": 1} if secure_sum else None
+    aggregation = {"kind": "secure", "colluders": 1} if secure_sum else None
     with Rig(folder, small_disks, aggregation, count if secure_sum else None) as rig:
         try:
             trial, kinds = Trial(rig, seed), []
@@ -207,5 +215,6 @@ def run(folder, count, seed, small_disks=False, secure_sum=False):
                 trial.play(kinds.pop())
             return trial.faults, trial.finish()
         except BaseException:
-            print(rig.logs())
+            print(logs := rig.logs())
+            (folder / "faults.log").write_text(logs)
             raise

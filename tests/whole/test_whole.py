@@ -42,7 +42,7 @@ GUIDE = "".join(
 @pytest.mark.slow
 def test_one_fault_of_each_kind_breaks_no_promise(tmp_path):
     injected, totals = faults.run(tmp_path, len(faults.FAULTS), seed=1)
-    assert (injected.keys(), totals["releases"]) == (faults.FAULTS.keys(), 12)
+    assert (injected.keys(), totals["releases"]) == (faults.FAULTS.keys(), 13)
 
 
 @pytest.mark.slow
