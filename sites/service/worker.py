@@ -30,6 +30,7 @@ from dpvger.base.plugins import allow_plugins, allowed_plugins
 from dpvger.data.dates import day_at
 from dpvger.errors import Failure, InputError, NoHeader
 from dpvger.measure.job import FitJob, HeldModel, Plan
+from dpvger.studies.encoder_settings import attach
 from dpvger.studies.evaluation import Binning
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Schema
@@ -52,11 +53,11 @@ def fit_request(job: FitJob, device: str) -> bytes:
     parts = {"records": job.records} | ({} if job.public is None else {"public": job.public})
     binning = job.held and job.held.binning.model_dump(mode="json")
     header = {"plan": job.plan.model_dump(mode="json"), "device": device, "binning": binning}
-    return _pack(header, parts, job.held.data if job.held else b"")
+    return _pack(header, parts, job.held.data if job.held else b"", job.plan.study.encoder.attachment())
 
 
 def probe_request(study: Study) -> bytes:
-    return _pack({"probe": study.model_dump(mode="json")}, {})
+    return _pack({"probe": study.model_dump(mode="json")}, {}, attachment=study.encoder.attachment())
 
 
 def compare_request(folder: Path, study: Study, records: Records) -> bytes:
@@ -91,8 +92,13 @@ def perform(request: bytes) -> bytes:
     return fit_batch(job, pick_device(header["device"]))
 
 
-def _pack(header: dict[str, Any], parts: dict[str, Records], model: bytes = b"") -> bytes:
-    arrays: dict[str, Array] = {"model": np.frombuffer(model, np.uint8)}
+def _pack(
+    header: dict[str, Any], parts: dict[str, Records], model: bytes = b"", attachment: bytes = b""
+) -> bytes:
+    arrays: dict[str, Array] = {
+        "model": np.frombuffer(model, np.uint8),
+        "attachment": np.frombuffer(attachment, np.uint8),
+    }
     kinds: dict[str, str | None] = {}
     for name, records in parts.items():
         arrays |= {f"{name}.{field}": array for field, array in records.arrays.items()}
@@ -106,6 +112,7 @@ def _pack(header: dict[str, Any], parts: dict[str, Records], model: bytes = b"")
 def _unpack(data: bytes) -> tuple[dict[str, Any], dict[str, Records]]:
     contents = files.unpack(data, "job", 1, "a job")
     arrays = contents.arrays
+    attach(arrays["attachment"].tobytes())
     return contents.header | {"model": arrays["model"].tobytes()}, {
         name: Records(
             arrays[f"{name}.values"],
