@@ -13,7 +13,6 @@ from onnx import compose, helper, numpy_helper
 from torch import Tensor, nn
 
 OPSET, IR_VERSION = 20, 9  # The first with RegexFullMatch.
-OUTPUT = "probabilities"
 
 
 @dataclass
@@ -33,11 +32,11 @@ class Graph:
         self.constants.append(numpy_helper.from_array(np.asarray(given).astype(dtype), name))
         return Value(self, name, dtype)
 
-    def model(self, output: "Value", width: int) -> onnx.ModelProto:
+    def model(self, output: "Value", width: int, name: str = "probabilities") -> onnx.ModelProto:
         for rows in self.refusals:
             output = rows.op("Where", np.nan, output)
-        nodes = [*self.nodes, helper.make_node("Identity", [output.name], [OUTPUT], "dpvger/output")]
-        result = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["rows", width])
+        nodes = [*self.nodes, helper.make_node("Identity", [output.name], [name], "dpvger/output")]
+        result = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", width])
         graph = helper.make_graph(nodes, "dpvger", self.inputs, [result], self.constants)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -17,7 +17,8 @@ from dpvger.encoders.columns import Block, ColumnEncoder
 from dpvger.encoders.reference import Reference
 from dpvger.errors import InputError
 from dpvger.export.categories import category
-from dpvger.export.graph import OUTPUT, Graph, Value, side_by_side
+from dpvger.export.graph import Graph, Value, side_by_side
+from dpvger.models.families import Classes, Numbers, Times, family_of
 from dpvger.models.model import Model
 from dpvger.studies.encoder_settings import BackboneSettings, ReferenceSettings
 from dpvger.studies.numbers import NumberReader
@@ -193,19 +194,54 @@ def as_onnx(model: Model, source: str) -> bytes:
     _check(model, source)
     columns = [_cells(graph, name, column, study.data) for name, column in study.data.columns.items()]
     vectors = _table_vectors(columns, study) if columns else _image_vectors(graph, study)
+    blank = None
+    if columns:
+        blank = side_by_side(*columns).op("IsNaN").cast(np.float32).op("ReduceMin", [1]).op("Equal", 1)
+    family, (name, titles) = family_of(study), _output(study)
+    if blank is None or isinstance(family, Classes):
+        output = _probabilities(model, vectors, blank)
+    else:
+        output = _forecast(model.network.onnx(blank.op("Where", model.network.centre, vectors)), family)
+    file = graph.model(output, len(titles), name)
+    file.producer_name = "dpvger"
+    facts = {"study": study.name, "labels": study.labels, "private": model.private}
+    facts |= {"threshold": study.cutoff} | ({"times": titles} if isinstance(family, Times) else {})
+    helper.set_model_props(file, {key: json.dumps(value) for key, value in facts.items()})
+    return bytes(file.SerializeToString())
+
+
+def _probabilities(model: Model, vectors: Value, blank: Value | None) -> Value:
     counts = np.array(list(model.counts.values()))
     draws = (model.network.onnx(vectors) + np.log(counts)).op("Softmax")
     probabilities = draws.op("ReduceMean", [0], keepdims=0)
-    if columns:
-        blank = side_by_side(*columns).op("IsNaN").cast(np.float32).op("ReduceMin", [1]).op("Equal", 1)
+    if blank:
         probabilities = blank.op("Where", counts / counts.sum(), probabilities)
-    places = np.array([[arrived == label for label in study.labels] for arrived in model.counts])
-    file = graph.model(probabilities @ places, len(study.labels))
-    file.producer_name = "dpvger"
-    facts = {"study": study.name, "labels": study.labels, "private": model.private}
-    facts["threshold"] = study.cutoff
-    helper.set_model_props(file, {key: json.dumps(value) for key, value in facts.items()})
-    return bytes(file.SerializeToString())
+    return probabilities @ np.array([[it == label for label in model.study.labels] for it in model.counts])
+
+
+def _forecast(draws: Value, family: Times | Numbers) -> Value:
+    """As `Model.forecast_vectors`, from each draw's outputs."""
+    if isinstance(family, Times):
+        return (draws.op("Min", 30).op("Exp").op("Neg").op("Exp").op("Neg") + 1).op(
+            "ReduceMean", [0], keepdims=0
+        )
+    column = family.grid.column
+    position = draws.op("ReduceMean", [0], keepdims=0).split(1)[0].op("Clip", 0, 1) * family.range
+    return position.op("Exp") * column.min if column.scale else position + column.min
+
+
+def _output(study: Study) -> tuple[str, Sequence[str | float]]:
+    """Its name, and what each of its columns is for."""
+    if isinstance(family := family_of(study), Times):
+        return "risk", family.ends.tolist()
+    return ("prediction", study.data.targets) if study.data.outcome else ("probabilities", study.labels)
+
+
+def described(study: Study) -> str:
+    name, titles = _output(study)
+    return (
+        f"Its output `{name}` is {'by the times' if name == 'risk' else 'of'}: {', '.join(map(str, titles))}"
+    )
 
 
 def _check(model: Model, source: str) -> None:
@@ -214,8 +250,8 @@ def _check(model: Model, source: str) -> None:
             f"{source}: the encoder {kind} cannot be exported; {', '.join(EXPORTED)} can. "
             "Use `dpvger predict`, or export that encoder yourself and train on its `vectors`."
         )
-    if OUTPUT in model.study.data.columns:
-        raise InputError(f"{source}: a column has the output's name, {OUTPUT}. Use `dpvger predict`.")
+    if (output := _output(model.study)[0]) in model.study.data.columns:
+        raise InputError(f"{source}: a column has the output's name, {output}. Use `dpvger predict`.")
     if sum((a + 1) * b for a, b in pairwise(model.network.sizes)) > MAX_WEIGHTS:
         raise InputError(
             f"{source}: has over {MAX_WEIGHTS:,} weights, the limit. Narrow `classifier.hidden`."
