@@ -8,6 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -206,6 +207,7 @@ def planned(ball: Ball, shares: Shares) -> list[tuple[Query, float]]:
     return [(Sum(ball), left), *((query, share) for query, share in further if share)]
 
 
+@lru_cache(maxsize=2)
 def _triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     rows, columns = torch.triu_indices(size, size, device=device)
     return rows, columns, (2 - (rows == columns).double()).sqrt()
@@ -214,7 +216,7 @@ def _triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 def packed(matrix: Tensor) -> Tensor:
     """A symmetric matrix's upper triangle, scaled so that its L2 norm is the matrix's Frobenius norm."""
     rows, columns, scale = _triangle(len(matrix), matrix.device)
-    return matrix[rows, columns] * scale
+    return matrix.take(rows * len(matrix) + columns) * scale
 
 
 def unpacked(triangle: Tensor) -> Tensor:
