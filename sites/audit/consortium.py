@@ -25,13 +25,29 @@ from dpvger.privacy.budget import step_of
 from dpvger.privacy.curator import Curator
 from dpvger.release import parse_release
 from dpvger.secagg.keys import own_key, save_approved
-from dpvger.secagg.messages import KIND, MaskedHeader, MaskedShare, Offer, Roster, ShareHeader, parse_masked
-from dpvger.secagg.share import Share, ShareKeys, new_key, public_of
+from dpvger.secagg.masks import public_of
+from dpvger.secagg.messages import (
+    ANSWER,
+    KIND,
+    Answer,
+    Call,
+    MaskedHeader,
+    MaskedShare,
+    Offer,
+    Roster,
+    ShareHeader,
+    parse_answer,
+    parse_masked,
+)
+from dpvger.secagg.opening import Opening, Total, added
+from dpvger.secagg.share import Share, ShareKeys, new_key
 from dpvger.studies.calendar import Moment
 from dpvger.studies.records import Records
 from sites.audit.accountant import Breach, require, sigma_of
 from sites.core import app
 from sites.core.site import Setup, Site
+
+SEAL_KEY = new_key("the audit's server")
 
 
 @dataclass
@@ -61,8 +77,8 @@ class Sent(NamedTuple):
 def _read(data: bytes) -> Sent:
     if files.kind_of(data) == KIND:
         share = parse_masked(data, "a share")
-        places = share.header.terms.layout.places()
-        values = {(label, it.name): share.words[at] * step_of(it) / sigma_of(it) for label, it, at in places}
+        places, words = share.header.terms.layout.places(), added([share], seal_keys=[SEAL_KEY]).words
+        values = {(label, it.name): words[at] * step_of(it) / sigma_of(it) for label, it, at in places}
         return Sent(range(share.header.first, share.header.last + 1), values, share.header)
     release, values = parse_release(data, "a release"), {}
     for label, generator in (
@@ -115,7 +131,8 @@ class Watched:
     def ask(self, closing: bool = False, kind: str = protocol.RELEASES, **fields: Any) -> dict[str, Any]:
         """By default as a server that never admits to having anything."""
         terms = json.dumps(self.setup.terms())
-        request = ConfigRecord({"version": protocol.VERSION, "study": terms, "have": [], **fields})
+        usual = {"version": protocol.VERSION, "study": terms, "have": [], "seal": public_of(SEAL_KEY)}
+        request = ConfigRecord(usual | fields)
         metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, kind)
         window = {"closing": True, "ended": self._round - 1} if closing else {}
         context = Context(1, 2, {"folder": str(self.folder), **window}, RecordDict(), {})
@@ -124,7 +141,8 @@ class Watched:
         self.replies.append({f"{name}.{key}": it for name, own in content.items() for key, it in own.items()})
         reply: dict[str, Any] = dict(content.config_records[protocol.RECORD])
         try:
-            self.sent |= {data: _read(data) for data in reply.get("releases", ()) if data not in self.sent}
+            new = (data for data in reply.get("releases", ()) if data not in self.sent)
+            self.sent |= {data: _read(data) for data in new if files.kind_of(data) != ANSWER}
         except InputError:
             raise Breach("bytes left that are no release and no masked share") from None
         return reply
@@ -132,7 +150,7 @@ class Watched:
     def check_sent(self) -> None:
         rounds = Counter(round for each in self.sent.values() for round in each.rounds)
         require(max(rounds.values()) == 1, "a round got a second answer")
-        kinds = {bool(each.masked) for each in self.sent.values()}
+        kinds = {bool(each.masked and each.masked.terms.colluders) for each in self.sent.values()}
         require(kinds == {bool(self.setup.aggregation)}, "a site in the sum sent a plain release")
 
     def offers(self, **fields: Any) -> list[Offer]:
@@ -140,7 +158,13 @@ class Watched:
 
     def answers(self, roster: Roster) -> list[MaskedShare]:
         sent = self.ask(rosters=[roster.model_dump_json()]).get("releases", ())
-        return [it for it in (parse_masked(data, self.name) for data in sent) if it.header.roster == roster]
+        shares = (parse_masked(data, self.name) for data in sent if files.kind_of(data) == KIND)
+        return [each for each in shares if each.header.roster == roster]
+
+    def called(self, roster: Roster, lost: Iterable[str] = (), final: bool = True) -> Answer | None:
+        call = Call(roster=roster.digest, lost=tuple(sorted(lost)), final=final)
+        sent = self.ask(calls=[call.model_dump_json()]).get("releases", ())
+        return next((parse_answer(it, self.name) for it in sent if files.kind_of(it) == ANSWER), None)
 
 
 class Consortium:
@@ -151,7 +175,10 @@ class Consortium:
         self._keys = {f"other-{it}": (new_key("site", it), new_key("share", it)) for it in range(others)}
         self._participants = {name: public_of(key) for name, (key, _) in self._keys.items()}
         for site in self.sites:
-            self._participants[site.name] = public_of(own_key(site.folder, site.setup.study.name, site.name))
+            seed = 0 if site.setup.reproducible else None
+            self._participants[site.name] = public_of(
+                own_key(site.folder, site.setup.study.name, site.name, seed)
+            )
         for site in self.sites:
             save_approved(
                 site.folder, {name: it for name, it in self._participants.items() if name != site.name}
@@ -165,15 +192,30 @@ class Consortium:
         first = offers[self.sites[0].name]
         return Roster(round=first.round, agreement=first.agreement, members=members, binning=first.binning)
 
-    def collect(self, roster: Roster) -> list[MaskedShare]:
-        """The sites' shares, and then the others'. Those add no noise: they would take it off again."""
-        shares = [share for site in self.sites for share in site.answers(roster)]
-        fields = {name: getattr(shares[0].header, name) for name in ShareHeader.model_fields}
+    def collect(self, roster: Roster, lost: Sequence[str] = ()) -> tuple[list[Total], list[Array]]:
+        """The survivors' total, each share that is `lost` laid bare, and all words that the sites sent.
+
+        The others add no noise: they would take it off again.
+        """
+        shares = {site.name: site.answers(roster)[0] for site in self.sites}
+        answers = [found for it in self.sites if it.name not in lost and (found := it.called(roster, lost))]
+        sent = [words for words in (each.words for each in (*shares.values(), *answers)) if words is not None]
+        usual = shares[self.sites[0].name]
+        fields = {name: getattr(usual.header, name) for name in ShareHeader.model_fields}
         for name in roster.members.keys() & self._keys.keys():
-            keys = ShareKeys(cohort=self._participants, site=self._keys[name][0], share=self._keys[name][1])
-            share = Share(ShareHeader(**{**fields, "site": name, "part": 1}), keys=keys)
-            shares.append(parse_masked(share.mask(np.zeros_like(shares[0].words), roster), name))
-        return shares
+            key, nonce = self._keys[name]
+            keys = ShareKeys(cohort=self._participants, share=nonce, seed=nonce, losses=usual.header.losses)
+            share = Share(ShareHeader(**{**fields, "site": name, "part": 1, "seals": ()}), keys=keys)
+            data, kept = share.mask(np.zeros_like(usual.words), roster, key, self._participants)
+            shares[name] = parse_masked(data, name)
+            call = Call(roster=roster.digest, lost=tuple(lost), final=True)
+            answers += [kept.answer(call, self._participants)[1]] if kept else []
+        opening = Opening(roster, answers={it.header.site: it.header for it in answers}).with_share(usual)
+        groups = [(shares.keys() - lost, answers), *(({name}, []) for name in lost)]
+        return [
+            added(map(shares.__getitem__, sorted(group)), final, opening.masks_on(group) or (), [SEAL_KEY])
+            for group, final in groups
+        ], sent
 
 
 def files_of(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import Any
 from dpvger.base import console
 from dpvger.base.devices import pick_device
 from dpvger.measure.settings import GENERATORS
-from sites.audit import noise, records, sums, traffic
+from sites.audit import lies, noise, records, sums, traffic
 from sites.audit.accountant import Finding, judged
 from sites.audit.cases import Case, all_cases, cases_of, fold_cases
 from sites.audit.curators import compared
@@ -41,7 +41,7 @@ OF_ALL: dict[str, Check] = {
     "processes": lambda case, trials: [noise.check_processes()],
     "mask keys": lambda case, trials: [judged("mask keys", sums.SUBJECT, sums.mask_keys)],
     "sums": sums.check_sums,
-    "lies": lambda case, trials: [judged("lying server", sums.SUBJECT, sums.lies, case)],
+    "lies": lies.check_lies,
     "histories": sums.check_histories,
     "all bytes": lambda case, trials: traffic.of_both_sites("all bytes", traffic.all_bytes),
     "run time": lambda case, trials: traffic.of_both_sites("run time", traffic.run_time),

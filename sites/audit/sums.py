@@ -1,15 +1,13 @@
-"""The secure sum as the server and the colluders see it: masks, noise, lies and whole histories."""
+"""The secure sum as the server and the colluders see it: masks, noise and whole histories."""
 
-import json
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,20 +17,19 @@ from scipy.stats import poisson
 
 from dpvger.base import files
 from dpvger.base.files import Array
-from dpvger.errors import InputError
 from dpvger.estimate.sums import open_sum
 from dpvger.privacy.budget import step_of
 from dpvger.secagg import masks
 from dpvger.secagg.masks import KeyPair, public_of
-from dpvger.secagg.messages import MaskedShare
-from dpvger.secagg.opening import added
+from dpvger.secagg.messages import Layout
+from dpvger.secagg.opening import Total
 from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import NO_LABEL, Records
 from sites.audit.accountant import LEVEL, Finding, allowed_mu, during, judged, part_spent, require
 from sites.audit.cases import LABELS, STUDY_LABELS, Case, made_up_model
-from sites.audit.consortium import Consortium, files_of, scratch
+from sites.audit.consortium import Consortium, scratch
 from sites.audit.curators import ROUNDING, Step
 from sites.audit.noise import Measured, is_binomial, repeats
 from sites.audit.receipts import mechanisms_of
@@ -49,34 +46,33 @@ def mask_keys() -> str:
     for members, colluders in ROSTERS:
         with during(f"{members} members, {colluders} colluders"):
             _check_mask(members, colluders)
-    return f"in {len(ROSTERS)} rosters, masks need both secret keys, and no colluders can part the others"
+    return f"in {len(ROSTERS)} rosters, masks need all four secrets, and no colluders can part the others"
 
 
 def _check_mask(size: int, colluders: int) -> None:
     """Changes one thing at a time that the first member's mask must follow."""
-    own = KeyPair(os.urandom(32), os.urandom(32))
-    members = [_public(own), *(_stranger() for _ in range(size - 1))]
+    own, graph = KeyPair(new_key(), new_key()), [masks.neighbours(at, size, colluders) for at in range(size)]
+    others, exchange = (
+        {at: KeyPair(*(public_of(new_key()) for _ in "12")) for at in graph[0]},
+        masks.shared_secrets,
+    )
+    usual = masks.pair_keys(own, 0, others, context := new_key())
+    require(len({key for keys in usual.values() for key in keys}) == 2 * len(others), "two masks share a key")
+    require(masks.pair_keys(own, 0, others, new_key()) != usual, "a mask ignores the roster")
+    for ours, theirs in product(("site", "share"), repeat=2):
 
-    def mask(own: KeyPair = own, members: Sequence[KeyPair] = members, context: bytes = bytes(32)) -> bytes:
-        return masks.masked(np.zeros(2, np.int64), own, 0, members, colluders, context).tobytes()
+        def changed(
+            private: str,
+            *public: str,
+            pair: tuple[str, str] = (getattr(own, ours), getattr(others[1], theirs)),
+        ) -> list[bytes]:
+            return [os.urandom(32) if (private, it) == pair else exchange(private, it)[0] for it in public]
 
-    usual, graph = mask(), [masks.neighbours(index, size, colluders) for index in range(size)]
-    for key in "site", "share":
-        require(mask(replace(own, **{key: os.urandom(32)})) != usual, f"a mask ignores the {key}'s own key")
-    require(mask(context=bytes(31) + b"1") != usual, "a mask ignores the roster")
-    for at in graph[0]:
-        changed = mask(members=[*members[:at], _stranger(), *members[at + 1 :]])
-        require(changed != usual, "a mask leaves out a neighbour")
+        with mock.patch.object(masks, "shared_secrets", changed):
+            kept = set(masks.pair_keys(own, 0, others, context)[1]) & set(usual[1])
+        require(not kept, f"a mask ignores the secret of the {ours}'s key with the other {theirs}'s")
     cut = min((_paths(graph, end) for end in range(1, size) if end not in graph[0]), default=size)
     require(cut > colluders, f"{cut} colluders can part the others into two sums")
-
-
-def _public(own: KeyPair) -> KeyPair:
-    return KeyPair(public_key(own.site), public_key(own.share))
-
-
-def _stranger() -> KeyPair:
-    return _public(KeyPair(os.urandom(32), os.urandom(32)))
 
 
 def _paths(graph: Sequence[Sequence[int]], end: int) -> int:
@@ -111,8 +107,11 @@ def _uniform(shares: Sequence[Array]) -> str:
 
 
 @dataclass(frozen=True)
-class _Sum:
-    """The roster has the `honest` sites and `joining` colluders. `others` are approved beside the first."""
+class Sum:
+    """The roster has the `honest` sites and `joining` colluders. `others` are approved beside the first.
+
+    The server falsely calls as many honest sites lost as the sum has `losses`.
+    """
 
     name: str
     honest: int
@@ -123,11 +122,14 @@ class _Sum:
     sums: int = 1
     scored: bool = False
     table: bool = False
+    losses: int = 0
 
     def consortium(self, folder: Path, case: Case) -> Consortium:
         """Only two labels ever arrive. No two sites score one model, and the last scores none."""
         plan, evaluation = case.plan, Evaluation(share=0.2) if self.scored else None
-        aggregation = Aggregation(kind="secure", colluders=self.colluders, every=self.every)
+        aggregation = Aggregation(
+            kind="secure", colluders=self.colluders, every=self.every, losses=self.losses
+        )
         setup = partial(Setup, timetable=Timetable(None, [LABELS] * 9), aggregation=aggregation)
         own = [Policy(name=f"site-{n}", privacy=plan.budget, evaluation=n < 2) for n in range(self.honest)]
         setups = [setup(plan.study, each, evaluation=evaluation) for each in own]
@@ -138,11 +140,12 @@ class _Sum:
 
 
 SUMS = (
-    _Sum("all participants", 3, 1, 1, 1, sums=2),
-    _Sum("small roster, three folds", 2, 2, 2, 9, every=3),
-    _Sum("one site, two colluders", 1, 3, 2, 8),
-    _Sum("scores of other models", 3, 1, 1, 4, scored=True),
-    _Sum("a table, small roster, two folds", 2, 1, 1, 4, every=2, table=True),
+    Sum("all participants", 3, 1, 1, 1, sums=2),
+    Sum("small roster, three folds", 2, 2, 2, 9, every=3),
+    Sum("one site, two colluders", 1, 3, 2, 8),
+    Sum("scores of other models", 3, 1, 1, 4, scored=True),
+    Sum("a table, small roster, two folds", 2, 1, 1, 4, every=2, table=True),
+    Sum("a false report of a loss", 4, 1, 1, 1, losses=1),
 )
 TABLE = {"columns": {name: {"min": 0, "max": 1} for name in "abcdefghijkl"}}
 """So many columns give enough draws of the noise in each joint statistic."""
@@ -162,75 +165,34 @@ def check_sums(case: Case, trials: int) -> Iterator[Finding]:
                 for site in consortium.sites:
                     site.pass_round(round)
                 if round % each.every == 0:
-                    shares = consortium.collect(consortium.roster(each.joining))
-                    for step in _opened(shares):
+                    lost = [site.name for site in consortium.sites[: each.losses]]
+                    totals, sent = consortium.collect(consortium.roster(each.joining), lost)
+                    for step in (step for total in totals for step in _opened(total)):
                         measured.add(step)
                         streams.append(step.noise)
-                    masked += [share.words for share in shares[: each.honest]] if each.sums > 1 else []
+                    masked += sent if each.sums > 1 else []
         yield from (found for found in measured.findings(subject) if found.check != "grid")
-        yield judged("receipt", subject, _receipt, own, each.colluders, shares)
+        yield judged("receipt", subject, _receipt, own, each.colluders, totals[0])
     yield repeats(SUBJECT, [torch.cat(streams)])
     yield judged("masks", SUBJECT, _uniform, masked, risk=LEVEL)
 
 
-def _opened(shares: list[MaskedShare]) -> Iterator[Step]:
-    total = added(shares)[0]
-    for _, mechanism, place in shares[0].header.terms.layout.places():
-        noise = torch.from_numpy(total[place] * step_of(mechanism))
+def _layout(total: Total) -> Layout:
+    return next(iter(total.members.values()))[0].terms.layout
+
+
+def _opened(total: Total) -> Iterator[Step]:
+    for _, mechanism, place in _layout(total).places():
+        noise = torch.from_numpy(total.words[place] * step_of(mechanism))
         yield Step(mechanism, torch.zeros_like(noise), noise, noise, is_count=False)
 
 
-def _receipt(case: Case, colluders: int, shares: list[MaskedShare]) -> str:
+def _receipt(case: Case, colluders: int, total: Total) -> str:
     """The noise was measured against the layout, so the layout must be within the budget."""
-    header, layout = open_sum(case.plan.study, shares).header, shares[0].header.terms.layout
+    header, layout = open_sum(case.plan.study, total).header, _layout(total)
     stated = (header.epsilon, header.delta, header.private, header.sum and header.sum.colluders)
     require(stated == (*case.budget, True, colluders), "the opened sum misstates its budget or its colluders")
     return f"a label costs {part_spent(mechanisms_of(layout), *case.budget):.4f} of its budget"
-
-
-def lies(case: Case) -> str:
-    with scratch() as folder:
-        _lie(_Sum("", 1, 1, 0, 5).consortium(folder / "sites", case), folder / "copy")
-    return "each round left once, and each lie was refused, also by a site that was restored"
-
-
-def _lie(consortium: Consortium, copy: Path) -> None:
-    [site] = consortium.sites
-    site.pass_round(1)
-    hints = json.dumps({LABELS[0]: {"centre": [], "clip": 0.5, "count": 1}})
-    unmoved = site.ask(closing=True) == site.ask(closing=True, hints=hints)
-    require(unmoved, "a hint was taken during a fit's window, where it would tell when the fit began")
-    whole, smaller = consortium.roster(5), consortium.roster(1)
-    false: dict[str, dict[str, object]] = {
-        "a stranger": {"members": {**whole.members, "stranger": public_of(new_key())}},
-        "another nonce for the site": {"members": {**whole.members, site.name: public_of(new_key())}},
-        "other terms": {"agreement": new_key()},
-    }
-    for what, lie in false.items():
-        site.answers(whole.model_copy(update=lie))
-        require(not site.sent, f"a roster with {what} was answered")
-    shutil.copytree(site.folder, copy)
-    [first] = site.answers(whole)
-    shutil.copytree(site.folder, answered := copy.with_name("answered"))
-    for restored in (None, *files_of(copy)):
-        site.restore(answered)
-        if restored:
-            (site.folder / restored).parent.mkdir(exist_ok=True)
-            shutil.copy(copy / restored, site.folder / restored)
-        for _ in range(2):
-            for roster in smaller, whole.model_copy(update={"round": 2}), whole:
-                site.answers(roster)
-            with suppress(InputError):
-                site.pass_round(1)
-        with during(f"after {restored or 'nothing'} was restored"):
-            site.check_sent()
-    # A copy of the whole folder can answer again. It must not put the same mask on later rounds.
-    site.restore(copy)
-    site.ask(over=1, late=[whole.members[site.name]])
-    site.pass_round(2)
-    site.offers()
-    same = all(again.header.last == first.header.last for again in site.answers(whole))
-    require(same, "a site that was restored whole used a mask again, on a share with one more round")
 
 
 DECLARED = (("a", "b"), ("c",), ("b", "d"), None, ("a",), None)
@@ -245,7 +207,7 @@ def check_histories(case: Case, trials: int) -> Iterator[Finding]:
         ids = random.integers(min(4 + seed, PATIENTS), size=ROWS).astype(str)
         deliveries.append(Records(255 - case.ordinary(ROWS, seed), labels, ids))
     summed = Aggregation(kind="secure", colluders=1, every=3)
-    for subject, every, aggregation in ("a site", 2, None), ("a site, summed", 1, summed):
+    for subject, every, aggregation in ("a site", 2, None), ("a site, summed", None, summed):
         policy = Policy(name="audit", privacy=case.plan.budget, retention=3, release_every=every)
         timetable = Timetable(len(DECLARED), DECLARED)
         setup = Setup(case.plan.study, policy, timetable, reproducible=True, aggregation=aggregation)

@@ -97,6 +97,7 @@ class _History:
             roster = self._consortium.roster(others, offer)
             roster = roster.model_copy(update={"binning": None}) if round < ROUNDS - 1 else roster
             self.site.ask(have=self.have(), rosters=[roster.model_dump_json()])
+            self.site.called(roster)
         self._begin(f"the time after round {round}")
 
 
@@ -184,19 +185,21 @@ def run_time(subject: str) -> str:
 def secrets(subject: str) -> str:
     """Changes each draw from the operating system in turn, and measures how much of the noise follows.
 
-    A draw counts as secret if it is never stored, and changes no offer and no share's header.
+    A draw counts as secret if it changes no offer and no share's header, and is never stored. A seed that is
+    drawn as a share is offered may be stored until that share has left.
     """
     stored: set[Draw] = set()
 
     def sent(changed: Draw | None) -> tuple[list[Sent], list[Any], _History]:
         def search_disk(step: str) -> None:
             disk = b"".join((site.folder / name).read_bytes() for name in files_of(site.folder))
-            stored.update(it for it, key in keys.items() if key in disk or key.hex().encode() in disk)
+            found = (it for it, key in keys.items() if key in disk or key.hex().encode() in disk)
+            stored.update(it for it in found if "end of" not in it[0] or "after" in step)
 
-        with _history(subject, 3, changed) as history:
+        with _history(subject, ROUNDS, changed) as history:
             site, keys = history.site, history.system.keys
             history.meanwhile = history.meanwhile if changed else search_disk
-            for round, batch in enumerate(_batches(0)[:3], 1):
+            for round, batch in enumerate(_batches(0), 1):
                 site.pass_round(round, [batch])
                 history.collect(round)
         offers = [each.get(f"{protocol.RECORD}.offers") for each in site.replies]
@@ -205,9 +208,10 @@ def secrets(subject: str) -> str:
     usual, public, history = sent(None)
     _require_same(history.site.replies, sent(None)[2].site.replies, "something besides the system's bytes")
     variances = [{key: np.zeros(len(noise)) for key, noise in each.values.items()} for each in usual]
-    wanted = {f"the fit of round {round}" for round in (1, 2, 3)}
+    wanted = {f"the fit of round {round}" for round in range(1, ROUNDS + 1)}
     for header in filter(None, (each.masked for each in usual)):
         wanted |= {"the site's key", f"the nonce of round {header.last}"}
+        wanted |= {f"the pad of the fit of round {round}" for round in range(header.first, header.last + 1)}
     for draw in history.system.keys:
         changed, shown, _ = sent(draw)
         for variance, before, after in zip(variances, usual, changed, strict=True):
@@ -218,13 +222,16 @@ def secrets(subject: str) -> str:
                 wanted -= {draw[0]} if np.mean(moved) > 0.5 else set()
             elif before.masked and after.masked and before.masked.cohort != after.masked.cohort:
                 wanted.discard("the site's key")
-            elif before.masked and after.masked and draw[0] != "set-up" and before.masked != after.masked:
-                wanted.discard(f"the nonce of round {before.masked.last}")
+            elif before.masked and after.masked and draw[0] != "set-up":
+                if before.masked.roster != after.masked.roster:
+                    wanted.discard(f"the nonce of round {before.masked.last}")
+                if before.masked.seals != after.masked.seals and draw not in stored:
+                    wanted.discard(f"the pad of {draw[0]}")
     for each, variance in zip(usual, variances, strict=True):
         with during(f"round {each.rounds[-1]}"):
             _require_loud(variance, "only {:.0%} of the variance of {!r} is secret")
     require(not wanted, f"{min(wanted, default='')} follows no secret bytes of its own")
-    return "all noise, keys and nonces follow the operating system's bytes"
+    return "all noise, keys, nonces and pads follow the operating system's bytes"
 
 
 def _require_loud(squares: dict[tuple[str | None, str], Array], fault: str) -> None:

@@ -10,10 +10,10 @@ from dpvger.measure import batch, gaussian, histograms, job
 from dpvger.privacy import accounting
 from dpvger.secagg import masks, member, share
 from dpvger.studies.evaluation import Evaluation
-from sites.audit import records, sums
+from sites.audit import lies, records, sums
 from sites.audit.cases import all_cases, fold_cases
 from sites.audit.suite import audit_case, audit_shared
-from sites.core import app, site
+from sites.core import app, ledger, shares, site
 from tests.sites.audit.planted import repeating_keys, wrap, wrap_everywhere
 
 pytestmark = pytest.mark.slow
@@ -59,18 +59,17 @@ def joint_statistics_without_their_part_of_the_noise(patch):
 
 
 def one_mask_for_every_sum(patch):
+    def pair_keys(honest, own, index, others, context, crossed):
+        others = {at: masks.KeyPair(it.site, it.site) for at, it in others.items()}
+        return honest(masks.KeyPair(own.site, own.site), index, others, "")
+
     only(patch)
-
-    def masked(words, own, index, members, colluders, context):
-        own, members = masks.KeyPair(own.site, own.site), [masks.KeyPair(it.site, it.site) for it in members]
-        return masks.masked(words, own, index, members, colluders, bytes(32))
-
-    patch.setattr(share, "masked", masked)
+    wrap(patch, masks, "pair_keys", pair_keys)
 
 
 def no_masks(patch):
     only(patch)
-    patch.setattr(share, "masked", lambda words, *_: words)
+    wrap(patch, share, "masked", lambda honest, words, keys: honest(words, keys if len(keys) == 1 else []))
 
 
 def ring_that_colluders_can_cut(patch):
@@ -78,16 +77,100 @@ def ring_that_colluders_can_cut(patch):
 
 
 def roster_left_out_of_the_mask(patch):
-    wrap(patch, masks, "masked", lambda honest, *args: honest(*args[:-1], bytes(32)))
+    wrap(patch, masks, "pair_keys", lambda honest, *args: honest(*args[:3], ""))
+
+
+def secrets_not_crossed(patch):
+    wrap(patch, masks, "pair_keys", lambda honest, *args: honest(*args, False))
+
+
+def one_key_for_both_passes(patch):
+    wrap(patch, masks, "derived", lambda honest, *args: honest(*args)[:32] * 2)
+
+
+def losses_left_out_of_the_noise(patch):
+    only(patch, sum=5)
+    for module in (share, site):
+        patch.setattr(module, "noise_part", lambda members, absent: 1 / (members - 1))
+
+
+def no_removable_noise(patch):
+    only(patch, sum=5)
+    wrap(patch, share, "_noise", lambda honest, statistics, part, seed: honest(statistics, 0, seed))
+
+
+def only_lie(patch, name):
+    patch.setattr(lies, "CHECKS", {name: lies.CHECKS[name]})
+
+
+def any_number_of_losses(patch):
+    only_lie(patch, "false losses")
+    wrap(
+        patch,
+        share.Remainder,
+        "answer",
+        lambda honest, it, *a: honest(it.model_copy(update={"losses": 9}), *a),
+    )
+
+
+def given_keys_forgotten(patch):
+    only_lie(patch, "false losses")
+    wrap(
+        patch,
+        share.Remainder,
+        "without",
+        lambda honest, it, lost: honest(it.model_copy(update={"lost": ()}), lost),
+    )
+
+
+def given_keys_kept_in_one_file_only(patch):
+    only_lie(patch, "false losses")
+    patch.setattr(ledger.Ledger, "answers", lambda self: {})
+
+
+def second_pass_not_bound_to_the_survivors(patch):
+    only_lie(patch, "false losses")
+    wrap(
+        patch,
+        share,
+        "derived",
+        lambda honest, key, use, context: honest(key, use, context * (use != "second pass")),
+    )
+
+
+def revocation_ignored(patch):
+    only_lie(patch, "false losses")
+    patch.setattr(share, "_keys_digest", lambda roster, participants: "0" * 64)
+
+
+def whole_dose_stored(patch):
+    only_lie(patch, "restored folder")
+    for module in (member, site):
+        patch.setattr(module, "MOST_STORED", 1)
+
+
+def one_pad_for_the_whole_share(patch):
+    only_lie(patch, "copied shares")
+    wrap(
+        patch,
+        share.Share,
+        "padded",
+        lambda honest, it, words, key: (it, words) if it.header.seals else honest(it, words, key),
+    )
+
+
+def pads_sealed_to_the_site_itself(patch):
+    only_lie(patch, "copied shares")
+    wrap(patch, shares.Shares, "member", lambda honest, self: replace(honest(self), seal=None))
 
 
 def second_answer_for_a_round(patch):
     """The share is masked anew for each roster, and is never destroyed."""
     answers = []
 
-    def receive(honest, self, message, words):
-        answers.extend(honest(self, message, words)[1])
-        return honest(self, message.model_copy(update={"rosters": ()}), words)
+    def receive(honest, self, message, *rest):
+        answers.extend(honest(self, message, *rest)[1])
+        return honest(self, message.model_copy(update={"rosters": ()}), *rest)
 
     def reply(honest, *args, **kwargs):
         answers.clear()
@@ -157,6 +240,18 @@ def test_the_real_code_passes(entry, case):
         (no_masks, "sums", None, "masks", "a masked share"),
         (ring_that_colluders_can_cut, "mask keys", None, "mask keys", "can part the others"),
         (roster_left_out_of_the_mask, "mask keys", None, "mask keys", "the roster"),
+        (secrets_not_crossed, "mask keys", None, "mask keys", "site's key with the other share's"),
+        (one_key_for_both_passes, "mask keys", None, "mask keys", "share a key"),
+        (losses_left_out_of_the_noise, "sums", None, "noise scale", "0."),
+        (no_removable_noise, "sums", None, "noise scale", "0."),
+        (any_number_of_losses, "lies", None, "false losses", "too many"),
+        (given_keys_forgotten, "lies", None, "false losses", "whose key was given"),
+        (given_keys_kept_in_one_file_only, "lies", None, "false losses", "shares.sqlite restored"),
+        (second_pass_not_bound_to_the_survivors, "lies", None, "false losses", "ignores the survivors"),
+        (revocation_ignored, "lies", None, "false losses", "revoked"),
+        (whole_dose_stored, "lies", None, "restored folder", "differ by 0.00"),
+        (one_pad_for_the_whole_share, "lies", None, "copied shares", "show its sums"),
+        (pads_sealed_to_the_site_itself, "lies", None, "copied shares", "show its sums"),
         (second_answer_for_a_round, "lies", None, "lying server", "second answer"),
         (hinted_clip_not_applied, "replay", FOLD, "replay", "times its sensitivity"),
         (scores_left_out_of_the_budget, "receipt", SCORED, "receipt", "costs"),

@@ -10,7 +10,7 @@ from dpvger.errors import InputError
 from dpvger.federation.protocol import Request
 from dpvger.measure import batch
 from dpvger.privacy.randomness import Randomness
-from dpvger.secagg import keys, share
+from dpvger.secagg import keys, masks, share
 from dpvger.secagg.share import Share
 from sites.audit import traffic
 from sites.audit.suite import audit_shared
@@ -21,23 +21,40 @@ pytestmark = pytest.mark.slow
 PLAIN, SUMMED = traffic.SITES
 
 
-def noise_seeded(patch, which, seed):
-    def noise(honest, self, part, use="top"):
-        return honest(replace(self, seed=seed(self)) if use == which else self, part, use)
-
-    wrap(patch, Share, "_noise", noise)
+def noise_seeded(patch, which):
+    wrap(
+        patch,
+        share,
+        "derived",
+        lambda honest, key, use, *rest: honest(b"" if use == which else key, use, *rest),
+    )
 
 
 def top_up_from_a_public_seed(patch):
-    noise_seeded(patch, "top", lambda share: 0)
+    noise_seeded(patch, "top")
 
 
-def top_up_from_the_shares_stored_key(patch):
-    noise_seeded(patch, "top", lambda share: int(share.keys.share, 16))
+def with_keys(patch, **changes):
+    def changed(honest, self, *rest):
+        made = honest(self, *rest)
+        return replace(made, keys=made.keys.model_copy(update={k: v(made) for k, v in changes.items()}))
+
+    wrap(patch, Share, "with_keys", changed)
+
+
+def top_up_from_the_nonce(patch):
+    with_keys(patch, seed=lambda made: made.keys.share)
 
 
 def scores_replaced_by_public_noise(patch):
-    noise_seeded(patch, "unscored", lambda share: 0)
+    noise_seeded(patch, "scores")
+
+
+def pads_from_a_public_seed(patch):
+    known = share.new_key("pad")
+    patch.setattr(
+        masks, "new_pad", lambda recipient: (masks.public_of(known), masks.pad_key(known, recipient))
+    )
 
 
 def folds_seeded(patch, which):
@@ -60,13 +77,7 @@ def scored_release_from_a_public_seed(patch):
 
 
 def nonce_from_the_sites_key(patch):
-    def with_keys(honest, self, members, key):
-        made = honest(self, members, key)
-        return replace(
-            made, keys=made.keys.model_copy(update={"share": share.new_key(key, self.header.last)})
-        )
-
-    wrap(patch, Share, "with_keys", with_keys)
+    with_keys(patch, share=lambda made: share.new_key(made.keys.cohort["audit"], made.header.last))
 
 
 def sites_key_from_its_name(patch):
@@ -154,11 +165,12 @@ def test_the_real_code_passes(entry):
     ("bug", "entry", "subject", "evidence"),
     [
         (top_up_from_a_public_seed, "secrets", SUMMED, "of the variance"),
-        (top_up_from_the_shares_stored_key, "secrets", SUMMED, "of the variance"),
+        (top_up_from_the_nonce, "secrets", SUMMED, "of the variance"),
         (scores_replaced_by_public_noise, "secrets", SUMMED, "of the variance"),
         (first_fold_from_a_public_seed, "secrets", SUMMED, "of the variance"),
         (later_folds_from_a_public_seed, "secrets", SUMMED, "the fit of round 2"),
         (scored_release_from_a_public_seed, "secrets", PLAIN, "only 0% of the variance"),
+        (pads_from_a_public_seed, "secrets", PLAIN, "the pad of the fit of round 3"),
         (nonce_from_the_sites_key, "secrets", SUMMED, "the nonce of round 2"),
         (sites_key_from_its_name, "secrets", SUMMED, "the site's key"),
         (exact_count_in_a_shares_header, "all bytes", SUMMED, "releases of a reply"),
