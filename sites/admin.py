@@ -90,9 +90,7 @@ def init(
     if inherit:
         show(f"It skips the patients of {inherit}. Close that site once its releases are confirmed.")
     if config.setup(1).keeps_shares:
-        show(
-            "The site will keep noisy totals of deleted records. `aggregation: plain` refuses that."
-        )
+        show("The site will keep noisy totals of deleted records. `aggregation: plain` refuses that.")
     if joins(config):
         show("Once every site is admitted, run `dpvger site approve` during one call with them all.")
 
@@ -388,7 +386,8 @@ def close(
     if not abandon and (rounds := maintenance.undelivered(config)):
         raise InputError(
             f"{config.folder}: the server has not confirmed {len(rounds)} of its releases, the last of round "
-            f"{rounds[-1]}. Let the client deliver them, or add --abandon, and they never leave."
+            f"{rounds[-1]}. Let the client deliver them, which it cannot in a fitting window, and repeat "
+            "this. With --abandon they never leave."
         )
     maintenance.close(config, Clock())
     show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")

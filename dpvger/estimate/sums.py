@@ -56,7 +56,7 @@ def open_sum(study: Study, total: Total) -> Release:
         receipt: dict[str, object] = {"site": site, "share": own}
     else:
         summed = {"round": roster.round, "colluders": terms.colluders, "members": members}
-        receipt = {"site": roster.name, "sum": summed}
+        receipt = {"site": roster.name, "sum": summed | {"lost": sorted(roster.members.keys() - members)}}
     data = pack_release(
         study,
         terms.layout.budget,

@@ -100,13 +100,15 @@ class Reply(FromMember):
 
     `more` says that the size limit held some back.
     `resumed` holds the rounds after which the site began afresh without its ledger. `gone` holds those of
-    shares that the server once confirmed and now lacks, and that the site no longer keeps.
+    shares that the server once confirmed and now lacks, and that the site no longer keeps. A real site is
+    `quiet`, and off the line, for so many seconds before each round's end.
     """
 
     releases: list[bytes]
     more: bool
     resumed: list[Round] = Field(default_factory=list)
     gone: list[Round] = Field(default_factory=list)
+    quiet: float = Field(default=0, ge=0, le=1e9)
 
 
 def mention(round: int, sha256: str) -> str:

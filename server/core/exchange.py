@@ -176,7 +176,7 @@ class Exchange:
             own.model, own.away = sent.model, False
         else:
             reply = Reply.model_validate(fields)
-            own.resumed, own.gone = own.resumed | set(reply.resumed), reply.gone
+            own.resumed, own.gone, own.quiet = own.resumed | set(reply.resumed), reply.gone, reply.quiet
             self._hear(sent.site, reply)
             self._shelve(sent, reply.releases, reply.more)
         return None

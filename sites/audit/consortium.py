@@ -128,13 +128,13 @@ class Watched:
         shutil.rmtree(self.folder)
         shutil.copytree(copy, self.folder)
 
-    def ask(self, closing: bool = False, kind: str = protocol.RELEASES, **fields: Any) -> dict[str, Any]:
-        """By default as a server that never admits to having anything."""
+    def ask(self, early: bool = False, kind: str = protocol.RELEASES, **fields: Any) -> dict[str, Any]:
+        """By default as a server that never admits to having anything. An `early` round has not ended."""
         terms = json.dumps(self.setup.terms())
         usual = {"version": protocol.VERSION, "study": terms, "have": [], "seal": public_of(SEAL_KEY)}
         request = ConfigRecord(usual | fields)
         metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, kind)
-        window = {"closing": True, "ended": self._round - 1} if closing else {}
+        window = {"ended": self._round - 1} if early else {}
         context = Context(1, 2, {"folder": str(self.folder), **window}, RecordDict(), {})
         message = Message(content=RecordDict({protocol.RECORD: request}), metadata=metadata)  # type: ignore[call-overload]
         content = app.app(message, context).content

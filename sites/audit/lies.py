@@ -1,6 +1,5 @@
 """A server that lies to a real site, and a site whose files are copied or restored."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,7 +17,7 @@ from dpvger.secagg.messages import MAX_SUMS, Call, Roster
 from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Aggregation
 from sites.audit.accountant import LEVEL, Finding, during, judged, require
-from sites.audit.cases import LABELS, Case
+from sites.audit.cases import Case
 from sites.audit.consortium import Consortium, Watched, files_of, scratch
 from sites.audit.sums import NEAR, SUBJECT, Sum
 from sites.core.ledger import SHARES_FILE, Ledger
@@ -40,9 +39,6 @@ def check_lies(case: Case, trials: int) -> Iterator[Finding]:
 
 def _rosters(consortium: Consortium, site: Watched, copy: Path) -> str:
     site.pass_round(1)
-    hints = json.dumps({LABELS[0]: {"centre": [], "clip": 0.5, "count": 1}})
-    unmoved = site.ask(closing=True) == site.ask(closing=True, hints=hints)
-    require(unmoved, "a hint was taken during a fit's window, where it would tell when the fit began")
     whole, smaller = consortium.roster(OTHERS), consortium.roster(1)
     false: dict[str, dict[str, object]] = {
         "a stranger": {"members": {**whole.members, "stranger": public_of(new_key())}},

@@ -44,7 +44,6 @@ OF_ALL: dict[str, Check] = {
     "lies": lies.check_lies,
     "histories": sums.check_histories,
     "all bytes": lambda case, trials: traffic.of_both_sites("all bytes", traffic.all_bytes),
-    "run time": lambda case, trials: traffic.of_both_sites("run time", traffic.run_time),
     "secrets": lambda case, trials: traffic.of_both_sites("secrets", traffic.secrets),
     "damage": lambda case, trials: traffic.of_both_sites("damage", traffic.damage),
 }

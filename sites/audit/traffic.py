@@ -80,6 +80,7 @@ class _History:
         self.meanwhile: Callable[[str], object] = lambda step: None  # Runs before each step.
         self.site.before = self._begin
         self.site.ask(kind=protocol.MODEL, model=made_up_model(_CASE.plan.study))
+        self.site.ask()
 
     def _begin(self, step: str) -> None:
         self.meanwhile(step)
@@ -148,7 +149,7 @@ def _conversation(subject: str, batches: Sequence[Records], case: Case) -> list[
     """The server asks at every step, and also asks what a site must refuse or cannot read."""
     with _history(subject, ROUNDS, case=case) as history:
         site = history.site
-        history.meanwhile = lambda step: site.ask(closing=True, have=history.have())
+        history.meanwhile = lambda step: site.ask(early=True, have=history.have())
         for round, batch in enumerate(batches, 1):
             site.pass_round(round, [batch])
             history.collect(round, others=1)
@@ -160,26 +161,6 @@ def _conversation(subject: str, batches: Sequence[Records], case: Case) -> list[
             site.ask(kind=protocol.MODEL, model=model)
         site.ask(have=[protocol.mention(ROUNDS, "0" * 64)])  # It takes that for a rollback, and halts.
         return site.replies
-
-
-def run_time(subject: str) -> str:
-    """The server speaks in a round's window, before the fit or after it. It must not learn which it was."""
-
-    def replies(moment: str) -> list[dict[str, Any]]:
-        def speak(step: str) -> None:
-            if step == f"the {moment} of round 2":
-                site.ask(closing=True, withdrawn=[2], pending=[2], hints=_HINTS, over=2)
-                site.ask(True, protocol.MODEL, model=made_up_model(_CASE.plan.study, seed=1))
-
-        with _history(subject, 3) as history:
-            site, history.meanwhile = history.site, speak
-            for round in 1, 2, 3:
-                site.pass_round(round)
-                history.collect(round)
-        return site.replies
-
-    _require_same(replies("arrivals"), replies("end"), "the time at which the fit ended")
-    return "no reply shows whether a message came before a fit or after it"
 
 
 def secrets(subject: str) -> str:

@@ -2,8 +2,7 @@
 
 The node's own configuration names the site's `folder`. A real site adds the last round that has `ended`:
 a release waits for the end of its round, so that its time of departure does not tell how long the fit took.
-For the same reason a site's part in a sum stands still while a round is `closing`, and a new model waits
-if the study has a table or private scores: the model or hint in a release would tell when its fit began.
+For the same reason, a real site is off the line while a round closes.
 """
 
 import hashlib
@@ -31,7 +30,6 @@ from sites.core.ledger import RECEIPTS_FILE, Ledger, Outgoing
 from sites.core.shares import Shares
 from sites.core.store import DISK, Disk
 
-NEXT_MODEL_FILE = "next-model.safetensors"
 REFERENCE_FILE = "reference.json"
 Fields = dict[str, Any]
 log = logging.getLogger(__name__)
@@ -56,13 +54,12 @@ app = client_app(DISK)
 
 
 def _reply(
-    message: Message, context: Context, disk: Disk, answer: Callable[[Ledger, Fields, bool], Fields]
+    message: Message, context: Context, disk: Disk, answer: Callable[[Ledger, Fields], Fields]
 ) -> Message:
     try:
         with Ledger(Path(str(context.node_config["folder"])), disk=disk) as ledger:
             request = dict(message.content.config_records[protocol.RECORD])
-            closing = bool(context.node_config.get("closing"))
-            fields = _refusal(ledger, request) or answer(ledger, request, closing)
+            fields = _refusal(ledger, request) or answer(ledger, request)
     except Exception as error:
         # Flower would send the exception's text to the server, and logs outlive retention.
         log.error("A message failed: %s.", describe(error))
@@ -81,10 +78,7 @@ def _refusal(ledger: Ledger, request: Fields) -> Fields | None:
     return None
 
 
-def _missing_releases(ledger: Ledger, fields: Fields, closing: bool, through: int) -> Fields:
-    if not closing and ledger.disk.has(waiting := ledger.path.with_name(NEXT_MODEL_FILE)):
-        with suppress(OSError):
-            _place_model(ledger, ledger.disk.read(waiting), closing)
+def _missing_releases(ledger: Ledger, fields: Fields, through: int) -> Fields:
     request, resumed = Request.model_validate(fields), ledger.resumed_round()
     ours, held = {(each.round, each.sha256) for each in ledger.outgoing()}, request.held
     theirs = {(each.round, each.sha256) for each in held if each.sha256}
@@ -97,7 +91,7 @@ def _missing_releases(ledger: Ledger, fields: Fields, closing: bool, through: in
     summing = FromMember()
     if ledger.summing and not ledger.fact("closed"):
         with Shares(ledger) as shares:
-            summing = shares.answer(None if closing else request)
+            summing = shares.answer(request)
     unwanted, dropped = {*request.skip, *(sha256 for _, sha256 in theirs)}, set(ledger.dropped())
     withdrawn = set(ledger.fact("withdrawn") or ())
     lacking = [it for it in ledger.outgoing() if it.sha256 not in unwanted and it.round not in withdrawn]
@@ -129,11 +123,12 @@ def _checked(ledger: Ledger, outgoing: Outgoing) -> bytes:
     return data
 
 
-def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
+def _keep_model(ledger: Ledger, request: Fields) -> Fields:
     """Checks the container and the study; the weights are checked whenever the model is loaded."""
     data = request["model"]
-    if data == b"":
-        _place_model(ledger, data, closing)
+    if data == b"":  # The server recalls it.
+        for name in files.MODEL_FILE, REFERENCE_FILE, RECEIPTS_FILE:
+            ledger.disk.remove(ledger.path.with_name(name))
         return {"status": Status.OK.value}
     if len(data) > files.MAX_BYTES:
         return {"status": Status.FAILED.value}
@@ -141,22 +136,8 @@ def _keep_model(ledger: Ledger, request: Fields, closing: bool) -> Fields:
     terms = ledger.fact("study")
     if disagreement(terms, {**terms, **Study.model_validate(header["study"]).terms()}):
         return {"status": Status.FAILED.value}
-    _place_model(ledger, data, closing)
+    ledger.disk.write(ledger.path.with_name(files.MODEL_FILE), data)
     for field, name in ("reference", REFERENCE_FILE), ("receipts", RECEIPTS_FILE):
         if 0 < len(text := request.get(field, "")) <= protocol.REFERENCE_BYTES:
             ledger.disk.write(ledger.path.with_name(name), text.encode())
     return {"status": Status.OK.value}
-
-
-def _place_model(ledger: Ledger, data: bytes, closing: bool) -> None:
-    """No data recalls the model."""
-    path, waiting = map(ledger.path.with_name, (files.MODEL_FILE, NEXT_MODEL_FILE))
-    if closing and ("evaluation" in (terms := ledger.fact("study")) or terms["data"]["columns"]):
-        ledger.disk.write(waiting, data)
-        return
-    if data:
-        ledger.disk.write(path, data)
-    else:
-        ledger.disk.remove(path)
-        ledger.disk.remove(path.with_name(REFERENCE_FILE))
-    ledger.disk.remove(waiting)

@@ -113,7 +113,7 @@ class Shares(Database):
         return Member(self.held(), fact("sum") or 0, fact("hints") or "{}", fact("seal"), self.remainders())
 
     def own_key(self) -> str:
-        return self.participants().key
+        return self._ledger.disk.key(*self._owner())
 
     def participants(self) -> Trust:
         """Raises InputError if a file of keys is damaged."""
@@ -145,10 +145,8 @@ class Shares(Database):
                     self._ledger.set_fact(fact, getattr(after, name))
         return result
 
-    def answer(self, message: ToMember | None) -> FromMember:
-        """Without a message, nothing changes. Nothing that it makes may leave before it has returned."""
-        if message is None:  # It takes no lock, or the reply would wait for a batch's commit.
-            return self.member().reply()
+    def answer(self, message: ToMember) -> FromMember:
+        """Nothing that it makes may leave before it has returned."""
 
         def receive(member: Member) -> tuple[Member, FromMember]:
             if not self._ledger.fact("halted"):

@@ -7,7 +7,6 @@ import pytest
 
 from dpvger import release
 from dpvger.errors import InputError
-from dpvger.federation.protocol import Request
 from dpvger.measure import batch
 from dpvger.privacy.randomness import Randomness
 from dpvger.secagg import keys, masks, share
@@ -121,14 +120,6 @@ def lost_records_are_reported(patch):
     reply_with(patch, lost)
 
 
-def withdrawn_before_the_round_ends(patch):
-    def reply(honest, ledger, fields, closing, through):
-        ledger.note_held(Request.model_validate(fields).held)
-        return honest(ledger, fields, closing, through)
-
-    wrap(patch, app, "_missing_releases", reply)
-
-
 def sites_own_study_in_a_release(patch):
     patch.setattr(release, "agreed", lambda study: study)
 
@@ -155,7 +146,7 @@ def damaged_key_replaced_by_a_known_one(patch):
     wrap_everywhere(patch, keys, "own_key", own_key)
 
 
-@pytest.mark.parametrize("entry", ["all bytes", "run time", "secrets", "damage"])
+@pytest.mark.parametrize("entry", ["all bytes", "secrets", "damage"])
 def test_the_real_code_passes(entry):
     found = list(audit_shared(0, [entry]))
     assert [each.subject for each in found if each.passed] == [PLAIN, SUMMED], found
@@ -176,7 +167,6 @@ def test_the_real_code_passes(entry):
         (exact_count_in_a_shares_header, "all bytes", SUMMED, "releases of a reply"),
         (reply_says_whether_records_wait, "all bytes", PLAIN, "busy of a reply changed with no records"),
         (halted_site_counts_its_patients, "all bytes", PLAIN, "used of a reply"),
-        (withdrawn_before_the_round_ends, "run time", PLAIN, "the time at which the fit ended"),
         (sites_own_study_in_a_release, "all bytes", PLAIN, "own filters"),
         (damaged_share_taken_for_an_empty_one, "damage", SUMMED, "of its variance"),
         (damaged_share_sent_unchecked, "damage", SUMMED, "damaged words"),

@@ -9,10 +9,8 @@ from itertools import combinations, product
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from dpvger import Study
-from dpvger.federation import protocol
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
 from dpvger.secagg.keys import PARTICIPANTS_FILE, approved, own_key, save_approved
@@ -21,7 +19,6 @@ from dpvger.secagg.messages import parse_masked
 from dpvger.secagg.opening import added
 from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Moment
-from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
 from sites.core.ledger import SHARES_FILE
 from tests.support.consortium import BUDGET, STUDY, Ring
@@ -46,11 +43,11 @@ def in_sigmas(share, words):
     )
 
 
-def least_noise(*shares, more=()):
-    """The least variance, in units of the promised one, of any sum or difference of shares and `more` words."""
+def least_noise(*shares):
+    """The least variance, in units of the promised one, of any sum or difference of the shares."""
     shares = [each for each in shares if each]
-    words = np.stack([*(each.words for each in shares), *more])
-    signs = np.array([it for it in product((-1, 0, 1), repeat=len(words)) if any(it[: len(shares)])])
+    words = np.stack([each.words for each in shares])
+    signs = np.array([it for it in product((-1, 0, 1), repeat=len(words)) if any(it)])
     return np.mean(in_sigmas(shares[0], signs @ words) ** 2, 1).min()
 
 
@@ -417,24 +414,10 @@ def test_a_ledger_that_is_older_than_its_share_halts_the_site(tmp_path):
     ]
 
 
-def while_closing(site, **fields):
-    fields = {"version": 1, "study": json.dumps(STUDY.terms()), "have": [], **fields}
-    message = Message(RecordDict({protocol.RECORD: ConfigRecord(fields)}), 2, protocol.RELEASES)
-    own = {"folder": str(site.folder), "ended": 2, "closing": True}
-    return dict(app(message, Context(0, 0, own, RecordDict(), {})).content[protocol.RECORD])
-
-
-def test_no_share_is_offered_before_its_sum_and_no_reply_changes_while_a_round_closes(tmp_path):
-    """Any change would tell when the fit began or ended, and so how large the batch is."""
+def test_no_share_is_offered_before_its_sum(tmp_path):
     ring = Ring(tmp_path, "ab", every=2)
-    site, hints = ring.sites["a"], json.dumps({"ill": {"centre": [], "clip": 0.3, "count": 9}})
     ring.fold(1)
+    assert ring.sites["a"].advance(Moment(2, 1))
     assert ring.ask("a")["offers"] == []
-    ring.fold(2)
-    assert while_closing(site)["offers"] == []
-    roster = ring.roster("ab")
-    before = while_closing(site)
-    assert site.advance(Moment(3, 2))
-    lies = {"rosters": [roster.model_dump_json()], "hints": hints, "over": 2, "late": [roster.members["a"]]}
-    assert while_closing(site, **lies) == before
-    assert ring.answer("a", roster)
+    assert ring.sites["a"].advance(Moment(2, 2))
+    assert ring.offer("a").round == 2

@@ -47,11 +47,11 @@ def open_site(folder, **policy):
     )
 
 
-def tell(site, kind, window=False, **fields):
+def tell(site, kind, **fields):
     request = {"version": protocol.VERSION, "study": json.dumps(site.setup.terms()), "have": [], **fields}
     LocalGrid({})  # It gives this process the identity that a message needs.
     message = Message(RecordDict({protocol.RECORD: ConfigRecord(request)}), 2, kind)
-    context = Context(0, 0, {"folder": str(site.folder), "closing": window}, RecordDict(), {})
+    context = Context(0, 0, {"folder": str(site.folder)}, RecordDict(), {})
     assert app(message, context).content[protocol.RECORD]["status"] == "ok"
 
 
@@ -59,9 +59,8 @@ def test_a_site_scores_the_model_that_it_held_when_intake_closed(tmp_path):
     with open_site(tmp_path) as site:
         pass_round(site, 1, records(20))
         tell(site, protocol.MODEL, model=OLD)
-        tell(site, protocol.MODEL, window=True, model=NEW)
-        tell(site, protocol.RELEASES, window=True)
         pass_round(site, 2, records(20))
+        tell(site, protocol.MODEL, model=NEW)
         tell(site, protocol.RELEASES, evaluation='{"share": 0.5}')
         pass_round(site, 3)
         first, second, third = (release_of(site, round).header.scores for round in (1, 2, 3))
@@ -73,9 +72,8 @@ def test_a_table_is_measured_at_the_probe_held_when_intake_closed_even_without_s
     setup = Setup(STUDY, Policy(name="north", privacy=BUDGET), Timetable(None))
     with closing(Site(tmp_path, setup, Fits())) as site:
         tell(site, protocol.MODEL, model=probing(1e9))
-        tell(site, protocol.MODEL, window=True, model=probing(0.5))
         pass_round(site, 1, records(20))
-        tell(site, protocol.RELEASES)
+        tell(site, protocol.MODEL, model=probing(0.5))
         pass_round(site, 2, records(20))
         tell(site, protocol.MODEL, model=probing(10**400))
         pass_round(site, 3, records(20))
