@@ -292,6 +292,7 @@ def predict(
     own_prevalence: Annotated[
         bool, typer.Option("--own-prevalence", help="Follow the prevalence in this site's plain releases.")
     ] = False,
+    at: console.AtOption = None,
 ) -> None:
     """Predicts with the latest model: a row per input row. The file that it writes is yours to delete."""
     from dpvger.learning.predictions import following, with_threshold, write_predictions
@@ -303,7 +304,7 @@ def predict(
     model = following(
         model, prevalence, site_name, maintenance.plain_receipts(config) if own_prevalence else ()
     )
-    rows, notes = write_predictions(model, source, out, keep or (), reasons)
+    rows, notes = write_predictions(model, source, out, keep or (), reasons, at)
     for note in notes:
         console.say(note)
     show(f"Wrote {out} (rows: {rows}).")
@@ -318,6 +319,7 @@ def score(
 ) -> None:
     """Scores the latest model on labelled records. The scores are exact, and stay here."""
     from dpvger.data.reading import notes_on, read_records
+    from dpvger.models.outcome_scores import outcome_scores
     from dpvger.models.scores import scores
     from sites.operate import maintenance
 
@@ -332,13 +334,17 @@ def score(
     elif not len(records := maintenance.held_records(config)):
         raise InputError(f"{config.folder}: holds no records just now. Add a labelled file to the command.")
     records = records.take(records.labels < len(model.study.labels))
-    found = scores(model.predict_values(records.values), records.labels)
+    if (outcome := model.study.data.outcome) and records.outcomes is not None:
+        found = outcome_scores(outcome, model.forecast(records.values).value, records.outcomes)
+        names = [name for name in ("c_index", "brier", "r2", "rmse", "calibration_slope") if name in found]
+    else:
+        found = scores(model.predict_values(records.values), records.labels)
+        names = ["accuracy", "balanced_accuracy", "auc", "ece"]
     if as_json:
         show(json.dumps(found, indent=1))
         return
     which = "records" if source else "held records"
     show(f"On {found['records']} {which}. These scores are not private: keep them at the site.")
-    names = ("accuracy", "balanced_accuracy", "auc", "ece")
     console.show_table(names, [["-" if found[name] is None else f"{found[name]:.3f}" for name in names]])
 
 

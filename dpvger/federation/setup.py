@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, Base64Bytes
+from pydantic import AfterValidator, Base64Bytes, Field
 
 from dpvger.base.disk import read_limited, write_atomically
 from dpvger.base.files import MAX_HEADER_BYTES
 from dpvger.base.settings import Name, Settings
 from dpvger.errors import InputError
 from dpvger.secagg.messages import PublicKey
+from dpvger.studies.encoder_settings import REFERENCE_FILE
 
 HOST = r"\[[0-9a-fA-F:.]+\]|\w[\w-]{0,62}(?:\.\w[\w-]{0,62})*"
 
@@ -34,6 +35,7 @@ def tidy_address(address: str) -> str:
 
 def new_folder(folder: Path, allowed: Iterable[Path] = ()) -> None:
     """Makes a folder for its owner alone. It may exist, if it holds none but the `allowed` files."""
+    allowed = [*allowed, *folder.glob(REFERENCE_FILE.format("*"))]
     given = {path.resolve() for path in allowed} | {folder.resolve() / "lost+found"}
     if folder.exists() and (folder.is_file() or any(p.resolve() not in given for p in folder.iterdir())):
         raise InputError(f"{folder}: is in use. Choose a new or empty folder; nothing is overwritten.")
@@ -82,11 +84,12 @@ class _SetUpFile(Settings):
 
 
 class Invitation(_SetUpFile):
-    """The address that sites dial, and the bytes of the server's certificate and study file."""
+    """The address that sites dial, and the bytes of the server's certificate, study and reference file."""
 
     server: Annotated[str, AfterValidator(tidy_address)]
     certificate: Base64Bytes
     study: Base64Bytes
+    reference: Base64Bytes = Field(default=b"", exclude_if=lambda given: not given)
 
 
 class SiteKeys(_SetUpFile):

@@ -281,7 +281,7 @@ def parse_masked(data: bytes, source: str) -> MaskedShare:
     words = contents.arrays.get("words")
     if words is None or (words.dtype.str, words.shape) != ("<i8", (header.terms.layout.size,)):
         raise InputError(f"{source}: does not have the layout that it names. Get a fresh copy.")
-    return MaskedShare(header, words, hashlib.sha256(data).hexdigest())
+    return MaskedShare(header, words, files.sha256_of(data))
 
 
 class AnswerHeader(Settings):

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -224,7 +225,7 @@ class Share:
         return data, Remainder(
             site=header.site,
             last=header.last,
-            sha256=hashlib.sha256(data).hexdigest(),
+            sha256=files.sha256_of(data),
             roster=roster,
             losses=keys.losses,
             trusted=trusted,
@@ -235,7 +236,7 @@ class Share:
         )
 
 
-def _noise(statistics: Iterable[Statistic], part: float, seed: bytes) -> Array:
+def _noise(statistics: Sequence[Statistic], part: float, seed: bytes) -> Array:
     if part <= 0:
         return np.zeros(sum(each.size for each in statistics), "<i8")
     import torch  # A site's main process needs it for nothing else.
@@ -243,11 +244,11 @@ def _noise(statistics: Iterable[Statistic], part: float, seed: bytes) -> Array:
     from dpvger.privacy.curator import Curator
     from dpvger.privacy.randomness import Randomness
 
-    randomness, words = Randomness(seed, private=True), []
-    for each in statistics:
-        noise = Curator(randomness, part).release(each.mechanism, torch.zeros(each.size))
-        words.append(in_steps(each.mechanism, noise.numpy()))
-    return np.concatenate(words)
+    randomness, rows = Randomness(seed, private=True), {}
+    for each, count in Counter(statistics).items():  # Labels have many alike, and each draw has a fixed cost.
+        noise = Curator(randomness, part).release(each.mechanism, torch.zeros(count * each.size))
+        rows[each] = iter(in_steps(each.mechanism, noise.numpy()).reshape(count, -1))
+    return np.concatenate([next(rows[each]) for each in statistics])
 
 
 class Term(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from dpvger.base import stopping
+from dpvger.base import files, stopping
 from dpvger.errors import InputError
 from dpvger.federation import protocol
 from dpvger.federation.protocol import Reply, Request, Status
@@ -189,7 +189,7 @@ class Exchange:
         refused = self._sites[sent.site].refused
         before = len(self._library.held(sent.site)) + len(refused)
         for data in releases:
-            sha256 = hashlib.sha256(data).hexdigest()
+            sha256 = files.sha256_of(data)
             if sha256 not in refused and len(refused) < MAX_REFUSED:
                 try:
                     self._library.add(sent.site, data)

@@ -229,7 +229,7 @@ class Library:
     def open_sums(self) -> None:
         """Gives up on members that are overdue, and finishes what a kill or a full disk interrupted."""
         for pending in list(self.pending.values()):
-            self._advance(pending)
+            self._advance(pending, tidy=True)
 
     def _begin(self, roster: Roster) -> PendingSum:
         pending = PendingSum(self.shelf, Opening(roster, time.time(), roll_call=self._lost_after < math.inf))
@@ -237,14 +237,18 @@ class Library:
         self.pending[roster.name] = pending
         return pending
 
-    def _advance(self, pending: PendingSum) -> None:
-        """A spoiled sum stays pending, so that its shares are not sent again."""
+    def _advance(self, pending: PendingSum, tidy: bool = False) -> None:
+        """A spoiled sum stays pending, so that its shares are not sent again.
+
+        To `tidy` is to go through every share, which one member's message does not call for.
+        """
         now, roster, gone = time.time(), pending.roster, self.withdrawn.sites
         opening = pending.opening.moved(now, self._lost_after, gone)
         barred = self.withdrawn.bars(roster) or (opening.final and not opening.survivors.isdisjoint(gone))
         if opening is not pending.opening:
             pending.save(opening)
-        self._set_aside(pending)
+        if tidy or roster.name in self.totals:
+            self._set_aside(pending)
         for group, final in () if barred or pending.spoiled else pending.opening.ready(now, self._lost_after):
             answers = map(pending.read_answer, group if final else ())
             try:

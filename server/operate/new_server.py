@@ -33,7 +33,12 @@ def study_of_run(run: Path) -> dict[str, Any]:
             shared = {**(shared or {}), "evaluation": scoring["evaluation"]}
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{path}: holds no results. Name the folder of a finished run.") from None
-    return as_keys(validated(Study, given, str(path))) | (shared or {})
+    study = validated(Study, given, str(path))
+    if study.encoder.kind == "reference":
+        from dpvger.models.model import load_model
+
+        load_model(path.parent)  # It brings the encoder's file.
+    return as_keys(study) | (shared or {})
 
 
 def as_keys(study: Study) -> dict[str, Any]:
@@ -85,6 +90,7 @@ def create_study(path: Path, keys: dict[str, Any]) -> study_file.StudyFile:
         settings["aggregation"] = study.aggregation.model_dump(exclude_none=True)
     if study.evaluation:
         settings["evaluation"] = study.evaluation.model_dump(mode="json")
+    study.encoder.keep_attachment(path.parent)
     write_yaml(path, settings, "Public, and the same for the server and every site.")
     return study
 
@@ -101,7 +107,7 @@ def write_invitation(config: ServerConfig, address: str) -> Path:
     files = {
         key: b64encode(config.file(getattr(config.settings, key)).read_bytes())
         for key in ("study", "certificate")
-    }
+    } | {"reference": b64encode(config.study.encoder.attachment())}
     return validated(Invitation, {"server": address, **files}, "The options").save(config.folder / INVITATION)
 
 
@@ -111,10 +117,11 @@ def create_server(
     """`choices` holds the keys of server.yaml but for its paths. Returns the path of that file."""
     settings = {**choices, **_PATHS} | ({"plugins": allowed_plugins()} if allowed_plugins() else {})
     validated(ServerFile, settings, "The options")
-    study_file.load_study(study)
+    encoder = study_file.load_study(study).encoder
     check_hosts(hosts)
     new_folder(folder, [study, *allowed])
     write_atomically(folder / study_file.FILE, study.read_bytes(), 0o644)
+    encoder.keep_attachment(folder)
     credentials.write_certificate(folder / _PATHS["certificate"], folder / _PATHS["key"], hosts)
     (folder / "keys").mkdir()
     sealing_keys(folder)

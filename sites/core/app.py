@@ -5,7 +5,6 @@ a release waits for the end of its round, so that its time of departure does not
 For the same reason, a real site is off the line while a round closes.
 """
 
-import hashlib
 import json
 import logging
 import sqlite3
@@ -97,7 +96,7 @@ def _missing_releases(ledger: Ledger, fields: Fields, through: int) -> Fields:
     lacking = [it for it in ledger.outgoing() if it.sha256 not in unwanted and it.round not in withdrawn]
     missing = [each for each in lacking if each not in dropped and resumed < each.round <= through]
     answers = (ledger.answer_to(call.roster) for call in request.calls)
-    sent = (data for data in answers if data and hashlib.sha256(data).hexdigest() not in unwanted)
+    sent = (data for data in answers if data and files.sha256_of(data) not in unwanted)
     found, more = list[bytes](), False
     for data in chain(sent, map(partial(_checked, ledger), missing)):
         if more := bool(found) and sum(map(len, found)) + len(data) > protocol.REPLY_BYTES:
@@ -118,7 +117,7 @@ def _missing_releases(ledger: Ledger, fields: Fields, through: int) -> Fields:
 
 def _checked(ledger: Ledger, outgoing: Outgoing) -> bytes:
     """Damaged bytes could be any page of the disk."""
-    if hashlib.sha256(data := ledger.release(outgoing.round)).hexdigest() != outgoing.sha256:
+    if files.sha256_of(data := ledger.release(outgoing.round)) != outgoing.sha256:
         ledger.halt(f"the ledger's copy of the release of round {outgoing.round} is damaged")
     return data
 

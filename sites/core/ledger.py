@@ -17,6 +17,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from dpvger.base import files
 from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import Held
 from dpvger.release import Release
@@ -301,7 +302,7 @@ class Ledger(Database):
 
     def enter_masked(self, header: MaskedHeader, data: bytes) -> None:
         """From this transaction on, the share is no longer open. No share can have a second row."""
-        roster, summed, sha256 = header.roster, bool(header.terms.colluders), hashlib.sha256(data).hexdigest()
+        roster, summed, sha256 = header.roster, bool(header.terms.colluders), files.sha256_of(data)
         self._post(Outgoing(header.first, header.last, sha256, summed), data)
         if summed:
             self.log("masked", header.last, 0, f"for {roster.name}, with {', '.join(sorted(roster.members))}")
@@ -314,7 +315,7 @@ class Ledger(Database):
         """In place of any earlier one for the masked share that ends with `round`."""
         header, data = answer.header, answer.to_bytes()
         if header != (before := self.answers().get(header.roster)):
-            row = (header.roster, round, header.model_dump_json(), hashlib.sha256(data).hexdigest(), data)
+            row = (header.roster, round, header.model_dump_json(), files.sha256_of(data), data)
             self.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?)", *row)
         if header.lost != (before.lost if before else ()):
             self.log(
@@ -330,7 +331,7 @@ class Ledger(Database):
         """None too if its bytes are damaged, as they could then be any page of the disk."""
         query = "SELECT sha256, data FROM answers WHERE roster = ? AND round > ?"
         row = self.execute(query, roster, self.resumed_round()).fetchone()
-        return bytes(row[1]) if row and hashlib.sha256(row[1]).hexdigest() == row[0] else None
+        return bytes(row[1]) if row and files.sha256_of(row[1]) == row[0] else None
 
     def _post(self, outgoing: Outgoing, data: bytes) -> None:
         self.execute("INSERT INTO outbox VALUES (?, ?, ?, ?)", *astuple(outgoing))

@@ -24,7 +24,7 @@ from dpvger.secagg.member import Member, Trust
 from dpvger.secagg.messages import FromMember, ToMember, parse_masked
 from dpvger.secagg.share import Remainder, Share, new_key, parse_term
 from sites.core.database import DamagedLedger, Database
-from sites.core.ledger import SHARE_PAGE, SHARES_FILE, Ledger, Receipt
+from sites.core.ledger import SHARES_FILE, Ledger, Receipt
 
 FORMAT = 3
 _TABLES = {
@@ -46,7 +46,8 @@ class Shares(Database):
         self._ledger, self._seed = ledger, seed
         self._parsed: dict[bytes, Share] = {}  # By their rows, as every step reads them several times.
         remedy = "Delete it; the rounds of its shares are lost. Never restore a copy."
-        super().__init__(ledger.path.with_name(SHARES_FILE), ledger.disk, remedy, SHARE_PAGE)
+        [page] = ledger.execute("PRAGMA page_size").fetchone()
+        super().__init__(ledger.path.with_name(SHARES_FILE), ledger.disk, remedy, page)
         if (version := self.version) > FORMAT:
             self.close()
             raise DamagedLedger(

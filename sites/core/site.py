@@ -169,7 +169,8 @@ class Site:
         if setup.used_before or self.store.record_files() or traces:
             facts["halted"] = "the folder was in use before, but its ledger is gone"
         self.shares: Shares | None = None
-        self.ledger = Ledger(folder, facts, setup.keeps_shares, disk)
+        large = setup.keeps_shares and not setup.study.data.columns  # A table's shares are small.
+        self.ledger = Ledger(folder, facts, large, disk)
         try:
             check_identity(self.ledger, setup.policy.name, setup.study, setup.terms())
             self._adopt_terms()

@@ -13,6 +13,7 @@ from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.federation import credentials, study_file
 from dpvger.federation.setup import KEYS_SUFFIX, Invitation, SiteKeys, check_owner, new_folder, write_yaml
+from dpvger.studies.encoder_settings import attach
 from sites.core.ledger import Ledger
 from sites.core.site import id_rule
 from sites.operate.maintenance import open_ledger, resumptions, unreleased
@@ -47,6 +48,7 @@ def create_site(
         new_folder(folder, (study, certificate))
     for key, source in (("study", study), ("certificate", certificate)):
         write_atomically(folder / _PATHS[key], source.read_bytes(), 0o644)
+    config.study.encoder.keep_attachment(folder)
     credentials.write_site_key(folder / _PATHS["key"], folder / PUBLIC_KEY)
     (folder / INBOX).mkdir(0o700)
     write_yaml(folder / FILE, settings, "This site's own decisions. Restart its client after a change.")
@@ -57,6 +59,7 @@ def create_site(
 def unpacked(path: Path) -> Iterator[tuple[str, Path, Path]]:
     """An invitation's address, and its study and certificate as files."""
     invitation = Invitation.load(path)
+    attach(invitation.reference)
     with TemporaryDirectory() as folder:
         study, certificate = (Path(folder, _PATHS[key]) for key in ("study", "certificate"))
         study.write_bytes(invitation.study)
