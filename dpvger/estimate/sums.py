@@ -17,8 +17,11 @@ from dpvger.secagg.opening import Total
 from dpvger.studies.study import Study
 
 
-def open_sum(study: Study, total: Total) -> Release:
-    """A site's share alone becomes its plain release. Raises InputError if the masks do not cancel."""
+def open_sum(study: Study, total: Total, name: str = "") -> Release:
+    """A site's share alone becomes its plain release. Raises InputError if the masks do not cancel.
+
+    A sum takes its roster's name, unless it is given another.
+    """
     headers = [header for header, _ in total.members.values()]
     roster, terms = headers[0].roster, headers[0].terms
     declared = [label for label in study.labels if any(label in each.declared for each in headers)]
@@ -56,7 +59,10 @@ def open_sum(study: Study, total: Total) -> Release:
         receipt: dict[str, object] = {"site": site, "share": own}
     else:
         summed = {"round": roster.round, "colluders": terms.colluders, "members": members}
-        receipt = {"site": roster.name, "sum": summed | {"lost": sorted(roster.members.keys() - members)}}
+        receipt = {
+            "site": name or roster.name,
+            "sum": summed | {"lost": sorted(roster.members.keys() - members)},
+        }
     data = pack_release(
         study,
         terms.layout.budget,

@@ -12,7 +12,7 @@ from dpvger.base.files import Array
 from dpvger.errors import InputError
 from dpvger.release import Contribution
 from dpvger.secagg.masks import Mask, masked, neighbours, pad_key, public_of
-from dpvger.secagg.messages import Answer, AnswerHeader, Call, MaskedHeader, MaskedShare, Roster
+from dpvger.secagg.messages import Answer, AnswerHeader, Call, MaskedHeader, MaskedShare, Roster, digest_of
 
 
 @dataclass(frozen=True)
@@ -95,13 +95,22 @@ class Opening:
     def ready(self, now: float, lost_after: float) -> Iterator[tuple[frozenset[str], bool]]:
         """The groups that can be opened, and for each whether every member has taken its noise out.
 
-        A lost member's share is a group of its own, and a plain release.
+        A lost member's share is a plain release. Those that lack the keys between them are opened together.
         """
-        groups = [(frozenset([site]), False) for site in sorted(self.lost & self.shares.keys())]
+        late = [frozenset([site]) for site in sorted(self.lost & self.shares.keys())]
+        stuck = frozenset[str]().union(*(each for each in late if self.masks_on(each) is None))
+        groups = [(each, False) for each in (*late, *([stuck] if len(stuck) > 1 else []))]
         overdue = self.final and not self._lacking and now >= self.since + lost_after
         if self.survivors and (overdue or not (self.missing or (self._has_second_pass and not self.final))):
             groups.append((self.survivors, self.final and not self.missing))
         return (each for each in groups if self.masks_on(each[0]) is not None)
+
+    def name_of(self, group: frozenset[str]) -> str:
+        return (
+            self.roster.name
+            if group == self.survivors
+            else f"sum-{digest_of([self.roster.digest, *sorted(group)])[:16]}"
+        )
 
     def masks_on(self, group: Collection[str]) -> list[Mask] | None:
         """What takes off the masks that do not cancel within the group. None if a key is lacking."""

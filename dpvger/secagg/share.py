@@ -184,7 +184,8 @@ class Share:
         """The bytes that may leave. The caller must destroy the share as it keeps them: it is masked once.
 
         `key` is the site's own. The share keeps all of the noise unless every member is `approved` still.
-        Its noise follows from its seed and the roster, so a restored copy repeats an answer exactly.
+        Its noise follows from its seed and all that shapes the answer. So a restored copy either repeats an
+        answer exactly, or draws independent noise.
         Raises ValueError for a roster that the share is not on, or that has an unusable nonce.
         """
         if self.keys is None or not self.is_on(roster):
@@ -194,8 +195,9 @@ class Share:
         absent, trusted = header.terms.colluders + (keys.losses or 0), _keys_digest(roster, keys.cohort)
         part = max(header.part, noise_part(len(names), absent))
         part = part if _keys_digest(roster, approved) == trusted else 1
+        context = digest_of([roster.digest, part, bool(header.binning)])
         top, seed, scores = (
-            derived(bytes.fromhex(keys.seed), use, roster.digest) for use in ("top", "removable", "scores")
+            derived(bytes.fromhex(keys.seed), use, context) for use in ("top", "removable", "scores")
         )
         own = [each for each in header.seals if each.recipient == public_of(key)]
         words = masked(words, [(masks.pad_key(key, each.nonce), False) for each in own])

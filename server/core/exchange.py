@@ -177,6 +177,7 @@ class Exchange:
         else:
             reply = Reply.model_validate(fields)
             own.resumed, own.gone, own.quiet = own.resumed | set(reply.resumed), reply.gone, reply.quiet
+            self._library.note_reply()
             self._hear(sent.site, reply)
             self._shelve(sent, reply.releases, reply.more)
         return None

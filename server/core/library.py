@@ -27,7 +27,7 @@ from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
 from server.core.index import ROSTER_FILE, Index, PendingSum, Shelf, Withdrawn, file_name
 
-RETURN_SECONDS = 86400.0  # After a restart, or `lost_after` if that is less.
+RETURN_SECONDS = 86400.0  # That members get after the server has heard none, or `lost_after` if that is less.
 
 
 class Library:
@@ -61,9 +61,9 @@ class Library:
         index = Index(self.shelf, warn)
         self._lost_after, self._seal_keys = lost_after, seal_keys
         self.pending = {each.roster.name: each for each in index.rosters()}
-        for each in self.pending.values():  # Members could not answer while the server was down.
-            since = max(each.opening.since, time.time() - max(lost_after - RETURN_SECONDS, 0))
-            each.opening = replace(each.opening, since=since, roll_call=lost_after < math.inf)
+        self._heard = 0.0
+        for each in self.pending.values():
+            each.opening = replace(each.opening, roll_call=lost_after < math.inf)
         self.coordinator = Coordinator(last, grace, seal=public_of(seal_keys[0]) if seal_keys else None)
         self._discarded: defaultdict[str, dict[int, str]] = defaultdict(dict)
         self._read(index)
@@ -226,10 +226,18 @@ class Library:
         self.coordinator = named
         self._note_openings()
 
+    def note_reply(self) -> None:
+        """Waits run only while sites are heard: members cannot answer a server that is down or cut off."""
+        if (now := time.time()) - self._heard > 0.75 * self._lost_after:
+            since = now - max(self._lost_after - RETURN_SECONDS, 0)
+            for each in self.pending.values():
+                each.opening = replace(each.opening, since=max(each.opening.since, since))
+        self._heard = now
+
     def open_sums(self) -> None:
         """Gives up on members that are overdue, and finishes what a kill or a full disk interrupted."""
         for pending in list(self.pending.values()):
-            self._advance(pending, tidy=True)
+            self._advance(pending, self._lost_after, tidy=True)
 
     def _begin(self, roster: Roster) -> PendingSum:
         pending = PendingSum(self.shelf, Opening(roster, time.time(), roll_call=self._lost_after < math.inf))
@@ -237,25 +245,25 @@ class Library:
         self.pending[roster.name] = pending
         return pending
 
-    def _advance(self, pending: PendingSum, tidy: bool = False) -> None:
+    def _advance(self, pending: PendingSum, lost_after: float = math.inf, tidy: bool = False) -> None:
         """A spoiled sum stays pending, so that its shares are not sent again.
 
-        To `tidy` is to go through every share, which one member's message does not call for.
+        One member's message is no cause to give up on another, or to `tidy` by going through every share.
         """
-        now, roster, gone = time.time(), pending.roster, self.withdrawn.sites
-        opening = pending.opening.moved(now, self._lost_after, gone)
+        now, roster, gone = self._heard, pending.roster, self.withdrawn.sites
+        opening = pending.opening.moved(now, lost_after, gone)
         barred = self.withdrawn.bars(roster) or (opening.final and not opening.survivors.isdisjoint(gone))
         if opening is not pending.opening:
             pending.save(opening)
         if tidy or roster.name in self.totals:
             self._set_aside(pending)
-        for group, final in () if barred or pending.spoiled else pending.opening.ready(now, self._lost_after):
+        for group, final in () if barred or pending.spoiled else pending.opening.ready(now, lost_after):
             answers = map(pending.read_answer, group if final else ())
             try:
                 total = added(
                     map(pending.read, sorted(group)), answers, opening.masks_on(group) or (), self._seal_keys
                 )
-                self._shelve(open_sum(self.study, total), roster.name)
+                self._shelve(open_sum(self.study, total, opening.name_of(group)), roster.name)
             except InputError as error:
                 pending.spoiled = True
                 self._warn(f"A sum is spoiled, and the server cannot tell by which member. {error!s:.300}")

@@ -36,8 +36,9 @@ def ring(tmp_path, clock):
 
 def wait_out(ring, clock, offline):
     ring.turn(offline)
-    clock[0] += PATIENCE
-    ring.turn(offline)
+    for _ in range(2):
+        clock[0] += PATIENCE / 2
+        ring.turn(offline)
 
 
 def doses(ring):
@@ -111,10 +112,18 @@ def test_a_member_that_is_lost_during_the_second_pass_leaves_a_noisy_sum(ring, c
     assert not ring.sites["f"].shares.execute("SELECT * FROM remainders").fetchall()
 
 
-def test_a_server_that_was_down_calls_none_lost_until_they_could_answer(ring, clock):
-    clock[0] += 10 * PATIENCE
-    ring.start_server(lost_after=PATIENCE)
-    ring.turn(NAMES)
+def test_two_members_that_are_lost_once_their_shares_are_in_lose_nothing(ring, clock):
+    step(ring)
+    wait_out(ring, clock, "ef")
+    assert (sorted(doses(ring)), sites_counted(ring), ring.library.pending) == ([2, 4], 6, {})
+
+
+@pytest.mark.parametrize("restarted", [True, False])
+def test_a_server_that_was_down_or_cut_off_calls_none_lost_until_they_could_answer(ring, clock, restarted):
+    wait_out(ring, clock, NAMES)
+    if restarted:
+        ring.start_server(lost_after=PATIENCE)
+    ring.turn("bcdef")
     ring.turn()
     assert doses(ring) == [6 / 4]
 
