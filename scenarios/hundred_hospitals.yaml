@@ -1,6 +1,6 @@
 # A hundred unequal hospitals over twelve months, with all ten digits of MNIST in every month. The smallest
 # see about 15 records a month. A secure sum lets them pay for noise once a month, and not a hundred times.
-# Fourteen are offline at times, and h098 is still offline at the end. The run takes minutes and 4 GB of disk.
+# Fourteen are offline at times, and h098 is still offline at the end. The run takes minutes.
 # For the same study with plain releases, add: --set aggregation=null
 name: hundred_hospitals
 data: {source: mnist}

@@ -186,6 +186,17 @@ class RayBackend:
         worker = self._actor.remote()
         self._starting[worker.run.remote(dpvger.__version__, self._answering, [])] = worker
 
+    def _replace_gpu_workers(self) -> None:
+        """One is lost, and with its node idle ones may be. Each of those would use up a retry."""
+        idle, self._idle = self._idle, []
+        self._start_gpu_worker()
+        for worker in idle:
+            try:
+                self._ray.get(worker.run.remote(dpvger.__version__, self._answering, []))
+                self._idle.append(worker)
+            except self._ray.exceptions.RayActorError:
+                self._start_gpu_worker()
+
     def run(self, steps: Sequence[Step[T]], disk: Disk) -> Iterator[T]:
         waiting, running, results = self._tasks(steps), dict[Any, _Task](), dict[int, T]()
         for place in range(len(steps)):
@@ -243,7 +254,8 @@ class RayBackend:
             if isinstance(error, self._ray.exceptions.RayTaskError) or task.losses > RETRIES:
                 raise _explained(error, f"The work of {task.site}", _RESUME) from None
             if task.worker:
-                self._start_gpu_worker()
+                task.worker = None
+                self._replace_gpu_workers()
             return None
         self._idle += [task.worker] if task.worker else []
         return outcomes
