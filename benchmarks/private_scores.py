@@ -1,31 +1,42 @@
-"""Private scores beside the exact scores of the same predictions, under the secure sum; and the drift alarm.
+"""Private scores beside the exact scores of the same predictions; and the drift alarm.
 
 python -m benchmarks.private_scores scores [--runs 20]
-python -m benchmarks.private_scores drift [--runs 20]
+python -m benchmarks.private_scores schedule [--runs 10]
+python -m benchmarks.private_scores drift [--runs 8]
 """
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
+from benchmarks import outcomes
 from benchmarks.results import record
 from benchmarks.tables import Table, table_of
 from dpvger.base import console
 from dpvger.base.devices import CPU
+from dpvger.base.files import Array
 from dpvger.estimate.drift import findings_of
 from dpvger.estimate.pool import Replay
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan
+from dpvger.models.model import Model
 from dpvger.models.scores import auc
 from dpvger.privacy.budget import Budget
 from dpvger.release import parse_release
+from dpvger.studies.calendar import Timetable
 from dpvger.studies.evaluation import Evaluation
-from server.compare.fedavg import batches_of
+from dpvger.studies.records import Records
+from server.compare.fedavg import batches_of, scores_of
+from server.report.figures import private_headline
 from server.scenarios.arrivals import assign
-from server.scenarios.scenario import Round
+from server.scenarios.scenario import Round, Scenario, with_sites, with_sum
+from server.scenarios.sources import Stream
 from server.simulate.trial import Trial
+from server.trials import headline
 
-EVALUATION, SITES = Evaluation(share=0.1), 6
+EVALUATION, BUDGET, SITES, ROUNDS = Evaluation(share=0.1), Budget(epsilon=1, delta=1e-6), 6, 24
+WAYS = {"every round": (1, 1), "default": (1, None), "default, plain": (SITES, None)}  # Sites, and `every`.
 OTHER_UNITS = {
     "stroke_countries": ("RSBP", lambda mmhg: mmhg / 7.5),
     "sepsis": ("Temp", lambda celsius: 1.8 * celsius + 32),
@@ -33,29 +44,41 @@ OTHER_UNITS = {
 
 
 def study_of(name: str, seed: int, rounds: int) -> Table:
-    table = table_of(name, seed).split(SITES, secure=True)
-    scenario = table.scenario.model_copy(update={"rounds": (Round(),) * rounds})
-    return Table(scenario, replace(table.stream, arrivals=assign(scenario, table.train)))
+    table = _default_schedule(table_of(name, seed), rounds, summed=False)
+    return replace(table, scenario=with_sum(table.scenario, every=1))
 
 
 def played(table: Table, last: int) -> tuple[dict, float, float]:
-    """The findings, the exact AUC of what the sites scored, and the last model's AUC on the test records."""
-    arrivals = table.stream.arrivals
-    values, scored = arrivals.records.values, []
-    batches = batches_of(table.scenario, arrivals)
+    """The findings, the exact score of what the sites scored, and the last model's on the test records."""
+    arrivals, study, key = table.stream.arrivals, table.stream.study, headline(None, table.scenario)
+    batches, given, rows = batches_of(table.scenario, arrivals), [], []
+
+    def predicted(model: Model, values: Array) -> Array:
+        return (
+            model.forecast(values).value
+            if study.data.outcome
+            else model.predict_values(values).probabilities[:, 1]
+        )
+
+    def exact(values: Array, records: Records) -> float:
+        return (
+            scores_of(study, values, records.outcomes)[key]
+            if study.data.outcome
+            else auc(values, records.labels == 1)
+        )
 
     class Watched(Trial):
         def after_turn(self, round: int) -> None:
             for batch in (each for each in batches if each.round == round + 1 <= last):
-                risks = self.trainer.model.predict_values(values[batch.rows]).probabilities[:, 1]
-                scored.append(np.c_[risks, arrivals.records.labels[batch.rows]])
+                given.append(predicted(self.trainer.model, arrivals.records.values[batch.rows]))
+                rows.append(batch.rows)
 
     scenario = table.scenario.model_copy(update={"evaluation": EVALUATION})
     trial = Watched(scenario, table.stream)
     library = trial.play(last, every_round=True)
-    risks, labels = np.concatenate(scored).T
-    final = table.auc(trial.trainer.model.predict_values(table.stream.test.values).probabilities[:, 1])
-    return findings_of(library.replay, EVALUATION), auc(risks, labels == 1), final
+    final = exact(predicted(trial.trainer.model, table.stream.test.values), table.stream.test)
+    scored = exact(np.concatenate(given), arrivals.records.take(np.concatenate(rows)))
+    return findings_of(library.replay, EVALUATION), scored, final
 
 
 def scores(runs: int = 20, rounds: int = 12) -> None:
@@ -77,40 +100,78 @@ def scores(runs: int = 20, rounds: int = 12) -> None:
         )
 
 
-def alarms(name: str, rounds: int, changed: int) -> list[dict]:
-    """Of one release a round. From the round `changed`, a third of the records change a unit."""
-    table, (column, convert) = table_of(name, 0), OTHER_UNITS[name]
-    study, order = table.stream.study, np.random.default_rng().permutation(len(table.train))
-    replay, budget = Replay(study), Budget(epsilon=1, delta=1e-6)
-    for round, rows in enumerate(np.array_split(order, rounds), 1):
-        batch = table.train.take(rows)
-        if round >= changed:
-            cells = batch.values[::3, list(study.data.columns).index(column)]
-            cells[:] = convert(cells)
-        plan = Plan(
-            study=study, site="all", round=round, labels=study.labels, budget=budget, generator="gaussian"
-        )
-        replay.add(parse_release(fit_batch(FitJob(plan, batch), CPU), name))
+def _default_schedule(table: Table, rounds: int, summed: bool) -> Table:
+    scenario = with_sites(table.scenario, SITES, SITES).model_copy(update={"rounds": (Round(),) * rounds})
+    stream = replace(table.stream, arrivals=assign(scenario, table.train))
+    return Table(with_sum(scenario) if summed else scenario, stream)
+
+
+def schedule(runs: int = 10, rounds: int = 8) -> None:
+    """Each kind of outcome on the default schedule, beside the exact score of the same predictions."""
+    for name, summed in (
+        ("stroke_countries", False),
+        ("stroke_countries", True),
+        ("SUPPORT2", True),
+        ("NHANES", True),
+    ):
+        rows = []
+        for seed in range(runs):
+            table = table_of(name, seed) if name in OTHER_UNITS else _of_an_outcome(name, seed)
+            findings, exact, _ = played(_default_schedule(table, rounds, summed), rounds)
+            found = findings["private_scores"][private_headline(findings["private_scores"])[0]]
+            rows.append(
+                [found["value"] - exact, found["low"] <= exact <= found["high"], found["high"] - found["low"]]
+            )
+        errors, covered, widths = np.array(rows).T
+        figures = np.sqrt(np.mean(errors**2)), covered.sum(), runs, widths.mean()
+        record("scheduled-scores", key := f"{name}, {'summed' if summed else 'plain'}", *figures)
+        console.show("{}: RMS error {:.3f}; covered in {:.0f} of {}; width {:.3f}.".format(key, *figures))
+
+
+def _of_an_outcome(name: str, seed: int) -> Table:
+    own = outcomes.Table(name, seed)
+    keys = {"data": {"source": "none.csv", **own.data}, "encoder": "curves", "privacy": BUDGET}
+    scenario = Scenario(name="table", seed=seed, rounds=1, sites=1, **keys)
+    return Table(
+        scenario, Stream(own.study, assign(scenario, own.train), own.test, np.full(len(own.test), -1), None)
+    )
+
+
+def alarms(name: str, sites: int, every: int | None, changed: int) -> list[dict]:
+    """Each site makes one release for each period. One site stands for a sum, which has about its noise.
+
+    From the round `changed`, a third of the records change a column's unit: those of the first sites.
+    """
+    table, (column, convert), random = table_of(name, 0), OTHER_UNITS[name], np.random.default_rng()
+    study, records = table.stream.study, table.train.take(np.arange(len(table.train)))
+    rounds, places = random.integers(1, ROUNDS + 1, len(records)), random.random(len(records))
+    rows, at = (rounds >= changed) & (places < 1 / 3), list(study.data.columns).index(column)
+    records.values[rows, at] = convert(records.values[rows, at])
+    replay, keys = (
+        Replay(study),
+        {"study": study, "labels": study.labels, "budget": BUDGET, "generator": "gaussian"},
+    )
+    due = np.array([Timetable(ROUNDS).next_due(round + 1, every) for round in range(ROUNDS)])[rounds - 1]
+    for round, site in product(np.unique(due).tolist(), range(sites)):
+        batch = records.take((due == round) & ((places * sites).astype(int) == site))
+        job = FitJob(Plan(site=f"site{site}", round=round, **keys), batch)
+        replay.add(parse_release(fit_batch(job, CPU), name))
     return findings_of(replay, None)["drift"]
 
 
-def drift(runs: int = 20, rounds: int = 24) -> None:
-    """Half as many studies change a unit halfway through."""
-    for name, (column, _) in OTHER_UNITS.items():
-        false, middle = sum(bool(alarms(name, rounds, rounds + 1)) for _ in range(runs)), rounds // 2 + 1
-        found = [
-            [it["round"] for it in alarms(name, rounds, middle) if it["what"] == column]
-            for _ in range(runs // 2)
-        ]
-        soon, ever = (
-            sum(any(middle <= it <= last for it in own) for own in found) for last in (middle + 1, rounds)
-        )
-        record("drift", name, false, runs, soon, len(found), ever)
+def drift(runs: int = 8) -> None:
+    """So many steady studies, and as many with a change, in rounds spread from 5 to 20."""
+    for (name, (column, _)), (title, way) in product(OTHER_UNITS.items(), WAYS.items()):
+        false, delays = sum(bool(alarms(name, *way, ROUNDS + 1)) for _ in range(runs)), []
+        for changed in np.linspace(5, 20, runs).round():
+            found = (it["round"] - changed for it in alarms(name, *way, changed) if it["what"] == column)
+            delays += [it for it in found if it >= 0][:1]
+        waits = (np.median(delays), max(delays)) if delays else (None, None)
+        record("drift", f"{name}, {title}", false, runs, len(delays), runs, *waits)
         console.show(
-            f"{name}: {false} of {runs} steady studies raised an alarm; "
-            f"{column} in other units was caught in {ever} of {len(found)}, and within two rounds in {soon}."
+            f"{name}, {title}: {false} of {runs} false alarms; caught after {np.array(delays)} rounds."
         )
 
 
 if __name__ == "__main__":
-    console.run(scores, drift)
+    console.run(scores, schedule, drift)

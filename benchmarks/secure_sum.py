@@ -21,9 +21,10 @@ from dpvger.base.devices import CPU
 from dpvger.errors import InputError, suggest
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan
-from dpvger.secagg.masks import neighbours, noise_part
-from dpvger.secagg.messages import Fold, Roster
-from dpvger.secagg.share import new_key, parse_term, public_of
+from dpvger.secagg.masks import neighbours, noise_part, public_of
+from dpvger.secagg.messages import Call, Fold, Roster
+from dpvger.secagg.share import MOST_STORED, new_key, parse_term
+from dpvger.studies.calendar import Aggregation
 from server.scenarios.scenario import find_scenario, load_scenario
 
 TARGETS = {"mnist-20": (0.977, 0.983), "mnist-100": (0.977, 0.983), "fashion_mnist-20": (0.84, 0.865)}
@@ -150,18 +151,26 @@ def cost(repeats: int = 3) -> None:
 
 
 def _cost(job: FitJob, sites: int, colluders: int, repeats: int) -> list:
+    losses = Aggregation(kind="secure", colluders=colluders).tolerated(sites)
     keys = {name: new_key() for name in [job.plan.site, *(f"hospital{n}" for n in range(1, sites))]}
-    plan = job.plan.model_copy(update={"fold": Fold(part=noise_part(sites, colluders))})
+    plan = job.plan.model_copy(
+        update={"fold": Fold(part=min(noise_part(sites, colluders + losses), MOST_STORED))}
+    )
     (layout, words), folding = _quickest(
         repeats, lambda: parse_term(fit_batch(FitJob(plan, job.records), CPU))
     )
     participants = {name: public_of(key) for name, key in keys.items()}
-    share = plan.new_share(1, colluders, layout, None).with_keys(participants, keys[plan.site])
+    share = plan.new_share(1, colluders, layout, None).with_keys(participants, losses)
     offer = share.offer(1)
     nonces = {name: public_of(new_key()) for name in keys} | {plan.site: offer.nonce}
     roster = Roster(round=1, agreement=offer.agreement, members=nonces)
-    sent, masking = _quickest(repeats, lambda: share.mask(words, roster))
-    masks, sizes = len(neighbours(0, sites, colluders)), (len(sent), len(roster.model_dump_json()))
+
+    def both_passes() -> bytes:
+        first, remainder = share.mask(words, roster, keys[plan.site], participants)
+        return first + remainder.answer(Call(roster=roster.digest, final=True), participants)[1].to_bytes()
+
+    sent, masking = _quickest(repeats, both_passes)
+    masks, sizes = len(neighbours(0, sites, colluders + losses)), (len(sent), len(roster.model_dump_json()))
     return [sites, colluders, masks, f"{folding:.3f}", f"{masking:.3f}", folding + masking, *sizes]
 
 

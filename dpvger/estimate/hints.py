@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dpvger.base.files import Array
+from dpvger.estimate.summaries import MOST_SIGMA
 from dpvger.measure.gaussian import POOLING, SMALLEST_CLIP, clip_norm
 from dpvger.release import MAX_COUNT, Generator
 from dpvger.secagg.messages import Hint
@@ -40,7 +41,7 @@ class _Seen(NamedTuple):
         radius = (
             float(measured["radius"].value) if "radius" in measured else count * mechanisms["sum"].sensitivity
         )
-        error = mechanisms["radius"].sigma if "radius" in mechanisms else math.inf
+        error = min(mechanisms["radius"].sigma, MOST_SIGMA) if "radius" in mechanisms else math.inf
         centre, total = tuple(generator.arrays.get("centre", np.zeros(0)).tolist()), measured["sum"]
         return cls(centre, count, measured["count"].sigma ** 2, total.value, total.sigma**2, radius, error**2)
 

@@ -206,7 +206,7 @@ def show_assumptions(scenario: Scenario, sweeps: dict[str, list[Any]]) -> None:
                 show(f"  - {text}")
     elif budgets := [
         policy.privacy.model_dump()
-        for each in tried or [scenario]
+        for each in [scenario, *tried]
         for policy in map(each.policy, each.sites)
         if policy.folds and each.timetable.grows
     ]:

@@ -11,13 +11,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import dpvger
+from dpvger.estimate.drift import findings_of
 from dpvger.learning.predictions import with_prevalence
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from server.operate.new_server import study_of_run
 from server.scenarios.scenario import load_scenario
 from server.scenarios.sources import load_stream
 from server.simulate.simulation import simulate
-from server.simulate.trial import releases_of
+from server.simulate.trial import Trial, releases_of
 from tests.support.commands import run_here
 from tests.support.pages import Page
 from tests.support.scored import COLUMNS, records
@@ -103,6 +104,21 @@ def test_a_reproducible_trial_scores_the_models_that_a_simulation_does(tmp_path)
     assert {each.data for each in releases} == {
         each.read_bytes() for each in tmp_path.glob("run/releases/*.safetensors")
     }
+
+
+@pytest.mark.parametrize("aggregation", [None, {"kind": "secure", "colluders": 1}])
+def test_scores_and_the_alarm_come_with_each_share_of_the_default_schedule(tmp_path, aggregation):
+    """The ages change in the last round of a share of two."""
+    rounds = [{"values": [value]} for value in (1, 0, 2, 3)]
+    path = write(tmp_path, rounds=rounds, aggregation=aggregation, sites=["a", "b"], half_life=None)
+    scenario = load_scenario(path)
+    replay = Trial(scenario, load_stream(scenario, path), reproducible=True).play(every_round=True).replay
+    found = findings_of(replay, scenario.evaluation)
+    _, last = found["private_scores"]["rounds"]
+    assert (last["round"], last["sites"]) == (4, ["a", "b"])
+    assert last["records"] == pytest.approx(0.8 * 6000, rel=0.06)
+    assert last["auc"]["low"] < 0.76 < last["auc"]["high"]
+    assert [(it["round"], it["since"]) for it in found["drift"] if it["what"] == "age"] == [(4, 3)]
 
 
 def test_a_trial_s_generators_get_what_a_simulation_s_do(tmp_path):
