@@ -97,6 +97,11 @@ def _cells(group: Json, incomplete: list[str]) -> Iterator[tuple[tuple[str, str,
     yield ("count", "Records", ""), estimate(group["records"], ",.0f")
     for label, count in group["labels"].items() if len(group.get("labels", ())) > 1 else ():
         yield ("count", "Records", label), estimate(count, ",.0f")
+    if survival := group.get("outcome", {}).get("survival"):
+        yield ("outcome", "No event by the horizon", ""), estimate(survival, ".1%")
+    for kind, figure in group.get("outcome", {}).items() if not survival else ():
+        if figure:
+            yield ("outcome", "Outcome", kind.replace("_", " ")), estimate(figure)
     for name, column in group["columns"].items():
         for kind in ("mean", "geometric_mean", *QUANTILES):
             if column.get(kind):
