@@ -10,7 +10,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.estimate.summaries import MOST_SIGMA
-from dpvger.measure.gaussian import POOLING, SMALLEST_CLIP, clip_norm
+from dpvger.measure.gaussian import SMALLEST_CLIP, clip_norm, recipe_of
 from dpvger.release import MAX_COUNT, Generator
 from dpvger.secagg.messages import Hint
 from dpvger.studies.study import Study
@@ -79,7 +79,7 @@ class Hinter:
     """
 
     def __init__(self, study: Study) -> None:
-        self._bound = clip_norm(study)
+        self._bound, self._pooling = clip_norm(study), recipe_of(study).pooling
         self._seen: defaultdict[int, dict[tuple[str, str], _Seen]] = defaultdict(dict)
         self._hints: dict[str, Hint] | None = {}
 
@@ -90,7 +90,7 @@ class Hinter:
             known, self._hints = dict[str, _Known](), {}
             for round, own in sorted(self._seen.items()):
                 known |= self._learned(known, round, _by_centre(sorted(own.items())))
-                found = _hints(known, round)
+                found = _hints(known, round, self._pooling)
                 if any(_is_behind(self._hints.get(label), hint) for label, hint in found.items()):
                     self._hints = found
         return self._hints
@@ -153,11 +153,11 @@ def _shrunk(shift: Array, precision: float) -> Array:
     return shift * (1 - noise / max(float(shift @ shift), noise))
 
 
-def _hints(known: dict[str, _Known], round: int) -> dict[str, Hint]:
-    """A count decides on a second moment, and `lay_out` expects it to grow by POOLING. Less of that is left
-    with every round. No label counts as more than the average, as the model pools their moments.
+def _hints(known: dict[str, _Known], round: int, pooling: int) -> dict[str, Hint]:
+    """A count decides on a second moment, and `lay_out` expects it to grow by `pooling`. Less of that is
+    left with every round. No label counts as more than the average, as the model pools their moments.
     """
-    counts = {it: math.sqrt(own.count / min(round - own.first + 1, POOLING**2)) for it, own in known.items()}
+    counts = {it: math.sqrt(own.count / min(round - own.first + 1, pooling**2)) for it, own in known.items()}
     most = min(fmean(counts.values()), MAX_COUNT)
     return {
         label: Hint(
