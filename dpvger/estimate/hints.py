@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from operator import add
 from statistics import fmean
 from typing import NamedTuple, Self
 
@@ -22,10 +23,10 @@ LEAST_ERRORS = 4  # A clip is at least so many times the noise in the radius, wh
 
 
 class _Seen(NamedTuple):
-    """A label's `count`, `sum` and `radius` about one `centre`, each with the variance of its noise."""
+    """A label's `records`, `sum` and `radius` about one `centre`, each with the variance of its noise."""
 
     centre: tuple[float, ...]
-    count: float
+    records: float
     count_noise: float
     sum: Array
     sum_noise: float
@@ -47,7 +48,7 @@ class _Seen(NamedTuple):
 
     @property
     def divisor(self) -> float:
-        return max(self.count, math.sqrt(self.count_noise), 1)
+        return max(self.records, math.sqrt(self.count_noise), 1)
 
     @property
     def mean(self) -> Array:
@@ -62,12 +63,12 @@ class _Seen(NamedTuple):
 
 
 class _Known(NamedTuple):
-    """A label's `centre` and `clip` so far, its `first` round, and the square of its pooled `count`."""
+    """A label's `centre` and `clip` so far, and its `first` round. `squares` is its pooled count, squared."""
 
     centre: Array
     clip: float
     first: int
-    count: float = 0
+    squares: float = 0
 
 
 class Hinter:
@@ -115,8 +116,8 @@ class Hinter:
             old = before[label]
             centre = old.centre + common + _shrunk(shift - common, precision)
             centre *= min(1, 0.999 * self._bound / max(float(np.linalg.norm(centre)), 1e-30))
-            count = max(sum(each.count for each in own), 0) ** 2 / sum(each.releases for each in own)
-            found[label] = _Known(centre, self._clip(centre, old.clip, own), old.first, old.count + count)
+            count = max(sum(each.records for each in own), 0) ** 2 / sum(each.releases for each in own)
+            found[label] = _Known(centre, self._clip(centre, old.clip, own), old.first, old.squares + count)
         return found
 
     def _clip(self, centre: Array, before: float, seen: list[_Seen]) -> float:
@@ -142,7 +143,7 @@ def _by_centre(seen: Iterable[tuple[tuple[str, str], _Seen]]) -> dict[str, list[
     groups: defaultdict[str, dict[tuple[float, ...], _Seen]] = defaultdict(dict)
     for (label, _), each in seen:
         if other := groups[label].get(each.centre):
-            each = _Seen(each.centre, *(a + b for a, b in zip(each[1:], other[1:], strict=True)))
+            each = _Seen(each.centre, *map(add, each[1:], other[1:]))
         groups[label][each.centre] = each
     return {label: list(own.values()) for label, own in groups.items()}
 
@@ -157,7 +158,9 @@ def _hints(known: dict[str, _Known], round: int, pooling: int) -> dict[str, Hint
     """A count decides on a second moment, and `lay_out` expects it to grow by `pooling`. Less of that is
     left with every round. No label counts as more than the average, as the model pools their moments.
     """
-    counts = {it: math.sqrt(own.count / min(round - own.first + 1, pooling**2)) for it, own in known.items()}
+    counts = {
+        it: math.sqrt(own.squares / min(round - own.first + 1, pooling**2)) for it, own in known.items()
+    }
     most = min(fmean(counts.values()), MAX_COUNT)
     return {
         label: Hint(

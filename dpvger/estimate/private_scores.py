@@ -231,7 +231,12 @@ def _clarity(counts: Array, noise: Array) -> float:
 
 
 class OfClasses(Bootstrap):
-    NONE: ClassVar = {**dict.fromkeys(SCALARS, NOTHING), "roc": [], "calibration": [], "net_benefit": []}
+    NONE: ClassVar[Json] = {
+        **dict.fromkeys(SCALARS, NOTHING),
+        "roc": [],
+        "calibration": [],
+        "net_benefit": [],
+    }
 
     def _counts(self, cells: Array, noise: Array, variance: Array) -> tuple[Array, Array]:
         self._two = cells.shape[1] == 1
@@ -292,7 +297,7 @@ class OfTimes(Bootstrap):
     to be concordant in proportion to that distance, as those with the later rows are.
     """
 
-    NONE: ClassVar = {**dict.fromkeys(("c_index", "observed", "expected"), NOTHING), "calibration": []}
+    NONE: ClassVar[Json] = {**dict.fromkeys(("c_index", "observed", "expected"), NOTHING), "calibration": []}
 
     def _counts(self, cells: Array, noise: Array, variance: Array) -> tuple[Array, Array]:
         rarer = min(_clarity(cells[0, rows], noise[0, rows]) for rows in (slice(1, None, 2), slice(None)))
@@ -339,7 +344,7 @@ def _risk(tables: Array) -> Array:
 class OfNumbers(Bootstrap):
     """What was cut off counts as far as it stands out from its noise. The rest widens the interval."""
 
-    NONE: ClassVar = dict.fromkeys(("r2", "rmse"), NOTHING)
+    NONE: ClassVar[Json] = dict.fromkeys(("r2", "rmse"), NOTHING)
 
     def _counts(self, cells: Array, noise: Array, variance: Array) -> tuple[Array, Array]:
         limits = np.stack([each.limits() for each in self._binnings], 1)
