@@ -19,12 +19,12 @@ from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.encoders.grid import between, grids_of
 from dpvger.measure.gaussian import Count, portable
 from dpvger.measure.kinds import Task
-from dpvger.models.families import Classes, Numbers, Times, family_of
+from dpvger.models.families import PERIODS, Classes, Family, Numbers, Times, family_of
 from dpvger.models.marginals import Tally
 from dpvger.models.population import Population
 from dpvger.models.posterior import Posterior
-from dpvger.models.replayed import replayed
-from dpvger.models.steps import NAMES, Probe, Steps, design_of, is_stepped, packed, terms_of
+from dpvger.models.replayed import replayed, rough_weights
+from dpvger.models.steps import NAMES, ROUGH, Probe, Steps, design_of, is_stepped, packed, terms_of
 from dpvger.privacy.accounting import SCORES, gaussian_mu
 from dpvger.privacy.budget import Budget, Measurement
 from dpvger.privacy.curator import Curator, Query
@@ -41,6 +41,7 @@ NUMBER_SHARE, LIFE_SHARE = (
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
 OWN_WEIGHTS = 300  # With more, placing a step would take a site long.
 LARGE_BATCH = 12  # Its telling records, in units of sqrt(weights) / mu.
+ROUGH_BATCH = 15  # The same, in units of 1 / mu, from which a number's histogram stands out from its noise.
 CHUNK_VALUES = 1 << 21
 
 Priced = list[tuple[Query, float]]
@@ -171,25 +172,31 @@ def fit_joint(
 ) -> Generator:
     """The joint statistics of a plain release, which may follow its noisy `generators`.
 
-    A large batch with no `probe` takes several steps, each placed by the noisy statistics before it.
+    A large batch with no `probe` takes several steps, each placed by the noisy statistics before it. Unless
+    the batch is small, a number's histogram places the first, or the only one.
     A step that cannot be placed stays where the last was. Redoing the fit would pick among draws of noise.
     """
     study, budget, labels = agreed(task.study), task.budget, len(task.study.labels)  # Its probes leave.
     probe = held_probe(study, probe if len(generators) == labels else ())
-    queries, counts = joint_queries(study, labels, probe), sorted(it.count for it in generators.values())
+    queries = joint_queries(study, labels, probe)
     mu, family = gaussian_mu(budget.epsilon, budget.delta), family_of(study)
     weights = family.blocks * (encoder_of(study).dimension + 1)
-    telling = _telling(family, counts, generators) if len(counts) == labels else 0
+    telling = _telling(family, generators) if len(generators) == labels else 0
     large = is_stepped(study) and telling * mu > LARGE_BATCH * weights**0.5
+    places, first = {"centre": np.array(probe, "<f4")} if probe else {}, Probe.first(study)
+    if not probe and isinstance(family, Numbers) and telling * mu > ROUGH_BATCH:
+        with suppress(ArithmeticError, LookupError, ValueError):
+            rough = replace(first, weights=rough_weights(family, Tally.of(generators), len(first.whitening)))
+            query = Score(study, labels, rough.vector(study), ROUGH)
+            queries[-1], places = (query, queries[-1][1]), {NAMES[ROUGH]: query.probe.vector(study)}
     if probe or not large or weights > OWN_WEIGHTS:
-        arrays = _measured(queries, rows, budget, curator)
-        return Generator(0, arrays | ({"centre": np.array(probe, "<f4")} if probe else {}))
+        return Generator(0, _measured(queries, rows, budget, curator) | places)
     queries[-1] = queries[-1][0], step_share(study) * OWN_STEPS[0]
-    arrays = _measured(queries, rows, budget, curator)
+    arrays = _measured(queries, rows, budget, curator) | places
     tally = Tally.of(generators, Generator(0, arrays, {}, curator.mechanisms))
-    rows_replayed, first = None, Probe.first(study)
+    rows_replayed = None
     placed = replace(first, weights=np.zeros((family.outputs, len(first.whitening))))
-    for (name, place), part in zip(list(NAMES.items())[1:], OWN_STEPS[1:], strict=True):
+    for (name, place), part in zip(list(NAMES.items())[-2:], OWN_STEPS[1:], strict=True):
         steps, share = Steps(study), step_share(study) * part
         steps.add(generators, Generator(0, arrays, {}, curator.mechanisms))
         with suppress(ArithmeticError, LookupError, ValueError):
@@ -200,12 +207,12 @@ def fit_joint(
     return Generator(0, arrays)
 
 
-def _telling(family: Classes | Times | Numbers, counts: list[int], generators: dict[str, Generator]) -> float:
-    """By noisy counts: the records outside the commonest label, or the events, or all that have a number."""
+def _telling(family: Family, generators: dict[str, Generator]) -> float:
+    """The noisy count outside the commonest label; or a third of the events, or of those with a number."""
+    counts = sorted(each.count for each in generators.values())
     if isinstance(family, Times):
-        [own] = generators.values()
-        return float(own.arrays["outcome"][: len(family.ends)].sum() / family.scales[0])
-    return sum(counts[:-1] or counts)
+        counts = [it.arrays["outcome"][:PERIODS].sum() / family.scales[0] for it in generators.values()]
+    return sum(counts[:-1]) if isinstance(family, Classes) else counts[0] / 3
 
 
 def held_probe(study: Study, probe: Sequence[float]) -> tuple[float, ...]:

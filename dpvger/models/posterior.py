@@ -16,7 +16,7 @@ from dpvger.base.files import Array
 from dpvger.models.classifiers import Regression
 from dpvger.models.population import Population
 from dpvger.models.replayed import MISFIT, Replayed, replayed
-from dpvger.models.steps import INFORMATION_SHARE, NAMES, Probe, Step, Steps
+from dpvger.models.steps import INFORMATION_SHARE, Probe, Step, Steps
 
 WORTH = 300.0  # Replay is taken to err as a sample of so many real records would.
 DRIFT = 2.0  # It errs so many times more in how those at risk change from period to period.
@@ -199,7 +199,8 @@ def _settle(equations: list[_Equation]) -> None:
 def _equations(steps: Steps, listed: list[Step], rows: Replayed) -> list[_Equation]:
     """A site that placed its own steps did so for its own kind of patients, so those are replayed."""
     study, common = rows.study, rows.whitening(rows.shares, COMMON_RIDGE)
-    tallies = {it.batch: it.tally for it in listed if len(listed) > len(NAMES) and not steps.uneven}
+    tallies = {it.batch: it.tally for it in listed if not steps.uneven}
+    tallies = tallies if len(tallies) > 1 else {}
     own = {at: replayed(study, Population(study, it), rows.blurred) for at, it in tallies.items() if it}
     return [_Equation(it, own.get(it.batch, rows), common, steps.uneven) for it in listed]
 

@@ -30,6 +30,7 @@ from dpvger.models.families import (
     family_of,
 )
 from dpvger.models.life_table import LifeTable
+from dpvger.models.marginals import Tally
 from dpvger.models.population import Population
 from dpvger.models.steps import Step, design_of, mixed_in, terms_of
 from dpvger.studies.study import Study
@@ -241,10 +242,10 @@ class ReplayedTimes(Replayed):
         return LifeTable.all_of(self.family, self.population.tally)[0]
 
     def start(self) -> Array:
-        rates = np.log(self.table.hazards)
-        waves = np.linalg.lstsq(self.design.periods, rates - rates.mean())[0]
-        weights: Array = self.constants([rates.mean()]) + waves
-        return weights
+        level, *waves = np.linalg.solve(
+            np.c_[np.ones(PERIODS), self.family.periods], np.log(self.table.hazards)
+        )
+        return np.array([[level, *[0] * (len(self.centre) - PERIODS), *waves]])
 
     def drawn(self, weights: Array) -> Array:
         logs = (each @ weights[:, 0].T for each in (self.terms, self.design.periods))
@@ -320,15 +321,7 @@ class ReplayedNumbers(Replayed):
 
     @cached_property
     def moments(self) -> tuple[float, float, Array, Array]:
-        """The positions' likely mean and variance; and two unbiased moments about it, with noise."""
-        histogram, count = self.population.tally.outcome(self.family.grid), self.counts.sum()
-        middles, [shares] = histogram.grid.middles, histogram.shares()[:, :-1] + 1e-12
-        positions = (middles - middles[0]) / self.family.range
-        mean = float(np.average(positions, weights=shares))
-        powers = np.pad((positions - mean)[:, None] ** [1, 2], [(0, 1), (0, 0)])
-        [totals], [noises] = histogram.totals(powers)
-        variance = float(np.average(powers[:-1, 1], weights=shares)) + (0.5 / len(middles)) ** 2
-        return mean, variance, totals / count, noises / count**2
+        return _moments(self.family, self.population.tally, self.counts.sum())
 
     @property
     def units(self) -> Array:
@@ -408,6 +401,29 @@ class ReplayedNumbers(Replayed):
     def said(self, seen: Seen, mean: Array) -> Array:
         said: Array = np.minimum(self.drawn(mean[None])[2] / seen.fitted[:, 1] ** 2, 1)
         return said
+
+
+def _moments(family: Numbers, tally: Tally, count: float) -> tuple[float, float, Array, Array]:
+    """The positions' likely mean and variance; and two unbiased moments about that mean, with their noise."""
+    histogram = tally.outcome(family.grid)
+    middles, [shares] = histogram.grid.middles, histogram.shares()[:, :-1] + 1e-12
+    positions = (middles - middles[0]) / family.range
+    mean = float(np.average(positions, weights=shares))
+    powers = np.pad((positions - mean)[:, None] ** [1, 2], [(0, 1), (0, 0)])
+    [totals], [noises] = histogram.totals(powers)
+    variance = float(np.average(powers[:-1, 1], weights=shares)) + (0.5 / len(middles)) ** 2
+    return mean, variance, totals / count, noises / count**2
+
+
+def rough_weights(family: Numbers, tally: Tally, size: int) -> Array:
+    """So many for each output: a centre and a cut that suit the outcome's histogram.
+
+    They are rounded coarsely, so that sites often choose alike and their steps can be added.
+    """
+    [(count, *_)] = tally.labels.values()
+    mean, variance, _, noises = _moments(family, tally, count)
+    cut = 2.0 ** round(math.log2(LEAST_DEVIATIONS * math.sqrt(variance + noises[0])))
+    return np.outer([round(2 * mean / cut) * cut / 2, math.log(cut)], np.arange(size) == 0)
 
 
 def replayed(study: Study, population: Population, blurred: bool = True) -> Replayed:

@@ -30,7 +30,9 @@ CONSTANT, TIME = (
 )  # The 1 and the terms of time in the first probe, against a vector's usual length.
 INFORMATION_SHARE = 0.25  # Of the squared length of a usual record's statistics.
 UNCENTRED = 1.2  # About how much a clip at a vector's usual length inflates a discriminant's weights.
-NAMES = {"moments": "", "score": "centre", "score 2": "centre 2"}  # Each statistic, and its probe's array.
+ROUGH = "rough score"  # At a probe that a site chose by its own outcomes alone.
+# Each statistic, and its probe's array.
+NAMES = {"moments": "", ROUGH: "rough centre", "score": "centre", "score 2": "centre 2"}
 
 
 def is_stepped(study: Study, labels: int = 0) -> bool:
@@ -144,7 +146,7 @@ class Step:
     diagonal entry of `information`, and in each label's count.
 
     Steps of one `batch` are of the same records, whose `tally` they keep if they are several. One that
-    is not `sound` was clipped label by label.
+    is not `sound` was clipped label by label. A `rough` one's probe came from no model.
     """
 
     probe: Probe
@@ -157,6 +159,7 @@ class Step:
     batch: int = 0
     sound: bool = True
     tally: Tally | None = None
+    rough: bool = False
 
     def __add__(self, other: "Step") -> "Step":
         names = ("score", "information", "counts", "score_noise", "information_noise", "count_noise")
@@ -167,7 +170,7 @@ class Step:
         own = says if self.probe.weights is None else np.full(len(self.score), say)
         sums = self.score * own[:, None], self.information * say, self.counts * says
         noises = self.score_noise * own, self.information_noise * say, self.count_noise * says
-        return Step(self.probe, *sums, *noises, sound=self.sound)
+        return Step(self.probe, *sums, *noises, sound=self.sound, rough=self.rough)
 
 
 class Steps:
@@ -221,7 +224,7 @@ class Steps:
             if probe.weights is None:  # Its site may have known fewer labels, or more.
                 rows = np.r_[rows, np.zeros((len(counts), size))][: family_of(self.study).moments]
             noises = np.full(len(rows), own.sigma**2), (own.sigma / probe.balance) ** 2
-            steps.append(Step(probe, rows, information, counts, *noises, count_noise))
+            steps.append(Step(probe, rows, information, counts, *noises, count_noise, rough=name == ROUGH))
         return steps
 
     def _clipped(self, generators: Mapping[str, Generator], counts: Array, count_noise: Array) -> list[Step]:
@@ -267,7 +270,7 @@ class Steps:
 
     def young(self) -> Probe | None:
         """The latest probe that sites shared, until it has met a fifth of the records. So steps stay few."""
-        shared = [it for it in self._steps.values() if not it.tally]
+        shared = [it for it in self._steps.values() if not (it.tally or it.rough)]
         whole = (it for it in reversed(shared) if len(it.score) == family_of(self.study).outputs)
         latest = next((it for it in whole if it.probe.weights is not None), None)
         total = sum({it.batch: it.counts.sum() for it in self._steps.values()}.values())
