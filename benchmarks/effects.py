@@ -2,6 +2,8 @@
 
 python -m benchmarks.effects [KIND]... [--runs 10] [--first-seed 100]
 
+It runs the kinds with a class. `times` and `number` stand for all kinds with those outcomes.
+
 The estimator's constants were chosen on the real tables, and on seeds under 100.
 """
 
@@ -338,7 +340,8 @@ def study(kind: Kind, seeds) -> dict[str, float | None]:
 def main(
     names: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 10, first_seed: int = 100
 ) -> None:
-    for name in names or KINDS:
+    wanted = names or [""]
+    for name in (it for it in KINDS if it in wanted or it.rpartition(": ")[0] in wanted):
         found = study(KINDS[name], range(first_seed, first_seed + runs))
         console.show(
             f"{name}: " + ", ".join(f"{key} {it:.3f}" for key, it in found.items() if it is not None)

@@ -3,7 +3,7 @@
 Each run has fresh noise, and draws its own quarter of the records to test on. The tables are files in the
 folder that DPVGER_DATA_DIR names. The peers are not dependencies.
 
-python -m benchmarks.outcomes [TABLE]... [--runs 5]
+python -m benchmarks.outcomes [TABLE]... [--runs 5] [--centres]
 needs: pip install lifelines diffprivlib "scikit-learn<1.7"
 """
 
@@ -79,11 +79,7 @@ TABLES = {
     "azpro": ("azpro", _number("los", 1, 60), _columns("procedure sex age75 admit")),
     "SUPPORT2, log stay": ("support2", _number("slos", 3, 365, "log"), SUPPORT),
 }
-SPLITS = {
-    "1 release": (1, 1, False),
-    "12 releases": (12, 1, False),
-    "12 sites, 24 rounds, summed": (12, 24, True),
-}
+SPLITS = {"1 release": (1, 1, False), "12 releases": (12, 1, False)}
 
 
 class Table:
@@ -104,12 +100,11 @@ class Table:
     def ours(self, sites: int, rounds: int, summed: bool) -> tuple[float, float]:
         """The score; and the curve's largest gap from Kaplan-Meier's, or the share that intervals cover.
 
-        Where a table names its centres, those are the sites of a sum.
+        The sites of a sum are the table's own centres.
         """
         places = self.random.integers([[sites], [rounds]], size=(2, len(self.train)))
-        if summed and "center" in self.frame:
-            centres, own = np.unique(self.frame["center"], return_inverse=True)
-            sites, places[0] = len(centres), own[~self.held]
+        if summed:
+            places[0] = np.unique(self.frame["center"], return_inverse=True)[1][~self.held]
         scenario = Scenario(
             name="table",
             data={"source": "none.csv", **self.data},
@@ -166,17 +161,21 @@ class Table:
         ]
 
 
-def main(names: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 5) -> None:
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 5, centres: bool = False
+) -> None:
+    """With `centres`, it runs dialysis alone, as its 67 centres in a secure sum over 24 rounds."""
     for name in set(names or ()) - set(TABLES):
         raise InputError(f"{name}: is not one of the tables. {suggest(name, TABLES)}")
     console.say("C-index (largest gap from Kaplan-Meier), or R² (share within the prediction intervals).")
-    for name in names or TABLES:
+    splits = {"67 centres, summed": (67, 24, True)} if centres else SPLITS
+    for name in ["dialysis"] if centres else names or TABLES:
         tables = [Table(name, seed) for seed in range(runs)]
         peers = np.mean([each.peers() for each in tables], 0)
-        found = np.array([np.mean([each.ours(*split) for each in tables], 0) for split in SPLITS.values()])
-        record(tables[0].outcome.kind, name, *peers, *found.flat)
+        found = np.array([np.mean([each.ours(*split) for each in tables], 0) for split in splits.values()])
+        record("centres" if centres else tables[0].outcome.kind, name, *peers, *found.flat)
         cells = [", ".join(f"{it:.3f}" for it in peers), *("{:.3f} ({:.3f})".format(*it) for it in found)]
-        console.show_table([name, "Peers", *SPLITS], [["", *cells]])
+        console.show_table([name, "Peers", *splits], [["", *cells]])
 
 
 if __name__ == "__main__":

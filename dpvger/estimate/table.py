@@ -32,6 +32,7 @@ from dpvger.studies.study import Study
 MOMENT_ROWS = CHUNK_ROWS = 4096
 LEAST_VARIANCE = 1e-4
 STEPS = 30
+PLACING = 6.0  # Deviations of its noise that the count needs, lest a probe be placed by noise.
 
 
 def is_tallied(release: Release) -> bool:
@@ -120,8 +121,10 @@ class TablePool:
         return Posterior(self.steps, replayed(self.study, self.population))
 
     def probe(self) -> tuple[float, ...]:
-        """Where sites are to measure next. It is empty until every label has arrived."""
-        if not self.posterior or len(self.population.labels) < len(self.study.labels):
+        """Where sites are to measure next. It is empty until records of every label clearly have come."""
+        known = self.population
+        unclear = known.counts.sum() < PLACING * np.sqrt(known.count_noise.sum())
+        if unclear or not self.posterior or len(known.labels) < len(self.study.labels):
             return ()
         probe = self.steps.young() or self.posterior.probe(self.steps.noise / step_share(self.study))
         return tuple(probe.vector(self.study).tolist())

@@ -34,10 +34,7 @@ from dpvger.studies.encoder_settings import CURVES_LIMITS
 from dpvger.studies.study import Study
 
 COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  # Of mu^2.
-NUMBER_SHARE, LIFE_SHARE = (
-    0.03,
-    0.14,
-)  # Taken from STEP_SHARE, by a histogram or by each part of a life table.
+NUMBER_SHARE, LIFE_SHARE, GROUPED_SHARE = 0.03, 0.18, 0.25  # An outcome's table takes it from STEP_SHARE.
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
 OWN_WEIGHTS = 300  # With more, placing a step would take a site long.
 LARGE_BATCH = 12  # Its telling records, in units of sqrt(weights) / mu.
@@ -129,7 +126,7 @@ class Score(Query):
 
 def _outcome_share(study: Study) -> float:
     if isinstance(family := family_of(study), Times):
-        return LIFE_SHARE * (1.5 if family.groups else 1)
+        return GROUPED_SHARE if family.groups else LIFE_SHARE
     return NUMBER_SHARE * isinstance(family, Numbers)
 
 

@@ -99,8 +99,14 @@ class LifeTable:
         random, leaving = np.random.default_rng(0), (self.cells[PERIODS:-1] / self.at_risk).clip(0, 1)
         cells = random.multivariate_normal(self.cells, covariance, DRAWS, method="eigh")
         uneven = np.exp(UNEVEN * leaving * random.normal(size=(DRAWS, PERIODS)))
-        chances = (cells[:, :PERIODS] * uneven / (cells @ AT_RISK.T).clip(1e-3)).clip(-1, 1)
-        low, high = np.quantile((1 - chances).cumprod(1), [0.025, 0.975], axis=0).clip(0, 1)
+        at_risk = cells @ AT_RISK.T
+        left = 1 - (cells[:, :PERIODS] * uneven / at_risk.clip(1e-3)).clip(-1, 1)
+        hopeful = np.where(
+            at_risk < np.sqrt((AT_RISK @ covariance * AT_RISK).sum(1)), 1, left
+        )  # Maybe no one.
+        low, high = (
+            np.quantile(it.cumprod(1), at, axis=0).clip(0, 1) for it, at in ((left, 0.025), (hopeful, 0.975))
+        )
         value = np.exp(-self.hazards.cumsum())
         return np.column_stack(
             [value, np.minimum(low, value), np.maximum(np.minimum.accumulate(high), value)]

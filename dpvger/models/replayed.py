@@ -30,7 +30,7 @@ from dpvger.models.families import (
     family_of,
 )
 from dpvger.models.life_table import LifeTable
-from dpvger.models.marginals import Tally
+from dpvger.models.marginals import USUAL_SPREAD, Tally
 from dpvger.models.population import Population
 from dpvger.models.steps import Step, design_of, mixed_in, terms_of
 from dpvger.studies.study import Study
@@ -391,10 +391,11 @@ class ReplayedNumbers(Replayed):
         return numbers
 
     def probed(self, mean: Array, spread: Array, noise: float) -> Array:
-        """The cut widens until its noise nears the error of sampling, so that its bias fades as data grow."""
-        size, errors = len(self.centre), self.shares @ self.drawn(mean[None])[2]
+        """The cut balances noise against an exponential tail's bias, or is wider where that is free."""
+        size, errors, count = len(self.centre), self.shares @ self.drawn(mean[None])[2], self.counts.sum()
         doubt = self.shares @ (self.terms @ spread[:size, :size] * self.terms).sum(1)
-        squared = (LEAST_DEVIATIONS**2 + self.counts.sum() / size / noise) * (1 + min(doubt / errors, 3))
+        cut = max(LEAST_DEVIATIONS, math.log(count / math.sqrt(size * noise)) - 3)
+        squared = max(cut**2, count / size / noise / 30) * (1 + min(doubt / errors, 8))
         weights: Array = mean + self.constants([0, math.log(squared) / 2])
         return weights
 
@@ -408,10 +409,12 @@ def _moments(family: Numbers, tally: Tally, count: float) -> tuple[float, float,
     histogram = tally.outcome(family.grid)
     middles, [shares] = histogram.grid.middles, histogram.shares()[:, :-1] + 1e-12
     positions = (middles - middles[0]) / family.range
-    mean = float(np.average(positions, weights=shares))
+    [doubt] = histogram.totals(np.append(positions - 0.5, 0)[:, None])[1][0] / count**2
+    doubt, likely = 1 / (1 / doubt + 1 / USUAL_SPREAD**2), np.average(positions, weights=shares)
+    mean = float(likely + (0.5 - likely) * doubt / USUAL_SPREAD**2)
     powers = np.pad((positions - mean)[:, None] ** [1, 2], [(0, 1), (0, 0)])
     [totals], [noises] = histogram.totals(powers)
-    variance = float(np.average(powers[:-1, 1], weights=shares)) + (0.5 / len(middles)) ** 2
+    variance = float(np.average(powers[:-1, 1], weights=shares) + doubt) + (0.5 / len(middles)) ** 2
     return mean, variance, totals / count, noises / count**2
 
 
@@ -421,8 +424,8 @@ def rough_weights(family: Numbers, tally: Tally, size: int) -> Array:
     They are rounded coarsely, so that sites often choose alike and their steps can be added.
     """
     [(count, *_)] = tally.labels.values()
-    mean, variance, _, noises = _moments(family, tally, count)
-    cut = 2.0 ** round(math.log2(LEAST_DEVIATIONS * math.sqrt(variance + noises[0])))
+    mean, variance, _, _ = _moments(family, tally, count)
+    cut = 2.0 ** round(math.log2(LEAST_DEVIATIONS * math.sqrt(variance)))
     return np.outer([round(2 * mean / cut) * cut / 2, math.log(cut)], np.arange(size) == 0)
 
 

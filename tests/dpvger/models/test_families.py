@@ -100,7 +100,9 @@ def test_short_records_give_the_gradient_and_hessian_of_the_likelihood_of_times(
         return (events * logs - spent * logs.exp()).sum()
 
     score, information = np.split(query.exact(rows).numpy(), [len(weights)])
-    assert score == pytest.approx(torch.func.grad(likelihood)(0 * weights).numpy(), rel=1e-4)
+    assert score == pytest.approx(
+        torch.autograd.functional.jacobian(likelihood, 0 * weights).numpy(), rel=1e-4
+    )
     hessian = torch.autograd.functional.hessian(likelihood, 0 * weights).numpy()
     assert unpacked(information) / query.probe.balance == pytest.approx(-hessian, rel=1e-4, abs=1e-9)
 

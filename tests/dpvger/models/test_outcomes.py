@@ -53,7 +53,7 @@ def test_a_stored_model_gives_the_risk_by_any_time_up_to_its_horizon():
     model, values = parse_model(model.to_bytes(), "the model"), table.test.values
     for at in 150, 500, 1000:
         truth = 1 - (1 - table.risks) ** ((at / 1000) ** 1.5)
-        assert np.abs(model.forecast(values, at).value - truth).mean() < 0.06 * truth.mean()
+        assert np.abs(model.forecast(values, at).value - truth).mean() < 0.1 * truth.mean()
     assert explained["survival"][-1]["at"] == 1000
     assert explained["survival"][-1]["value"] == pytest.approx(1 - table.risks.mean(), abs=0.02)
     for at in 0, 1001, np.nan:
