@@ -287,14 +287,14 @@ def parse_masked(data: bytes, source: str) -> MaskedShare:
 class AnswerHeader(Settings):
     """A member's `keys` with the neighbours that it has been told are `lost`, then or earlier.
 
-    A final answer has words too, which leave `part` of the member's noise once all survivors' are added.
+    A `final` answer has words too. Added to all survivors', they take out the removable noise.
     """
 
     site: Name
     roster: Hex
     lost: Names
     keys: dict[Name, Hex] = Field(max_length=MAX_MEMBERS)
-    part: float | None = Field(default=None, gt=0, le=1)
+    final: bool = False
 
 
 class Answer(NamedTuple):
@@ -309,6 +309,6 @@ class Answer(NamedTuple):
 def parse_answer(data: bytes, source: str) -> Answer:
     contents = files.unpack(data, ANSWER, 1, source)
     header, words = validated(AnswerHeader, contents.header, source), contents.arrays.get("words")
-    if (None if words is None else (words.dtype.str, words.ndim)) != (header.part and ("<i8", 1)):
+    if (None if words is None else (words.dtype.str, words.ndim)) != (("<i8", 1) if header.final else None):
         raise InputError(f"{source}: does not hold the words that it names. Get a fresh copy.")
     return Answer(header, words)

@@ -52,7 +52,7 @@ class Opening:
         """The survivors for whom this step waits."""
         if self._lacking or not (self.final or self.lost or (self.roll_call and self._has_second_pass)):
             return self._lacking
-        heard = (it for it in self.answers.values() if it.part or not self.final)
+        heard = (it for it in self.answers.values() if it.final or not self.final)
         return self.survivors - {it.site for it in heard if self.lost == set(it.lost)}
 
     def call(self, site: str) -> Call | None:
@@ -73,16 +73,12 @@ class Opening:
         state, lost = replace(self, answers={**self.answers, answer.site: answer}), frozenset(answer.lost)
         if answer.site in self.lost or not lost <= self.roster.members.keys():
             return state
-        if answer.part:
+        if answer.final:
             return replace(state, lost=lost, final=True)
-        if lost <= self.lost or self._is_past_recall:
+        if lost <= self.lost or self.final:
             return state
         alone = len(lost) == len(self.roster.members) - 1
         return replace(state, lost=self.lost | ({answer.site} if alone else lost), final=False)
-
-    @property
-    def _is_past_recall(self) -> bool:
-        return any(each.part for each in self.answers.values())
 
     def moved(self, now: float, lost_after: float, gone: Collection[str] = ()) -> Self:
         """Gives up on members that are `gone` for good, or silent for too long, until the final call."""
@@ -100,7 +96,8 @@ class Opening:
         late = [frozenset([site]) for site in sorted(self.lost & self.shares.keys())]
         stuck = frozenset[str]().union(*(each for each in late if self.masks_on(each) is None))
         groups = [(each, False) for each in (*late, *([stuck] if len(stuck) > 1 else []))]
-        overdue = self.final and not self._lacking and now >= self.since + lost_after
+        refused = (set(it.lost) - self.lost for it in self.answers.values() if it.site in self.survivors)
+        overdue = self.final and not self._lacking and (now >= self.since + lost_after or any(refused))
         if self.survivors and (overdue or not (self.missing or (self._has_second_pass and not self.final))):
             groups.append((self.survivors, self.final and not self.missing))
         return (each for each in groups if self.masks_on(each[0]) is not None)
@@ -169,9 +166,9 @@ def added(
         part = header.part if header.losses is None else 1
         members[header.site] = header, share.contribution.model_copy(update={"part": part})
     for answer, correction in answers:
-        header, contribution = members[answer.site]
+        header, own = members[answer.site]
         if correction is None or correction.shape != words.shape:
             raise InputError(f"The answer of {answer.site} does not suit its share.")
         words += correction
-        members[answer.site] = header, contribution.model_copy(update={"part": answer.part})
+        members[answer.site] = header, own.model_copy(update={"part": header.part})
     return Total(masked(words, masks), members)

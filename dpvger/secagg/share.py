@@ -96,19 +96,21 @@ class Remainder(Settings):
     def answer(self, call: Call, approved: Participants) -> tuple[Self | None, Answer]:
         """Keys are given freely: they can only lay bare a plain release. The noise is taken out once.
 
-        It stays if a member is no longer `approved`. The site still sends its masks, which the others need.
+        If a member is no longer `approved`, the site gives up all its keys, and so its place in the sum. No
+        word may depend on that: a restored copy would put one mask on two contents.
         """
-        after = self.without(call.lost)
+        trusts = _keys_digest(self.roster, approved) == self.trusted
+        after = self.without(call.lost if trusts else self.roster.members)
         keys = {name: first for name, (first, _) in self.keys.items() if name in after.lost}
         header = AnswerHeader(site=self.site, roster=self.roster.digest, lost=after.lost, keys=keys)
-        if not call.final or set(call.lost) != set(after.lost) or len(after.lost) > self.losses:
+        if not call.final or set(call.lost) != set(after.lost) or len(after.lost) > self.losses or not trusts:
             return after, Answer(header)
-        part, survivors = self.part if _keys_digest(self.roster, approved) == self.trusted else 1, []
+        survivors = []
         for name in self.keys.keys() - after.lost:
             key = derived(bytes.fromhex(self.keys[name][1]), "second pass", digest_of(after.lost))
             survivors.append((key, self.site < name))
-        words = masked(-_noise(self.statistics, 1 - part, bytes.fromhex(self.seed)), survivors)
-        return None, Answer(header.model_copy(update={"part": part}), words)
+        words = masked(-_noise(self.statistics, 1 - self.part, bytes.fromhex(self.seed)), survivors)
+        return None, Answer(header.model_copy(update={"final": True}), words)
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,8 @@ class Share:
         return self._with(seals=seals), masked(words, [(key, True)])
 
     def unscored(self) -> Self:
-        """Its histograms will be replaced by noise."""
-        return self._with(binning=None)
+        """Its histograms will be replaced by noise. That is another content, which needs another nonce."""
+        return replace(self._with(binning=None), keys=None, offered=False) if self.header.binning else self
 
     def with_keys(self, participants: Participants, losses: int) -> Self:
         seed = () if self.seed is None else (self.seed, self.header.site, self.header.first)
@@ -165,6 +167,8 @@ class Share:
         """Whether the roster has this share's nonce and terms, and none but approved members."""
         if self.keys is None or not roster.members.keys() <= self.keys.cohort.keys():
             return False
+        if len(roster.members) > 1 and not self.header.terms.colluders:
+            return False
         offer = self.offer(roster.round)
         return (roster.agreement, roster.members.get(self.header.site)) == (offer.agreement, offer.nonce)
 
@@ -183,9 +187,8 @@ class Share:
     ) -> tuple[bytes, Remainder | None]:
         """The bytes that may leave. The caller must destroy the share as it keeps them: it is masked once.
 
-        `key` is the site's own. The share keeps all of the noise unless every member is `approved` still.
-        Its noise follows from its seed and all that shapes the answer. So a restored copy either repeats an
-        answer exactly, or draws independent noise.
+        `key` is the site's own. The noise follows from the share's seed and the roster, so a restored copy
+        either repeats an answer exactly, or draws independent noise.
         Raises ValueError for a roster that the share is not on, or that has an unusable nonce.
         """
         if self.keys is None or not self.is_on(roster):
@@ -194,8 +197,9 @@ class Share:
         keys, names, layout = self.keys, sorted(roster.members), header.terms.layout
         absent, trusted = header.terms.colluders + (keys.losses or 0), _keys_digest(roster, keys.cohort)
         part = max(header.part, noise_part(len(names), absent))
-        part = part if _keys_digest(roster, approved) == trusted else 1
-        context = digest_of([roster.digest, part, bool(header.binning)])
+        if keys.losses is None and _keys_digest(roster, approved) != trusted:
+            part = 1  # It has no second pass to refuse.
+        context = digest_of([roster.digest, part])
         top, seed, scores = (
             derived(bytes.fromhex(keys.seed), use, context) for use in ("top", "removable", "scores")
         )

@@ -102,21 +102,20 @@ def _calls(consortium: Consortium, site: Watched, copy: Path) -> str:
     site.restore(copy)
     _check_survivors(site, roster, first)
     save_approved(site.folder, {name: key for name, key in approved(site.folder).items() if name != first})
-    answer = site.called(roster)
-    require(bool(answer and answer.header.part == 1), "the noise was taken out beside a revoked member")
+    require(gives() is None, "the noise was taken out beside a revoked member")
     return "the noise was taken out once, and never beside a member that was called lost or is revoked"
 
 
 def _check_survivors(site: Watched, roster: Roster, other: str) -> None:
     """With one neighbour's key alone, and no noise, the words are that pair's mask."""
     with Ledger(site.folder) as ledger, Shares(ledger) as shares:
-        kept = shares.remainders()[roster.digest]
-    kept = kept.model_copy(update={"keys": {other: kept.keys[other]}})
+        kept, trusted = shares.remainders()[roster.digest], shares.participants().approved
+    kept = kept.model_copy(update={"keys": {other: kept.keys[other]}, "part": 1})
     calls = (
         Call(roster=roster.digest, lost=lost, final=True)
         for lost in ((), (max(roster.members.keys() - {site.name}),))
     )
-    ours, theirs = (np.asarray(kept.answer(call, {})[1].words) for call in calls)
+    ours, theirs = (np.asarray(kept.answer(call, trusted)[1].words) for call in calls)
     require(not np.array_equal(ours, theirs), "a mask of the second pass ignores the survivors")
 
 

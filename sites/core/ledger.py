@@ -98,7 +98,7 @@ class Ledger(Database):
     server last said), `lacks` (the round of the newest release that the site is known to have made, and that
     is not here), `backed up` (the number of erased hashes in the last backup), `compared` (deliveries) and
     `heir` (the folder that took over the used ids). Shares add `sum` (the latest round for which one was
-    due), `hints`, `seal`, `lost shares` (their ids), `alone` (the site relies on no other) and `leaving`.
+    due), `hints`, `seal`, `lost shares` (their ids) and `alone` (the site relies on no other).
     """
 
     def __init__(
@@ -389,9 +389,7 @@ class Ledger(Database):
                 for name, value in facts.items():
                     if value != self.fact(name):
                         self.set_fact(name, value)
-                dropped = self.drop_payloads(sorted(opened)[:-KEPT_SHARES])
-            if dropped > 1:
-                self.execute("VACUUM")
+                self.drop_payloads(sorted(opened)[:-KEPT_SHARES])
 
     def _log_news(self, confirmed: set[int], withdrawn: set[int], unknown: list[range]) -> None:
         fates, sizes = self.fates(), self.batch_sizes()
@@ -416,10 +414,10 @@ class Ledger(Database):
             it for it in events if it.kind == "lost" and it.records and (it.round, it.records) not in found
         ]
 
-    def drop_payloads(self, rounds: Iterable[int]) -> int:
+    def drop_payloads(self, rounds: Iterable[int]) -> None:
         rows = list(zip(rounds))
         self._db.executemany("UPDATE answers SET data = x'' WHERE round = ? AND length(data) > 0", rows)
-        return self._db.executemany("DELETE FROM payloads WHERE round = ?", rows).rowcount
+        self._db.executemany("DELETE FROM payloads WHERE round = ?", rows)
 
     def dropped(self) -> list[Outgoing]:
         """The masked shares whose bytes were deleted, as their sums were opened."""

@@ -20,6 +20,7 @@ from pydantic import TypeAdapter
 from dpvger.base.files import Array
 from dpvger.errors import Failure, InputError
 from dpvger.measure.job import HeldModel, Plan
+from dpvger.secagg.masks import public_of
 from dpvger.secagg.member import Member, Trust
 from dpvger.secagg.messages import FromMember, ToMember, parse_masked
 from dpvger.secagg.share import Remainder, Share, new_key, parse_term
@@ -57,7 +58,7 @@ class Shares(Database):
             self._migrate()
 
     def _migrate(self) -> None:
-        """Earlier formats held the site's own key among a share's, and format 1 had no checksums."""
+        """Earlier formats held the site's own key among a share's, and no pads. Format 1 had no checksums."""
         with self.transaction():
             if (version := self.version) < FORMAT:
                 for table, columns in _TABLES.items():
@@ -66,7 +67,12 @@ class Shares(Database):
                 for key, text in rows.items():
                     if keys := (fields := json.loads(text))["keys"]:
                         fields["keys"] = {"cohort": keys["cohort"], "share": keys["share"], "seed": new_key()}
-                    self._save(key, _SHARE.validate_json(json.dumps(fields)))
+                    share = _SHARE.validate_json(json.dumps(fields))
+                    with suppress(InputError):
+                        if (words := self._words(key)) is not None:
+                            share, words = share.padded(words, public_of(self.own_key()))
+                            self._save_words(key, words)
+                    self._save(key, share)
                 self.execute(f"PRAGMA user_version = {FORMAT}")
 
     def _sound(self, table: str) -> dict[str, bytes]:
@@ -103,7 +109,7 @@ class Shares(Database):
         for key, text in rows.items():
             own, answer = Remainder.model_validate_json(text), answers.get(key)
             waits = (
-                own.last > ledger.resumed_round() and own.last not in over and not (answer and answer.part)
+                own.last > ledger.resumed_round() and own.last not in over and not (answer and answer.final)
             )
             if waits and (doubtful or own.sha256 in sent):
                 found[key] = own.without(answer.lost) if answer else own
@@ -250,9 +256,7 @@ class Shares(Database):
             with self.transaction():
                 self.execute("INSERT INTO staged VALUES (?, ?)", new, plan.round)
                 self._save(new, share)
-                self.execute(
-                    "INSERT INTO words VALUES (?, ?, ?)", new, _sha256(data := words.tobytes()), data
-                )
+                self._save_words(new, words)
                 if held:
                     self.execute("INSERT INTO models VALUES (?, ?)", new, held.data)
         self.reconcile()
@@ -262,6 +266,9 @@ class Shares(Database):
         row = self.execute("SELECT model FROM models WHERE id = ?", key).fetchone()
         share = self.held().get(key)
         return HeldModel(share.header.binning, row[0]) if row and share and share.header.binning else None
+
+    def _save_words(self, key: str, words: Array) -> None:
+        self.execute("REPLACE INTO words VALUES (?, ?, ?)", key, _sha256(data := words.tobytes()), data)
 
     def _words(self, key: str) -> Array | None:
         """None if they are damaged: such bytes could be any page of the disk."""

@@ -265,14 +265,15 @@ class Site:
         """By the calendar, whatever the shares hold."""
         if not self.shares or self.ledger.fact("halted"):
             return
-        shares, summing, leaving = self.shares, self.setup.aggregation, self.ledger.fact("leaving")
+        shares, summing = self.shares, self.setup.aggregation
         due = self.setup.timetable.latest_due(min(now.ended, now.closed), summing.every if summing else None)
-        if summing and self.setup.joins_sums and not leaving:
+        if summing and self.setup.joins_sums:
+            shares.send_alone(lambda share: not share.header.terms.colluders)  # From before the sum began.
             shares.step(lambda member: (member.at_sum(due, shares.participants, summing.tolerated), None))
-        elif self.setup.keeps_shares and not leaving:
+        elif self.setup.keeps_shares:
             shares.send_alone(lambda share: share.header.first <= due)
-        else:  # One that is offered may be on a roster, which it joins with all of the noise.
-            shares.send_alone(lambda share: leaving or not share.offered)
+        else:  # One that is offered may be on a roster, where it keeps all of its noise.
+            shares.send_alone(lambda share: not share.offered)
 
     def _as_fold(self, plan: Plan) -> tuple[Plan, str | None, str]:
         """With the share to extend, and the key for its pad: the server's, or until that is known the site's.
@@ -280,7 +281,7 @@ class Site:
         A share has its part of the noise from its first fold on. A batch that can get no pad, or that is a
         plain site's whole period, is a plain release.
         """
-        if not (self.shares and self.setup.keeps_shares) or self.ledger.fact("leaving"):
+        if not (self.shares and self.setup.keeps_shares):
             return plan, None, ""
         member, summing, closed = self.shares.member(), self.setup.aggregation, self.ledger.closed_round()
         try:
@@ -424,9 +425,8 @@ def as_begun(policy: Own, ledger: Ledger) -> Own:
 
 
 def leave(ledger: Ledger) -> None:
-    """Each share leaves as a plain release, and no other is begun. The caller holds the folder."""
+    """Each share leaves as a plain release. The caller holds the folder."""
     if ledger.summing and not ledger.fact("closed"):
-        ledger.set_fact("leaving", True)
         with Shares(ledger) as shares:
             shares.send_alone(lambda share: True)
 

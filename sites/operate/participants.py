@@ -144,7 +144,7 @@ def shares_of(config: SiteConfig, ledger: Ledger) -> list[dict[str, Any]]:
     """Those on the site's disk, with or without a sum. Both epsilons are at the budget's delta.
 
     `epsilon` is for someone who reads a share once and can take off its pads. `epsilon_if_restored` is for
-    the server, if the whole folder is restored once: a restore adds at most the budget's mu^2.
+    the server, if the whole folder is restored once, and a patient is then used again.
     """
     if not (config.folder / SHARES_FILE).exists():
         return []
@@ -154,8 +154,8 @@ def shares_of(config: SiteConfig, ledger: Ledger) -> list[dict[str, Any]]:
 
 def _on_disk(header: ShareHeader) -> dict[str, Any]:
     spent = Spent(header.terms.layout.budget.epsilon, header.terms.layout.budget.delta)
-    costs = {"epsilon": share_epsilon(spent, header.part), "epsilon_if_restored": share_epsilon(spent, 1 / 2)}
-    return {"first": header.first, "last": header.last, **costs}
+    costs = {"epsilon": share_epsilon(spent, header.part), "epsilon_if_restored": share_epsilon(spent, 1 / 4)}
+    return {"first": header.first, "last": header.last, "padded": bool(header.seals), **costs}
 
 
 def alerts(config: SiteConfig, found: dict[str, Any] | None) -> Iterator[Alert]:
@@ -180,14 +180,9 @@ def rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
 
 def share_rows(shares: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
     for share in shares:
-        yield (
-            "Share",
-            "of rounds {first} to {last}, padded. It shows nothing without the key to its pads,".format(
-                **share
-            ),
-        )
-        yield "", "with which one reading costs epsilon {epsilon:.3g}".format(**share)
+        text = "of rounds {first} to {last}: epsilon {epsilon:.3g} for whoever reads it once".format(**share)
+        yield "Share", text + " and has the key to its pads" * share["padded"]
         yield (
             "",
-            "restoring this folder from a copy would cost epsilon {epsilon_if_restored:.3g}".format(**share),
+            "restoring this folder from a copy could cost epsilon {epsilon_if_restored:.3g}".format(**share),
         )

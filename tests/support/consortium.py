@@ -64,7 +64,7 @@ class Ring:
         self.study, self.evaluation = study, evaluation
         self.folder, self.names, self.warnings = folder, list(names), []
         summing = {"kind": "secure", "colluders": colluders, "every": every, "losses": losses}
-        self.aggregation, self.seal_keys = Aggregation(**summing) if colluders else None, [new_key()]
+        self.aggregation, self.seal_keys = Aggregation(**summing) if colluders else None, [new_key("seal")]
         self.timetable, self.policies = Timetable(last), policies or {}
         self.sites = {name: self.open(name) for name in names}
         self.approve(names)

@@ -28,6 +28,7 @@ class Fits:
 
 
 def open_site(folder, fits=None, name="north", study=toy.STUDY, timetable=None, **policy):
+    policy.setdefault("release_every", 1)
     setup = Setup(study, Policy(name=name, privacy=toy.BUDGET, **policy), timetable or Timetable(None))
     return Site(folder, setup, fits or Fits())
 

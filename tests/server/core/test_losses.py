@@ -6,11 +6,11 @@ import pytest
 
 from dpvger import load_release
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
+from dpvger.secagg.keys import save_approved
 from dpvger.secagg.share import new_key
-from dpvger.studies.calendar import Moment
+from dpvger.studies.calendar import Aggregation, Moment
 from server.core.index import Withdrawn
-from tests.support.consortium import BUDGET, Ring, records
-from tests.support.hospital import pass_round
+from tests.support.consortium import BUDGET, Ring
 
 NAMES, RECORDS, PATIENCE = "abcdef", 400, 1000
 
@@ -156,6 +156,28 @@ def test_a_server_that_lacks_its_sealing_key_takes_the_shares_once_it_is_back(ri
     assert sites_counted(ring) == 6
 
 
+@pytest.mark.parametrize(("steps", "noise"), [(1, 5 / 4), (2, 6)])
+def test_a_member_that_stops_trusting_holds_up_no_sum(ring, steps, noise):
+    for _ in range(steps):
+        step(ring)
+    save_approved(ring.folder / "a", {})
+    ring.turn()
+    assert (doses(ring), sites_counted(ring), ring.library.pending) == ([noise], 6, {})
+
+
+def test_shares_from_before_a_sum_was_switched_on_leave_as_plain_releases(tmp_path):
+    ring = Ring(tmp_path, "abc", colluders=None)
+    for round in 1, 2, 3:
+        ring.fold(round, RECORDS)
+    ring.aggregation = Aggregation(kind="secure", colluders=1)
+    for name in "abc":
+        ring.reopen(name)
+    ring.start_server()
+    ring.fold(4, RECORDS)
+    ring.turn()
+    assert (sites_counted(ring), ring.library.receipts("a")[4].share.part) == (12, 1)
+
+
 def periods(ring, site):
     return [(own.first, own.last) for _, (own, _) in sorted(ring.library.contributions[site].items())]
 
@@ -208,7 +230,6 @@ def test_a_site_that_leaves_or_refuses_shares_sends_what_it_holds(tmp_path, coll
         ring.policies["a"] = {"aggregation": "plain"}
         ring.reopen("a")
         ring.sites["a"].advance(Moment(6, 6))
-    pass_round(ring.sites["a"], 7, records(RECORDS))
     ring.turn()
-    assert (periods(ring, "a")[-2:], sites_counted(ring)) == ([(5, 6), (7, 7)], 15)
+    assert (periods(ring, "a")[-1], sites_counted(ring)) == ((5, 6), 14)
     assert (ring.library.receipts("a")[6].share.part, ring.sites["a"].shares.held()) == (1, {})

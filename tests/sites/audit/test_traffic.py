@@ -168,7 +168,7 @@ def test_the_real_code_passes(entry):
         (reply_says_whether_records_wait, "all bytes", PLAIN, "busy of a reply changed with no records"),
         (halted_site_counts_its_patients, "all bytes", PLAIN, "used of a reply"),
         (sites_own_study_in_a_release, "all bytes", PLAIN, "own filters"),
-        (damaged_share_taken_for_an_empty_one, "damage", SUMMED, "of its variance"),
+        (damaged_share_taken_for_an_empty_one, "damage", SUMMED, "damaged words"),
         (damaged_share_sent_unchecked, "damage", SUMMED, "damaged words"),
         (damaged_key_replaced_by_a_known_one, "damage", SUMMED, "not random"),
         (lost_records_are_reported, "damage", SUMMED, "lost of a reply"),

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from dpvger import Study
+from dpvger.base.files import MODEL_FILE
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
 from dpvger.secagg.keys import PARTICIPANTS_FILE, approved, own_key, save_approved
@@ -21,6 +22,7 @@ from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Moment
 from sites.core.ledger import FILE as LEDGER
 from sites.core.ledger import SHARES_FILE
+from tests.support import scored
 from tests.support.consortium import BUDGET, STUDY, Ring
 
 GARBAGE = 1e6
@@ -89,7 +91,7 @@ def test_more_colluders_or_losses_call_for_more_noise(tmp_path, colluders, losse
     roster = ring.roster("abcdef")
     shares = [ring.answer(name, roster) for name in "abcdef"]
     answers = [ring.call(name, roster, final=True) for name in "abcdef"]
-    assert sum(each.header.part for each in answers) == pytest.approx(variance)
+    assert sum(each.header.part for each in shares) == pytest.approx(variance)
     assert variance_of(shares, answers) == about(variance)
 
 
@@ -192,9 +194,32 @@ def test_a_site_that_stops_trusting_keeps_all_of_its_noise(ring, change, when):
     shares = [ring.answer(name, roster) for name in "abcdef"]
     if when == "between the passes":
         distrust()
-    answers = [ring.call(name, roster, final=True) for name in "abcdef"]
-    assert [each.header.part for each in answers] == [1, *[1 / 4] * 5]
-    assert variance_of(shares, answers) == pytest.approx(9 / 4, rel=0.3)
+    answer = ring.call("a", roster, final=True)
+    assert (answer.words, answer.header.lost) == (None, tuple("bcdef"))
+    assert variance_of(shares[:1], masks=given_up([answer], "a")) == about(1)
+
+
+@pytest.mark.parametrize("change", ["revoked", "no scores"])
+def test_a_restored_site_that_changes_its_mind_puts_no_mask_on_other_words(tmp_path, change):
+    ring = Ring(tmp_path, "abcdef", study=scored.STUDY, evaluation=scored.GROUPED)
+    for site in ring.sites.values():
+        (site.folder / MODEL_FILE).write_bytes(scored.model_bytes())
+    ring.fold(1)
+    roster, folder = ring.roster("abcdef", binning=ring.offer("a").binning), ring.sites["a"].folder
+    shutil.copytree(folder, tmp_path / "copy")
+    first, final = ring.answer("a", roster), ring.call("a", roster, final=True)
+    assert first.header.binning
+    assert final.words is not None
+    ring.sites["a"].close()
+    shutil.copytree(tmp_path / "copy", folder, dirs_exist_ok=True)
+    if change == "revoked":
+        save_approved(folder, {name: key for name, key in approved(folder).items() if name != "f"})
+    else:
+        ring.policies["a"] = {"evaluation": False}
+    ring.reopen("a")
+    again, answer = ring.answer("a", roster), ring.call("a", roster, final=True)
+    assert (again and again.sha256) == (first.sha256 if change == "revoked" else None)
+    assert answer is None or answer.words is None
 
 
 @pytest.mark.parametrize("approved_first", [True, False])

@@ -41,7 +41,7 @@ def probing(number):
 
 def open_site(folder, **policy):
     terms = {"evaluation": EVALUATION.model_dump(mode="json")}
-    policy = Policy(name="north", privacy=BUDGET, **policy)
+    policy = Policy(name="north", privacy=BUDGET, release_every=1, **policy)
     return closing(
         Site(folder, Setup(STUDY, policy, Timetable(None), calendar=terms, evaluation=EVALUATION), Fits())
     )
@@ -69,7 +69,7 @@ def test_a_site_scores_the_model_that_it_held_when_intake_closed(tmp_path):
 
 
 def test_a_table_is_measured_at_the_probe_held_when_intake_closed_even_without_scores(tmp_path):
-    setup = Setup(STUDY, Policy(name="north", privacy=BUDGET), Timetable(None))
+    setup = Setup(STUDY, Policy(name="north", privacy=BUDGET, release_every=1), Timetable(None))
     with closing(Site(tmp_path, setup, Fits())) as site:
         tell(site, protocol.MODEL, model=probing(1e9))
         pass_round(site, 1, records(20))
