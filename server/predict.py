@@ -157,7 +157,7 @@ def export(
     """Writes the model as one ONNX file, from raw columns or pixels to probabilities, risks or a number."""
     if out.suffix.lower() != ".onnx" or (out.exists() and not out.is_file()):
         raise InputError(f"{out}: is not an .onnx file. Name one with --out.")
-    from dpvger.export.whole import as_onnx
+    from dpvger.export.whole import as_onnx, described
     from dpvger.models.model import load_model
 
     model = load_model(run)
@@ -168,7 +168,7 @@ def export(
     except OSError as error:
         raise InputError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from None
     _warn_unless_private(model)
-    show(f"Wrote {out}. Its output `probabilities` is of: {', '.join(model.study.labels)}")
+    show(f"Wrote {out}. {described(model.study)}")
 
 
 def synthesize(

@@ -79,13 +79,15 @@ def _outcome_cells(outcome: Survival | Number, schema: Schema, outcomes: Array) 
         return {outcome.column: _cells(Grid(outcome.measure, schema.missing), outcomes[:, 0])}
     events = outcomes[:, 1].astype(int)
     if outcome.codes:
-        events = _cells(Grid(Column(values=outcome.events)), events)
+        named = {name: texts[::-1] for name, texts in outcome.events.items()}
+        events = _cells(Grid(Column(values=named)), events)
     times = outcomes[:, 0].astype(float).round(DIGITS + 1 - int(np.floor(np.log10(outcome.horizon))))
     times = np.where(outcomes[:, 0] < np.float32(outcome.horizon), times, outcome.horizon)
     if outcome.time:
         return {outcome.time: times, outcome.event: events}
     days = np.minimum(np.ceil(times), np.where(outcomes[:, 1], np.floor(outcome.horizon), np.inf))
-    ends = dict.fromkeys(outcome.end, (np.datetime64(FIRST_DAY) + days.astype(int)).astype(str))
+    dates = (np.datetime64(FIRST_DAY) + days.astype(int)).astype(str)
+    ends = dict.fromkeys(outcome.end, np.where(outcomes[:, 1], dates, "")) | {outcome.end[-1]: dates}
     return {outcome.start or "": FIRST_DAY, **ends, outcome.event: events}
 
 

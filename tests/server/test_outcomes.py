@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 
 import dpvger
 from dpvger.data.reading import as_records, read_records
 from dpvger.estimate.pool import recent_replay
+from dpvger.export.whole import as_onnx
 from dpvger.learning.characteristics import characteristics
 from dpvger.learning.synthesis import synthetic_records, write_records
 from sites.service.comparison import differences
@@ -81,6 +83,17 @@ def test_a_number_is_predicted_in_its_own_units(runs):
     assert float(stay.pushed_down[0].removeprefix("arm ")) == pytest.approx(-5, abs=0.3)
     assert float(cost.pushed_up[1].removeprefix("arm x")) == pytest.approx(2**0.5, rel=0.05)
     assert runs["number"].predicted("--at", 3) == 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", OUTCOMES)
+def test_an_exported_model_gives_the_same_forecasts(runs, kind):
+    model = runs[kind].model
+    session = onnxruntime.InferenceSession(as_onnx(model, "run"))
+    feeds = {"age": NEW[["age"]].to_numpy(np.float32), "arm": NEW[["arm"]].to_numpy(object)}
+    [found] = session.run(["risk" if kind == "survival" else "prediction"], feeds)
+    times = json.loads(session.get_modelmeta().custom_metadata_map.get("times", "[null]"))
+    np.testing.assert_allclose(found.T, [model.predict(NEW, at).value for at in times], rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(
