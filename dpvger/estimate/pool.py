@@ -61,7 +61,7 @@ class Replay:
         except ValueError as error:
             raise InputError(f"{source}: generator: {error}") from None
         try:
-            if table.is_tallied(release):
+            if table.is_tallied(release) or self.study.data.outcome:
                 table.check(release, self.study)
             else:
                 for generator in release.generators.values():

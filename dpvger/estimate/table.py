@@ -37,7 +37,6 @@ PLACING = 6.0  # Deviations of its noise that the count needs, lest a probe be p
 
 def is_tallied(release: Release) -> bool:
     tallies = any("histogram" in each.arrays for each in release.generators.values())
-    tallies |= bool(release.header.study.data.outcome and release.generators)
     return release.header.generator == "gaussian" and tallies
 
 
@@ -45,6 +44,9 @@ def check(release: Release, study: Study) -> None:
     """Raises ValueError with the cause if a tallied release is unsafe to add to a pool."""
     if not has_cohort(study):
         raise ValueError("it holds histograms, which this study's releases do not")
+    stepped = release.joint and steps.NAMES.keys() & release.joint.arrays.keys()
+    if study.data.outcome and release.generators and not (stepped and is_tallied(release)):
+        raise ValueError("it lacks the statistics of this study's outcome")
     shapes = {query.name: (query.size,) for query, _ in label_queries(study)[1:]}
     for generator in release.generators.values():
         check_arrays(generator.arrays, shapes, LARGEST_VALUE)

@@ -97,7 +97,7 @@ class LifeTable:
         """
         covariance = self.noise + np.diag(self.cells.clip(LEAST_SAMPLING))
         random, leaving = np.random.default_rng(0), (self.cells[PERIODS:-1] / self.at_risk).clip(0, 1)
-        cells = random.multivariate_normal(self.cells, covariance, DRAWS, method="eigh")
+        cells = random.multivariate_normal(self.cells, covariance, DRAWS, "ignore", method="eigh")
         uneven = np.exp(UNEVEN * leaving * random.normal(size=(DRAWS, PERIODS)))
         at_risk = cells @ AT_RISK.T
         left = 1 - (cells[:, :PERIODS] * uneven / at_risk.clip(1e-3)).clip(-1, 1)

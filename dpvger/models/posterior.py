@@ -26,6 +26,7 @@ KIND_COUNT, TERM_COUNT = (
 )  # The prior counts for so many terms in a kind's scale, and that in a term's.
 FLAT = 25.0  # The least prior variance of a weight that is quoted, in its output's units.
 RIDGE = 0.05  # Of a step's mean information, where replay's is inverted.
+LARGEST = 1e4  # Of a weight. Only a false release asks for more.
 COMMON_RIDGE = 0.01
 ITERATIONS, SETTLED = 16, 0.01
 GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None, None]  # A mixture's variances, for a correlation's miss.
@@ -235,7 +236,8 @@ class Posterior:
             precision, target = self._quadratic(equations, self.mean)
             for _ in range(4):  # MacKay's updates of the prior.
                 self.spread = np.linalg.inv(precision + np.diag(1 / self._prior))
-                best, known = self.spread @ target, (1 - self.spread.diagonal() / self._prior).clip(0)
+                best = (self.spread @ target).clip(-LARGEST, LARGEST)
+                known = (1 - self.spread.diagonal() / self._prior).clip(0)
                 squares = np.bincount(kinds, best**2 * scales[kinds] / self._prior, len(usual))
                 scales = (squares + KIND_COUNT * usual) / (np.bincount(kinds, known, len(usual)) + KIND_COUNT)
                 variances = (TERM_COUNT * scales[kinds] + best**2) / (TERM_COUNT + known)

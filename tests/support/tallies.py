@@ -31,6 +31,8 @@ def release_of(study, values, labels, epsilon=1, seed=0, site="site", round=1, p
         reproducible=True,
     )
     records = Records(np.array(values, np.float32).T, np.asarray(labels, np.int64))
+    if study.data.outcome:
+        records = Records(records.values, np.zeros(len(labels), np.int64), outcomes=np.float32(labels))
     return parse_release(fit_batch(FitJob(plan, records), CPU), "the test's release")
 
 
