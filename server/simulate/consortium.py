@@ -223,7 +223,7 @@ class Consortium:
 
     def _make_keys(self, setups: dict[Path, Setup]) -> None:
         """Each site makes a key, and those of a sum approve one another's, as real sites' operators do."""
-        keys = {}
+        keys: dict[str, str] = {}
         for folder, setup in setups.items():
             self.disk.open(folder)
             key = own_key(folder, self._stream.study.name, folder.name, self._seed)

@@ -117,8 +117,8 @@ class _MemoryStore(Store):
         self._files = memory.folder(self.folder)
 
     def record_files(self) -> list[RecordFile]:
-        parts = ((self.folder / name, *Path(name).stem.split("-")) for name in self._files)
-        return sorted(RecordFile(int(round), 0, delivery, 0, path) for path, round, delivery in parts)
+        parts = {self.folder / name: Path(name).stem.split("-") for name in self._files}
+        return sorted(RecordFile(int(round), 0, name, 0, path) for path, (round, name) in parts.items())
 
     def expire(self, through: int, alone: bool = True) -> None:
         super().expire(through, alone=False)
