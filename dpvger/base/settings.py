@@ -12,7 +12,8 @@ from pydantic_core import PydanticCustomError
 from dpvger.errors import suggest
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
-Given, Made = TypeVar("Given", bound="Settings"), TypeVar("Made")
+Given = TypeVar("Given", bound="Settings")
+Made = TypeVar("Made")
 
 
 class Settings(BaseModel):
