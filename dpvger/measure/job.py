@@ -24,7 +24,7 @@ from dpvger.studies.study import Study
 MAX_MODEL_BYTES = 16 << 20
 MAX_HEADER_BYTES = 4 << 20
 WIDEST = 512  # A model may cost what one hidden layer of so many units does.
-UNIT_WEIGHTS = 64  # A unit takes about as long as so many weights.
+UNIT_WEIGHTS = LAYER_UNITS = 64  # A unit takes about as long as so many weights, a layer as so many units.
 LONGEST_PROBE = 1 << 14  # Longer than that of any table.
 
 
@@ -44,6 +44,8 @@ def held_model(data: bytes, study: Study) -> HeldModel | None:
         contents = files.unpack(data, "model", files.MODEL_FORMAT, "the model")
         header, known = contents.header, tuple(contents.header["counts"])
         if contents.digest != study.digest or not set(known) <= set(study.labels) or _is_slow(header):
+            return None
+        if study.data.outcome and header.get("pairs"):  # Its models have none, and the doctor times none.
             return None
         usual = header.get("log_odds") or _usual_log_odds(header["counts"], study)
         binning = Binning(
@@ -88,7 +90,7 @@ def _is_slow(header: Any) -> bool:
 
 
 def _cost(sizes: list[int]) -> int:
-    return sum(a * b for a, b in pairwise(sizes)) + UNIT_WEIGHTS * sum(sizes[1:-1])
+    return sum(a * b for a, b in pairwise(sizes)) + UNIT_WEIGHTS * sum(LAYER_UNITS + it for it in sizes[1:-1])
 
 
 def _usual_log_odds(counts: dict[str, int], study: Study) -> tuple[float, float]:

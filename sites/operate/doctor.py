@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -219,24 +219,32 @@ def slowest_jobs(config: SiteConfig, records: Records) -> Iterator[FitJob]:
 
     from dpvger.encoders.choice import encoder_of
     from dpvger.measure.table import tallied
-    from dpvger.models.classifiers import Network
+    from dpvger.models.classifiers import Network, Regression
+    from dpvger.models.families import PERIODS
     from dpvger.models.model import Model
     from dpvger.models.steps import Probe, is_stepped
 
     settings, study, held = config.settings, config.study.study, None
     labels, evaluation = study.labels, config.study.evaluation if settings.evaluation else None
     if evaluation:
-        network = Network((encoder_of(study).dimension, WIDEST, len(labels)), torch.Generator())
-        model = Model(study, network, dict.fromkeys(labels, 1), True, {})
+        size, outcome = encoder_of(study).dimension, study.data.outcome
+        network = (
+            Regression(
+                (size, PERIODS if outcome.kind == "survival" else Probe.first(study).family.outputs), ()
+            )
+            if outcome
+            else Network((size, WIDEST, len(labels)), torch.Generator())
+        )
         binning = Binning(model="0" * 64, labels=len(labels), known=labels, centre=0, spread=1)
-        held = HeldModel(binning, model.to_bytes())
+        held = HeldModel(binning, Model(study, network, dict.fromkeys(labels, 1), True, {}).to_bytes())
     choices: dict[str, Any] = {"budget": settings.privacy, "generator": settings.generator}
     plan = Plan(study=study, site=settings.name, round=1, labels=labels, evaluation=evaluation, **choices)
     yield FitJob(plan, records, public_records(config), held)
     if settings.generator.summable:
         probe: tuple[float, ...] = ()
         if tallied(study) and is_stepped(study):
-            size = len(Probe.first(study).whitening)
-            full = Probe(np.ones((size, size)), np.ones((len(labels) - 1, size)), 1)
+            first = Probe.first(study)
+            ones = np.ones((first.family.outputs, len(first.whitening)))
+            full = replace(first, whitening=first.whitening + 1, weights=ones)
             probe = tuple(full.vector(study).tolist())
         yield FitJob(plan.model_copy(update={"fold": Fold(part=1), "probe": probe}), records, None, held)

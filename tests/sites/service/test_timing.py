@@ -13,16 +13,20 @@ from flwr.app import ConfigRecord, RecordDict
 from torch.utils.flop_counter import FlopCounterMode
 
 from dpvger.base.devices import CPU
+from dpvger.federation.study_file import StudyFile
 from dpvger.measure.batch import fit_batch
+from dpvger.measure.histograms import _loaded
 from dpvger.measure.job import held_model, probe_in
 from dpvger.models.classifiers import Network, Regression, Subspaces
 from dpvger.models.model import Model
+from dpvger.release import parse_release
 from dpvger.secagg.share import parse_term
+from dpvger.studies.records import joined
 from sites.operate.doctor import slowest_jobs
 from sites.service.config import load_config
 from sites.service.link import ASKED_BYTES, Fleet, _refuse_costly
 from tests.support import scored
-from tests.support.rig import rows
+from tests.support.rig import STUDY, rows
 
 
 def add(ward, line):
@@ -117,8 +121,27 @@ def test_no_model_that_a_site_accepts_takes_more_work_than_the_doctors(ward):
     def network(*hidden):
         return Network((3, *hidden, 2), torch.Generator())
 
-    slow = network(513), network(255, 255), network(*[97] * 8), Regression((3, 2), [(0, 1)] * 1000)
+    slow = network(513), network(255, 255), network(*[42] * 8), Regression((3, 2), [(0, 1)] * 1000)
     assert [held(each) for each in slow] == [None] * 4
     fair = network(512), network(32, 32), Regression((3, 2), [(0, 1)] * 200), Subspaces((3, 2), 32)
     widest, *others = (work(held(each)) for each in fair)
     assert work(None) < min(others) <= max(others) < widest == work(plain.held)
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        {"kind": "survival", "time": "days", "event": "died", "horizon": 99},
+        {"kind": "number", "column": "stay", "min": 1, "max": 9},
+    ],
+)
+def test_the_doctor_times_a_model_and_a_probe_of_any_outcome(ward, outcome):
+    data = {"patient": "patient", "columns": STUDY["data"]["columns"], "outcome": outcome}
+    config = replace(
+        ward.config,
+        study=StudyFile(**{**STUDY, "data": data, "encoder": "curves", "evaluation": {"share": 0.1}}),
+    )
+    plain, fold = slowest_jobs(config, joined(config.study.data, []))
+    assert _loaded(plain.held)
+    assert parse_release(fit_batch(plain, CPU), "").header.scores
+    assert parse_term(fit_batch(fold, CPU)).layout.joint.centre
