@@ -152,7 +152,7 @@ class Exchange:
         if sent.kind == protocol.RELEASES:
             self._hear(sent.site, FromMember())
         try:
-            trouble = self._read(sent, dict(reply.content.config_records[protocol.RECORD]))
+            trouble = self._read(sent, dict(reply.content[protocol.RECORD]))
         except (KeyError, ValueError, TypeError, RecursionError):
             trouble = "sent a reply that does not follow the protocol. It was ignored."
         if trouble and trouble not in own.troubles.values():
