@@ -288,6 +288,7 @@ def contribute(vectors: Tensor, layout: LabelLayout, curator: Curator) -> list[M
     """Measures what a share's layout lists, in its order, but for the scores at its end."""
     listed = {each.mechanism.name: each.mechanism for each in layout.statistics}
     centre = vectors.new_tensor(layout.centre or [0] * vectors.shape[1], dtype=torch.float64)
+    centre[centre.abs() < 1e-30] = 0  # Else a hint could bring subnormal products, which are slow.
     wide, ball = (Ball(centre, listed[name].sensitivity) for name in ("radius", "sum"))
     known = (*(query for query, _ in COUNTS), Radius(wide), Sum(ball), *(kind(ball) for kind in FURTHER))
     queries = {query.name: query for query in known}
