@@ -61,7 +61,7 @@ class Reference(Encoder):
         centre, whitening = (self.constants[key].to(device) for key in ("centre", "whitening"))
         with full_precision(device), on_spare_threads():
             vectors = torch.empty(len(values), self.dimension, device=device)
-            for rows, kinds in _features(self._settings, self._shape, values, vectors.device):
+            for rows, kinds in features_of(self._settings, self._shape, values, vectors.device):
                 vectors[rows] = self._encode((torch.cat(kinds, 1) - centre) @ whitening)
         return vectors
 
@@ -76,7 +76,7 @@ def _made_for(settings: ReferenceSettings, shape: ImageShape) -> dict[str, Any]:
     return {"image": shape.model_dump(), **settings.model_dump(include=keys)}
 
 
-def _features(
+def features_of(
     settings: ReferenceSettings, shape: ImageShape, values: Array, device: torch.device
 ) -> Iterator[tuple[slice, list[Tensor]]]:
     """Each kind's, for a batch at a time. An image shrinks before it joins the backbone's batch."""
@@ -100,7 +100,7 @@ def dimension_for(size: float, labels: int, images: int) -> int:
 def reference_file(settings: ReferenceSettings, shape: ImageShape, values: Array) -> bytes:
     """From public images. Raises ValueError if they cannot give `settings.dimension` components."""
     with full_precision(CPU), on_spare_threads():
-        batches = (kinds for _, kinds in _features(settings, shape, values, CPU))
+        batches = (kinds for _, kinds in features_of(settings, shape, values, CPU))
         kinds = [torch.cat(each).double() for each in zip(*batches, strict=True)]
     centre = (rows := torch.cat(kinds, 1)).mean(0)
     most = max(COMPONENTS, settings.dimension)

@@ -19,6 +19,7 @@ SEPARATIONS = (1e-3, 10.0, 41)  # The log-uniform prior of the variance between 
 NO_SIGNAL = 3  # The prior odds that it is 0.
 RELIABLE = 0.75  # Subspaces take their means for true, so they need this share of their differences known.
 DIRECTIONS = 18  # Real images vary about as if in so many directions, which are those where labels differ.
+WHITENING = 0.175  # Of the differences between labels. Full whitening would be 0.5.
 FLAT = 4  # Noise of over 1 / FLAT of the total variance in its spectrum hides a covariance's every axis.
 PUBLIC_DIRECTIONS = 50  # As DIRECTIONS, where public images tell how records vary.
 EM_STEPS, EVENED = 3, 0.2  # The latter is how far their covariance moves towards a sphere.
@@ -54,14 +55,15 @@ def classifier_of(estimate: Estimate, random: torch.Generator) -> Subspaces:
     """Subspaces where the releases determine them, and else the discriminant."""
     means, covariances = estimate.noisy()
     known = [each for each in covariances if each]
-    spread, directions = _released_spread(means, known, estimate.encoder.bound), DIRECTIONS
-    if isinstance(estimate.encoder, Reference):
-        spread, directions = _public_spread(means, estimate.encoder.examples), PUBLIC_DIRECTIONS
+    if isinstance(encoder := estimate.encoder, Reference):
+        spread, directions, power = _public_spread(means, encoder.examples), PUBLIC_DIRECTIONS, 0.0
+    else:
+        spread, directions, power = _released_spread(means, known, encoder.bound), DIRECTIONS, WHITENING
     posterior = posterior_of(means, spread)
     covered = sum(each.records for each in known) >= sum(each.records for each in means) / 2
     if covered and posterior.reliability >= RELIABLE and (found := components_of(means, covariances, random)):
         return subspaces_of(found, random)
-    return _discriminant(posterior, spread, directions)
+    return _discriminant(posterior, spread, directions, power)
 
 
 def _public_spread(means: list[Noisy], examples: Tensor) -> Spread:
@@ -139,14 +141,19 @@ def posterior_of(means: list[Noisy], spread: Spread) -> Posterior:
     return Posterior(*parts, whole, explained / whole if whole else 1.0)
 
 
-def _discriminant(posterior: Posterior, spread: Spread, directions: float) -> Subspaces:
+def _discriminant(posterior: Posterior, spread: Spread, directions: float, power: float = 0) -> Subspaces:
     """As subspaces that are points. A Student's t has the Gaussian's slope at a typical distance.
 
     Each axis on which means are told apart adds 1 / `directions` to the variance of a score.
+    The means hint at a covariance that noise hid, so their own is whitened to this `power`.
     """
     labels, size = posterior.means.shape
     model, variances = Subspaces((size, labels), 1), spread.variances + posterior.doubt
     centre, metric = posterior.means.mean(0), spread.axes / variances.sqrt()
+    _, lengths, axes = torch.linalg.svd((posterior.means - centre) @ metric, full_matrices=False)
+    relative = lengths[: labels - 1].square() / lengths[: labels - 1].square().mean().clamp(min=1e-30)
+    gains, axes = relative.lerp(torch.ones_like(relative), 0.1) ** -power, axes[: labels - 1]
+    metric = metric + metric @ axes.T @ ((gains[:, None] - 1) * axes)
     model.centre, model.metric = centre.float(), metric.float().contiguous()
     model.means = ((posterior.means - centre) @ metric).float()
     slope = 1 / (1 + float(posterior.kept @ (spread.variances / variances)) / directions)
