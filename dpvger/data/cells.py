@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.data.dates import day_at
+from dpvger.data.dates import day_at, without_time
 from dpvger.studies.numbers import MISSING, Meaning, NumberReader
 from dpvger.studies.schema import Column, Condition, Number, Schema, Survival
 from dpvger.studies.spelling import Lookup, as_text, captured, id_key, is_no_id, number_readings, tidy
@@ -42,6 +42,11 @@ def each(cells: Cells, read: Callable[[str], Any], dtype: Any) -> Array:
     """`read` of every cell, called once per distinct text."""
     texts, positions = _distinct(cells)
     return np.array([read(text) for text in texts], dtype)[positions]
+
+
+def each_day(cells: Cells, read: Callable[[str], Any], dtype: Any) -> Array:
+    """`each`, with no time of day."""
+    return each(cells if isinstance(cells, np.ndarray) else list(map(without_time, cells)), read, dtype)
 
 
 def _meanings(cells: Cells, read: Callable[[str], Meaning]) -> tuple[Array, dict[str, Array]]:

@@ -17,10 +17,12 @@ ORDERS: tuple[DateOrder, ...] = ("dmy", "mdy", "ymd")
 
 _MONTHS = "january february march april may june july august september october november december"
 _NOISE = re.compile(
-    r"[t ,:]+\d\d?:\d\d.*|(?<=\d) \d\d?(\.\d\d)+$"
+    r"(?<![t ,:])[t ,:]+\d\d?:\d\d.*|(?<=\d) \d\d?(\.\d\d)+$"
     r"|\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b"
 )
-_CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap](?=\.?m))?", re.ASCII | re.IGNORECASE)
+_CLOCK = re.compile(
+    r"(?<![t ,:])[t ,:]+(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap](?=\.?m))?", re.A | re.I
+).search
 _NEEDS_ORDER = re.compile(r"([^\W\d]+\W+)?\d\d?\W+\d\d?\W+\d").match
 _SPREADSHEET_EPOCH = date(1899, 12, 30)
 
@@ -88,10 +90,9 @@ def day_of(text: str, order: DateOrder | None, today: date) -> int:
     Without an `order`, 31/12/2021 is as ambiguous as 03/04/2021. Else those censored on a year's last day
     would be kept more often than those who died.
     """
-    found = date_readings(text, today.year - 45, order)
-    if found and not order and _NEEDS_ORDER(tidy(text)):
+    if not order and _NEEDS_ORDER(tidy(text)):
         return AMBIGUOUS
-    day = next(iter(found.values()), date.min)
+    day = next(iter(date_readings(text, today.year - 45, order or "dmy").values()), date.min)
     return day.toordinal() if 1900 < day.year < 2200 else NO_DATE
 
 
@@ -102,13 +103,20 @@ def follow_up_end(day: int, period: Period) -> int:
 
 
 def rank_of(text: str, order: DateOrder | None, decimal: str, today: date) -> float:
-    """A number as it is, and a date with its time as a spreadsheet counts it. All else comes last."""
+    """A number as it is, and a date as a spreadsheet counts it. All else comes last."""
     if numbers := number_readings(text, decimal, True):
         return numbers[0]
-    if (day := day_of(text, order, today)) <= NO_DATE:
-        return math.inf
-    hour, minute, second, half = found.groups() if (found := _CLOCK.search(text)) else (0, 0, 0, None)
+    day = day_of(text, order, today)
+    return day - _SPREADSHEET_EPOCH.toordinal() if day > NO_DATE else math.inf
+
+
+def without_time(text: str) -> str:
+    """Many cells share a day, which is then read once."""
+    return text[: found.start()] if (found := _CLOCK(text)) else text
+
+
+def time_of(text: str) -> float:
+    """The part of its day that has passed."""
+    hour, minute, second, half = found.groups() if (found := _CLOCK(text)) else (0, 0, 0, None)
     hours = int(hour) % 12 + 12 * (half in "pP") if half else int(hour)
-    return (
-        day - _SPREADSHEET_EPOCH.toordinal() + (hours * 3600 + int(minute) * 60 + float(second or 0)) / 86400
-    )
+    return (hours * 3600 + int(minute) * 60 + float(second or 0)) / 86400

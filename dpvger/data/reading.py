@@ -154,8 +154,8 @@ def _sharing_an_id(records: Records, whole: bool) -> list[int]:
         outcomes = records.labels[:, None] if records.outcomes is None else records.outcomes
         return np.flatnonzero((outcomes != outcomes[earlier]).any(1)).tolist()
     return [
-        int(row)
-        for row in np.flatnonzero(earlier != np.arange(len(records)))
+        row
+        for row in np.flatnonzero(earlier != np.arange(len(records))).tolist()
         if records.content(row) != records.content(earlier[row])
     ]
 
@@ -211,13 +211,13 @@ class _Rows:
             return np.nan if text in missing else dates.day_of(text, schema.date_order, self._today)
 
         for name in names:
-            days = np.where(np.isnan(days), cells.each(self._chunk.cells[name], read, float), days)
+            days = np.where(np.isnan(days), cells.each_day(self._chunk.cells[name], read, float), days)
         place = " or ".join(names)
         self._drop(f"no date in {place}", np.isnan(days))
         self._drop(f"{place} is not a date", days == dates.NO_DATE)
         text = f"{place} may have the day or the month first; set data.date_order to dmy, mdy or ymd"
         self._drop(text, days == dates.AMBIGUOUS)
-        return np.nan_to_num(days).astype(np.int64)
+        return np.asarray(np.nan_to_num(days), np.int64)
 
     def _outcomes(self) -> Array | None:
         chunk, outcome = self._chunk, self._schema.outcome
@@ -259,7 +259,8 @@ class _Rows:
         def read(text: str) -> float:
             return np.inf if text in missing else dates.rank_of(text, schema.date_order, decimal, self._today)
 
-        ranks = cells.each(self._chunk.cells[name], read, float)
+        column = self._chunk.cells[name]
+        ranks = cells.each_day(column, read, float) + cells.each(column, dates.time_of, float)
         self._remark(name, {UNORDERED: ranks == np.inf})
         return np.where(self.kept, ranks, np.nan)
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.data.cells import each
+from dpvger.data.cells import each, each_day
 from dpvger.data.dates import ORDERS, date_readings, day_at, day_of, follow_up_end
 from dpvger.data.source import Data
 from dpvger.errors import InputError
@@ -137,7 +137,11 @@ def rounds_from(texts: Array, rounds: Sequence[Round], data: Data, source: str) 
         found = date_readings(wanted(text), near.year, data.date_order)
         return [found[order].toordinal() if order in found else 0 for order in ORDERS]
 
-    days = each(texts.tolist(), days_of, np.int64).reshape(-1, len(ORDERS)).T
+    days = (
+        (each if data.round_pattern else each_day)(texts.tolist(), days_of, np.int64)
+        .reshape(-1, len(ORDERS))
+        .T
+    )
     starts, ends = np.array([[day.toordinal() for day in (it.start, it.end) if day] for it in rounds]).T
     latest = np.searchsorted(starts, days, side="right")
     numbers = np.where(days == 0, UNREADABLE, np.where(days <= ends[latest - 1], latest, 0))
@@ -163,7 +167,7 @@ def after_follow_up(numbers: Array, texts: Array, rounds: Sequence[Round], data:
     """
     assert data.follow_up is not None
     period, today = data.follow_up.period, day_at()
-    passed = each(
+    passed = each_day(
         texts.tolist(), lambda it: follow_up_end(day_of(it, data.date_order, today), period) + 1, int
     )
     first = np.searchsorted([it.end.toordinal() for it in rounds if it.end], passed) + 1

@@ -145,8 +145,8 @@ class _Loader:
     def _read(
         self, source: Source, part: str, extra: tuple[str | None, ...], *optional: str | None
     ) -> Reading:
-        names = (list(filter(None, given)) for given in (extra, optional))
-        reading = read_records(source.path, self._schema, part, *names)
+        needed, others = (list(filter(None, given)) for given in (extra, optional))
+        reading = read_records(source.path, self._schema, part, needed, others)
         self.notes += notes_on(reading, source.name + (" (test)" if part == "test" else ""))
         return reading
 
