@@ -35,7 +35,7 @@ def load_settings(path: Path, kind: type[T], overrides: Sequence[str] = ()) -> T
         raise InputError(f"{path}: holds no settings. Write one `key: value` on each line.")
     origins = {place: f"{path}, line {line}" for place, line in reader.lines.items()}
     for override in overrides:
-        place = _apply(tree, override)
+        place = apply_override(tree, override)
         origins = {other: text for other, text in origins.items() if other[: len(place)] != place}
         # What the change had to create is blamed on it too, such as a budget that now lacks its delta.
         made = [place[:size] for size in range(1, len(place)) if place[:size] not in origins]
@@ -111,7 +111,7 @@ class _Reader:
         return {**found.pop("<<"), **found} if isinstance(found.get("<<"), dict) else found
 
 
-def _apply(tree: dict[str, Any], override: str) -> Place:
+def apply_override(tree: dict[str, Any], override: str) -> Place:
     found = re.fullmatch(rf"\s*((?:{_PART}\.)*{_PART})\s*=(.*)", override, re.DOTALL)
     if not found or not found[1].strip():
         raise InputError(f"--set {override}: write KEY=VALUE, such as --set privacy.epsilon=2.")
