@@ -1,18 +1,20 @@
 """A --reproducible run makes the arrays and mechanisms that earlier versions made."""
 
-import hashlib
-import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from dpvger.base.devices import CPU
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan
+from dpvger.privacy.budget import in_steps
+from dpvger.privacy.curator import Curator
+from dpvger.privacy.randomness import Randomness
 from dpvger.release import load_release
-from dpvger.secagg.masks import derived
 from dpvger.secagg.messages import Fold
-from dpvger.secagg.share import new_key, parse_term
+from dpvger.secagg.share import _noise, new_key, parse_term
 from tests.support import scored
 from tests.support.commands import run_here
 from tests.support.consortium import summed
@@ -62,10 +64,18 @@ def seeded_sum(monkeypatch):
             share = share or plan.new_share(1, 1, layout, None)
             share, words, fold = share.extended(round, labels), words + term, Fold(part=0, layout=layout)
         shares.append((share, words))
-    seeds = (hashlib.sha256(json.dumps([0, site, 1, "top"]).encode()).digest() for site in names)
-    monkeypatch.setattr(
-        "dpvger.secagg.share.derived", lambda *args: next(seeds) if args[1] == "top" else derived(*args)
-    )
+    seeds = iter(names)
+
+    def noise(statistics, part, seed):
+        if part != pytest.approx(1 / 2 - 1 / 3):
+            return _noise(statistics, part, seed)
+        randomness = Randomness.seeded(0, next(seeds), 1, "top")
+        drawn = (Curator(randomness, part).release(it.mechanism, torch.zeros(it.size)) for it in statistics)
+        return np.concatenate(
+            [in_steps(it.mechanism, own.numpy()) for it, own in zip(statistics, drawn, strict=True)]
+        )
+
+    monkeypatch.setattr("dpvger.secagg.share._noise", noise)
     return summed(study, shares, {name: new_key(name) for name in (*names, "absent")})
 
 

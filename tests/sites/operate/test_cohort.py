@@ -53,7 +53,9 @@ def test_a_site_shows_its_share_and_closing_destroys_it(dpvger, study):
     north.pass_round(1, rows(range(50)))
     [share] = north.status()["aggregation"]["shares"]
     # Half of the variance is as two releases are: 1.45 at (1, 1e-6).
-    assert share == {"first": 1, "last": 1, "epsilon": pytest.approx(1.45, abs=0.01)}
+    # A restore can double a patient's mu, as a second site in one sum does: 2.12.
+    costs = {"epsilon": pytest.approx(1.45, abs=0.01), "epsilon_if_restored": pytest.approx(2.12, abs=0.01)}
+    assert share == {"first": 1, "last": 1, "padded": True, **costs}
     assert codes(north.status()) == set()
     north.pass_round(2)
     north.open_round(4)

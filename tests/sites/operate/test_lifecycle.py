@@ -55,17 +55,30 @@ def test_records_count_as_released_only_while_the_server_has_their_sum(dpvger, s
 
 
 @pytest.mark.slow
-def test_withdrawing_a_lost_member_names_its_pending_sum_and_leaves_no_alert(dpvger, study):
+def test_withdrawing_a_lost_member_lets_its_sum_open_without_it(dpvger, study):
+    approve_all(dpvger)
+    study.pass_rounds(1, 2)
+    study.turn(away=["south", "west"])
+    dpvger("server withdraw hub west --yes")
+    for _ in range(3):
+        study.turn(never=["west"])
+    assert [list(each["members"]) for each in study.sums()] == [["north", "south"]]
+    assert (study.warnings, study.sums("unopened"), server_codes(study)) == ([], [], set())
+
+
+@pytest.mark.slow
+def test_withdrawing_a_member_whose_share_is_in_names_its_pending_sum_and_leaves_no_alert(dpvger, study):
     approve_all(dpvger)
     north, south, _ = study.wards
     study.pass_rounds(1, 2)
     study.turn(away=["south", "west"])
     [waiting] = study.sums("unopened")
     # South masks, and its reply is still on its way when the sum is withdrawn.
-    [roster] = study.library.coordinator.rosters.values()
+    [roster] = (each.roster for each in study.library.pending.values())
     assert south.answer(rosters=[roster.model_dump_json()])["releases"]
-    assert waiting["name"] in dpvger("server withdraw hub west --yes", status=2)
-    dpvger("server withdraw hub west --yes --sums")
+    assert waiting["name"] in dpvger("server withdraw hub north --round 2 --yes", status=2)
+    dpvger("server withdraw hub north --round 2 --yes --sums")
+    dpvger("server withdraw hub west --yes")
     study.turn(never=["west"])
     for _ in range(2):
         study.exchange.ask_for_releases()
