@@ -34,7 +34,7 @@ from dpvger.studies.encoder_settings import CURVES_LIMITS
 from dpvger.studies.study import Study
 
 COUNT_SHARE, HISTOGRAM_SHARE, PAIRS_SHARE, STEP_SHARE = 0.02, 0.10, 0.06, 0.82  # Of mu^2.
-NUMBER_SHARE, LIFE_SHARE, GROUPED_SHARE = 0.03, 0.18, 0.25  # An outcome's table takes it from STEP_SHARE.
+NUMBER_SHARE, LIFE_SHARE, GROUPED_SHARE = 0.06, 0.18, 0.25  # An outcome's table takes it from STEP_SHARE.
 OWN_STEPS = (0.2, 0.3, 0.5)  # Of STEP_SHARE, where a site takes several steps on one batch.
 OWN_WEIGHTS = 300  # With more, placing a step would take a site long.
 LARGE_BATCH = 12  # Its telling records, in units of sqrt(weights) / mu.

@@ -41,8 +41,9 @@ TIME_SIGNAL = 2.0  # That of a weight of time.
 TRIM = 2.5  # Deviations of noise, within which a tail could be invented.
 MISFIT = 0.1  # How far, relatively, replay may miss a mean.
 TILT = 0.5  # The deviation, before any evidence, of how censoring follows the log hazard.
+AFFORDED = 0.013  # A wider cut may cost the predictions about three times this share of the errors' variance.
 LEAST_DEVIATIONS = 2.0  # At which a residual is cut.
-TAIL = 0.5  # What a cut at c deviations takes from the mean of skewed errors is about this times exp(-c).
+TAIL, SKEWED_TAIL = 0.03, 0.07  # The parts of `_Moments.tail`: for any outcome, and by its squared skewness.
 
 Part = tuple[Array, Array, Array]
 """An equation near given weights: its residual, its slope, and the covariance of its errors."""
@@ -314,18 +315,51 @@ class ReplayedTimes(Replayed):
         return weights
 
 
+class _Moments(NamedTuple):
+    """The positions' likely mean and variance; two `unbiased` moments about that mean, and their `noises`.
+
+    A cut at c deviations may take `tail` / c^2 deviations from the errors' mean, as from lognormal ones.
+    """
+
+    mean: float
+    variance: float
+    unbiased: Array
+    noises: Array
+    tail: float
+
+
+def _moments(family: Numbers, tally: Tally, count: float) -> _Moments:
+    histogram = tally.outcome(family.grid)
+    middles, [shares] = histogram.grid.middles, histogram.shares()[:, :-1] + 1e-12
+    positions = (middles - middles[0]) / family.range
+    [doubt] = histogram.totals(np.append(positions - 0.5, 0)[:, None])[1][0] / count**2
+    doubt, likely = 1 / (1 / doubt + 1 / USUAL_SPREAD**2), np.average(positions, weights=shares)
+    mean = float(likely + (0.5 - likely) * doubt / USUAL_SPREAD**2)
+    powers = np.pad((positions - mean)[:, None] ** [1, 2], [(0, 1), (0, 0)])
+    [totals], [noises] = histogram.totals(powers)
+    variance = float(np.average(powers[:-1, 1], weights=shares) + doubt) + (0.5 / len(middles)) ** 2
+    skewness = abs(np.average((positions - likely) ** 3, weights=shares)) / variance**1.5
+    # Noise erases a histogram's tail. The unbiased moment keeps it, and a mean near one bound betrays it.
+    variance += np.clip(totals[1] / count - variance, 0, 0.25) / (1 + noises[1] / (count * variance) ** 2)
+    variation = math.sqrt(variance) / max(min(mean, 1 - mean), 1e-3)
+    skewness = max(skewness, abs(1 - 2 * mean) * (3 * variation + variation**3))
+    return _Moments(
+        mean, variance, totals / count, noises / count**2, TAIL + SKEWED_TAIL * min(skewness, 3) ** 2
+    )
+
+
 class ReplayedNumbers(Replayed):
     """Draws are kept as each row's mean position, the variance of that, and the variance of its error."""
 
     family: Numbers
 
     @cached_property
-    def moments(self) -> tuple[float, float, Array, Array]:
+    def moments(self) -> _Moments:
         return _moments(self.family, self.population.tally, self.counts.sum())
 
     @property
     def units(self) -> Array:
-        return np.array([0.7 * math.sqrt(self.moments[1]), 0.4])
+        return np.array([0.7 * math.sqrt(self.moments.variance), 0.4])
 
     def prior(self) -> tuple[Array, Array, Array]:
         """The deviation's weights have kinds of their own, and stay shrunk."""
@@ -334,7 +368,7 @@ class ReplayedNumbers(Replayed):
         return kinds + len(usual) * (kinds > 0) * ~quoted, quoted, np.kron(self.units**2, usual)
 
     def start(self) -> Array:
-        return self.constants([self.moments[0], math.log(self.moments[1]) / 2])
+        return self.constants([self.moments.mean, math.log(self.moments.variance) / 2])
 
     def drawn(self, weights: Array) -> Array:
         means, logs = self.terms @ weights[:, 0].T, self.terms @ weights[:, 1].mean(0)
@@ -344,11 +378,14 @@ class ReplayedNumbers(Replayed):
         return np.ones(len(self.terms))
 
     def null(self, step: Step) -> tuple[Array, Array, Array]:
-        mean = self.moments[0]
+        mean = self.moments.mean
         return np.array([[-mean, 1 - mean]]), np.array([[mean, np.inf]]), np.ones((1, 1))
 
     def respond(self, drawn: Array, fitted: Array, shift: Array) -> Response:
-        """The errors are taken as normal. Skewed ones lose an unknown part of their mean to the cut."""
+        """The errors are taken as normal. Skewed ones lose an unknown part of their mean to the cut.
+
+        That counts twice, as the cut follows their width only in part.
+        """
         (means, doubts, errors), (centres, cuts) = drawn, fitted.T
         if np.isinf(cuts).all():  # Moments, which cut nothing.
             return Response((means - centres)[:, None], np.ones((len(means), 1, 1)), errors[:, None, None])
@@ -363,12 +400,13 @@ class ReplayedNumbers(Replayed):
         slopes = inside / cuts, 2 * SQUARES * (gap * first + second).clip(0) * errors / (doubts + errors)
         variances = square - mean**2, SQUARES**2 * square * np.minimum(4 * square, 1 - square)
         slope, variance = (np.column_stack(it).clip(0)[:, None] * np.eye(2) for it in (slopes, variances))
-        lost = TAIL * deviation * np.exp(-np.abs(ends).min(0)) * (cuts < np.maximum(centres, 1 - centres))
+        reach = np.abs(ends).min(0).clip(1)
+        lost = 2 * self.moments.tail * deviation / reach**2 * (cuts < np.maximum(centres, 1 - centres))
         return Response(np.c_[mean, SQUARES * square], slope, variance, np.c_[lost, 0 * lost])
 
     def margins(self, drawn: Array) -> list[Part]:
         """The histogram gives the mean and the variance. A wide prior has most of the latter unexplained."""
-        (means, doubts, errors), (mean, variance, moments, noises) = drawn, self.moments
+        (means, doubts, errors), (mean, variance, moments, noises, _) = drawn, self.moments
         replayed = np.array([means - mean, (means - mean) ** 2 + doubts + errors]) @ self.shares
         slopes = np.array([np.ones(len(means)), 2 * errors]) * self.shares @ self.terms
         misfit = (MISFIT * np.array([math.sqrt(variance) / 2, variance])) ** 2
@@ -391,10 +429,11 @@ class ReplayedNumbers(Replayed):
         return numbers
 
     def probed(self, mean: Array, spread: Array, noise: float) -> Array:
-        """The cut balances noise against an exponential tail's bias, or is wider where that is free."""
+        """The cut balances its noise against the bias of a tail, or is wider where that is free."""
         size, errors, count = len(self.centre), self.shares @ self.drawn(mean[None])[2], self.counts.sum()
         doubt = self.shares @ (self.terms @ spread[:size, :size] * self.terms).sum(1)
-        cut = max(LEAST_DEVIATIONS, math.log(count / math.sqrt(size * noise)) - 3)
+        cut = (2 * self.moments.tail * count / math.sqrt(size * noise)) ** (1 / 3)
+        cut = max(min(cut, count / size * math.sqrt(AFFORDED / noise)), LEAST_DEVIATIONS)
         squared = max(cut**2, count / size / noise / 30) * (1 + min(doubt / errors, 8))
         weights: Array = mean + self.constants([0, math.log(squared) / 2])
         return weights
@@ -404,27 +443,13 @@ class ReplayedNumbers(Replayed):
         return said
 
 
-def _moments(family: Numbers, tally: Tally, count: float) -> tuple[float, float, Array, Array]:
-    """The positions' likely mean and variance; and two unbiased moments about that mean, with their noise."""
-    histogram = tally.outcome(family.grid)
-    middles, [shares] = histogram.grid.middles, histogram.shares()[:, :-1] + 1e-12
-    positions = (middles - middles[0]) / family.range
-    [doubt] = histogram.totals(np.append(positions - 0.5, 0)[:, None])[1][0] / count**2
-    doubt, likely = 1 / (1 / doubt + 1 / USUAL_SPREAD**2), np.average(positions, weights=shares)
-    mean = float(likely + (0.5 - likely) * doubt / USUAL_SPREAD**2)
-    powers = np.pad((positions - mean)[:, None] ** [1, 2], [(0, 1), (0, 0)])
-    [totals], [noises] = histogram.totals(powers)
-    variance = float(np.average(powers[:-1, 1], weights=shares) + doubt) + (0.5 / len(middles)) ** 2
-    return mean, variance, totals / count, noises / count**2
-
-
 def rough_weights(family: Numbers, tally: Tally, size: int) -> Array:
     """So many for each output: a centre and a cut that suit the outcome's histogram.
 
     They are rounded coarsely, so that sites often choose alike and their steps can be added.
     """
     [(count, *_)] = tally.labels.values()
-    mean, variance, _, _ = _moments(family, tally, count)
+    mean, variance, *_ = _moments(family, tally, count)
     cut = 2.0 ** round(math.log2(LEAST_DEVIATIONS * math.sqrt(variance)))
     return np.outer([round(2 * mean / cut) * cut / 2, math.log(cut)], np.arange(size) == 0)
 

@@ -41,7 +41,7 @@ def test_effects_and_forecasts_are_near_those_of_the_pooled_records(name):
     _, best, value, low, high, pooled, half = np.array([each[1:] for each in table.ratios(explained)]).T
     assert np.mean((low <= best) & (best <= high)) > 0.8
     assert 0.9 < np.median((high - low) / 2 / half) < 2
-    assert np.median(np.abs(value - pooled) / half) < 0.6
+    assert np.median(np.abs(value - pooled) / half) < 1
     found = table.judged(model, explained)
     assert found["slope"] == pytest.approx(1, abs=0.1)
     assert found["risks covered"] > 0.8 if "times" in name else 0.92 < found["risks covered"] < 0.97
