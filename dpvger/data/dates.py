@@ -24,6 +24,7 @@ _CLOCK = re.compile(
     r"(?<![t ,:])[t ,:]+(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap](?=\.?m))?", re.A | re.I
 ).search
 _NEEDS_ORDER = re.compile(r"([^\W\d]+\W+)?\d\d?\W+\d\d?\W+\d").match
+_SERIAL = re.compile(r"\d{5}([.,]\d+)?", re.ASCII).fullmatch
 _SPREADSHEET_EPOCH = date(1899, 12, 30)
 
 
@@ -34,7 +35,7 @@ def date_readings(text: str, near: int, pinned: DateOrder | None = None) -> dict
     """
     text = _NOISE.sub("", tidy(text).casefold())
     orders = (pinned,) if pinned else ORDERS
-    if re.fullmatch(r"\d{5}([.,]\d+)?", text, re.ASCII):
+    if _SERIAL(text):
         return dict.fromkeys(orders, _SPREADSHEET_EPOCH + timedelta(int(text[:5])))
     if compact := re.fullmatch(r"((?:19|20)\d\d)(\d\d)(\d\d)(?:t?\d{4,6}z?|[.,]0)?", text):
         text = "-".join(compact.groups())
@@ -93,7 +94,9 @@ def day_of(text: str, order: DateOrder | None, today: date) -> int:
     if not order and _NEEDS_ORDER(tidy(text)):
         return AMBIGUOUS
     day = next(iter(date_readings(text, today.year - 45, order or "dmy").values()), date.min)
-    return day.toordinal() if 1900 < day.year < 2200 else NO_DATE
+    # SAS counts days from 1960 and R from 1970, so today's would pass for serial numbers of long ago.
+    earliest = 1980 if _SERIAL(tidy(text)) else 1901
+    return day.toordinal() if earliest <= day.year < 2200 else NO_DATE
 
 
 def follow_up_end(day: int, period: Period) -> int:

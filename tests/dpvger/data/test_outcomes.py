@@ -74,11 +74,13 @@ def test_two_dates_give_days(read):
         "2020-01-01,,,0",
         "2020-01-01,9999-12-31,,0",
         "2020-01-01,,31/12/2020,0",
+        "21915,,22000,0",
     ]
     reading = read("in,death,seen,died", enumerate(rows), outcome=DATED)
     assert reading.records.outcomes.tolist() == [[3, 1], [365, 0], [400, 0]]
     assert dropped(reading) == {
         "an end before its start": 1,
+        "in is not a date": 1,
         "no date in death or seen": 1,
         "death or seen is not a date": 1,
         "death or seen may have the day or the month first": 1,
