@@ -94,9 +94,9 @@ def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> t
     return clamped, {**remarks, CLAMPED: (clamped != values) & ~np.isnan(values)}
 
 
-def read_times(cells: Cells, horizon: float, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
-    """Not clamped, as a negative time is a fault. The horizon only helps to tell what 1,234 means."""
-    return _unclamped(cells, Column(min=0, max=horizon), schema, decimal)
+def read_times(cells: Cells, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
+    """Not clamped, as a negative time is a fault. Any other may lie far beyond the horizon."""
+    return _unclamped(cells, Column(min=0, max=1e30), schema, decimal)
 
 
 def read_events(cells: Cells, outcome: Survival) -> Array:

@@ -9,9 +9,9 @@ from dateutil.relativedelta import relativedelta
 
 from dpvger.studies.calendar import Period
 from dpvger.studies.schema import DateOrder
-from dpvger.studies.spelling import number_readings, tidy
+from dpvger.studies.spelling import is_no_id, number_readings, tidy
 
-NO_DATE, AMBIGUOUS = 0, -1
+NO_DATE, AMBIGUOUS, UNREADABLE = 0, -1, -2
 WAITING = "its follow-up has not passed, so it uses up no patient; export it again later"
 ORDERS: tuple[DateOrder, ...] = ("dmy", "mdy", "ymd")
 
@@ -24,6 +24,7 @@ _CLOCK = re.compile(
     r"(?<![t ,:])[t ,:]+(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap](?=\.?m))?", re.A | re.I
 ).search
 _NEEDS_ORDER = re.compile(r"([^\W\d]+\W+)?\d\d?\W+\d\d?\W+\d").match
+_PARTIAL = re.compile(r"(?P<year>\d{4}([.,]0)?)|\d{4}\W+\w{1,9}|(\d\d?\W+|[^\W\d]{3,9}\W*)\d{2,4}").fullmatch
 _SERIAL = re.compile(r"\d{5}([.,]\d+)?", re.ASCII).fullmatch
 _SPREADSHEET_EPOCH = date(1899, 12, 30)
 
@@ -86,21 +87,30 @@ def day_at(time: float | None = None) -> date:
 
 
 def day_of(text: str, order: DateOrder | None, today: date) -> int:
-    """A date's ordinal, NO_DATE or AMBIGUOUS. Databases write no date as 1900-01-01 or 9999-12-31.
+    """A date's ordinal, or why there is none. Databases write NO_DATE as NULL, 0000-00-00 or 9999-12-31.
 
     Without an `order`, 31/12/2021 is as ambiguous as 03/04/2021. Else those censored on a year's last day
     would be kept more often than those who died.
     """
+    if is_no_id(tidy(text).casefold().replace("0", "")):
+        return NO_DATE
     if not order and _NEEDS_ORDER(tidy(text)):
         return AMBIGUOUS
-    day = next(iter(date_readings(text, today.year - 45, order or "dmy").values()), date.min)
+    day = next(iter(date_readings(text, today.year - 45, order or "dmy").values()), None)
     # SAS counts days from 1960 and R from 1970, so today's would pass for serial numbers of long ago.
-    earliest = 1980 if _SERIAL(tidy(text)) else 1901
-    return day.toordinal() if earliest <= day.year < 2200 else NO_DATE
+    if day is None or (_SERIAL(tidy(text)) and day.year < 1980):
+        return UNREADABLE
+    return day.toordinal() if 1900 < day.year < 2200 else NO_DATE
+
+
+def slack_of(text: str) -> int:
+    """How many days after the first a date may be that lacks its day, or its month too."""
+    found = _PARTIAL(tidy(text))
+    return 0 if not found else 365 if found["year"] else 30
 
 
 def follow_up_end(day: int, period: Period) -> int:
-    """The last day of the period that begins on `day`. NO_DATE and AMBIGUOUS stay as they are."""
+    """The last day of the period that begins on `day`. What is no date stays as it is."""
     step = relativedelta(months=period.months, days=math.ceil(period.seconds / 86400))
     return (date.fromordinal(day) + step).toordinal() if day > NO_DATE else day
 

@@ -192,7 +192,7 @@ class _Rows:
                 met = cells.meets(chunk.cells[name], condition, column, schema, chunk.usual_decimal)
                 self._drop(f"{FILTERED}{key}.{name}", met if key == "drop" else ~met)
         if follow_up := schema.follow_up:  # Before the outcome is looked at, which must have no say in it.
-            starts, positions = np.unique(self._days(follow_up.index), return_inverse=True)
+            starts, positions = np.unique(self._days(follow_up.index)[1], return_inverse=True)
             ends = np.array([dates.follow_up_end(day, follow_up.period) for day in starts.tolist()])
             self._drop(WAITING, ends[positions] >= self._today.toordinal())
         labels = cells.read_labels(chunk.labels, schema, chunk.labels_by_name)
@@ -202,22 +202,24 @@ class _Rows:
         self._count(f"a label that {cells.ZEROS}", zeros)
         return labels
 
-    def _days(self, *names: str) -> Array:
-        """The ordinal of each row's first date in these columns. Drops the rows that have none."""
-        schema, days = self._schema, np.full(self._chunk.size, np.nan)
-        missing = Lookup([("", *schema.missing)])
+    def _days(self, *names: str) -> tuple[Array, Array, Array]:
+        """For each row's first date in these columns: the earliest and the latest day that it may be, and
+        whether it is the first column's. Drops the rows that have none.
+        """
+        schema, missing = self._schema, Lookup([self._schema.missing])
 
-        def read(text: str) -> float:
-            return np.nan if text in missing else dates.day_of(text, schema.date_order, self._today)
+        def read(text: str) -> tuple[int, int]:
+            day = dates.NO_DATE if text in missing else dates.day_of(text, schema.date_order, self._today)
+            return day, day + dates.slack_of(text) * (day > dates.NO_DATE)
 
-        for name in names:
-            days = np.where(np.isnan(days), cells.each_day(self._chunk.cells[name], read, float), days)
-        place = " or ".join(names)
-        self._drop(f"no date in {place}", np.isnan(days))
-        self._drop(f"{place} is not a date", days == dates.NO_DATE)
+        found = np.array([cells.each_day(self._chunk.cells[name], read, np.int64) for name in names])
+        chosen, place = (found[..., 0] != dates.NO_DATE).argmax(0), " or ".join(names)
+        first, last = found[chosen, np.arange(len(chosen))].T
+        self._drop(f"no date in {place}", first == dates.NO_DATE)
+        self._drop(f"{place} is not a date; list codes for none in data.missing", first == dates.UNREADABLE)
         text = f"{place} may have the day or the month first; set data.date_order to dmy, mdy or ymd"
-        self._drop(text, days == dates.AMBIGUOUS)
-        return np.asarray(np.nan_to_num(days), np.int64)
+        self._drop(text, first == dates.AMBIGUOUS)
+        return first, last, chosen == 0
 
     def _outcomes(self) -> Array | None:
         chunk, outcome = self._chunk, self._schema.outcome
@@ -233,21 +235,31 @@ class _Rows:
         return np.where(self.kept[:, None], found.reshape(chunk.size, -1), np.nan).astype(np.float32)
 
     def _survival(self, outcome: Survival) -> Array:
-        chunk, remarks = self._chunk, dict[str, Array]()
+        chunk = self._chunk
+        events = cells.read_events(chunk.cells[outcome.event], outcome)
         if outcome.time:
-            column = chunk.cells[outcome.time]
-            times, remarks = cells.read_times(column, outcome.horizon, self._schema, chunk.usual_decimal)
+            times, remarks = cells.read_times(chunk.cells[outcome.time], self._schema, chunk.usual_decimal)
             self._drop("a negative time", times < 0)
             self._drop(f"no time in {outcome.time}", ~np.isfinite(times))
+            remarks = {column_cause(outcome.time, remark): rows for remark, rows in remarks.items()}
         else:
-            starts = self._days(outcome.start or "")
-            times = self._days(*outcome.end) - starts
-            self._drop("an end before its start", times < 0)
-        events = cells.read_events(chunk.cells[outcome.event], outcome)
+            (starts, latest, _), (ends, last, usual) = (
+                self._days(outcome.start or ""),
+                self._days(*outcome.end),
+            )
+            self._drop("an end before its start", last < starts)
+            times = (ends - starts).clip(0)
+            remarks = {
+                "a date that lacks its day, read as the first": (latest > starts) | (last > ends),
+                "an end that lies in the future": ends > self._today.toordinal() + 1,
+                f"an event with no date in {outcome.end[0]}, so the next end was used": (events == 1)
+                & ~usual,
+            }
         self._drop(
             "an event that is not 0 or 1; to name other codes, set data.outcome.codes", np.isnan(events)
         )
-        self._remark(outcome.time or "", remarks)
+        for cause, rows in remarks.items():
+            self._count(cause, rows)
         return np.stack([times.clip(max=outcome.horizon) + 0.0, events * (times <= outcome.horizon)], 1)
 
     def _order(self) -> Array | None:

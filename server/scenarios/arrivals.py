@@ -9,7 +9,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.data.cells import each, each_day
-from dpvger.data.dates import ORDERS, date_readings, day_at, day_of, follow_up_end
+from dpvger.data.dates import ORDERS, date_readings, day_at, day_of, follow_up_end, slack_of
 from dpvger.data.source import Data
 from dpvger.errors import InputError
 from dpvger.studies.records import Records
@@ -168,7 +168,9 @@ def after_follow_up(numbers: Array, texts: Array, rounds: Sequence[Round], data:
     assert data.follow_up is not None
     period, today = data.follow_up.period, day_at()
     passed = each_day(
-        texts.tolist(), lambda it: follow_up_end(day_of(it, data.date_order, today), period) + 1, int
+        texts.tolist(),
+        lambda it: follow_up_end(day_of(it, data.date_order, today) + slack_of(it), period) + 1,
+        int,
     )
     first = np.searchsorted([it.end.toordinal() for it in rounds if it.end], passed) + 1
     return np.where(numbers > 0, np.maximum(numbers, first) * (first <= len(rounds)), numbers)

@@ -81,13 +81,40 @@ def test_two_dates_give_days(read):
     assert dropped(reading) == {
         "an end before its start": 1,
         "in is not a date": 1,
-        "no date in death or seen": 1,
-        "death or seen is not a date": 1,
+        "no date in death or seen": 2,
         "death or seen may have the day or the month first": 1,
     }
     for order, days in (("dmy", 31), ("mdy", 1)):
         pinned = read("in,death,seen,died", [(1, "01/01/20,01/02/20,,1")], outcome=DATED, date_order=order)
         assert pinned.records.outcomes.tolist() == [[days, 1]]
+
+
+def test_a_placeholder_for_no_death_loses_no_survivor(read):
+    rows = [
+        f"2020-01-01,{it},2020-01-11,0" for it in ("9999-12-31", "1900-01-01 00:00", "0000-00-00", "NULL")
+    ]
+    reading = read("in,death,seen,died", enumerate(rows), outcome=DATED)
+    assert (reading.records.outcomes.tolist(), reading.tally) == ([[10, 0]] * 4, {})
+
+
+def test_doubtful_dates_are_kept_and_counted(read):
+    rows = [
+        "2020-03-15,2020-03,,1",
+        "2020-03-01,Apr 2020,,1",
+        "2020-01-01,,2099-12-31,0",
+        "2020-01-01,,20200103,1",
+    ]
+    reading = read("in,death,seen,died", enumerate(rows), outcome=DATED)
+    assert reading.records.outcomes.tolist() == [[0, 1], [31, 1], [400, 0], [2, 1]]
+    assert list(reading.tally.values()) == [2, 1, 1]
+    keys = CLASSES | {"follow_up": {"index": "in", "period": "1 year"}}
+    late = read("id,in,died", enumerate(["1,2022,0", "2,2023,0", "3,02/2023,0"]), date(2024, 2, 9), **keys)
+    assert late.records.ids.tolist() == ["1"]
+
+
+def test_a_short_horizon_makes_no_decimal_of_a_thousands_mark(read):
+    reading = read("days,died", enumerate(['"1,234",1', "1.234,1"]), outcome=SURVIVAL | {"horizon": 30})
+    np.testing.assert_allclose(reading.records.outcomes, [[30, 0], [1.234, 1]])
 
 
 def test_a_number_is_clamped_and_a_missing_one_drops_its_row(read):
