@@ -15,9 +15,13 @@ from dpvger.export.whole import as_onnx
 from dpvger.models.model import parse_model
 from dpvger.studies import encoder_settings
 from dpvger.studies.records import Records
+from sites.service.config import load_config
+from sites.service.worker import perform, probe_request
 from tests.dpvger.encoders.test_frozen import folder, keys_of  # noqa: F401
 from tests.dpvger.learning.test_discriminant import digits
 from tests.dpvger.learning.test_subspaces import release
+from tests.support import toy
+from tests.support.commands import run_here
 from tests.support.scans import save
 
 
@@ -70,6 +74,40 @@ def test_the_file_travels_in_models_and_to_workers_but_not_in_releases(tmp_path,
     np.testing.assert_array_equal(dpvger.encode(pickle.loads(sent), images), vectors)
     elsewhere()
     np.testing.assert_array_equal(parse_model(stored, "m").predict(images).probabilities, expected)
+
+
+@pytest.mark.slow
+def test_the_file_goes_from_a_simulation_to_a_real_sites_fits(tmp_path, capsys, elsewhere):
+    def run(*words):
+        elsewhere()
+        assert run_here("dpvger", *words) == 0
+
+    np.savez(tmp_path / "public.npz", images=toy.images(60, seed=2)[0])
+    encoder, others = {"kind": "reference", "images": "public.npz", "features": "colour"}, {"classifier": {}}
+    run("data", "reference", toy.scenario(tmp_path, encoder=encoder), "--records", 4000)
+    pins = yaml.safe_load(capsys.readouterr().out.splitlines()[-1])
+    path = toy.scenario(tmp_path, **pins, **others, rounds=1, sites=1)
+    run("simulate", path, "--out", tmp_path / "run", "--backend", "local")
+    assert "reference images must be public" in (tmp_path / "run/report.html").read_text("utf-8")
+    (study := tmp_path / "new/study.yaml").parent.mkdir()
+    calendar = "--start", "2030-01-01", "--period", "1 hour"
+    run("server", "study", study, "--like", tmp_path / "run", "--id", "file", *calendar)
+    run("server", "init", tmp_path / "hub", "--study", study, "--host", "127.0.0.1")
+    budget = "--epsilon", 1, "--delta", 1e-6
+    run(
+        "site",
+        "init",
+        tmp_path / "a",
+        "--name",
+        "a",
+        "--invitation",
+        tmp_path / "hub/invitation.json",
+        *budget,
+    )
+    elsewhere()
+    request = probe_request(load_config(tmp_path / "a/site.yaml").study.study)
+    elsewhere()
+    assert perform(request) == b""
 
 
 def test_another_file_or_other_keys_are_refused(tmp_path, capsys, elsewhere):
