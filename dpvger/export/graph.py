@@ -74,11 +74,14 @@ class Value:
         """The output of a function of PyTorch, which is traced on rows of this shape."""
         traced, module = io.BytesIO(), nn.Module()
         module.forward = lambda rows: function(rows)  # The tracer would fill in any other parameter.
-        options: Any = {"input_names": ["in"], "output_names": ["out"], "dynamic_axes": {"in": [0]}}
+        options: Any = {
+            "f": traced,
+            "input_names": ["in"],
+            "output_names": ["out"],
+            "dynamic_axes": {"in": [0]},
+        }
         with warnings.catch_warnings(action="ignore"):  # Of sizes that are taken as fixed, which they are.
-            torch.onnx.export(
-                module, (torch.ones(2, *shape),), traced, dynamo=False, opset_version=OPSET, **options
-            )
+            torch.onnx.export(module, (torch.ones(2, *shape),), dynamo=False, opset_version=OPSET, **options)
         prefix = f"dpvger/traced/{len(self.graph.nodes)}/"
         inner = compose.add_prefix_graph(onnx.load_from_string(traced.getvalue()).graph, prefix)
         self.graph.nodes += [helper.make_node("Identity", [self.name], [f"{prefix}in"]), *inner.node]

@@ -213,7 +213,7 @@ def as_onnx(model: Model, source: str) -> bytes:
 def _probabilities(model: Model, vectors: Value, blank: Value | None) -> Value:
     counts = np.array(list(model.counts.values()))
     draws = (model.network.onnx(vectors) + np.log(counts)).op("Softmax")
-    probabilities = draws.op("ReduceMean", [0], keepdims=0)
+    probabilities: Value = draws.op("ReduceMean", [0], keepdims=0)
     if blank:
         probabilities = blank.op("Where", counts / counts.sum(), probabilities)
     return probabilities @ np.array([[it == label for label in model.study.labels] for it in model.counts])
