@@ -57,8 +57,13 @@ def study(
     evaluation_share: Annotated[
         float | None, typer.Option(help="Spend this share of each budget on private scores; 0.1 is common.")
     ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any other key, such as data.outcome. Repeat it."),
+    ] = None,
 ) -> None:
     """Writes the study that all parties share. Everything in it is public."""
+    from dpvger.base.yaml_file import apply_override
     from server.operate import new_server
 
     keys: dict[str, Any] = new_server.study_of_run(like) if like else {"data": {}}
@@ -79,6 +84,8 @@ def study(
     if evaluation_share is not None:
         keys["evaluation"] = {**keys.get("evaluation", {}), "share": evaluation_share}
     keys |= {"positive": positive} if positive else {}
+    for change in changes or ():
+        apply_override(keys, change)
     made = new_server.create_study(out, {**keys, **({"name": name} if name else {})})
     show(f"Wrote {out}. Round 1 begins at {made.start.isoformat()}, and lasts {made.period}.")
     if made.outcome:

@@ -336,7 +336,9 @@ def score(
     records = records.take(records.labels < len(model.study.labels))
     if (outcome := model.study.data.outcome) and records.outcomes is not None:
         found = outcome_scores(outcome, model.forecast(records.values).value, records.outcomes)
-        names = [name for name in ("c_index", "brier", "r2", "rmse", "calibration_slope") if name in found]
+        names: list[str] = [
+            it for it in ("c_index", "brier", "r2", "rmse", "calibration_slope") if it in found
+        ]
     else:
         found = scores(model.predict_values(records.values), records.labels)
         names = ["accuracy", "balanced_accuracy", "auc", "ece"]
