@@ -1,7 +1,7 @@
 """Private scores beside the exact scores of the same predictions; and the drift alarm.
 
 python -m benchmarks.private_scores scores [--runs 20]
-python -m benchmarks.private_scores schedule [--runs 10]
+python -m benchmarks.private_scores schedule [--runs 5]
 python -m benchmarks.private_scores drift [--runs 8]
 """
 
@@ -106,7 +106,7 @@ def _default_schedule(table: Table, rounds: int, summed: bool) -> Table:
     return Table(with_sum(scenario) if summed else scenario, stream)
 
 
-def schedule(runs: int = 10, rounds: int = 8) -> None:
+def schedule(runs: int = 5, rounds: int = 8) -> None:
     """Each kind of outcome on the default schedule, beside the exact score of the same predictions."""
     for name, summed in (
         ("stroke_countries", False),

@@ -268,7 +268,7 @@ class OfClasses(Bootstrap):
 
     def scores(self) -> Json:
         draws, (both, clear) = self.draws, (each >= CLEAR for each in self.clarity.values())
-        found = self.NONE | {"auc": _estimate(draws["auc"], both), "calibration": self._curve()}
+        found: Json = self.NONE | {"auc": _estimate(draws["auc"], both), "calibration": self._curve()}
         for key in draws.keys() & {"accuracy", "brier", "prevalence"}:
             found[key] = _estimate(draws[key], clear)
         found["ece"] = _calibration_error(draws["gaps"], clear)

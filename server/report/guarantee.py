@@ -18,6 +18,7 @@ from server.core.results import Json
 from server.report.figures import counted, exact
 
 FALSE_ALARMS = 0.01
+RESTORED = 0.25  # One restore costs a patient who is used again up to four times the mu^2 of a release.
 WEAK_ABOVE = 0.99  # A budget that lets the attacker guess better than this promises next to nothing.
 SEVERAL_SITES = (
     "A patient's records at k sites of one sum move the same total k times as far, under the same noise. "
@@ -128,7 +129,9 @@ def share_terms(
 ) -> list[str]:
     """What keeping a share asks of these sites, if it leaves with `part` of a release's variance."""
     worst = max(map(_spent, sites), key=lambda spent: spent.mu)
-    on_disk, restored = (rounded_up(share_epsilon(worst, each)) for each in (min(part, MOST_STORED), 0.5))
+    on_disk, restored = (
+        rounded_up(share_epsilon(worst, each)) for each in (min(part, MOST_STORED), RESTORED)
+    )
     return [
         "Until it leaves, a site's share stays on its disk, after the records are deleted and beyond the "
         "reach of erasure. It is hidden under a pad that only the server's sealing key takes off; or the "
@@ -136,7 +139,7 @@ def share_terms(
         "Nobody who has that key may see the site's disk. With both, one look at a share has epsilon up to "
         f"{on_disk:,.2f} at delta {exact(worst.delta)}, and two looks give the exact sums of the records in "
         "between.",
-        "The site's folder must not be put back from a copy. A share that leaves again for that reason takes "
+        "The site's folder must not be put back from a copy. Doing so once can take a patient to an "
         f"epsilon up to {restored:,.2f}, and each further time adds more.",
         f"A site declines to keep a share with {way_out} in its own file. Each batch then leaves as a plain "
         "release, which needs none of these terms, and adds its own noise to the model.",

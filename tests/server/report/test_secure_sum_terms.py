@@ -52,7 +52,7 @@ def test_the_bound_covers_every_choice_among_plain_and_summed_sites():
 )
 def test_the_epsilon_of_a_share_on_disk_is_that_of_its_part_of_the_noise(terms, factor):
     on_disk, restored = map(float, re.findall(r"epsilon up to (\d+\.\d+)", " ".join(terms)))
-    for epsilon, mu in ((on_disk, factor * MU), (restored, math.sqrt(2) * MU)):
+    for epsilon, mu in ((on_disk, factor * MU), (restored, 2 * MU)):
         assert true_delta(mu, epsilon) <= 1e-6 < true_delta(mu, epsilon - 0.02)
     assert "declines to keep a share with `aggregation: plain`" in terms[-1]
 
