@@ -19,6 +19,7 @@ from dpvger.data.reading import (
     suspect_causes,
 )
 from dpvger.errors import InputError
+from dpvger.federation.study_file import load_study
 from dpvger.studies.records import joined
 from dpvger.studies.schema import Schema
 from dpvger.studies.study import Study
@@ -264,3 +265,21 @@ def test_typed_dates_are_read_from_memory_and_from_files(tmp_path):
         *(read_records(it, schema) for it in tmp_path.iterdir()),
     ):
         assert reading.records.outcomes.tolist() == [[10, 1], [31, 0]]
+
+
+def test_a_deployments_study_is_written_with_an_outcome(tmp_path):
+    options = [
+        "--name",
+        "s",
+        "--start",
+        "2030-01-01",
+        "--period",
+        "1 month",
+        "--id",
+        "id",
+        "--column",
+        "x=0:1",
+    ]
+    path, change = tmp_path / "study.yaml", f"data.outcome={json.dumps(DATED)}"
+    assert run_here("server.admin", "study", path, *options, "--set", change) == 0
+    assert load_study(path).data.outcome == study_of(outcome=DATED).data.outcome
