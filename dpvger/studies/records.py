@@ -61,7 +61,7 @@ class Records:
             return np.arange(len(self))
         _, groups, sizes = np.unique(self.ids, return_inverse=True, return_counts=True)
         lots, shared = np.zeros(len(self), "S8"), np.flatnonzero(sizes[groups] > 1)
-        lots[shared] = [hashlib.blake2b(self.content(row), digest_size=8).digest() for row in shared]
+        lots[shared] = [hashlib.blake2b(self.content(row), digest_size=8).digest() for row in shared.tolist()]
         return np.lexsort((lots, self.order))
 
     def first_per_id(self) -> Self:
