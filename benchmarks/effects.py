@@ -349,7 +349,13 @@ def main(
         shown = ["covered", "worst column", "truth covered", "drug", "width", "rare width", "risks covered"]
         family, _, own = name.rpartition(": ")
         shown += ["bands cover", "slope"] if family == "times" else ["slope"]
-        record(f"effects-{family}" if family else "effects", own, *map(found.get, shown))
+        figures = [*map(found.get, shown)]
+        if family == "times":
+            record("effects-times", own, *figures)
+        elif family:
+            record("effects-number", own, *figures)
+        else:
+            record("effects", own, *figures)
 
 
 if __name__ == "__main__":

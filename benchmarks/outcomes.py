@@ -3,7 +3,7 @@
 Each run has fresh noise, and draws its own quarter of the records to test on. The tables are files in the
 folder that DPVGER_DATA_DIR names. The peers are not dependencies.
 
-python -m benchmarks.outcomes [TABLE... | number] [--runs 5] [--centres]
+python -m benchmarks.outcomes [TABLE]... [--runs 5] [--centres]
 needs: pip install lifelines diffprivlib "scikit-learn<1.7"
 """
 
@@ -165,8 +165,6 @@ def main(
     names: Annotated[list[str] | None, typer.Argument()] = None, runs: int = 5, centres: bool = False
 ) -> None:
     """With `centres`, it runs dialysis alone, as its 67 centres in a secure sum over 24 rounds."""
-    if names == ["number"]:
-        names = [name for name, (_, outcome, _) in TABLES.items() if outcome["kind"] == "number"]
     for name in set(names or ()) - set(TABLES):
         raise InputError(f"{name}: is not one of the tables. {suggest(name, TABLES)}")
     console.say("C-index (largest gap from Kaplan-Meier), or R² (share within the prediction intervals).")
@@ -175,7 +173,12 @@ def main(
         tables = [Table(name, seed) for seed in range(runs)]
         peers = np.mean([each.peers() for each in tables], 0)
         found = np.array([np.mean([each.ours(*split) for each in tables], 0) for split in splits.values()])
-        record("centres" if centres else tables[0].outcome.kind, name, *peers, *found.flat)
+        if centres:
+            record("centres", name, *peers, *found.flat)
+        elif tables[0].outcome.kind == "number":
+            record("number", name, *peers, *found.flat)
+        else:
+            record("survival", name, *peers, *found.flat)
         cells = [", ".join(f"{it:.3f}" for it in peers), *("{:.3f} ({:.3f})".format(*it) for it in found)]
         console.show_table([name, "Peers", *splits], [["", *cells]])
 

@@ -16,7 +16,8 @@ from dpvger.learning.settings import ClassifierSettings, Kind
 from dpvger.learning.variational import train_network, training_draw
 from dpvger.measure.table import has_cohort
 from dpvger.models.classifiers import Classifier, Network, Regression, Subspaces
-from dpvger.models.families import Numbers, family_of
+from dpvger.models.families import PERIODS, Numbers, Times, family_of
+from dpvger.models.life_table import LifeTable
 from dpvger.models.model import Model, evened, outcome_of
 from dpvger.models.steps import is_stepped
 from dpvger.studies.study import Study
@@ -52,6 +53,14 @@ def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device:
     model = Model(replay.study, fitted.to(device), *trained_on, half_life=replay.half_life)
     if not (pool := replay.cohort):
         return model
+    if isinstance(family := family_of(replay.study), Times):
+        model = replace(model, followed=(followed := LifeTable.all_of(family, pool.tally)[0].followed))
+        if followed < PERIODS and pool.probe():
+            warnings.warn(
+                "data.outcome.horizon: too few patients are followed up to it to stand out from the noise. "
+                "Risks after their last times are guesses, with intervals up to 1. Choose a nearer horizon.",
+                stacklevel=1,
+            )
     return replace(model, probe=pool.probe(), intervals=fitted.kind == "regression" and not pool.clipped.sums)
 
 

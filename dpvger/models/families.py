@@ -145,6 +145,17 @@ class Classes(Family):
         return hot if fitted is None else (hot - fitted) @ helmert(self.moments).T
 
 
+def _ends(horizon: float) -> Array:
+    """Times are often whole numbers. So the ends are, or under a short horizon each one is an end."""
+    steps, whole = np.arange(1, PERIODS), np.arange(1, math.ceil(min(horizon, PERIODS)))
+    ends = horizon * (steps / PERIODS) ** 2
+    if horizon >= PERIODS:
+        return np.append(np.maximum(np.round(ends), steps), horizon)
+    ends = np.array([float(f"{each:.2g}") for each in ends])
+    apart = np.abs(ends[:, None] - whole).min(1, initial=1).argsort(kind="stable")[len(whole) :]
+    return np.sort(np.r_[ends[apart], whole, horizon])
+
+
 class Times(Family):
     """Proportional hazards, constant within each period. Its output is the log hazard of a whole period.
 
@@ -156,10 +167,7 @@ class Times(Family):
     MOMENTS = np.array([[1, 0], [-0.5, math.sqrt(0.75)]])  # Of an event and a whole follow-up: a simplex.
 
     def __init__(self, outcome: Survival, schema: Schema) -> None:
-        horizon, steps = outcome.horizon, np.arange(1, PERIODS + 1)
-        ends = horizon * (steps[:-1] / PERIODS) ** 2
-        whole = np.maximum(np.round(ends), steps[:-1])
-        self.ends = np.r_[whole if horizon >= 2 * PERIODS else [float(f"{it:.2g}") for it in ends], horizon]
+        self.ends, steps = _ends(outcome.horizon), np.arange(1, PERIODS + 1)
         self.widths = np.diff(self.ends, prepend=0)
         waves = np.cos(np.outer(steps - 0.5, steps[:-1]) * math.pi / PERIODS) / steps[:-1]
         self.periods = waves / np.linalg.norm(waves, axis=1).max()
@@ -184,10 +192,15 @@ class Times(Family):
         return Seen(white, rates, rates[:, None], own + 3 * time, (own + time) ** 2)
 
     def _lives(self, outcomes: Array) -> tuple[Array, Array]:
-        """For each record and period, whether it had its event there, and its exposure."""
+        """For each record and period, whether it had its event there, and its exposure.
+
+        An event at a whole time came at some point of the last unit before it, so it is put in the middle.
+        """
         times, ends = np.nan_to_num(outcomes[:, :1].astype(float)), self.ends.astype(np.float32).astype(float)
         events = (outcomes[:, 1:] == 1) & (ends.searchsorted(times) == np.arange(PERIODS))
-        return events * 1.0, (1 - (ends - times.clip(0, ends[-1])) / np.diff(ends, prepend=0)).clip(0, 1)
+        widths, times = np.diff(ends, prepend=0), times.clip(0, ends[-1])
+        spent = (times - ends + widths).clip(0, widths)
+        return events * 1.0, (spent - events * (times % 1 == 0) * spent.clip(max=1) / 2) / widths
 
     def residuals(self, outcomes: Array, fitted: Array | None) -> Array:
         events, exposure = (each.reshape(-1, 1) for each in self._lives(outcomes))

@@ -52,6 +52,12 @@ class LifeTable:
         found: Array = np.maximum(AT_RISK @ self.cells, np.sqrt((AT_RISK @ self.noise * AT_RISK).sum(1)) / 2)
         return found.clip(1e-3)
 
+    @property
+    def followed(self) -> int:
+        """How many periods, from the first, have records at risk that stand out from the noise."""
+        noise = np.sqrt((AT_RISK @ self.noise * AT_RISK).sum(1) + 1)
+        return int(np.cumprod(AT_RISK @ self.cells > 2 * noise).sum())
+
     def miss(self, chances: Array) -> tuple[Array, Array]:
         """The events beyond those that each period's `chances` give; and the covariance, with sampling."""
         weights = np.eye(*AT_RISK.shape) - chances[:, None] * AT_RISK

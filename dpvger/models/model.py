@@ -27,6 +27,7 @@ from dpvger.studies.encoder_settings import attach
 from dpvger.studies.study import Study
 
 CHUNK_ROWS = 16384
+SHAPE_DOUBT = 0.3  # Of a log cumulative hazard between two ends, as a share of its way from the nearer.
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ class _Header(Shape):
     half_life: float | None = Field(default=None, gt=0)
     probe: tuple[float, ...] = ()
     intervals: bool = False
+    followed: int = Field(default=PERIODS, ge=0, le=PERIODS, exclude_if=lambda given: given == PERIODS)
 
     @model_validator(mode="before")
     @classmethod
@@ -154,6 +156,7 @@ class Model:
     private scores, `log_odds` is the mean and deviation that sites should expect of the model's. `half_life`
     is the one by which the releases were weighted, so that all that describes the model can do the same.
     A table's `probe` says where sites measure next. With `intervals`, a regression's draws give sound ones.
+    Records were `followed` through so many periods of a time to an event. Later risks have no upper end.
     """
 
     study: Study
@@ -165,6 +168,7 @@ class Model:
     half_life: float | None = field(default=None, repr=False)
     probe: tuple[float, ...] = field(default=(), repr=False)
     intervals: bool = field(default=False, repr=False)
+    followed: int = field(default=PERIODS, repr=False)
 
     @property
     def outcome(self) -> str | None:
@@ -195,7 +199,7 @@ class Model:
         return Forecast(*map(np.concatenate, zip(*found, strict=True)))
 
     def forecast_vectors(self, vectors: Tensor, at: float | None = None) -> Forecast:
-        """A risk is the mean over the draws of the weights. Between periods' ends, hazards are constant."""
+        """A risk is the mean over the draws of the weights."""
         family, network = family_of(self.study), self.network
         if at is not None and not (isinstance(family, Times) and 0 < at <= family.ends[-1]):
             remedy = "Leave it out, as the study has no time to an event"
@@ -213,12 +217,15 @@ class Model:
             low, high = family.number(own.mean(1) + sides * ndtri(0.975) * spread)
             return Forecast(family.number(own.mean(1)), low, high, spread)
         assert isinstance(family, Times)
-        mix = [np.interp(at or family.ends[-1], np.r_[0, family.ends], it) for it in np.eye(PERIODS + 1)[1:]]
-        own += np.log(np.exp(weights[:, -1].clip(-300, 300)) @ mix + 1e-300)
-        each, ends = (
-            -np.expm1(-np.exp(it.clip(max=30))) for it in (own, own.mean(1) + sides * reach * own.std(1))
-        )
-        return Forecast(each.mean(1), ends[0], ends[1], own.std(1))
+        logs, last = weights[:, -1], family.ends[self.followed - 1] if self.followed else 0
+        known, (levels, doubt) = own + logs[:, self.followed - 1], _between(family.ends, logs, at)
+        own += levels
+        spread = np.hypot(own.std(1), doubt)
+        low, high = own.mean(1) + sides * reach * spread
+        if (at or family.ends[-1]) > last:
+            low, high = np.minimum(low, known.mean(1) - reach * known.std(1)), high + np.inf
+        each, low, high = (-np.expm1(-np.exp(it.clip(max=30))) for it in (own, low, high))
+        return Forecast(each.mean(1), low, high, spread)
 
     def predict_values(self, values: Array) -> Prediction:
         """A table's row with no value at all gets the labels' prevalence, not that of a typical row."""
@@ -274,11 +281,27 @@ class Model:
             half_life=self.half_life,
             probe=self.probe,
             intervals=self.intervals,
+            followed=self.followed,
         )
         return files.pack("model", MODEL_FORMAT, self.study.digest, header.model_dump(mode="json"), arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), self.to_bytes())
+
+
+def _between(ends: Array, logs: Array, at: float | None) -> tuple[Array, float]:
+    """Each draw's log cumulative hazard at a time, from those at the `ends`; and the deviation of that guess.
+
+    It follows a Weibull curve between two ends, and before the first the curve through the first three.
+    """
+    places, mean = np.log(ends), logs.mean(0)
+    shape = np.clip((mean[2] - mean[0]) / (places[2] - places[0]), 0.2, 3)
+    place, rises = math.log(at or ends[-1]), np.diff(mean)
+    if (before := place - places[0]) < 0:
+        return logs[:, 0] + shape * before, -SHAPE_DOUBT * max(shape, 1) * before
+    position = float(np.interp(place, places, np.arange(PERIODS)))
+    part = position - (start := min(int(position), PERIODS - 2))
+    return logs[:, start : start + 2] @ [1 - part, part], SHAPE_DOUBT * rises[start] * min(part, 1 - part)
 
 
 def evened(model: Model, probabilities: Array) -> Array:
@@ -318,5 +341,5 @@ def parse_model(data: bytes, source: str, device: torch.device = CPU) -> Model:
         raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
     network.load_state_dict({name: torch.from_numpy(array) for name, array in contents.arrays.items()})
     releases = {(site, number): sha256 for site, number, sha256 in header.releases}
-    extras = header.log_odds, header.half_life, header.probe, header.intervals
+    extras = header.log_odds, header.half_life, header.probe, header.intervals, header.followed
     return Model(study, network.to(device), dict(header.counts), header.private, releases, *extras)

@@ -27,6 +27,7 @@ KIND_COUNT, TERM_COUNT = (
 FLAT = 25.0  # The least prior variance of a weight that is quoted, in its output's units.
 RIDGE = 0.05  # Of a step's mean information, where replay's is inverted.
 LARGEST = 1e4  # Of a weight. Only a false release asks for more.
+ALONG = 0.3  # The part of a response's unknown that may lie along any one whitened term.
 COMMON_RIDGE = 0.01
 ITERATIONS, SETTLED = 16, 0.01
 GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None, None]  # A mixture's variances, for a correlation's miss.
@@ -149,7 +150,10 @@ class _Equation:
         bent = self._by_record(bent) * np.sqrt(self.count * weights / WORTH)
         replay = terms.gram(bent[:, :, None] * bent[:, None])
         if unknown is not None:
-            replay += np.outer(*[terms.sums(unknown * weights)] * 2)
+            along = ALONG**2 * self.count * weights * self.kept[:, None] * unknown**2
+            replay += np.outer(*[terms.sums(unknown * weights)] * 2) + terms.gram(
+                along[:, None] * np.eye(outputs)
+            )
         # An error in the information counts by the length of that step.
         lift, blocks = _kron(self.null, np.eye(len(self.gap))), np.eye(len(self.null))
         second = lift @ (np.outer(newton, newton) * (not raw) + gain @ spread @ gain.T) @ lift

@@ -52,7 +52,8 @@ Part = tuple[Array, Array, Array]
 class Response(NamedTuple):
     """For each row, the mean of its residuals at a probe, their slope in its logits, and their variance.
 
-    Any multiple of `unknown`, with a variance of 1, may have been added to the mean.
+    Any multiple of `unknown`, with a variance of 1, may have been added to the mean, and a little of it
+    along each term.
     """
 
     moved: Array
@@ -381,6 +382,13 @@ class ReplayedNumbers(Replayed):
         mean = self.moments.mean
         return np.array([[-mean, 1 - mean]]), np.array([[mean, np.inf]]), np.ones((1, 1))
 
+    def _hidden(self, drawn: Array) -> float:
+        """How many times the errors' variance exceeds what cut residuals show, by the histogram's."""
+        (means, doubts, errors), moments = drawn, self.moments
+        explained = self.shares @ ((means - self.shares @ means) ** 2 + doubts)
+        left = moments.variance - math.sqrt(moments.noises[1]) - (1 + 2 * MISFIT) * explained
+        return max(float(left / (self.shares @ errors)), 1)
+
     def respond(self, drawn: Array, fitted: Array, shift: Array) -> Response:
         """The errors are taken as normal. Skewed ones lose an unknown part of their mean to the cut.
 
@@ -398,10 +406,18 @@ class ReplayedNumbers(Replayed):
         mean = gap * inside + first + 1 - above - below
         square = (gap**2 * inside + 2 * gap * first + second + 1 - inside).clip(0, 1)
         slopes = inside / cuts, 2 * SQUARES * (gap * first + second).clip(0) * errors / (doubts + errors)
-        variances = square - mean**2, SQUARES**2 * square * np.minimum(4 * square, 1 - square)
+        hidden = self._hidden(drawn)
+        variances = (square - mean**2) * hidden, SQUARES**2 * square * np.minimum(4 * square, 1 - square)
         slope, variance = (np.column_stack(it).clip(0)[:, None] * np.eye(2) for it in (slopes, variances))
-        reach = np.abs(ends).min(0).clip(1)
-        lost = 2 * self.moments.tail * deviation / reach**2 * (cuts < np.maximum(centres, 1 - centres))
+        reach = (np.abs(ends).min(0) / math.sqrt(hidden)).clip(1)
+        lost = (
+            2
+            * self.moments.tail
+            * deviation
+            * math.sqrt(hidden)
+            / reach**2
+            * (cuts < np.maximum(centres, 1 - centres))
+        )
         return Response(np.c_[mean, SQUARES * square], slope, variance, np.c_[lost, 0 * lost])
 
     def margins(self, drawn: Array) -> list[Part]:
@@ -430,11 +446,12 @@ class ReplayedNumbers(Replayed):
 
     def probed(self, mean: Array, spread: Array, noise: float) -> Array:
         """The cut balances its noise against the bias of a tail, or is wider where that is free."""
-        size, errors, count = len(self.centre), self.shares @ self.drawn(mean[None])[2], self.counts.sum()
+        drawn = self.drawn(mean[None])
+        size, errors, count = len(self.centre), self.shares @ drawn[2], self.counts.sum()
         doubt = self.shares @ (self.terms @ spread[:size, :size] * self.terms).sum(1)
         cut = (2 * self.moments.tail * count / math.sqrt(size * noise)) ** (1 / 3)
         cut = max(min(cut, count / size * math.sqrt(AFFORDED / noise)), LEAST_DEVIATIONS)
-        squared = max(cut**2, count / size / noise / 30) * (1 + min(doubt / errors, 8))
+        squared = max(cut**2, count / size / noise / 30) * (self._hidden(drawn) + min(doubt / errors, 8))
         weights: Array = mean + self.constants([0, math.log(squared) / 2])
         return weights
 

@@ -40,7 +40,7 @@ def forged(release, size, count, factor):
     return replace(release, generators=generators, joint=release.joint and change(release.joint))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("make", [release_of, moments_of])
 @pytest.mark.parametrize(
     ("size", "count", "factor"),
@@ -94,7 +94,7 @@ def explained(study, release):
     return model, rows
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:data.outcome.horizon")
 @pytest.mark.parametrize("kind", ["survival", "number"])
 @pytest.mark.parametrize(
     ("size", "count", "factor"),

@@ -69,12 +69,13 @@ def test_one_record_moves_the_outcomes_table_by_at_most_1(kind):
     assert (query.exact(rows) - each.sum(0)).norm() < 1e-9
 
 
-@pytest.mark.parametrize("horizon", [1e-6, 1, 5, 23.9, 24, 24.4, 40, 365, 1e12])
+@pytest.mark.parametrize("horizon", [1e-6, 1, 5, 11, 11.9, 12, 12.4, 24, 365, 1e12])
 def test_periods_rise_to_any_horizon(horizon):
     data = {"outcome": OUTCOMES["survival"] | {"horizon": horizon}, "columns": COLUMNS}
     ends = family_of(Study(name="table", data=data, encoder="curves")).ends
     assert (ends[-1], len(ends)) == (horizon, PERIODS)
     assert (np.diff(ends, prepend=0) > 0).all()
+    assert horizon > 12 or set(range(1, int(horizon) + 1)) <= set(ends)
 
 
 def test_short_records_give_the_gradient_and_hessian_of_the_likelihood_of_times():

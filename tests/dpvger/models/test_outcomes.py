@@ -8,12 +8,18 @@ from scipy import stats
 
 from benchmarks.effects import Kind, Numbers, Times
 from dpvger import InputError, Study
+from dpvger.base.devices import CPU
+from dpvger.estimate.pool import Replay
+from dpvger.learning.explanation import explanation
+from dpvger.learning.settings import ClassifierSettings
+from dpvger.learning.training import train_model
 from dpvger.models.families import family_of
 from dpvger.models.life_table import LifeTable
 from dpvger.models.marginals import Tally
 from dpvger.models.model import parse_model
 from dpvger.models.outcome_scores import c_index, kaplan_meier, outcome_scores
 from dpvger.studies.schema import Number, Survival
+from tests.support.tallies import release_of
 
 SURVIVAL = Survival(kind="survival", time="t", event="e", horizon=20, group="arm")
 GIVEN = {"columns": 6, "rows": 12_000, "differing": True, "epsilon": 8}
@@ -72,6 +78,54 @@ def test_a_numbers_interval_widens_where_its_errors_do():
         assert np.mean(((forecast.low <= truth) & (truth <= forecast.high))[rows]) == pytest.approx(
             0.95, abs=0.03
         )
+
+
+def one_release(outcome, outcomes, arms):
+    study = Study(
+        name="table", data={"outcome": outcome, "columns": {"arm": {"values": [0, 1]}}}, encoder="curves"
+    )
+    (replay := Replay(study)).add(release_of(study, [arms], outcomes))
+    model = train_model(replay, ClassifierSettings(), 0, CPU)
+    return parse_model(model.to_bytes(), "the model"), explanation(model, replay)
+
+
+@pytest.mark.parametrize(("horizon", "shape", "at"), [(30, 1, 3), (5, 1, 1), (3650, 0.4, 7)])
+def test_whole_times_and_early_events_give_the_true_risk(horizon, shape, at):
+    random, scale = np.random.default_rng(0), 3 if shape == 1 else 3000
+    arms = random.integers(2, size=20_000)
+    times = np.ceil(scale * random.exponential(1 + arms) ** (1 / shape))
+    outcome = {"kind": "survival", "time": "t", "event": "e", "horizon": horizon}
+    model, _ = one_release(outcome, np.c_[times.clip(max=horizon), times <= horizon], arms)
+    found, truth = (
+        model.forecast(np.float32([[0], [1]]), at),
+        -np.expm1(-((at / scale) ** shape) / np.array([1, 2])),
+    )
+    assert found.value == pytest.approx(truth, rel=0.05 if shape == 1 else 0.15)
+    assert ((found.low < truth) & (truth < found.high)).all()
+
+
+def test_a_risk_beyond_all_follow_up_has_no_upper_end():
+    random = np.random.default_rng(0)
+    times, ends = 10 * random.weibull(2, 8000), random.uniform(0, 6, 8000)
+    with pytest.warns(UserWarning, match="nearer horizon"):
+        model, _ = one_release(
+            SURVIVAL, np.c_[np.minimum(times, ends), times < ends], random.integers(2, size=8000)
+        )
+    early, late = (model.forecast(np.float32([[0]]), at) for at in (4, 20))
+    assert early.low < 0.148 < early.high < 0.25
+    assert late.low < 0.982 < late.high == 1
+
+
+def test_rare_large_numbers_count_in_full():
+    random = np.random.default_rng(0)
+    arms = random.integers(2, size=20_000)
+    stays = np.where(random.random(20_000) < 0.03 + 0.03 * arms, 75, random.poisson(2, 20_000))
+    model, explained = one_release(
+        {"kind": "number", "column": "y", "min": 0, "max": 100}, stays[:, None], arms
+    )
+    effect = explained["effects"]["arm"]["points"][1]
+    assert 1 < effect["low"] < stays[arms == 1].mean() - stays[arms == 0].mean() < effect["high"]
+    assert model.forecast(np.float32([[0], [1]])).value.mean() == pytest.approx(stays.mean(), rel=0.05)
 
 
 def lives(size, seed=0):
