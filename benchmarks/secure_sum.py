@@ -1,19 +1,12 @@
-"""The secure sum: its accuracy beside one site's, a hundred hospitals beside plain releases, a site's cost.
+"""The secure sum: its accuracy beside one site's, and a site's cost.
 
 python -m benchmarks.secure_sum accuracy [--runs 3] [--only SETTING]... [--validation]
-python -m benchmarks.secure_sum scale [--backend ray]
 python -m benchmarks.secure_sum cost
 """
 
-import json
-import resource
-import sys
-import tempfile
 import time
-from pathlib import Path
 from statistics import mean
 
-from benchmarks.measure import measure
 from benchmarks.results import record
 from benchmarks.trials import Setting, Trial
 from dpvger.base import console
@@ -95,33 +88,6 @@ def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def scale(backend: str = "ray") -> None:
-    """`hundred_hospitals` as a user runs it, with plain releases and with its sum."""
-    figures = []
-    for key, changes in (("plain", ["--set", "aggregation=null"]), ("sum", [])):
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "dpvger", "simulate", "hundred_hospitals", "--out", folder]
-            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            cost = measure([*command, "--backend", backend, *changes])
-            cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-            disk = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-            final = json.loads(Path(folder, "results.json").read_text())["final"]
-        record("hundred", key, cost.seconds, cost.gigabytes, disk / 1e9)
-        figures.append([cost.seconds, cpu, cost.gigabytes, disk / 1e9, 100 * final["accuracy"]])
-    names = {
-        "seconds": "ratio at most 3",
-        "CPU seconds, without Ray's workers": "",
-        "gigabytes of memory": "under 4",
-        "gigabytes on disk at the end": "under 5",
-        "accuracy, %": "",
-    }
-    rows = (
-        [name, f"{plain:.2f}", f"{summed:.2f}", f"{summed / plain:.2f}", target]
-        for (name, target), plain, summed in zip(names.items(), *figures, strict=True)
-    )
-    console.show_table(["hundred_hospitals", "Plain", "Secure sum", "Ratio", "Target"], rows)
-
-
 def cost(repeats: int = 3) -> None:
     """One site's CPU time and bytes for one sum of 250 digits. With all but one colluding, all pairs mask."""
     trial = Trial(_twelve_rounds("mnist", 20, 1))
@@ -184,4 +150,4 @@ def _quickest(repeats: int, work):
 
 
 if __name__ == "__main__":
-    console.run(accuracy, scale, cost)
+    console.run(accuracy, cost)
