@@ -25,6 +25,7 @@ STRICT = {"epsilon": 0.5, "delta": 1e-6}
 
 def test_the_forecast_matches_the_noise_that_is_really_added(tmp_path):
     scenario, stream = loaded(tmp_path, rounds=4, sites=3, privacy=STRICT)
+    scenario = with_release_every(scenario, 1)
     forecast = noise_ratios(scenario, stream.study, {"0": 300})["0"]
     assert forecast == pytest.approx(noise_ratio(stream.study, scenario.privacy, 25, 12))
 
