@@ -82,5 +82,6 @@ nav:
   - Results:
       - results/tables.md
       - results/images.md
+      - results/schedule.md
       - results/paper.md
       - results/cost.md
