@@ -46,7 +46,7 @@ def _kron(small: Array, whitening: Array) -> Any:
 
 def _denoised(gaps: Array, noise: Array, diagonal: Array) -> tuple[Array, Array]:
     """The posterior means and variances of what replay misses in a matrix, by empirical Bayes."""
-    diagonal = diagonal + 0.02 * diagonal.mean()
+    diagonal = np.abs(diagonal) + 0.02 * np.abs(diagonal).mean()  # Rounding can make one negative.
     total = GAPS * np.outer(diagonal, diagonal) + noise
     logs = -(np.log(total) + gaps**2 / total) / 2
     likelihood, shares = np.exp(logs - logs.max(0)).reshape(len(GAPS), -1), np.ones(len(GAPS))

@@ -336,16 +336,16 @@ def _moments(family: Numbers, tally: Tally, count: float) -> _Moments:
     [doubt] = histogram.totals(np.append(positions - 0.5, 0)[:, None])[1][0] / count**2
     doubt, likely = 1 / (1 / doubt + 1 / USUAL_SPREAD**2), np.average(positions, weights=shares)
     mean = float(likely + (0.5 - likely) * doubt / USUAL_SPREAD**2)
-    powers = np.pad((positions - mean)[:, None] ** [1, 2], [(0, 1), (0, 0)])
+    powers = np.pad((positions - mean)[:, None] ** [1, 2, 3], [(0, 1), (0, 0)])
     [totals], [noises] = histogram.totals(powers)
     variance = float(np.average(powers[:-1, 1], weights=shares) + doubt) + (0.5 / len(middles)) ** 2
-    skewness = abs(np.average((positions - likely) ** 3, weights=shares)) / variance**1.5
     # Noise erases a histogram's tail. The unbiased moment keeps it, and a mean near one bound betrays it.
     variance += np.clip(totals[1] / count - variance, 0, 0.25) / (1 + noises[1] / (count * variance) ** 2)
     variation = math.sqrt(variance) / max(min(mean, 1 - mean), 1e-3)
+    skewness = (abs(totals[2]) - 3 * math.sqrt(noises[2])) / count / variance**1.5
     skewness = max(skewness, abs(1 - 2 * mean) * (3 * variation + variation**3))
     return _Moments(
-        mean, variance, totals / count, noises / count**2, TAIL + SKEWED_TAIL * min(skewness, 3) ** 2
+        mean, variance, totals[:2] / count, noises[:2] / count**2, TAIL + SKEWED_TAIL * min(skewness, 3) ** 2
     )
 
 
