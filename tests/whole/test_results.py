@@ -23,7 +23,9 @@ HEADLINES = [
         for column in ("Accuracy (range)", "Published")
         for key in ("mnist-dct", "fashion-dct")
     ],
+    [("schedules", "blood", it) for it in ("Summed, default", "Summed, every round", "One site, once")],
     [("scans", "blood", "Score")],
+    [("reference", key, "Accuracy") for key in ("both", "descent", "descent-whitened")],
     [("scans", "x-rays-frozen", "Score")],
     *(
         [
