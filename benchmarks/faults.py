@@ -47,17 +47,18 @@ def in_process(options, failed):
                 injected += trial.faults
             patients += trial.check()
     print(f"Patients of {seed - options.seed} studies: {dict(patients)}")
-    return "in-process", injected, None, patients["once"]
+    return "in-process", injected, patients["once"]
 
 
 def with_processes(options, failed):
     with scratch(f"processes-{options.seed}", failed) as folder:
-        kills = kill_before_each_write(folder / "kills") if options.secure_sum else None
+        if options.each_write:
+            print(f"{kill_before_each_write(folder / 'kills')} kills, one before each write")
         injected, totals = faults.run(
             folder, options.faults, options.seed, options.small_disks, options.secure_sum
         )
-        print(f"{totals['releases']} releases of {totals['records']} patients; kills before a write: {kills}")
-        return "sum" if options.secure_sum else "plain", injected, kills, totals["records"]
+        print(f"{totals['releases']} releases of {totals['records']} patients arrived")
+        return "sum" if options.secure_sum else "plain", injected, totals["records"]
     sys.exit(1)
 
 
@@ -67,18 +68,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", action="store_true", help="Uses real processes.")
     parser.add_argument("--small-disks", action="store_true", help="Fills real file systems; needs root.")
-    parser.add_argument("--secure-sum", action="store_true", help="Also kills before each write.")
+    parser.add_argument("--secure-sum", action="store_true", help="Real processes with a secure sum.")
+    parser.add_argument("--each-write", action="store_true", help="First kills a sum before each write.")
     options, failed = parser.parse_args(), []
-    real = options.processes or options.small_disks or options.secure_sum
-    row, injected, kills, patients = (with_processes if real else in_process)(options, failed)
+    real = options.processes or options.small_disks or options.secure_sum or options.each_write
+    row, injected, patients = (with_processes if real else in_process)(options, failed)
     for kind, times in sorted(injected.items()):
         print(f"{times:4d}  {kind}")
     if failed:
         sys.exit(f"Of {injected.total()} faults, some broke a promise: see {', '.join(map(str, failed))}.")
-    record("faults", row, injected.total(), kills, patients)
-    print(
-        f"{injected.total():4d}  faults. No patient was counted twice, no living site lost one, nothing hung."
-    )
+    record("faults", row, injected.total(), patients)
+    print(f"{injected.total():4d}  faults. No patient was counted twice, or lost for any other cause.")
 
 
 if __name__ == "__main__":

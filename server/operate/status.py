@@ -223,9 +223,7 @@ def _sums(config: ServerConfig, index: Index) -> Json | None:
         "aggregation"
     )
     lost = {name: each.opening.lost for name, each in index.pending.items()}
-    lost |= {
-        name: frozenset(each.sum.lost) for name, each in index.totals.items() if each.sum
-    }
+    lost |= {name: frozenset(each.sum.lost) for name, each in index.totals.items() if each.sum}
     for each in (*found["sums"], *found["unopened"]) if found else ():
         each["lost"] = sorted(lost[each["name"]])
     return found
@@ -301,7 +299,10 @@ def _sum_alerts(config: ServerConfig, pending: PendingSum, now: float) -> Iterat
         if now > (pending.shelf.folder / pending.place / ROSTER_FILE).stat().st_mtime + SILENCE_SECONDS:
             for site in pending.missing:
                 until = written(max(opening.since + config.lost_after, now))
-                if opening.losses is None:  # Its shares were offered by an earlier version.
+                # Its shares are of an earlier version, or the server lost one after the keys were destroyed.
+                if opening.losses is None or (
+                    opening.final and site not in opening.shares.keys() | opening.lost
+                ):
                     remedy = "If that site is lost for good, withdraw the sum."
                 elif site in opening.lost:
                     remedy = "Only that site's own rounds wait. To give them up, withdraw the sum."
@@ -334,7 +335,7 @@ def _gauges(config: ServerConfig) -> Iterator[Gauge]:
     yield "alerts", "Alerts, by code.", [({"code": c, "site": s}, count) for (c, s), count in alerts.items()]
     yield "round", "The calendar's round.", one(found.round)
     yield "chosen_model_round", "That of an earlier model which the sites get.", one(found.chosen_model)
-    due = monitoring.timestamp(found.next_model and found.next_model["at"])
+    due = monitoring.timestamp((found.next_model or {}).get("at"))
     yield "model_due_timestamp_seconds", "When the next model is due.", one(due)
     yield "certificate_expiry_timestamp_seconds", "When the certificate ends.", one(found.certificate_expires)
     of_sites: dict[str, tuple[str, Callable[[SiteStatus], float | None]]] = {

@@ -140,7 +140,7 @@ class Trial:
         self.time = self.round = self._messages = 0
         self._dying, self._full, self._stalled, self._copies = set(), {}, {}, {}
         self.lost, self.restored, self.excused, self._resumed = set(), set(), set(), {}
-        self.sites, self._busy = {}, True
+        self.sites, self.doomed, self._busy = {}, {}, True
         for name in names:
             self._open(name)
         keys = {name: public_of(own_key(folder / name, self.study.name, name)) for name in names}
@@ -293,15 +293,24 @@ class Trial:
             yield self.round
 
     def _is_settled(self):
-        """Only the share of a member that can never answer may be left waiting."""
+        """Only the share of a member that can never answer may be left waiting, and a doomed sum."""
+        pending, gone = Index(self.library.folder).pending, self.lost | self.restored
+        for name, each in pending.items():
+            opening = each.opening
+            lacking = opening.survivors - opening.shares.keys()
+            if self.faults["server's folder restored"] and opening.final and lacking and lacking <= gone:
+                # The server has lost a share that nobody has, and the others have destroyed their keys.
+                held = opening.shares.items()
+                self.doomed[name] = {(it, r) for it, own in held for r in range(own.first, own.last + 1)}
 
         def waiting(site):
-            return site.ledger.unconfirmed() or site.shares.remainders() or site.ledger.fact("halted")
+            kept = [it.last for it in site.shares.remainders().values() if it.roster.name not in self.doomed]
+            return site.ledger.unconfirmed() or kept or site.ledger.fact("halted")
 
         living = sorted(set(self.nodes.values()) - self.lost)
         self._unsettled = {name: found for name in living if (found := self._at_site(name, waiting))}
-        for name, each in Index(self.library.folder).pending.items():
-            if each.opening.survivors or not {*each.missing} <= self.lost | self.restored:
+        for name, each in pending.items():
+            if name not in self.doomed and (each.opening.survivors or not {*each.missing} <= gone):
                 self._unsettled[name] = each.missing
         return not self._unsettled and all(map(self.is_reached, living)) and self._calm_turns > 2
 
@@ -354,15 +363,18 @@ class Trial:
         return counted
 
     def check(self):
-        """Returns the patients who were counted once, and those that a lost or restored site lost."""
+        """Returns the patients who were counted once, and the others by the cause of their loss."""
         counted = self.tally()
         assert not (twice := [it for it in self.batches if counted[it] not in (0, 1)]), f"twice: {twice}"
         missing = {each for each in self.batches if not counted[each]}
+        doomed = missing & set().union(*self.doomed.values())
+        missing -= doomed
         wronged = sorted(each for each in missing - self.excused if each[0] not in self.lost)
         assert not wronged, f"a living member has lost records: {wronged}"
         assert not (spoiled := [line for line in self.log if "spoiled" in line]), spoiled
         gone = sum(name in self.lost for name, _ in missing)
         found = {"once": counted.total(), "lost for good": gone, "restored": len(missing) - gone}
+        found["server restored and a member gone"] = len(doomed)
         return Counter({key: PATIENTS * batches for key, batches in found.items()})
 
     def close(self):
