@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
+from functools import partial
 from types import SimpleNamespace
 
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -32,7 +33,8 @@ class Line(ExitStack):
         credentials.write_certificate(certificate, secret, ["127.0.0.1"])
         credentials.write_site_key(folder / "site.key", folder / "site.pub")
         key = credentials.load_private_key(folder / "site.key")
-        self.fleet = Fleet(self.relay.address, credentials.trusting(certificate), key, self.relay.url)
+        self.dial = partial(Fleet, self.relay.address, credentials.trusting(certificate), key, self.relay.url)
+        self.fleet = self.dial()
         superlink = SuperLink(*self.enter_context(reaper()))
         gateway, (host, port) = Gateway(superlink.trust), self.relay.address.split(":")
         listener = self.enter_context(socket.create_server((host, int(port))))
@@ -43,6 +45,7 @@ class Line(ExitStack):
         library = SimpleNamespace(
             terms={}, aggregation=None, coordinator=Coordinator(None, 0), held=lambda site: [], add=self._add
         )
+        library.note_reply = lambda: None
         self._sites = defaultdict(SiteState)
         self.exchange = Exchange(session.grid, library, lambda node: "far", print, self._sites)
         link = Link(self.fleet, self._answer, poll)

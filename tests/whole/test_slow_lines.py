@@ -56,9 +56,10 @@ def test_a_line_that_keeps_dropping_still_carries_a_message_larger_than_any_conn
 @pytest.mark.slow
 def test_the_gateway_refuses_pieces_beyond_the_limit(line, monkeypatch):
     monkeypatch.setattr(protocol, "OBJECT_BYTES", 50_000)
-    assert line.fleet.push_piece("a", 0, bytes(30_000)) == 30_000
-    with pytest.raises(httpx.HTTPStatusError, match="400"):
-        line.fleet.push_piece("a", 30_000, bytes(30_000))
+    with line.dial() as fleet:  # The link's own has one connection, which it is using.
+        assert fleet.push_piece("a", 0, bytes(30_000)) == 30_000
+        with pytest.raises(httpx.HTTPStatusError, match="400"):
+            fleet.push_piece("a", 30_000, bytes(30_000))
 
 
 def test_pieces_count_once_and_a_site_holds_few_objects():
