@@ -102,7 +102,7 @@ def _regression(replay: Replay, _: ClassifierSettings, seed: int, device: torch.
 
 
 def _subspaces(replay: Replay, _: ClassifierSettings, seed: int, device: torch.device) -> Subspaces | None:
-    return replay.estimate and classifier_of(replay.estimate, torch.Generator().manual_seed(seed))
+    return classifier_of(replay.estimate, torch.Generator().manual_seed(seed)) if replay.estimate else None
 
 
 FITS: dict[Kind, Fit] = {"network": _network, "regression": _regression, "subspaces": _subspaces}

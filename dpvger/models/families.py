@@ -204,9 +204,10 @@ class Times(Family):
 
     def residuals(self, outcomes: Array, fitted: Array | None) -> Array:
         events, exposure = (each.reshape(-1, 1) for each in self._lives(outcomes))
-        return (
+        residuals: Array = (
             np.c_[events, exposure / PERIODS] @ self.MOMENTS if fitted is None else events - exposure * fitted
         )
+        return residuals
 
     def exposure(self, outcomes: Array) -> Array:
         return self._lives(outcomes)[1].ravel()

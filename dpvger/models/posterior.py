@@ -110,8 +110,9 @@ class _Equation:
         count, variance = np.average([count, step.information.trace() / trace], weights=says), 1 / says.sum()
         count = max(count, np.sqrt(variance), 1)
         self.count, self.count_noise, self.replayed = count, variance / count**2, count * unit
-        self.gap, self.mass = step.information - self.replayed, count * self.weights @ _traces(self.measured)
-        return self.gap
+        gap: Array = step.information - self.replayed
+        self.gap, self.mass = gap, count * self.weights @ _traces(self.measured)
+        return gap
 
     def settle(self, pooled: Array, doubt: Array) -> None:
         """Takes the pooled gap and its variances, and adds what stands out in the step's own."""
@@ -195,7 +196,7 @@ def _settle(equations: list[_Equation]) -> None:
             total + weight * (each.back @ each.gap @ each.back.T) / each.mass,
             precision + weight,
         )
-    diagonal = sum((each.back @ each.replayed @ each.back.T).diagonal() for each in equations)
+    diagonal = np.sum([(each.back @ each.replayed @ each.back.T).diagonal() for each in equations], 0)
     found = _denoised(total / precision, 1 / precision, diagonal / sum(each.mass for each in equations))
     for each in equations:
         each.settle(*found)

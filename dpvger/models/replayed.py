@@ -472,6 +472,9 @@ def rough_weights(family: Numbers, tally: Tally, size: int) -> Array:
 
 
 def replayed(study: Study, population: Population, blurred: bool = True) -> Replayed:
-    kinds = {Classes: ReplayedClasses, Times: ReplayedTimes, Numbers: ReplayedNumbers}
-    found: Replayed = kinds[type(family_of(study))](study, population, blurred)
-    return found
+    kinds: dict[type, type[Replayed]] = {
+        Classes: ReplayedClasses,
+        Times: ReplayedTimes,
+        Numbers: ReplayedNumbers,
+    }
+    return kinds[type(family_of(study))](study, population, blurred)
