@@ -45,7 +45,7 @@ class Line(ExitStack):
         library = SimpleNamespace(
             terms={}, aggregation=None, coordinator=Coordinator(None, 0), held=lambda site: [], add=self._add
         )
-        library.note_reply = lambda: None
+        library.note_reply, library.receipts = lambda: None, lambda site: {}
         self._sites = defaultdict(SiteState)
         self.exchange = Exchange(session.grid, library, lambda node: "far", print, self._sites)
         link = Link(self.fleet, self._answer, poll)
