@@ -3,15 +3,18 @@
 Run it once for each new format version, into a new folder. Samples that exist are never made again.
 """
 
+import io
 import sys
-from contextlib import chdir, closing
+from contextlib import chdir, closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import yaml
 
 import dpvger
+from dpvger.data.reference import write_reference
 from server.service.host import RealHost
 from server.simulate.consortium import Consortium
 from sites.operate.maintenance import erase
@@ -20,6 +23,7 @@ from sites.service.config import load_config
 from sites.service.worker import Worker
 from tests.support import scored, toy
 from tests.support.commands import run_here
+from tests.support.consortium import Ring
 from tests.support.summing import NAMES, STUDY, Study
 from tests.support.tallies import release_of, study_of
 
@@ -82,6 +86,59 @@ def tallied(seed, probe=()):
     return release_of(study_of(columns), batch.values.T, batch.labels, round=seed + 1, probe=probe)
 
 
+OUTCOMES = {
+    "survival": {"kind": "survival", "time": "days", "event": "died", "horizon": 100, "group": "sex"},
+    "number": {"kind": "number", "column": "stay", "min": 0, "max": 10},
+}
+
+
+def outcomes(folder):
+    """Women have twice the hazard, 0.02 a day, and stay 2 days longer than the men's 4."""
+    random, columns = np.random.default_rng(0), {"age": {"min": 0, "max": 100}, "sex": {"values": ["M", "F"]}}
+    women = random.random(20_000) < 0.5
+    rows = {"age": random.uniform(0, 100, len(women)), "sex": np.where(women, "F", "M")}
+    times = random.exponential(100 / (1 + women))
+    given = {"survival": (times, np.ones(len(women))), "number": random.normal(4 + 2 * women)}
+    for name, outcome in OUTCOMES.items():
+        study = dpvger.Study(name="sample", data={"outcome": outcome, "columns": columns}, encoder="curves")
+        (folder / name).mkdir(parents=True)
+        release = dpvger.fit_release(study, rows, given[name], toy.BUDGET)
+        release.save(folder / name / "release.safetensors")
+        dpvger.train([release]).save(folder / name / "model.safetensors")
+
+
+def reference(folder):
+    """A file of reference images, and a release and a model of its study."""
+    folder.mkdir(parents=True)
+    (images, labels), path = toy.images(2100), folder / "study.yaml"
+    np.savez(folder / "public.npz", images=images[2000:])
+    data = toy.STUDY.data.model_dump(mode="json", include={"labels", "image"})
+    encoder = {"kind": "reference", "images": "public.npz", "features": "colour"}
+    path.write_text(yaml.safe_dump({"data": data, "encoder": encoder}))
+    with redirect_stdout(io.StringIO()) as printed:
+        write_reference(path, 2000, 1, 1.0)
+    study = dpvger.Study(name="sample", data=data, **yaml.safe_load(printed.getvalue().splitlines()[-1]))
+    release = dpvger.fit_release(study, images[:2000], labels[:2000], toy.BUDGET)
+    release.save(folder / "release.safetensors")
+    (model := dpvger.train([release])).save(folder / "model.safetensors")
+    expected = {
+        "vectors": dpvger.encode(study, images[:20]),
+        "probabilities": model.predict(images[:20]).probabilities,
+    }
+    np.savez_compressed(folder / "expected.npz", records=images[:20], **expected)
+    for spent in path, folder / "public.npz":
+        spent.unlink()
+
+
+def folded(folder):
+    """A plain site has sent rounds 1 to 4, of 100 records each, and holds round 5 in a share."""
+    ring = Ring(folder, "a", colluders=None)
+    for round in range(1, 6):
+        ring.fold(round, 100)
+        ring.turn()
+    ring.close()
+
+
 def interrupted_run(folder):
     """Stopped before round 2, while one site still holds records that it has not released."""
     folder.mkdir()
@@ -140,5 +197,8 @@ if __name__ == "__main__":
     releases_and_models(Path(sys.argv[1], "generators"))
     private_scores(Path(sys.argv[1], "scores"))
     tallies(Path(sys.argv[1], "tallies"))
+    outcomes(Path(sys.argv[1], "outcomes"))
+    reference(Path(sys.argv[1], "reference"))
+    folded(Path(sys.argv[1], "folded"))
     deployment(Path(sys.argv[1], "deployment").absolute())
     interrupted_run(Path(sys.argv[1], "simulation"))

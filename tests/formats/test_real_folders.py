@@ -34,14 +34,14 @@ def test_a_site_and_a_server_of_format_1_carry_on(tmp_path, worker):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_deployment_that_was_left_with_shares_waiting_opens_its_sums(tmp_path, worker, version):
     """One sum is opened. For the next, only north has masked. Round 5 is in a share at every site.
 
     The server is upgraded first, and then site after site, too slowly for a new sum to wait for them.
     """
     folder = shutil.copytree(ROOT / f"tests/formats/{version}/deployment", tmp_path / "deployment")
-    for key in folder.glob("*/sum.key"):
+    for key in folder.glob("*/*.key"):
         key.chmod(0o600)
     for path in folder.glob("*/study.yaml"):  # The schedule that it began with is in every folder.
         path.write_text(path.read_text().replace(", every: 2", "", 1))

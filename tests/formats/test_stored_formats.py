@@ -16,6 +16,7 @@ from tests.formats.make import tallied
 from tests.server.simulate.test_simulation import committed, releases, results, simulate
 from tests.support import scored
 from tests.support.commands import ROOT
+from tests.support.consortium import Ring
 
 FORMATS = ROOT / "tests/formats"
 
@@ -77,7 +78,46 @@ def test_stored_tallies_keep_their_cells_and_give_their_records_figures():
     )
 
 
-@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize(("name", "truth"), [("survival", 1 - np.exp([-1, -2])), ("number", [4, 6])])
+def test_a_stored_outcome_gives_the_truth_that_it_was_made_from(name, truth):
+    folder = FORMATS / "4/outcomes" / name
+    for model in (
+        dpvger.load_model(folder),
+        dpvger.train([dpvger.load_release(folder / "release.safetensors")]),
+    ):
+        assert model.predict({"age": [50, 50], "sex": ["M", "F"]}).value == pytest.approx(truth, rel=0.04)
+
+
+def test_a_stored_reference_keeps_its_vectors_and_its_predictions():
+    model, expected = (
+        dpvger.load_model(FORMATS / "4/reference"),
+        np.load(FORMATS / "4/reference/expected.npz"),
+    )
+    np.testing.assert_allclose(
+        dpvger.encode(model.study, expected["records"]), expected["vectors"], atol=1e-3
+    )
+    for each in model, dpvger.train([dpvger.load_release(FORMATS / "4/reference/release.safetensors")]):
+        np.testing.assert_allclose(
+            each.predict(expected["records"]).probabilities, expected["probabilities"], atol=0.05
+        )
+
+
+def test_a_plain_sites_stored_share_grows_and_leaves(tmp_path):
+    folder = shutil.copytree(FORMATS / "4/folded", tmp_path / "folded")
+    (folder / "a/sum.key").chmod(0o600)
+    ring = Ring(folder, "a", colluders=None)
+    for round in 6, 7, 8:
+        ring.fold(round, 100)
+    ring.turn()
+    ring.close()
+    assert [(own.first, own.last) for own, _ in ring.library.contributions["a"].values()][2:] == [
+        (3, 4),
+        (5, 8),
+    ]
+    assert (sum(ring.library.replay.counts.values()), ring.warnings) == (pytest.approx(800, abs=80), [])
+
+
+@pytest.mark.parametrize("version", [1, 3, 4])
 def test_a_stored_run_resumes_with_its_ledgers_records_and_releases(tmp_path, version):
     folder = shutil.copytree(FORMATS / f"{version}/simulation", tmp_path / "simulation")
     out = folder / "run"

@@ -268,6 +268,8 @@ def test_a_spoiled_sum_is_reported_and_stays_out_of_the_model(ring):
         share = ring.answer(name, roster)
         words = share.words + np.random.default_rng(0).integers(2**62, size=len(share.words)) * (name == "d")
         ring.library.add(name, pack_masked(share.header, words))
+    for name in "abcd":
+        ring.library.add(name, ring.call(name, roster, final=True).to_bytes())
     assert (ring.sums(), len(ring.warnings), "spoiled" in ring.warnings[0]) == ([], 1, True)
     assert [each["missing"] for each in results_of(ring.library, [])["aggregation"]["unopened"]] == [[]]
 
