@@ -112,8 +112,14 @@ def main(names: Annotated[list[str] | None, typer.Argument()] = None, runs: int 
         record("schedules", name, means[0, 0], *means[1:].flat)
         targets = dict(zip(("Plain, default", "Summed, default"), TARGETS[name], strict=True))
         rows = (
-            [arm, f"{final:.4f}", f"{np.ptp(own, 0)[0]:.4f}", f"{mean:.4f}", targets.get(arm, "")]
-            + ["MISSED" * bool(final < targets.get(arm, 0))]
+            [
+                arm,
+                f"{final:.4f}",
+                f"{np.ptp(own, 0)[0]:.4f}",
+                f"{mean:.4f}",
+                targets.get(arm, ""),
+                "MISSED" * bool(final < targets.get(arm, 0)),
+            ]
             for (arm, own), (final, mean) in zip(found.items(), means, strict=True)
         )
         console.show_table([name, f"Final {metric}", "Range", "Over the rounds", "Target", ""], rows)

@@ -166,9 +166,9 @@ def added(
         part = header.part if header.losses is None else 1
         members[header.site] = header, share.contribution.model_copy(update={"part": part})
     for answer, correction in answers:
-        header, own = members[answer.site]
+        header, sent = members[answer.site]
         if correction is None or correction.shape != words.shape:
             raise InputError(f"The answer of {answer.site} does not suit its share.")
         words += correction
-        members[answer.site] = header, own.model_copy(update={"part": header.part})
+        members[answer.site] = header, sent.model_copy(update={"part": header.part})
     return Total(masked(words, masks), members)

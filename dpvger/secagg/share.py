@@ -219,7 +219,7 @@ class Share:
         pairs = masks.pair_keys(
             KeyPair(key, keys.share), index, others, roster.digest, keys.losses is not None
         )
-        fields = dict(header) | {"part": part, "seals": [it for it in header.seals if it not in own]}
+        fields = {**dict(header), "part": part, "seals": [it for it in header.seals if it not in own]}
         data = pack_masked(
             MaskedHeader(
                 **fields, cohort=participants_digest(keys.cohort), roster=roster, losses=keys.losses

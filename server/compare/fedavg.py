@@ -17,7 +17,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from dpvger.models.outcome_scores import outcome_scores
 from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from opacus import GradSampleModule, GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
@@ -30,6 +29,7 @@ from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError
 from dpvger.models.model import Prediction
+from dpvger.models.outcome_scores import outcome_scores
 from dpvger.models.scores import scores
 from dpvger.privacy.accounting import COUNT_SHARE, training_multiplier
 from dpvger.privacy.budget import Budget

@@ -1,11 +1,11 @@
 """How the other methods learn a time to an event or a number: as a Poisson regression, or a linear one."""
 
 import numpy as np
-from dpvger.models.families import Numbers, family_of
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import PoissonRegressor, Ridge
 
 from dpvger.base.files import Array
+from dpvger.models.families import Numbers, family_of
 from dpvger.studies.study import Study
 
 PENALTY = 25.0  # A term of the usual deviation is expected to move the output by about 0.2.

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from dpvger.models.outcome_scores import c_index, outcome_scores
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.pool import Replay
 from dpvger.learning.training import train_model
 from dpvger.models.model import Prediction
+from dpvger.models.outcome_scores import c_index, outcome_scores
 from dpvger.models.scores import score
 from dpvger.paper.learner import Rehearsal, balanced, resampler
 from dpvger.studies.records import Records

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from dpvger.models.outcome_scores import outcome_scores
 
 from dpvger.base.devices import CPU
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
 from dpvger.models.model import Model, Prediction
+from dpvger.models.outcome_scores import outcome_scores
 from dpvger.models.scores import scores, with_intervals
 from dpvger.studies.records import Records
 from dpvger.studies.study import Study

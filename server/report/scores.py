@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import numpy as np
-from dpvger.models.outcome_scores import c_index, kaplan_meier
 
 from dpvger.base.files import Array
 from dpvger.models.model import Prediction
+from dpvger.models.outcome_scores import c_index, kaplan_meier
 from dpvger.models.scores import BINS, Interval, auc, forecasts, share
 from dpvger.studies.schema import Column, Number, Schema, Survival
 from server.core.results import Json

@@ -131,7 +131,12 @@ class Watched:
     def ask(self, early: bool = False, kind: str = protocol.RELEASES, **fields: Any) -> dict[str, Any]:
         """By default as a server that never admits to having anything. An `early` round has not ended."""
         terms = json.dumps(self.setup.terms())
-        usual = {"version": protocol.VERSION, "study": terms, "have": [], "seal": public_of(SEAL_KEY)}
+        usual: dict[str, Any] = {
+            "version": protocol.VERSION,
+            "study": terms,
+            "have": [],
+            "seal": public_of(SEAL_KEY),
+        }
         request = ConfigRecord(usual | fields)
         metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, kind)
         window = {"ended": self._round - 1} if early else {}
@@ -199,7 +204,7 @@ class Consortium:
         """
         shares = {site.name: site.answers(roster)[0] for site in self.sites}
         answers = [found for it in self.sites if it.name not in lost and (found := it.called(roster, lost))]
-        sent = [words for words in (each.words for each in (*shares.values(), *answers)) if words is not None]
+        sent = [it.words for it in shares.values()] + [it.words for it in answers if it.words is not None]
         usual = shares[self.sites[0].name]
         fields = {name: getattr(usual.header, name) for name in ShareHeader.model_fields}
         for name in roster.members.keys() & self._keys.keys():
