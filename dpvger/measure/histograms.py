@@ -7,12 +7,11 @@ has one shape, and a record's place in it follows from its own values.
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from dpvger.base.devices import full_precision
+from dpvger.base.devices import bounded_time, full_precision
 from dpvger.base.files import Array
 from dpvger.encoders.base import CHUNK_VALUES
 from dpvger.encoders.choice import encoder_of
@@ -75,7 +74,7 @@ def _loaded(held: HeldModel) -> Model | None:
     """All that a model can make fail fails here, before it sees a record: later calls have these shapes."""
     try:
         model = parse_model(held.data, "the model")
-        with _bounded_time():
+        with bounded_time():
             _predicted(model, torch.zeros(PLACES, encoder_of(model.study).dimension))
     except Exception as error:
         if isinstance(error, MemoryError) or (type(error) is RuntimeError and "allocate" in str(error)):
@@ -91,20 +90,6 @@ def _predicted(model: Model, vectors: torch.Tensor) -> Array:
     return model.predict_vectors(vectors).probabilities
 
 
-@contextmanager
-def _bounded_time() -> Iterator[None]:
-    """Subnormal numbers can make a product a hundred times slower. Only the calling thread can flush them."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        torch.set_flush_denormal(False)
-        torch.set_num_threads(threads)
-
-
 def _keys(values: Array) -> Array:
     """Two words of each record's hash. One 16-bit image makes a whole batch 16-bit, which must not show."""
     rows = (row * np.uint16(257) if row.dtype == np.uint8 else row for row in values)
@@ -117,7 +102,7 @@ def _probabilities(model: Model, values: Array, keys: Array, device: torch.devic
     _, first, back = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     encoder, places = encoder_of(model.study), min(max(CHUNK_VALUES // values[0].size, 1), PLACES)
     vectors = _in_places(lambda rows: encoder.encode(rows, device).cpu().numpy(), values, first, keys, places)
-    with _bounded_time():
+    with bounded_time():
         chances = _in_places(lambda rows: _predicted(model, torch.tensor(rows)), vectors, first, keys, PLACES)
     chances, data = chances[first[back]], model.study.data
     if data.columns and not data.outcome and (blank := np.isnan(values).all(1)).any():

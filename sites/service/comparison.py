@@ -144,13 +144,16 @@ def _rounded(value: Any) -> str:
 
 def _unlike_model(folder: Path, study: Study, records: Records) -> Iterator[str]:
     """Labels that were swapped, or a column that was reversed, make a model rank worse than chance."""
-    import torch
+    from dpvger.base.devices import bounded_time
 
+    with bounded_time():
+        yield from _misranked(folder, study, records)
+
+
+def _misranked(folder: Path, study: Study, records: Records) -> Iterator[str]:
     from dpvger.models.model import parse_model
     from dpvger.models.scores import auc
 
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # A hostile model's subnormal weights would make it slow.
     if held := held_model(read_limited(folder / MODEL_FILE, MAX_MODEL_BYTES), study):
         model = parse_model(held.data, "the model")
         if records.outcomes is not None:

@@ -4,14 +4,17 @@ import shutil
 
 import pytest
 
-from dpvger import load_release
+from dpvger import Study, load_release
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.secagg.keys import save_approved
 from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Aggregation, Moment
 from server.core.index import Withdrawn
-from tests.support.consortium import BUDGET, Ring
+from tests.support.consortium import BUDGET, STUDY, Ring
 
+VECTORS = Study(
+    name="sums", data={"labels": STUDY.labels}, encoder={"kind": "vectors", "length": 16, "bound": 2}
+)
 NAMES, RECORDS, PATIENCE = "abcdef", 400, 1000
 
 
@@ -166,7 +169,7 @@ def test_a_member_that_stops_trusting_holds_up_no_sum(ring, steps, noise):
 
 
 def test_shares_from_before_a_sum_was_switched_on_leave_as_plain_releases(tmp_path):
-    ring = Ring(tmp_path, "abc", colluders=None)
+    ring = Ring(tmp_path, "abc", colluders=None, study=VECTORS)
     for round in 1, 2, 3:
         ring.fold(round, RECORDS)
     ring.aggregation = Aggregation(kind="secure", colluders=1)
@@ -184,7 +187,7 @@ def periods(ring, site):
 
 def test_plain_sites_fold_on_the_growing_schedule_unless_their_files_say_otherwise(tmp_path):
     policies = {"e": {"release_every": 1}, "p": {"aggregation": "plain"}}
-    ring = Ring(tmp_path, "aep", colluders=None, last=10, policies=policies)
+    ring = Ring(tmp_path, "aep", colluders=None, last=10, policies=policies, study=VECTORS)
     for round in range(1, 11):
         ring.fold(round, RECORDS)
         assert not ring.sites["a"].store.record_files()
@@ -220,7 +223,7 @@ def test_a_site_that_began_by_releasing_every_round_keeps_to_that(tmp_path):
 @pytest.mark.parametrize("colluders", [None, 1])
 @pytest.mark.parametrize("how", ["leaves", "turns plain"])
 def test_a_site_that_leaves_or_refuses_shares_sends_what_it_holds(tmp_path, colluders, how):
-    ring = Ring(tmp_path, "abc", colluders=colluders, every=None)
+    ring = Ring(tmp_path, "abc", colluders=colluders, every=None, study=VECTORS)
     for round in range(1, 7):
         ring.fold(round, RECORDS)
         ring.turn()

@@ -167,6 +167,7 @@ def lose_a_node(path, python):
         path.with_name("second.pid").write_text(str(second.pid))
         with joined_ray(f"{HEAD}:6379") as ray:
             run_with(ray, path, die_with_the_second_node, copies=True)
+            wait_until(lambda: not all(node["Alive"] for node in ray.nodes()))  # The run may end sooner.
             return {"alive": {node["NodeManagerAddress"]: node["Alive"] for node in ray.nodes()}}
 
 
