@@ -79,7 +79,7 @@ def audit_shared(trials: int, only: Iterable[str] | None = None) -> Iterator[Fin
 
 
 def audit_encoders(cases: Sequence[Case]) -> Iterator[Finding]:
-    for case in {case.encoder: case for case in reversed(cases)}.values():
+    for case in {case.encoder: case for case in cases if not case.plan.study.data.outcome}.values():
         yield from _run({"own row alone": lambda case, trials: [records.check_encoder(case)]}, case, 0, None)
 
 

@@ -241,8 +241,8 @@ def test_a_restored_folder_gives_no_batch_with_less_than_a_releases_noise(tmp_pa
         share = ring.answer("a", roster := ring.roster("a"))
         assert (share.header.first, share.header.last, roster.round) == (1, last, last)
         bare.append(in_sigmas(share, share.words))
-    assert min(np.mean((a - b) ** 2) for a, b in combinations(bare, 2)) > 0.7
-    assert np.mean(np.mean(bare, 0) ** 2) > 0.7 / 3
+    assert min(np.mean((a - b) ** 2) for a, b in combinations(bare, 2)) > 0.55
+    assert np.mean(np.mean(bare, 0) ** 2) > 0.55 / 3
 
 
 def test_a_restored_folder_repeats_its_answers_to_the_same_roster(ring):

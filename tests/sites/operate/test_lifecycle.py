@@ -170,7 +170,8 @@ from pathlib import Path
 from tests.support.consortium import Ring, records
 from tests.support.hospital import pass_round
 
-site = Ring(Path(sys.argv[1]), "a", every=3).sites["a"]
+loose = {"a": {"privacy": {"epsilon": 1000, "delta": 1e-6}}}
+site = Ring(Path(sys.argv[1]), "a", every=3, policies=loose).sites["a"]
 site.deliver("round 2", records(30, ids=range(30, 60)), 2)
 pass_round(site, 2)
 """
@@ -181,7 +182,8 @@ pass_round(site, 2)
 @pytest.mark.parametrize("commit", [2, 3, 4])
 def test_a_folder_that_is_moved_after_a_kill_within_a_commit_keeps_its_ledger(tmp_path, commit):
     """Deleting its journal is the last step of a commit. The first is the delivery's; a fold has three."""
-    ring = Ring(before := tmp_path / "before", "a", every=3)
+    loose = {"a": {"privacy": {"epsilon": 1000, "delta": 1e-6}}}
+    ring = Ring(before := tmp_path / "before", "a", every=3, policies=loose)
     pass_round(ring.sites["a"], 1, records(30, ids=range(30)))
     ring.close()
     journals = [f"-P{before}/a/{name}.sqlite-journal" for name in ("ledger", "shares")]
@@ -195,7 +197,7 @@ def test_a_folder_that_is_moved_after_a_kill_within_a_commit_keeps_its_ledger(tm
     ]
     assert subprocess.run([*trace, sys.executable, "-c", KILLED_FOLD, before], cwd=ROOT).returncode == -9
     assert list(before.glob("a/*-journal")) != list(before.glob("a/*-mj*")) == []
-    ring = Ring(before.rename(tmp_path / "after"), "a", every=3)
+    ring = Ring(before.rename(tmp_path / "after"), "a", every=3, policies=loose)
     site = ring.sites["a"]
     assert [each.execute("PRAGMA integrity_check").fetchone() for each in (site.ledger, site.shares)] == [
         ("ok",)
@@ -204,7 +206,7 @@ def test_a_folder_that_is_moved_after_a_kill_within_a_commit_keeps_its_ledger(tm
     pass_round(site, 3)
     ring.turn()
     assert (ring.sums(), site.ledger.batch_sizes()) == ([{"a": (1, 3)}], {1: 30, 2: 30, 3: 0})
-    assert abs(sum(ring.library.replay.counts.values()) - 60) < 25
+    assert abs(sum(ring.library.replay.counts.values()) - 60) < 5
     ring.close()
 
 
