@@ -1,16 +1,20 @@
 """A member that is lost costs only its own records, and a plain site's rounds leave in folded releases."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from dpvger import Study, load_release
+from dpvger import Study, load_release, train
+from dpvger.learning.predictions import own_prevalence
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.secagg.keys import save_approved
 from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Aggregation, Moment
 from server.core.index import Withdrawn
-from tests.support.consortium import BUDGET, STUDY, Ring
+from sites.operate.maintenance import plain_receipts
+from tests.support.consortium import BUDGET, STUDY, Ring, records
+from tests.support.hospital import pass_round
 
 VECTORS = Study(
     name="sums", data={"labels": STUDY.labels}, encoder={"kind": "vectors", "length": 16, "bound": 2}
@@ -208,6 +212,21 @@ def test_plain_sites_fold_on_the_growing_schedule_unless_their_files_say_otherwi
         ring.turn()
     assert (ring.library.replay.releases, ring.warnings) == (before, [])
     assert ring.sites["a"].ledger.unconfirmed() == []
+
+
+def test_a_site_follows_its_own_prevalence_in_releases_that_only_the_server_can_open(tmp_path):
+    """All of its ill patients are in rounds 3 and 4, which leave as one share."""
+    ring = Ring(tmp_path, "a", colluders=None, study=VECTORS)
+    for round in 1, 2, 3, 4:
+        batch = records(2000, round)
+        pass_round(ring.sites["a"], round, batch.take(batch.labels == (round > 2)))
+        ring.turn()
+    model = train([load_release(path) for path in (tmp_path / "releases").glob("*.safetensors")])
+    ring.exchange.offer_model(model.to_bytes())
+    ring.exchange.settle(0)
+    headers = plain_receipts(SimpleNamespace(folder=tmp_path / "a"))
+    assert [each.round for each in headers] == [1, 2, 4]
+    assert own_prevalence(model, headers, "a")["ill"] == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_site_that_began_by_releasing_every_round_keeps_to_that(tmp_path):
