@@ -78,7 +78,7 @@ class Opening:
         if lost <= self.lost or self.final:
             return state
         alone = len(lost) == len(self.roster.members) - 1
-        return replace(state, lost=self.lost | ({answer.site} if alone else lost), final=False)
+        return replace(state, lost=self.lost | ({answer.site} if alone else lost))
 
     def moved(self, now: float, lost_after: float, gone: Collection[str] = ()) -> Self:
         """Gives up on members that are `gone` for good, or silent for too long, until the final call."""

@@ -226,12 +226,6 @@ class Aggregation(Settings):
     def tolerated(self, participants: int) -> int:
         return int(participants >= FEWEST_FOR_A_LOSS) if self.losses is None else self.losses
 
-    def latest_sum(self, ended: int, timetable: Timetable) -> int:
-        return timetable.latest_due(ended, self.every)
-
-    def next_sum(self, round: int, timetable: Timetable) -> int:
-        return timetable.next_due(round, self.every)
-
     def as_begun(self, begun: Mapping[str, Any] | None) -> Self:
         """A study that has started keeps its calendar. `begun` is what its folder stored of these keys."""
         return self.model_copy(update={"every": self.every or (begun or {}).get("every")})

@@ -144,10 +144,8 @@ class Library:
         found = {round: Held(round, round, sha256, withdrawn=True) for round, sha256 in withdrawn.items()}
         before = 0
         for last, (own, header) in sorted(self.contributions.get(site, {}).items()):
-            found[last], before = (
-                Held(own.first if header.sum or header.share else before + 1, last, own.sha256),
-                last,
-            )
+            first = own.first if header.sum or header.share else before + 1
+            found[last], before = Held(first, last, own.sha256), last
         for own in (each.contributions[site] for each in self.pending.values() if site in each.contributions):
             found[own.last] = Held(own.first, own.last, own.sha256, pending=True)
         return list(found.values())
@@ -237,7 +235,7 @@ class Library:
     def open_sums(self) -> None:
         """Gives up on members that are overdue, and finishes what a kill or a full disk interrupted."""
         for pending in list(self.pending.values()):
-            self._advance(pending, self._lost_after, tidy=True)
+            self._advance(pending, whole_turn=True)
 
     def _begin(self, roster: Roster) -> PendingSum:
         pending = PendingSum(self.shelf, Opening(roster, time.time(), roll_call=self._lost_after < math.inf))
@@ -245,17 +243,18 @@ class Library:
         self.pending[roster.name] = pending
         return pending
 
-    def _advance(self, pending: PendingSum, lost_after: float = math.inf, tidy: bool = False) -> None:
+    def _advance(self, pending: PendingSum, whole_turn: bool = False) -> None:
         """A spoiled sum stays pending, so that its shares are not sent again.
 
-        One member's message is no cause to give up on another, or to `tidy` by going through every share.
+        Only a `whole_turn`, and not one member's message, gives up on others and goes through every share.
         """
+        lost_after = self._lost_after if whole_turn else math.inf
         now, roster, gone = self._heard, pending.roster, self.withdrawn.sites
         opening = pending.opening.moved(now, lost_after, gone)
         barred = self.withdrawn.bars(roster) or (opening.final and not opening.survivors.isdisjoint(gone))
         if opening is not pending.opening:
             pending.save(opening)
-        if tidy or roster.name in self.totals:
+        if whole_turn or roster.name in self.totals:
             self._set_aside(pending)
         for group, final in () if barred or pending.spoiled else pending.opening.ready(now, lost_after):
             answers = map(pending.read_answer, group if final else ())

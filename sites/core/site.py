@@ -296,9 +296,8 @@ class Site:
         elif not summing and self.setup.next_departure(plan.round) == plan.round:
             return plan, None, ""
         else:
-            part = (
-                MOST_STORED  # A damaged file of keys must not cost the batch. Offering the share reports it.
-            )
+            # A damaged file of keys must not cost the batch. Offering the share reports it.
+            part = MOST_STORED
             with suppress(InputError):
                 if summing:
                     sites = len(self.shares.participants().approved)

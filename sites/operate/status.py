@@ -218,7 +218,7 @@ def _holdings(config: SiteConfig, ledger: Ledger, time: float) -> dict[str, Any]
     shared = min(ledger.open_shares().values(), default=due) if setup.keeps_shares else None
     model = setup.next_departure(current)  # Another site's own pace may bring one sooner.
     if model and summing:
-        model = min(model, summing.next_sum(current, setup.timetable))
+        model = min(model, setup.timetable.next_due(current, summing.every))
 
     def end_of(round: int | None) -> dict[str, Any] | None:
         return {"round": round, "time": written(config.calendar.end(round))} if round else None

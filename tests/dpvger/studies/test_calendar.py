@@ -86,5 +86,7 @@ def test_a_bad_study_is_refused_with_a_remedy(changes, words):
 def test_the_schedule_of_sums(every, timetable, sums):
     summing = Aggregation(kind="secure", colluders=1, every=every)
     for round in range(1, sums[-1] + 1):
-        assert summing.latest_sum(round, timetable) == max([0, *(each for each in sums if each <= round)])
-        assert summing.next_sum(round, timetable) == min(each for each in sums if each >= round)
+        assert timetable.latest_due(round, summing.every) == max(
+            [0, *(each for each in sums if each <= round)]
+        )
+        assert timetable.next_due(round, summing.every) == min(each for each in sums if each >= round)
