@@ -10,7 +10,8 @@ import torch
 from dpvger.base.devices import pick_device
 from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
-from dpvger.data.reading import as_records, warn_of_changes
+from dpvger.data.notes import warn_of_changes
+from dpvger.data.reading import as_records
 from dpvger.encoders.choice import encoder_of
 from dpvger.errors import InputError, suggest
 from dpvger.estimate.pool import Replay, recent_replay

@@ -318,7 +318,8 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Scores the latest model on labelled records. The scores are exact, and stay here."""
-    from dpvger.data.reading import notes_on, read_records
+    from dpvger.data.notes import notes_on
+    from dpvger.data.reading import read_records
     from dpvger.models.outcome_scores import outcome_scores
     from dpvger.models.scores import scores
     from sites.operate import maintenance

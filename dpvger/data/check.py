@@ -17,16 +17,16 @@ from dpvger.base.plugins import Plugins
 from dpvger.base.yaml_file import load_settings
 from dpvger.data.cells import CLAMPED, OTHER, UNKNOWN
 from dpvger.data.dates import date_readings
-from dpvger.data.reading import (
+from dpvger.data.notes import (
     SUSPECT_SHARE,
     Reading,
     column_cause,
     lost_share,
     notes_on,
-    read_records,
     rows_in_words,
     suspect_causes,
 )
+from dpvger.data.reading import read_records
 from dpvger.data.source import Data, Source, find_source, has_test_part, study_of
 from dpvger.data.tables import delimited, formats, workbook
 from dpvger.data.tables.header import HEAD_ROWS, Row, TableHeader

@@ -1,15 +1,13 @@
-"""Turns a user's file, or arrays in memory, into records, and says what it dropped or changed.
+"""Turns a user's file, or arrays in memory, into records.
 
 A bad row is dropped or mended by itself, and counted. The counts are exact, so they stay at the site. Only a
 fault of the whole file raises an error.
 """
 
-import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import date
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -18,55 +16,30 @@ import numpy as np
 from dpvger.base import console, stopping
 from dpvger.base.files import Array
 from dpvger.data import cells, dates, limits
-from dpvger.data.cells import CHUNK_ROWS, OTHER_PART, Chunk, Request, row_from
+from dpvger.data.cells import Chunk, Request
 from dpvger.data.dates import WAITING
 from dpvger.data.images import arrays, folders
-from dpvger.data.tables.formats import read_table, typed_cells
-from dpvger.data.tables.header import OPEN_QUOTE, TableHeader
+from dpvger.data.memory import SOURCE, read_memory
+from dpvger.data.notes import (
+    DROPPED,
+    FILTERED,
+    NO_LABEL_GIVEN,
+    SHARED_ID,
+    SKIPPED,
+    UNLISTED_LABEL,
+    UNORDERED,
+    UNRANKED,
+    Reading,
+    column_cause,
+    notes_on as notes_on,
+)
+from dpvger.data.tables.formats import read_table
 from dpvger.errors import InputError
-from dpvger.studies.numbers import MISSING
 from dpvger.studies.records import NO_LABEL, Records, joined
-from dpvger.studies.schema import EVERYONE, Number, Schema, Survival
-from dpvger.studies.spelling import Lookup, name_key
+from dpvger.studies.schema import Number, Schema, Survival
+from dpvger.studies.spelling import Lookup
 
-DROPPED = "dropped: "
-SKIPPED = "skipped: "
-SHARED_ID = "the id of an earlier row that differs, so only that one is used; give each record its own id"
-UNLISTED_LABEL = "a label that is not in data.labels"
-FILTERED = "filtered out by data."
-NO_LABEL_GIVEN = "no label"
-UNORDERED = "neither a number nor a date, so it comes last among its patient's rows; see data.date_order"
-UNRANKED = (
-    "a patient's later row with another outcome, so the result depends on how the file is sorted; "
-    "name the column that orders a patient's rows in data.order"
-)
-CENSORED = (
-    "Warning: if rows have no label because their patients were lost to follow-up, or are still followed, "
-    "then leaving them out overstates every risk. Use `data.outcome: {kind: survival, ...}` for the lost, "
-    "and `data.follow_up` for the others."
-)
 MAX_PLACES = 3
-
-
-@dataclass(frozen=True)
-class Reading:
-    """`tally` counts the rows that were dropped or changed, by cause. It is exact, so it stays local.
-
-    Its keys never quote a value from the file. Those of dropped rows start with DROPPED, and those of files
-    or lines that gave no row with SKIPPED. `places` gives the first few lines or files of each cause. A
-    file's name may be a patient's: show `places`, never log it. `extras` holds the text of further columns,
-    and `rows` the positions in the input of the usable records.
-    """
-
-    records: Records
-    tally: Counter[str] = field(default_factory=Counter)
-    places: dict[str, list[str]] = field(default_factory=dict, repr=False)
-    extras: dict[str, Array] = field(default_factory=dict, repr=False)
-    rows: Array = field(default_factory=lambda: np.zeros(0, np.int64), repr=False)
-
-    @property
-    def dropped(self) -> int:
-        return sum(count for cause, count in self.tally.items() if cause.startswith(DROPPED))
 
 
 def read_records(
@@ -92,7 +65,7 @@ def read_unlabelled(
 
 def as_records(schema: Schema, values: Any, labels: Any = None, ids: Any = None) -> Reading:
     """Records from memory. Rows keep their places; one that a file would lose gets NO_LABEL."""
-    chunks = _read_memory(schema, values, labels, ids)
+    chunks = read_memory(schema, values, labels, ids)
     return _collected(chunks, Request(schema, labelled=False), SOURCE, ids is not None)
 
 
@@ -307,229 +280,3 @@ class _Rows:
             self._tally[cause] += len(found)
             places = self._places.setdefault(cause, [])
             places += [self._chunk.place(row) for row in found[: MAX_PLACES - len(places)]]
-
-
-def column_cause(name: str, remark: str) -> str:
-    """The tally's key for a remark on a column's cells."""
-    return f"column {name}: {remark}"
-
-
-SUSPECT_SHARE = 0.05  # Of an export's rows, dropped or changed for one cause.
-EMPTY_ROWS = 20  # In a smaller export, a column may well be empty by chance.
-_OTHER_PARTS = tuple(SKIPPED + OTHER_PART.format(part) for part in ("val", "test"))
-
-
-def rows_in_words(count: int) -> str:
-    return f"{count:,} {'row' if count == 1 else 'rows'}"
-
-
-def where(reading: Reading, cause: str) -> str:
-    places = reading.places.get(cause, [])
-    return ", ".join(places) + (", ..." if reading.tally[cause] > len(places) else "")
-
-
-def warn_of_changes(reading: Reading) -> None:
-    """For the Python API. The warning points at the program's own call."""
-    if notes := notes_on(reading, SOURCE):
-        warnings.warn("\n".join(notes), stacklevel=3)
-
-
-def notes_on(reading: Reading, source: str, dropped: str = "dropped") -> list[str]:
-    """For the screen, a line per cause. Missing cells and a source's other parts are no news there."""
-    notes = []
-    for cause, count in sorted(reading.tally.items(), key=lambda item: not item[0].startswith(DROPPED)):
-        start = f"{source}: {dropped} " if cause.startswith(DROPPED) else f"{source}: "
-        if not cause.startswith(SKIPPED) and not cause.endswith(f": {MISSING}"):
-            text = cause.removeprefix(DROPPED)
-            notes.append(f"{start}{rows_in_words(count)}: {text} ({where(reading, cause)})")
-        elif cause.startswith(SKIPPED) and cause not in _OTHER_PARTS:
-            text = cause.removeprefix(SKIPPED)
-            notes.append(f"{source}: skipped {count:,}: {text} ({where(reading, cause)})")
-    if reading.tally[DROPPED + UNLISTED_LABEL] and not len(reading.rows):
-        notes.append("To name labels that a file holds as numbers, write labels: {normal: [0], ill: [1]}.")
-    if reading.tally[DROPPED + NO_LABEL_GIVEN] >= SUSPECT_SHARE * (len(reading.rows) + reading.dropped) > 0:
-        notes.append(CENSORED)
-    return notes
-
-
-def _faults(reading: Reading) -> dict[str, int]:
-    intended = (DROPPED + FILTERED, DROPPED + WAITING, UNRANKED, *_OTHER_PARTS)
-    return {cause: count for cause, count in reading.tally.items() if not cause.startswith(intended)}
-
-
-def _lost(reading: Reading) -> int:
-    return sum(count for cause, count in _faults(reading).items() if cause.startswith((DROPPED, SKIPPED)))
-
-
-def lost_share(reading: Reading) -> float:
-    """Of the rows that were meant to be used, those that give no record."""
-    return _lost(reading) / max(len(reading.records) + _lost(reading), 1)
-
-
-def suspect_causes(reading: Reading) -> list[str]:
-    """What tells a faulty export from one with a few bad rows: each such cause, with its count and no value.
-
-    A site raises an alert for these. No release ever waits on them.
-    """
-    faults, usable = _faults(reading), len(reading.records)
-    rows = usable + _lost(reading)
-
-    def least(cause: str) -> float:
-        if cause.endswith(f": {MISSING}"):
-            return max(usable, EMPTY_ROWS)
-        return 1 if cause == OPEN_QUOTE else SUSPECT_SHARE * rows
-
-    return [f"{count} x {cause}" for cause, count in sorted(faults.items()) if count >= least(cause)]
-
-
-SOURCE = "records"
-
-
-def _read_memory(schema: Schema, values: Any, labels: Any, ids: Any) -> Iterator[Chunk]:
-    if isinstance(values, str | bytes) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-        kinds = "an array or a list of images" if schema.image else "a DataFrame, a list of dicts or an array"
-        raise InputError(f"{SOURCE}: is a {type(values).__name__}. Give {kinds}.")
-    size, chunks = _images(schema, values) if schema.image else _table(schema, values, labels is not None)
-    outcomes = _outcome_columns(schema, labels, size)
-    labels = np.full(size, EVERYONE) if outcomes else _one_each("label", labels, size)
-    ids = _one_each("id", ids, size)
-    start = 0
-    for chunk in chunks:
-        rows = slice(start, start := start + chunk.size)
-        chunk.labels = None if labels is None else arrays.as_cells(labels[rows])
-        chunk.ids = None if ids is None else arrays.as_cells(ids[rows])
-        chunk.labels_by_name = True
-        chunk.cells |= {name: typed_cells(it[rows], name, Request(schema)) for name, it in outcomes.items()}
-        yield chunk
-
-
-def _outcome_columns(schema: Schema, given: Any, size: int) -> dict[str, Array]:
-    """From a table that names them, a tuple of columns, or an array with a row for each record."""
-    if schema.outcome is None or given is None:
-        return {}
-    names = schema.outcome.columns
-    request = Request(schema.model_copy(update={"columns": {}}), labelled=False, extra=names)
-    first = given[0] if isinstance(given, list | tuple) and given else given
-    if (
-        isinstance(first, Mapping)
-        or hasattr(given, "columns")
-        or getattr(_column(first).dtype, "names", None)
-    ):
-        titles, columns = _named_columns(given, request)
-        columns = [columns[TableHeader(0, titles).positions("labels", request)[name]] for name in names]
-    else:
-        columns = (
-            list(given)
-            if isinstance(given, tuple) and np.ndim(first)
-            else list(np.atleast_2d(_column(given).T))
-        )
-    if len(columns) != len(names) or any(_column(column).shape != (size,) for column in columns):
-        raise InputError(
-            f"labels: needs {' and '.join(names)} for each of the {size} records. Give a DataFrame with "
-            "those columns, or a tuple with an array for each."
-        )
-    return dict(zip(names, map(_column, columns), strict=True))
-
-
-def _array(given: Any) -> Array:
-    return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
-
-
-def _column(given: Any) -> Array:
-    """Lists, and pandas' own types, keep their cells as they are: one NaN must not round every long id."""
-    typed = isinstance(getattr(given, "dtype", None), np.dtype) or hasattr(given, "detach")
-    if typed or hasattr(given, "columns"):
-        return _array(given)
-    return np.array(given.astype(object) if hasattr(given, "astype") else given, object)
-
-
-def _one_each(word: str, given: Any, size: int) -> Array | None:
-    if given is None:
-        return None
-    column = _column(given).reshape(-1)
-    if len(column) != size:
-        raise InputError(f"There are {size} records but {len(column)} {word}s. Give one {word} per record.")
-    return column
-
-
-def _images(schema: Schema, values: Any) -> tuple[int, Iterator[Chunk]]:
-    try:
-        apart = isinstance(values, list | tuple)
-        stacks = [_array(image)[None] for image in values] if apart else [_array(values)]
-    except ValueError:
-        stacks = [np.array(None)]
-    for stack in stacks:
-        if stack.dtype.kind not in "biuf":
-            raise InputError(f"{SOURCE}: the images are not arrays of numbers. Convert them with np.asarray.")
-        if len(stack):
-            arrays.layout(stack.shape, schema.image, SOURCE)
-
-    def chunks() -> Iterator[Chunk]:
-        for index, stack in enumerate(stacks):
-            for start in range(0, len(stack), step := arrays.rows_per_chunk(stack.shape)):
-                yield arrays.image_chunk(stack[start : start + step], schema, SOURCE, index + start)
-
-    return sum(map(len, stacks)), chunks()
-
-
-def _table(schema: Schema, values: Any, labelled: bool) -> tuple[int, Iterator[Chunk]]:
-    request = Request(schema, labelled=False, extra=cells.choosing(schema) if labelled else ())
-    names, columns = _named_columns(values, request)
-    found = {
-        name: _column(columns[at]) for name, at in TableHeader(0, names).positions(SOURCE, request).items()
-    }
-    shapes = {column.shape for column in found.values()}
-    if len(shapes) > 1 or len(min(shapes)) != 1:
-        raise InputError(f"{SOURCE}: each column needs one value per row. For one row, give [{{...}}].")
-    size = min(shapes)[0]
-
-    def chunks() -> Iterator[Chunk]:
-        for start in range(0, size, CHUNK_ROWS):
-            rows = slice(start, start + CHUNK_ROWS)
-            cells = {name: typed_cells(column[rows], name, request) for name, column in found.items()}
-            yield Chunk(min(CHUNK_ROWS, size - start), row_from(start), cells)
-
-    return size, chunks()
-
-
-def _named_columns(values: Any, request: Request) -> tuple[list[str], list[Any]]:
-    if hasattr(values, "items"):
-        pairs = list(values.items())
-        return [str(name) for name, _ in pairs], [column for _, column in pairs]
-    if titles := getattr(values, "column_names", None) or getattr(values, "columns", None):
-        found = [values[title] for title in titles]  # Arrow and Polars, whose long ids must not be floats.
-        lists = [each.to_pylist() if hasattr(each, "to_pylist") else list(each) for each in found]
-        return [str(title) for title in titles], lists
-    if fields := getattr(getattr(values, "dtype", None), "names", None):
-        return list(fields), [values[name] for name in fields]
-    if not len(values):
-        return list(request.columns), [[] for _ in request.columns]
-    if isinstance(values, list | tuple) and all(isinstance(row, Mapping) for row in values):
-        keys = _keys_of(values, request)
-        return [str(key) for key in keys], [[row.get(key) for row in values] for key in keys]
-    rows, names = _column(values), list(request.schema.columns)
-    if rows.ndim != 2 or rows.shape[1] != len(names):
-        raise InputError(
-            f"{SOURCE}: each row needs {len(names)} values, in this order: {', '.join(names)}. "
-            "Or give a DataFrame or a list of dicts, whose columns are found by name."
-        )
-    return names, list(rows.T)
-
-
-def _keys_of(rows: Sequence[Mapping[Any, Any]], request: Request) -> list[Any]:
-    """A row may leave a key out, but not spell it otherwise than the rest do."""
-    first_with = {tuple(row): number for number, row in reversed(list(enumerate(rows, start=1)))}
-    kinds = sorted(first_with, key=first_with.__getitem__)
-    keys = list(dict.fromkeys(key for kind in kinds for key in kind))
-    found = TableHeader(0, [str(key) for key in keys]).positions(SOURCE, request)
-    wanted = [keys[at] for at in found.values()]
-    for key in wanted:
-        beside = {other for kind in kinds if key in kind for other in kind}.union(wanted)
-        strangers = {name_key(str(other)): other for other in keys if other not in beside}
-        for close in get_close_matches(name_key(str(key)), strangers, n=1):
-            number = next(first_with[kind] for kind in kinds if strangers[close] in kind)
-            raise InputError(
-                f"{SOURCE}, row {number}: has the key {strangers[close]!r}. Did you mean {key!r}? "
-                f"Correct it; or, if that value is missing, add {key!r}: None."
-            )
-    return keys

@@ -14,7 +14,8 @@ from dpvger.base.disk import write_atomically
 from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
 from dpvger.data.images import arrays, folders
-from dpvger.data.reading import Reading, notes_on, read_unlabelled
+from dpvger.data.notes import Reading, notes_on
+from dpvger.data.reading import read_unlabelled
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.errors import InputError, suggest
 from dpvger.estimate.summaries import count_of

@@ -182,7 +182,8 @@ class Model:
         is by default the horizon.
         """
         # Not at the top: a site's trusted code scores models, and must load no reader to do so.
-        from dpvger.data.reading import as_records, warn_of_changes
+        from dpvger.data.notes import warn_of_changes
+        from dpvger.data.reading import as_records
 
         reading = as_records(self.study.data, records)
         warn_of_changes(reading)

@@ -7,7 +7,8 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.base.yaml_file import validated
-from dpvger.data.reading import Reading, notes_on, read_records, rows_in_words
+from dpvger.data.notes import Reading, notes_on, rows_in_words
+from dpvger.data.reading import read_records
 from dpvger.data.source import Source, find_source, has_test_part, study_of
 from dpvger.errors import InputError
 from dpvger.learning.training import classifier_kind

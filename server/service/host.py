@@ -13,7 +13,8 @@ from flwr.serverapp import Grid
 from dpvger.base import stopping
 from dpvger.base.devices import pick_device
 from dpvger.base.disk import remove_partial_files
-from dpvger.data.reading import notes_on, read_records
+from dpvger.data.notes import notes_on
+from dpvger.data.reading import read_records
 from dpvger.federation.study_file import check_unchanged
 from dpvger.learning.explanation import explanation
 from dpvger.learning.training import classifier_kind, train_model

@@ -68,7 +68,8 @@ def compare_request(folder: Path, study: Study, records: Records) -> bytes:
 def perform(request: bytes) -> bytes:
     """Runs in the child."""
     from dpvger.base.devices import pick_device
-    from dpvger.data.reading import read_records, suspect_causes
+    from dpvger.data.notes import suspect_causes
+    from dpvger.data.reading import read_records
     from dpvger.encoders.choice import encoder_of
     from dpvger.measure.batch import fit_batch
     from sites.service.comparison import differences

@@ -9,15 +9,8 @@ import pytest
 import yaml
 
 from dpvger.base.yaml_file import validated
-from dpvger.data.reading import (
-    DROPPED,
-    WAITING,
-    as_records,
-    notes_on,
-    read_records,
-    read_unlabelled,
-    suspect_causes,
-)
+from dpvger.data.notes import DROPPED, notes_on, suspect_causes
+from dpvger.data.reading import WAITING, as_records, read_records, read_unlabelled
 from dpvger.errors import InputError
 from dpvger.federation.study_file import load_study
 from dpvger.studies.records import joined

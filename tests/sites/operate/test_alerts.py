@@ -4,7 +4,8 @@ import pytest
 
 from dpvger import InputError
 from dpvger.base.disk import exclusive
-from dpvger.data.reading import read_records, suspect_causes
+from dpvger.data.notes import suspect_causes
+from dpvger.data.reading import read_records
 from sites.core.ledger import Ledger
 from sites.operate import maintenance
 from sites.operate.status import acknowledge, status_lines

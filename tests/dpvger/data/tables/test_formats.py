@@ -21,7 +21,8 @@ from pyarrow import ipc, parquet
 from dpvger import InputError
 from dpvger.base import console
 from dpvger.data import cells
-from dpvger.data.reading import DROPPED, SKIPPED, read_records
+from dpvger.data.notes import DROPPED, SKIPPED
+from dpvger.data.reading import read_records
 from dpvger.data.tables import formats, header
 from dpvger.studies.numbers import AMBIGUOUS, PERCENT
 from tests.support.clinic import CLEAN, VALUES, assert_clean, read, schema

@@ -7,7 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from dpvger.data.reading import read_records, read_unlabelled, suspect_causes
+from dpvger.data.notes import suspect_causes
+from dpvger.data.reading import read_records, read_unlabelled
 from dpvger.data.tables import header
 from dpvger.data.tables.header import OPEN_QUOTE
 from tests.support.clinic import CLEAN, VALUES, assert_clean, read, schema

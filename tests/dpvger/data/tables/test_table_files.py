@@ -14,7 +14,8 @@ from pyarrow import parquet
 
 from dpvger import InputError
 from dpvger.data import limits
-from dpvger.data.reading import SHARED_ID, as_records, read_records, read_unlabelled
+from dpvger.data.notes import SHARED_ID
+from dpvger.data.reading import as_records, read_records, read_unlabelled
 from dpvger.data.tables import header
 from dpvger.studies.spelling import id_key
 from tests.support.clinic import CLEAN, VALUES, assert_clean, read, schema
