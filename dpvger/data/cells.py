@@ -4,9 +4,11 @@ A cell's reading depends on it and the schema alone.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,19 @@ from dpvger.studies.numbers import MISSING, Meaning, NumberReader
 from dpvger.studies.schema import Column, Condition, Number, Schema, Survival
 from dpvger.studies.spelling import Lookup, as_text, captured, id_key, is_no_id, number_readings, tidy
 
-Cells = Sequence[str] | Array
+
+@dataclass(frozen=True, repr=False)
+class Coded:
+    """A column as its distinct texts, and each cell's place among them."""
+
+    texts: list[str]
+    positions: Array
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+Cells = Sequence[str] | Coded | Array
 """Texts, or an array of numbers with NaN for missing."""
 
 CLAMPED = "clamped to its bounds"
@@ -30,12 +44,20 @@ ROUNDED_ID = "\n"  # No id has a line break.
 UNSAVED_CELL = "\u2063"  # Invisible, so it reads as an empty cell.
 
 
+def numbering() -> defaultdict[str, int]:
+    """Gives each new text the next place."""
+    return defaultdict(count().__next__)
+
+
 def _distinct(cells: Cells) -> tuple[list[str], Array]:
+    if isinstance(cells, Coded):
+        return cells.texts, cells.positions
     if isinstance(cells, np.ndarray):
         found, positions = np.unique(cells, return_inverse=True)
         return [as_text(cell) for cell in (found if cells.dtype == np.float32 else found.tolist())], positions
-    index = {text: position for position, text in enumerate(dict.fromkeys(cells))}
-    return list(index), np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
+    index = numbering()
+    positions = np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
+    return list(index), positions
 
 
 def each(cells: Cells, read: Callable[[str], Any], dtype: Any) -> Array:
@@ -46,15 +68,9 @@ def each(cells: Cells, read: Callable[[str], Any], dtype: Any) -> Array:
 
 def each_day(cells: Cells, read: Callable[[str], Any], dtype: Any) -> Array:
     """`each`, with no time of day."""
-    return each(cells if isinstance(cells, np.ndarray) else list(map(without_time, cells)), read, dtype)
-
-
-def _meanings(cells: Cells, read: Callable[[str], Meaning]) -> tuple[Array, dict[str, Array]]:
     texts, positions = _distinct(cells)
-    values, remarks = zip(*map(read, texts), strict=True)
-    made = sorted(set().union(*remarks))
-    rows = {remark: np.array([remark in some for some in remarks])[positions] for remark in made}
-    return np.array(values, np.float64)[positions], rows
+    days: Array = each(list(map(without_time, texts)), read, dtype)[positions]
+    return days
 
 
 def _number_reader(column: Column, schema: Schema, decimal: str) -> NumberReader:
@@ -77,12 +93,20 @@ def cell_reader(column: Column, schema: Schema, decimal: str) -> Callable[[str],
 
 
 def _unclamped(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:
-    if column.values is not None or not isinstance(cells, np.ndarray):
-        return _meanings(cells, cell_reader(column, schema, decimal))
-    values = cells.astype(np.float64)
-    for code, meaning in _number_reader(column, schema, decimal).numeric_codes.items():
-        values[cells == code] = meaning
-    return values, {MISSING: np.isnan(values)}
+    numbers = _number_reader(column, schema, decimal) if column.values is None else None
+    if numbers and isinstance(cells, np.ndarray):
+        values = cells.astype(np.float64)
+        for code, meaning in numbers.numeric_codes.items():
+            values[cells == code] = meaning
+        return values, {MISSING: np.isnan(values)}
+    texts, positions = _distinct(cells)
+    values = numbers.usual(texts) if numbers else np.full(len(texts), np.nan)
+    read, marked = cell_reader(column, schema, decimal), defaultdict[str, list[int]](list)
+    for at in np.flatnonzero(np.isnan(values)).tolist():
+        values[at], remarks = read(texts[at])
+        for remark in remarks:
+            marked[remark].append(at)
+    return values[positions], {remark: np.isin(positions, marked[remark]) for remark in sorted(marked)}
 
 
 def read_column(cells: Cells, column: Column, schema: Schema, decimal: str) -> tuple[Array, dict[str, Array]]:

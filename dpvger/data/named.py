@@ -18,7 +18,7 @@ from pathlib import Path
 from dpvger.base.console import progress, say
 from dpvger.base.machine import VARIABLE, own_folder
 from dpvger.data import limits
-from dpvger.data.cells import Request
+from dpvger.data.cells import Request, each
 from dpvger.data.tables.delimited import read_delimited
 from dpvger.errors import InputError
 from dpvger.studies.schema import Schema
@@ -234,7 +234,7 @@ def checksum(path: Path, file: File, algorithm: str = "sha256") -> str:
         if file.columns:
             request = Request(Schema.model_construct(labels={}), labelled=False, extra=file.columns)
             for chunk in read_delimited(path, request):
-                for row in zip(*chunk.cells.values(), strict=True):
+                for row in zip(*(each(it, str, object) for it in chunk.cells.values()), strict=True):
                     digest.update(",".join(row).encode() + b"\n")
         else:
             as_it_is = file.name.endswith(".npz") and not limits.first_bytes(path).startswith(limits.GZIP)

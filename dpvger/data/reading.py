@@ -31,8 +31,8 @@ from dpvger.data.notes import (
     UNRANKED,
     Reading,
     column_cause,
-    notes_on as notes_on,
 )
+from dpvger.data.notes import notes_on as notes_on
 from dpvger.data.tables.formats import read_table
 from dpvger.errors import InputError
 from dpvger.studies.records import NO_LABEL, Records, joined
@@ -145,7 +145,7 @@ class _Rows:
         for cause, rows in chunk.faults.items():
             self._drop(cause, rows)
         for name, column in chunk.cells.items():
-            if isinstance(column, list) and cells.UNSAVED_CELL in column:
+            if isinstance(column, cells.Coded) and cells.UNSAVED_CELL in column.texts:
                 unsaved = cells.each(column, cells.UNSAVED_CELL.__eq__, bool)
                 self._count(column_cause(name, cells.UNSAVED), unsaved)
         labels, ids = self._labels(), self._ids()

@@ -4,6 +4,9 @@ import math
 import re
 from collections.abc import Iterable
 
+import numpy as np
+
+from dpvger.base.files import Array
 from dpvger.studies.schema import Column
 from dpvger.studies.spelling import SIGNS, Lookup, number_readings, tidy
 
@@ -14,7 +17,6 @@ BEYOND = "a value beyond a limit, as in <0.1, read as that limit; list it under 
 UNIT = "a unit or flag beside the number, left out; check that the unit is the study's"
 PERCENT = "a percent sign or percent format: 55% is read as 55, or as 0.55 where max is at most 1"
 
-_SIMPLE = re.compile(r"-?\d+(\.(\d\d?|\d{4,}))?", re.ASCII).fullmatch
 _NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-").fullmatch  # As accounts have them.
 # Digits after the number make a range, a ratio or a date of it, unless they are part of a unit.
 # Groups are atomic, not possessive: Debian 12's Python 3.11.2 mismatches a possessive repeat of a group.
@@ -45,9 +47,15 @@ class NumberReader:
             number: meaning for code, meaning in codes.items() for number in number_readings(code, ".", True)
         }
 
+    def usual(self, texts: Iterable[str]) -> Array:
+        """Quickly, what `read` makes of bare numbers within the bounds. All other texts get NaN."""
+        three_places = rf"|[{self._decimal}]\d{{3}}" * self._known
+        bare = re.compile(rf"-?\d+(?:[.,](?:\d{{4,}}|\d\d?){three_places})?(?:[eE][+-]?\d+)?", re.A).fullmatch
+        numbers = np.array([float(text.replace(",", ".")) if bare(text) else math.nan for text in texts])
+        sure = (self._low <= numbers) & (numbers <= self._high) & ~np.isin(numbers, list(self.numeric_codes))
+        return np.where(sure, numbers, math.nan)
+
     def read(self, text: str) -> Meaning:
-        if _SIMPLE(text) and (number := float(text)) not in self.numeric_codes:
-            return number, ()
         if meaning := self._plain(tidy(text)):
             return meaning
         if (found := self._lookup.find(text)) is not None:

@@ -24,6 +24,7 @@ _THREE_PLACES = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?([eE])\+(\d\d)", re.ASCII)
 _NOT_DIGITS = str.maketrans({"\u2212": "-", **{mark: f"^{mark}" for mark in "⁰¹²³⁴⁵⁶⁷⁸⁹"}})
 _CODE = re.compile(r"\d+(\.\d+)?", re.ASCII)
+_WORD = re.compile(rf"[A-Za-z][\w-]{{0,{MAX_ID_LENGTH - 1}}}", re.ASCII).fullmatch
 _NO_ID = re.compile(
     r"[\W_]*(n[./]?a|nan|nat|null|nil|none|unknown|missing|undefined|blank|empty|not available)[\W_]*|[\W_]*"
     r"|\\n|\.[a-z]|na_(character|integer|real)_|#(ref!|value!|div/0!|name\?|num!|spill!|calc!|nv)"
@@ -93,6 +94,8 @@ def id_key(text: str) -> str | None:
     """
     if text.isascii() and text.isdigit() and len(text) <= MAX_ID_LENGTH:
         return text.lstrip("0") or "0"
+    if _WORD(text):
+        return _TRUTH.get(key := text.lower(), key)
     text = tidy(text).removeprefix("'")
     # R writes the exact id 100000 as 1e+05, while spreadsheets round with a capital E.
     found = _SCIENTIFIC.fullmatch(text)

@@ -16,7 +16,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.data import limits
-from dpvger.data.cells import CHUNK_ROWS, Cells, Chunk, Request, nothing_but, row_from
+from dpvger.data.cells import CHUNK_ROWS, Cells, Chunk, Coded, Request, nothing_but, row_from
 from dpvger.data.images.folders import files_under
 from dpvger.data.tables import workbook
 from dpvger.data.tables.delimited import read_delimited
@@ -225,8 +225,9 @@ def _arrow_cells(column: Any, name: str, path: Path, request: Request) -> Cells:
     words = column.dictionary
     if not arrow.types.is_binary(words.type):
         words = words.cast(arrow.large_string()).cast(arrow.large_binary())
-    texts = [*map(as_text, words.to_pylist()), ""]
-    return [texts[index] for index in column.indices.cast(arrow.int64()).fill_null(-1).to_pylist()]
+    used, places = np.unique(column.indices.cast(arrow.int64()).fill_null(len(words)), return_inverse=True)
+    texts = [*words.to_pylist(), None]
+    return Coded([as_text(texts[at]) for at in used.tolist()], places)
 
 
 def _decimal_id(number: Any) -> str:

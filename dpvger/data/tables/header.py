@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import islice, zip_longest
-from operator import itemgetter
+from operator import getitem, itemgetter
 
 import numpy as np
 
-from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Request, cell_reader, outcome_test
+from dpvger.data.cells import CHUNK_ROWS, UNKNOWN, Chunk, Coded, Request, cell_reader, numbering, outcome_test
 from dpvger.errors import InputError, NoColumn, NoHeader
 from dpvger.studies.numbers import NOT_A_NUMBER
 from dpvger.studies.spelling import name_key, tidy
@@ -145,9 +145,15 @@ class Layout:
         }
 
     def chunks(self, rows: Iterable[Row]) -> Iterator[Chunk]:
-        pick, names = itemgetter(*self.positions.values(), 0), list(self.positions)
-        found: list[tuple[int, str, tuple[str, ...]]] = []
-        empty, unclosed, characters = list[str](), list[str](), 0
+        rest, empty, unclosed = iter(rows), list[str](), list[str]()
+        while (chunk := self._chunk(rest, empty, unclosed)).size:
+            yield chunk
+        yield replace(chunk, skipped={EMPTY: empty}, noted={OPEN_QUOTE: unclosed})
+
+    def _chunk(self, rows: Iterator[Row], empty: list[str], unclosed: list[str]) -> Chunk:
+        """The next rows. A text is kept once for each column: millions of copies would be slow to visit."""
+        pick, texts = itemgetter(*self.positions.values(), 0), [numbering() for _ in self.positions]
+        lines, faults, places, characters = list[int](), list[str](), list[int](), 0
         for line, cells in rows:
             if isinstance(cells, Unclosed):
                 unclosed.append(f"line {line}")
@@ -158,13 +164,22 @@ class Layout:
                 # Only predictions must line up with their input.
                 empty += [f"{self._word} {line}"] if len(cells) > 1 and not self._labelled else []
                 continue
-            found.append((line, self._fault(cells), pick(self._filled(cells or []))))
+            lines.append(line)
+            faults.append(self._fault(cells))
+            places += map(getitem, texts, pick(self._filled(cells or [])))
             characters += len(text)
-            if len(found) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
-                yield self._chunk(found, names)
-                found, characters = [], 0
-        yield self._chunk(found, names)
-        yield Chunk(0, str, skipped={EMPTY: empty}, noted={OPEN_QUOTE: unclosed})
+            if len(lines) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
+                break
+        columns = np.fromiter(places, np.int32, len(places)).reshape(len(lines), len(texts)).T.copy()
+        causes = np.array(faults, object)
+        return Chunk(
+            len(lines),
+            lambda row: f"{self._word} {lines[row]}",
+            dict(zip(self.positions, map(Coded, map(list, texts), columns), strict=True)),
+            faults={cause: causes == cause for cause in _DROPPING},
+            remarks={cause: causes == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL, ROW_NAME_CUT)},
+            usual_decimal=self.decimal,
+        )
 
     def is_row(self, cells: list[str]) -> bool:
         """Whether one line's cells could be a record. It takes a known label, or values that can be read."""
@@ -225,14 +240,3 @@ class Layout:
         if "".join(cells[most:]).strip():
             return TOO_MANY_CELLS
         return SHIFTED_ID if self._id_may_shift else TOO_FEW_CELLS if len(cells) < most else EXTRA_CELL
-
-    def _chunk(self, found: list[tuple[int, str, tuple[str, ...]]], names: list[str]) -> Chunk:
-        lines, faults = [row[0] for row in found], np.array([row[1] for row in found], object)
-        return Chunk(
-            len(found),
-            lambda row: f"{self._word} {lines[row]}",
-            {name: [row[2][index] for row in found] for index, name in enumerate(names)},
-            faults={cause: faults == cause for cause in _DROPPING},
-            remarks={cause: faults == cause for cause in (TOO_FEW_CELLS, EXTRA_CELL, ROW_NAME_CUT)},
-            usual_decimal=self.decimal,
-        )
