@@ -11,7 +11,8 @@ from dpvger.base.disk import write_atomically
 from dpvger.base.files import Array
 from dpvger.base.yaml_file import beside, load_settings
 from dpvger.data.check import Described
-from dpvger.data.reading import notes_on, read_records, read_unlabelled
+from dpvger.data.notes import notes_on
+from dpvger.data.reading import read_records, read_unlabelled
 from dpvger.data.source import find_source, study_of
 from dpvger.encoders.reference import FEWEST_IMAGES, MOST_IMAGES, dimension_for, reference_file
 from dpvger.errors import InputError
