@@ -82,7 +82,7 @@ class Study(Settings):
             if self.data.image or not self.data.columns:
                 raise problem_at("encoder", f"{kind} needs `data.columns`. For images, use gradients.")
         elif self.data.columns:
-            raise problem_at("encoder", f"{kind} is for images. For columns, use table.")
+            raise problem_at("encoder", f"{kind} is for images. For columns, use curves.")
         elif self.data.image is None:
             raise problem_at("data.image", "is missing. Add the size, as in {height: 28, width: 28}.")
         return self

@@ -86,10 +86,9 @@ def create_study(path: Path, keys: dict[str, Any]) -> study_file.StudyFile:
         raise InputError(f"{path}: exists already, or its folder does not. Choose another name.")
     calendar = {"start": study.start.isoformat(), "period": str(study.period), "rounds": keys.get("rounds")}
     settings = {**as_keys(study), **{key: value for key, value in calendar.items() if value}}
-    if study.aggregation:
-        settings["aggregation"] = study.aggregation.model_dump(exclude_none=True)
-    if study.evaluation:
-        settings["evaluation"] = study.evaluation.model_dump(mode="json")
+    settings |= study.model_dump(
+        mode="json", include={"aggregation", "evaluation", "card"}, exclude_none=True
+    )
     study.encoder.keep_attachment(path.parent)
     write_yaml(path, settings, "Public, and the same for the server and every site.")
     return study

@@ -120,11 +120,8 @@ class DemoFederation:
             "period": f"{period} seconds",
             "rounds": [{"labels": each and list(each)} for each in scenario.timetable.labels],
         }
-        keys = {"name": study.name, "data": data, "encoder": study.encoder, **calendar}
-        create_study(
-            scratch / "study.yaml",
-            {**keys, "aggregation": scenario.aggregation, "evaluation": scenario.evaluation},
-        )
+        shared = {key: getattr(scenario, key) for key in ("aggregation", "evaluation", "card")}
+        create_study(scratch / "study.yaml", {**dict(study), "data": data, **calendar, **shared})
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         training = {"classifier": scenario.classifier.model_dump(mode="json"), "seed": scenario.seed}

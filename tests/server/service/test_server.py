@@ -159,6 +159,16 @@ def test_a_servers_folder_takes_an_appended_label_but_no_other_study(server):
         RealHost(load_config(server.path))
 
 
+def test_a_new_study_keeps_every_key_that_was_set(tmp_path):
+    options = "--name a --start 2030-01-01 --label y --labels no,yes --id nr --column age=0:99"
+    changes = ["card.ethics=Approved.", "threshold=0.2", "evaluation.share=0.1", "rounds=3"]
+    words = [*options.split(), "--period", "1 day", *(f"--set={each}" for each in changes)]
+    assert run_here("server.admin", "study", path := tmp_path / "study.yaml", *words) == 0
+    study = load_study(path)
+    assert (study.card.ethics, study.cutoff) == ("Approved.", {"yes": 0.2})
+    assert (study.evaluation.share, study.rounds) == (0.1, 3)
+
+
 def test_set_up_keeps_secrets_private_and_overwrites_nothing(ward_with, server, capsys):
     north, south = ward_with().folder, ward_with("south").folder
     modes = [
