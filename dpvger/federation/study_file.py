@@ -93,6 +93,9 @@ class StudyFile(Study):
         terms = {**self.calendar().terms(), "rounds": self.timetable.last if plain else declared}
         return terms | self.model_dump(mode="json", include={"aggregation", "evaluation"}, exclude_none=True)
 
+    def all_terms(self) -> dict[str, Any]:
+        return self.terms() | self.calendar_terms()
+
 
 def load_study(path: Path) -> StudyFile:
     study = load_settings(path, StudyFile)

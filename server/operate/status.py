@@ -266,7 +266,7 @@ def _own_alerts(config: ServerConfig, running: bool, expires: float | None, now:
 
 
 def _changes(config: ServerConfig, state: State, serving: bool) -> Iterator[Alert]:
-    terms = {**config.study.terms(), **config.study.calendar_terms()}
+    terms = config.study.all_terms()
     try:
         check_unchanged(state.terms or terms, terms, config.folder)
         if serving and state.terms not in (None, terms):

@@ -41,7 +41,7 @@ class RealHost:
         self._config, settings = config, config.settings
         self.patience = 2 * config.poll
         self._state = State.load(config.folder)
-        terms = {**config.study.terms(), **config.study.calendar_terms()}
+        terms = config.study.all_terms()
         check_unchanged(self._state.terms or terms, terms, config.folder)
         self._scorer = _scorer(config)
         remove_partial_files(config.folder)

@@ -155,7 +155,7 @@ class _FarSide:
             return NOT_TRIED, "It needs the connection."
         if answer.get("version") != protocol.VERSION:
             return FAILED, "The server speaks another version of the protocol. Upgrade dpvger on both sides."
-        if field := disagreement({**study.terms(), **study.calendar_terms()}, answer.get("study")):
+        if field := disagreement(study.all_terms(), answer.get("study")):
             return FAILED, f"The server's differs in {field!r:.80}. Use the same study file."
         return OK, f"It agrees with the server's: {progress['phase']}."
 

@@ -103,8 +103,7 @@ def as_begun(config: SiteConfig, ledger: Ledger) -> SiteConfig:
 
 def check_settings(config: SiteConfig, ledger: Ledger) -> None:
     """Refuses what the client would refuse to release by."""
-    terms = {**config.study.terms(), **config.study.calendar_terms()}
-    check_identity(ledger, config.settings.name, config.study, terms)
+    check_identity(ledger, config.settings.name, config.study, config.study.all_terms())
 
 
 def undelivered(config: SiteConfig) -> list[int]:

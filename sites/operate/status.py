@@ -177,7 +177,7 @@ def _expected(config: SiteConfig, round: int) -> float:
 def _changes(config: SiteConfig, ledger: Ledger, running: bool) -> Iterator[Alert]:
     try:
         check_settings(config, ledger)
-        if running and ledger.fact("study") != {**config.study.terms(), **config.study.calendar_terms()}:
+        if running and ledger.fact("study") != config.study.all_terms():
             yield Alert(
                 SiteAlert.SETTINGS_CHANGED, "the study has changed since the client began. Restart it."
             )

@@ -95,7 +95,7 @@ class Ward(Hospital):
     def answer(self, kind=protocol.RELEASES, study=None, **fields):
         """The ClientApp's reply to one message."""
         grid, study = LocalGrid({2: self.folder}), study or self.config.study
-        terms = json.dumps({**study.terms(), **study.calendar_terms()})
+        terms = json.dumps(study.all_terms())
         record = ConfigRecord({"version": protocol.VERSION, "study": terms, "have": [], **fields})
         [reply] = grid.send_and_receive([Message(RecordDict({protocol.RECORD: record}), 2, kind)])
         return dict(reply.content[protocol.RECORD])

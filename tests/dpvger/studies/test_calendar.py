@@ -17,7 +17,7 @@ def study(**changes):
 
 
 def terms(**changes):
-    return {**study(**changes).terms(), **study(**changes).calendar_terms()}
+    return study(**changes).all_terms()
 
 
 def test_months_follow_the_calendar_and_do_not_drift_after_a_short_one():

@@ -27,7 +27,7 @@ def clinic(ward_with, tmp_path):
     ward, sample = ward_with(server=(address := free_address())), tmp_path / "sample.csv"
     sample.write_text(rows(range(40)).replace("\np", f"\n{MARKER}"))
     study, (host, port) = ward.config.study, address.split(":")
-    gateway = Gateway(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), {**study.terms(), **study.calendar_terms()})
+    gateway = Gateway(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), study.all_terms())
     key = credentials.on_the_wire(credentials.load_public_key(ward.folder / "site.pub"))
     gateway.admitted, gateway.upstream = {key: "north"}, "never asked"
 
