@@ -160,7 +160,7 @@ def doctor(
         Path | None, typer.Argument(metavar="[EXPORT]", help="A sample, left as it is.")
     ] = None,
 ) -> None:
-    """Tries all that could fail later: disk, certificate, connection, clock, study, encoder, export and fit.
+    """Tries all that could fail later: disk, certificate, connection, study, encoder, export and fit.
 
     It spends no budget, sends nothing of the sample, and is safe while the client runs.
     """
@@ -195,9 +195,8 @@ def status(
 ) -> None:
     """Shows the alerts, what is held, due, released and deleted, and the budget spent."""
     from sites.operate.status import status, status_lines
-    from sites.service.watermarks import Clock
 
-    found = status(config_of(site), Clock())
+    found = status(config_of(site))
     show(json.dumps(found, indent=1) if as_json else "\n".join(status_lines(found)))
     if check and found["alerts"]:
         raise typer.Exit(1)
@@ -218,9 +217,8 @@ def take_back(
 ) -> None:
     """Deletes an export that is not yet released, so that a corrected one can follow."""
     from sites.operate import maintenance
-    from sites.service.watermarks import Clock
 
-    records = maintenance.take_back(config_of(site), export, Clock())
+    records = maintenance.take_back(config_of(site), export)
     show(f"Took back {records} records. No release will use them, and their ids are as free as before.")
 
 
@@ -248,10 +246,9 @@ def erase(
     """
     from sites.core.ledger import Fate
     from sites.operate import maintenance
-    from sites.service.watermarks import Clock
 
     config = config_of(site)
-    done = maintenance.erase(config, sys.stdin.readline() if identifier == "-" else identifier, Clock())
+    done = maintenance.erase(config, sys.stdin.readline() if identifier == "-" else identifier)
     show(f"Stored records erased: {done.records}. Later exports will be taken in without this id.")
     for round, fate in done.released.items():
         if fate is None:
@@ -367,12 +364,11 @@ def resume(site: SiteYaml, yes: Yes = False) -> None:
     have not left the site never will.
     """
     from sites.operate import maintenance
-    from sites.service.watermarks import Clock
 
     config = config_of(site)
     if not yes:
         raise InputError("A patient of a lost release who returns would pay twice. Add --yes to accept that.")
-    show(f"The site releases again from round {maintenance.resume(config, Clock())}.")
+    show(f"The site releases again from round {maintenance.resume(config)}.")
 
 
 def close(
@@ -382,7 +378,6 @@ def close(
 ) -> None:
     """Closes the site for good: sends its share, and deletes its records, inbox and id hashes."""
     from sites.operate import maintenance
-    from sites.service.watermarks import Clock
 
     config = config_of(site)
     if not yes:
@@ -398,7 +393,7 @@ def close(
             f"{rounds[-1]}. Let the client deliver them, which it cannot in a fitting window, and repeat "
             "this. With --abandon they never leave."
         )
-    maintenance.close(config, Clock())
+    maintenance.close(config)
     show("The site is closed. Destroy the backups of its ledger too: they still hold the id hashes.")
 
 

@@ -16,15 +16,14 @@ def run(site: Annotated[Path, typer.Argument(metavar="SITE.yaml", help="The site
     from sites.service.client_process import run_site
     from sites.service.config import load_config
     from sites.service.expiry import delete_only, schedule_in_ledger
-    from sites.service.watermarks import Clock
 
     with suppress(KeyboardInterrupt), exporting(site):
         try:
-            run_site(load_config(site), Clock())
+            run_site(load_config(site))
         except InputError as error:
             if not (schedule := schedule_in_ledger(site)):
                 raise
-            delete_only(schedule, Clock(), error)
+            delete_only(schedule, error)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,6 @@ from sites.core.ledger import Ledger
 from sites.operate import maintenance, participants
 from sites.operate.new_site import PUBLIC_KEY, create_site
 from sites.service import config as site_config
-from sites.service.watermarks import Clock
 
 MARK = "federation.lock"
 SHORTEST_PERIOD = 10
@@ -243,7 +242,7 @@ def _close(sites: list[site_config.SiteConfig]) -> None:
     """However the federation ends, it never resumes, so its records and id hashes go."""
     with stopping.shielded():
         for site in sites:
-            maintenance.close(site, Clock())
+            maintenance.close(site)
 
 
 @contextmanager

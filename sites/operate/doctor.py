@@ -29,7 +29,6 @@ from sites.service.client_process import check_place, public_records
 from sites.service.config import SiteConfig
 from sites.service.inbox import INBOX
 from sites.service.link import greeting
-from sites.service.watermarks import Clock, Watermarks
 from sites.service.worker import Worker, fit_request, probe_request, read_request, read_result
 
 OK, WARNING, FAILED, NOT_TRIED = "ok", "warning", "FAILED", "not tried"
@@ -84,7 +83,7 @@ class _OwnFolder:
         if sqlite3.sqlite_version_info < (3, 34):
             return WARNING, f"SQLite {sqlite3.sqlite_version} is untried. Use 3.34 or later."
         if not (self.config.folder / LEDGER).exists():
-            if Watermarks(self.config.folder, Clock()).existed:
+            if self.config.watermarks().existed:
                 return FAILED, "The folder was in use before, but its ledger is gone. Restore the backup."
             return OK, "The client will begin one."
         with maintenance.open_ledger(self.config) as ledger:
@@ -134,7 +133,7 @@ class _FarSide:
         return OK, f"{settings.server} has admitted this key{', through the proxy' * bool(settings.proxy)}."
 
     def clock(self) -> Verdict:
-        if (lead := Watermarks(self._config.folder, Clock()).lead()) > AHEAD:
+        if (lead := self._config.watermarks().lead()) > AHEAD:
             return (
                 WARNING,
                 f"It was set back. The site keeps to the time that it had reached, {lead:.0f} s on.",

@@ -24,7 +24,6 @@ from sites.core.site import check_id_rule, check_identity, destroy_secrets, leav
 from sites.core.store import RecordFile, Store, without
 from sites.service.config import CLIENT_LOCK, CLOSED, RECORDS_LOCK, RESUMED, SiteConfig
 from sites.service.inbox import INBOX, REJECTED, rejected_in, remove
-from sites.service.watermarks import Clock, Watermarks
 
 if TYPE_CHECKING:
     from dpvger.models.model import Model
@@ -41,7 +40,7 @@ def alone(config: SiteConfig) -> Iterator[None]:
 def checked_ledger(config: SiteConfig) -> Iterator[Ledger]:
     """An old copy is noticed here too, since the client may be stopped."""
     with alone(config), Ledger(config.folder) as ledger:
-        Watermarks(config.folder, Clock()).check(ledger)
+        config.watermarks().check(ledger)
         yield ledger
 
 
@@ -126,9 +125,9 @@ def send_shares(config: SiteConfig) -> None:
         before = undelivered(config)
 
 
-def close(config: SiteConfig, clock: Clock) -> None:
+def close(config: SiteConfig) -> None:
     """The mark goes first, and outside the ledger, so that neither a crash nor a backup reopens the site."""
-    folder, round = config.folder, config.calendar.moment(Watermarks(config.folder, clock).now()).ended + 1
+    folder, round = config.folder, _round(config)
     with alone(config):
         (folder / CLOSED).touch()
         for path in (folder / INBOX, *(path for _, path in rejected_in(folder / REJECTED))):
@@ -139,9 +138,9 @@ def close(config: SiteConfig, clock: Clock) -> None:
                 destroy_secrets(folder, ledger, round)
 
 
-def resume(config: SiteConfig, clock: Clock) -> int:
+def resume(config: SiteConfig) -> int:
     """Returns the first round that will be released."""
-    watermarks = Watermarks(config.folder, clock)
+    watermarks = config.watermarks()
     with open_ledger(config) as ledger:
         if not ledger.fact("halted"):
             raise InputError(f"{config.folder}: the site has not stopped releasing. There is nothing to do.")
@@ -157,9 +156,8 @@ def back_up(config: SiteConfig, out: Path) -> None:
     if any(out.resolve().is_relative_to((config.folder / name).resolve()) for name in (INBOX, REJECTED)):
         raise InputError(f"{out}: is where the site deletes files. Choose a place outside its folder.")
     partial = out.parent / f".{out.name}.{os.getpid()}.part"
-    watermarks = Watermarks(config.folder, Clock())
     with Ledger(config.folder) as ledger:
-        watermarks.check(ledger)
+        config.watermarks().check(ledger)
         if reason := ledger.fact("halted"):
             raise InputError(f"{ledger.path}: is not fit to back up: {reason}. Keep the backups that exist.")
         if out.exists() and (out.samefile(ledger.path) or not ledger.extends(out)):
@@ -193,7 +191,7 @@ class Erasure:
     heir: str | None = None
 
 
-def erase(config: SiteConfig, identifier: str, clock: Clock) -> Erasure:
+def erase(config: SiteConfig, identifier: str) -> Erasure:
     """Removes an id's stored records, and keeps its hash so that no later export brings them back.
 
     Of the study it needs only the way that ids are read, so any other change to that hides no record.
@@ -201,7 +199,7 @@ def erase(config: SiteConfig, identifier: str, clock: Clock) -> Erasure:
     spellings, store = _spellings(config, identifier), Store(config.folder)
     with open_ledger(config) as ledger:
         check_id_rule(ledger, config.study)
-        round, hashes = _round(config, ledger, clock), ledger.hashed(spellings)
+        round, hashes = _round(as_begun(config, ledger)), ledger.hashed(spellings)
         repeated = ledger.erased() >= set(hashes)
         ledger.bar(hashes)
         remove_partial_files(store.folder)
@@ -249,7 +247,7 @@ def unreleased(config: SiteConfig, ledger: Ledger) -> dict[str, RecordFile]:
     return {each.name: each for each in found if each.round > closed}
 
 
-def take_back(config: SiteConfig, export: str, clock: Clock) -> int:
+def take_back(config: SiteConfig, export: str) -> int:
     """Deletes an export's records, and returns their number. A running fit starts again without them."""
     name = export.strip().lower()
     with open_ledger(config) as ledger:
@@ -261,9 +259,9 @@ def take_back(config: SiteConfig, export: str, clock: Clock) -> int:
         # The file goes first: the client would take one that the ledger lacks for a new arrival.
         waiting[name].path.unlink(missing_ok=True)
         sync_folder(waiting[name].path.parent)
-        round = _round(config, ledger, clock)
+        round = _round(as_begun(config, ledger))
         return ledger.note_taking_back(waiting[name].delivery, round, name)
 
 
-def _round(config: SiteConfig, ledger: Ledger, clock: Clock) -> int:
-    return as_begun(config, ledger).calendar.moment(Watermarks(config.folder, clock).now()).ended + 1
+def _round(config: SiteConfig) -> int:
+    return config.calendar.moment(config.watermarks().now()).ended + 1

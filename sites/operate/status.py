@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,15 +40,15 @@ from sites.service.config import (
     load_site_file,
 )
 from sites.service.inbox import INBOX, REJECTED, Inbox, rejected_in
-from sites.service.watermarks import Clock, Watermarks
+from sites.service.watermarks import Watermarks
 
 FORMAT = 1
 DELIVERY_SECONDS = 300.0
 STALL_SECONDS = 60.0
 
 
-def status(config: SiteConfig, clock: Clock) -> dict[str, Any]:
-    folder, watermarks = config.folder, Watermarks(config.folder, clock)
+def status(config: SiteConfig) -> dict[str, Any]:
+    folder, watermarks = config.folder, config.watermarks()
     time, health = watermarks.now(), Health.read(folder / HEALTH)
     with checked_ledger(config) as ledger:
         running = is_held(folder / CLIENT_LOCK)
@@ -143,7 +143,7 @@ def _process_alerts(config: SiteConfig, found: dict[str, Any], health: Health) -
     if not found["running"]:
         yield Alert(SiteAlert.NOT_RUNNING, "the client is not running, so nothing is released or deleted")
         return
-    if (silence := Clock().wall() - (health.alive or math.inf)) > STALL_SECONDS:
+    if (silence := time.time() - (health.alive or math.inf)) > STALL_SECONDS:
         text = f"the client has given no sign of life for {silence:.0f} s: it is stuck, or cannot write"
         yield Alert(SiteAlert.STALLED, text)
     done = not (found["due"]["release"] or found["undelivered"]) and found["state"] == "open"
@@ -202,7 +202,7 @@ def acknowledge(config: SiteConfig, code: str | None = None) -> list[Alert]:
 
 def _overdue_files(config: SiteConfig, time: float) -> int:
     """Those that the client was not running to delete, or has no right to."""
-    inbox = Inbox(config.folder, config.calendar, config.settle, Watermarks(config.folder, Clock()).inbox)
+    inbox = Inbox(config.folder, config.calendar, config.settle, config.watermarks().inbox)
     if inbox.folder.is_dir():
         inbox.look(time)
     return len(inbox.overdue(config.settings.expired(config.calendar.moment(time))))
@@ -306,12 +306,10 @@ SECONDS = 10.0
 log = logging.getLogger(__name__)
 
 
-def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
-    found: dict[str, Any] | None
-    try:
-        found = status(replace(load_config(path), settings=settings), clock)
-    except (InputError, OSError, sqlite3.Error):
-        found = None
+def _gauges(path: Path, settings: SiteFile) -> Iterator[Gauge]:
+    found = None
+    with suppress(InputError, OSError, sqlite3.Error):
+        found = status(replace(load_config(path), settings=settings))
     yield "written_timestamp_seconds", "When this file was written.", one(time.time())
     yield "readable", "Whether the study and the ledger could be read.", one(found is not None)
     if found is None:
@@ -351,11 +349,11 @@ def _gauges(path: Path, settings: SiteFile, clock: Clock) -> Iterator[Gauge]:
         yield "epsilon_if_restored", "If the folder were restored from a copy.", one(cost)
 
 
-def write_metrics(path: Path, settings: SiteFile, clock: Clock) -> None:
+def write_metrics(path: Path, settings: SiteFile) -> None:
     """The file is open to all who can enter its folder, as the exporter is another user."""
     assert settings.metrics is not None
     out = beside(path, settings.metrics)
-    gauges = Gauges("dpvger_site", {"site": settings.name}, partial(_gauges, path, settings, clock))
+    gauges = Gauges("dpvger_site", {"site": settings.name}, partial(_gauges, path, settings))
     (unfinished := out.with_suffix(".part")).write_bytes(generate_latest(gauges))
     unfinished.chmod(0o644)
     unfinished.replace(out)
@@ -372,7 +370,7 @@ def exporting(path: Path) -> Iterator[None]:
         while not last:
             last = done.wait(SECONDS)
             try:
-                write_metrics(path, settings, Clock())
+                write_metrics(path, settings)
             except Exception as error:
                 log.warning("The metrics cannot be written: %s. Check the key `metrics`.", describe(error))
 

@@ -24,14 +24,13 @@ from sites.core.ledger import FILE as LEDGER
 from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
 from sites.service.link import Fleet, Link, credentials_of
 from sites.service.scheduler import Scheduler
-from sites.service.watermarks import Clock
 from sites.service.worker import EncoderProbe, Worker
 
 SERVER_DIFFERS = "server-differs"
 log = logging.getLogger(__name__)
 
 
-def run_site(config: SiteConfig, clock: Clock) -> None:
+def run_site(config: SiteConfig) -> None:
     """Returns when the site is closed, and raises KeyboardInterrupt when it is stopped."""
     settings, folder = config.settings, config.folder
     if (folder / CLOSED).exists():
@@ -47,7 +46,7 @@ def run_site(config: SiteConfig, clock: Clock) -> None:
         logging_to_stderr("sites"),
         exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
         closing(Worker(settings.generator.kind, settings.proxy)) as worker,
-        closing(Scheduler(_with_usable_device(config), clock, worker, public)) as scheduler,
+        closing(Scheduler(_with_usable_device(config), worker, public)) as scheduler,
     ):
 
         def answer(message: Message) -> Message:

@@ -3,7 +3,7 @@
 import re
 import sqlite3
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +17,7 @@ from dpvger.federation.study_file import StudyFile, load_study
 from dpvger.studies.calendar import Calendar, Seconds
 from sites.core.ledger import Ledger
 from sites.core.site import Policy, Setup, as_begun
+from sites.service.watermarks import Clock, Watermarks
 
 FILE = "site.yaml"
 CLIENT_LOCK = "client.lock"  # Held by a client for as long as it runs.
@@ -62,6 +63,7 @@ class Schedule:
     path: Path
     settings: SiteFile
     study: StudyFile | Calendar
+    clock: Clock = field(default=Clock(), kw_only=True)
 
     def file(self, given: Path) -> Path:
         return beside(self.path, given)
@@ -94,6 +96,9 @@ class Schedule:
     def expiry(self, round: int) -> float:
         """When the records that arrived in `round` are deleted."""
         return self.calendar.end(self.settings.last_round(round))
+
+    def watermarks(self) -> Watermarks:
+        return Watermarks(self.folder, self.clock)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from sites.core.ledger import Ledger
 from sites.core.store import Store
 from sites.service.config import CLIENT_LOCK, CLOSED, DELETING_LOCK, RECORDS_LOCK, Schedule, load_site_file
 from sites.service.inbox import Inbox, remove
-from sites.service.watermarks import Clock, Watermarks
 
 FAILING = "failing"
 BEAT_SECONDS = 2.0
@@ -122,8 +121,8 @@ def schedule_in_ledger(path: Path) -> Schedule | None:
 class Deleter:
     """The caller holds the folder, and calls `tick` again and again."""
 
-    def __init__(self, schedule: Schedule, clock: Clock) -> None:
-        self._schedule, self._watermarks = schedule, Watermarks(schedule.folder, clock)
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._watermarks = schedule, schedule.watermarks()
         self._inbox = Inbox(schedule.folder, schedule.calendar, schedule.settle, self._watermarks.inbox)
         self._guard = Guard(schedule.folder)
         self._expiry = Expiry(schedule, self._inbox, self._guard)
@@ -148,7 +147,7 @@ class Deleter:
         return True
 
 
-def delete_only(schedule: Schedule, clock: Clock, cause: InputError) -> None:
+def delete_only(schedule: Schedule, cause: InputError) -> None:
     """Returns when the site is closed, and raises KeyboardInterrupt when it is stopped."""
     folder = schedule.folder
     refusal = f"{folder}: another client is using this folder. Stop it first."
@@ -158,7 +157,7 @@ def delete_only(schedule: Schedule, clock: Clock, cause: InputError) -> None:
         exclusive(folder / CLIENT_LOCK, refusal, 2),
         exclusive(folder / DELETING_LOCK, refusal, 2),
     ):
-        deleter = Deleter(schedule, clock)
+        deleter = Deleter(schedule)
         deleter.report(cause)
         while deleter.tick():
             log.error("%s Until that is mended and the client restarted, the site ONLY DELETES.", cause)

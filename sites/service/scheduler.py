@@ -18,7 +18,6 @@ from sites.service.config import CLOSED, SiteConfig
 from sites.service.expiry import Expiry, Guard, locking
 from sites.service.inbox import Inbox
 from sites.service.intake import Intake
-from sites.service.watermarks import Clock, Watermarks
 from sites.service.worker import Worker, fit_request
 
 DELETING_SECONDS = 5.0
@@ -31,13 +30,11 @@ class Scheduler:
     No fit begins before `cut_line` has cut the site off from the server, and found no message in hand.
     """
 
-    def __init__(
-        self, config: SiteConfig, clock: Clock, worker: Worker, public: Records | None = None
-    ) -> None:
+    def __init__(self, config: SiteConfig, worker: Worker, public: Records | None = None) -> None:
         self.cut_line: Callable[[], bool] = lambda: True
         self._config, self._worker, self._public = config, worker, public
         self._pause = 4 * config.poll
-        self._watermarks = Watermarks(config.folder, clock)
+        self._watermarks = config.watermarks()
         self._inbox = Inbox(config.folder, config.calendar, config.settle, self._watermarks.inbox)
         self.guard = Guard(config.folder)
         self._expiry = Expiry(config, self._inbox, self.guard)

@@ -6,6 +6,7 @@ With TAP, the body of every request that it sends is appended to that file, befo
 import json
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dpvger.base import stopping
@@ -48,4 +49,4 @@ if __name__ == "__main__":
     dial = Dial(clock)
     stopping.listen()
     with suppress(KeyboardInterrupt):
-        run_site(load_config(site), Clock(dial.wall, dial.steady))
+        run_site(replace(load_config(site), clock=Clock(dial.wall, dial.steady)))

@@ -1,6 +1,7 @@
 """A real site's scheduler in this process, with real child processes, on a clock that the test sets."""
 
 import json
+from dataclasses import replace
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
@@ -41,10 +42,14 @@ def holders(folder, *needles):
 
 class Ward(Hospital):
     def __init__(self, path, worker):
-        self.config, self.worker, self.scheduler, self.behind = load_config(path), worker, None, 0.0
-        self.folder = self.config.folder
+        self.worker, self.scheduler, self.behind = worker, None, 0.0
         self.clock = Clock(lambda: self.time - self.behind, lambda: self.time)
+        self.config = self.load(path)
+        self.folder = self.config.folder
         self.open_round(1)
+
+    def load(self, path):
+        return replace(load_config(path), clock=self.clock)
 
     @classmethod
     def create(cls, folder, worker, name, **choices):
@@ -58,7 +63,7 @@ class Ward(Hospital):
         self.time = self.config.calendar.end(round) - 10
 
     def tick(self):
-        self.scheduler = self.scheduler or Scheduler(load_config(self.config.path), self.clock, self.worker)
+        self.scheduler = self.scheduler or Scheduler(self.load(self.config.path), self.worker)
         return self.scheduler.tick()
 
     def stop(self):
@@ -90,7 +95,7 @@ class Ward(Hospital):
         return [event.records for event in self.ask(Ledger.events) if event.kind == kind]
 
     def status(self):
-        return status(self.config, self.clock)
+        return status(self.config)
 
     def answer(self, kind=protocol.RELEASES, study=None, **fields):
         """The ClientApp's reply to one message."""

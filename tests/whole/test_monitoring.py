@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 from dataclasses import replace
+from unittest import mock
 
 import httpx
 import pytest
@@ -35,7 +36,8 @@ def ward(ward_with):
 def written(ward, client_runs=True):
     with exclusive(ward.folder / (CLIENT_LOCK if client_runs else "other.lock"), ""):
         settings = ward.config.settings.model_copy(update={"metrics": "site.prom"})
-        status.write_metrics(ward.config.path, settings, ward.clock)
+        with mock.patch.object(status, "load_config", ward.load):
+            status.write_metrics(ward.config.path, settings)
     return (ward.folder / "site.prom").read_text("utf-8")
 
 
@@ -143,7 +145,7 @@ def test_the_sites_rules_fire_on_its_real_metrics_and_only_on_trouble(ward, tmp_
     assert firing(tmp_path, "site", "") == {"SiteMetricsMissing"}
     ward.take_in("no,table\n")
     assert firing(tmp_path, "site", written(ward)) == {"SiteNeedsAttention"}
-    maintenance.close(ward.config, ward.clock)
+    maintenance.close(ward.config)
     assert firing(tmp_path, "site", written(ward, client_runs=False), fresh=False) == set()
     edit(ward.folder / "study.yaml", "labels:", "labels: ]")
     assert firing(tmp_path, "site", written(ward)) == {"SiteUnreadable"}

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -30,7 +31,7 @@ def rig(tmp_path_factory):
 
 
 def alerts(rig):
-    found = status(rig.north.config, Clock(lambda: rig.time, lambda: rig.time))
+    found = status(replace(rig.north.config, clock=Clock(lambda: rig.time, lambda: rig.time)))
     return {each["code"]: each["text"] for each in found["alert_details"]}
 
 
@@ -57,7 +58,7 @@ def test_a_site_says_why_it_cannot_connect_and_takes_a_new_certificate_while_it_
     wait_until(lambda: "no-connection" in alerts(rig))
     rig.relay.cut = False
     wait_until(lambda: "certificate is refused" in alerts(rig).get("no-connection", ""))
-    assert status(rig.north.config, Clock(lambda: rig.time, lambda: rig.time))["last_contact"]
+    assert status(replace(rig.north.config, clock=Clock(lambda: rig.time, lambda: rig.time)))["last_contact"]
     path.write_bytes(right)
     rig.north.says("Connected", connections + 1)
     wait_until(lambda: "no-connection" not in alerts(rig))

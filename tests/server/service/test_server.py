@@ -163,8 +163,8 @@ def test_a_new_study_keeps_every_key_that_was_set(tmp_path):
     options = "--name a --start 2030-01-01 --label y --labels no,yes --id nr --column age=0:99"
     changes = ["card.ethics=Approved.", "threshold=0.2", "evaluation.share=0.1", "rounds=3"]
     words = [*options.split(), "--period", "1 day", *(f"--set={each}" for each in changes)]
-    assert run_here("server.admin", "study", path := tmp_path / "study.yaml", *words) == 0
-    study = load_study(path)
+    assert run_here("server.admin", "study", tmp_path / "study.yaml", *words) == 0
+    study = load_study(tmp_path / "study.yaml")
     assert (study.card.ethics, study.cutoff) == ("Approved.", {"yes": 0.2})
     assert (study.evaluation.share, study.rounds) == (0.1, 3)
 

@@ -74,7 +74,7 @@ def test_a_restarted_server_remembers_a_halt_the_model_and_every_resumption(ward
         north = status(server)["sites"]["north"]
         assert (north["has_model"], north["connected"]) == (True, False)
         assert codes(server) == [("not-running", None), ("site-halted", "north")]
-        maintenance.resume(ward.config, ward.clock)
+        maintenance.resume(ward.config)
         ward.pass_round(times + 1, rows(range(10)))
         one_turn(server, ward)
         one_turn(server)

@@ -74,7 +74,7 @@ def test_a_suspect_export_is_released_on_time_and_then_cannot_be_taken_back(ward
     assert (ward.counts("released"), ward.answer().keys()) == ([30], {"status", "releases", "more"})
     assert "too late" in alerts(ward, "export-suspect")[0]
     with pytest.raises(InputError, match="only be withdrawn"):
-        maintenance.take_back(ward.config, export["export"], ward.clock)
+        maintenance.take_back(ward.config, export["export"])
 
 
 @pytest.mark.parametrize(
@@ -130,6 +130,6 @@ def test_a_release_that_a_resumption_strands_counts_as_lost(ward):
     ward.answer(have=ward.mentions())
     ward.pass_round(2, rows(range(10, 14)))
     ward.ask(lambda ledger: ledger.halt("a test"))
-    maintenance.resume(ward.config, ward.clock)
+    maintenance.resume(ward.config)
     [alert] = alerts(ward, "records-lost")
     assert alert.startswith("4 records of round 2 were lost")

@@ -13,7 +13,6 @@ from server.service.config import State
 from sites.core.ledger import KEPT_SHARES, Ledger
 from sites.operate import maintenance
 from sites.operate.status import status_lines
-from sites.service.config import load_config
 from tests.support.commands import ROOT, run_here
 from tests.support.consortium import Ring, records
 from tests.support.hospital import pass_round
@@ -102,7 +101,7 @@ def test_records_in_an_opened_sum_are_not_lost_with_a_restored_ledger(dpvger, st
     assert counts(north) == (0, 0, 0, 100)  # As far as the site can know.
     study.turn()
     assert any("dpvger site resume" in text for text in north.status()["alerts"])
-    maintenance.resume(north.config, north.clock)
+    maintenance.resume(north.config)
     assert (counts(north), codes(north.status())) == ((100, 0, 0, 0), set())
 
 
@@ -214,7 +213,7 @@ def test_a_folder_that_is_moved_after_a_kill_within_a_commit_keeps_its_ledger(tm
 def test_an_erasure_outlasts_the_ledger(ward, tmp_path, harm):
     ward.pass_round(1, rows(range(10)))
     maintenance.back_up(ward.config, copy := tmp_path / "copy.sqlite")
-    maintenance.erase(ward.config, "p15", ward.clock)
+    maintenance.erase(ward.config, "p15")
     assert codes(ward.status()) == {"backup-stale", "release-unconfirmed"}
     ward.stop()
     (ward.folder / "ledger.sqlite").unlink()
@@ -222,7 +221,7 @@ def test_an_erasure_outlasts_the_ledger(ward, tmp_path, harm):
         shutil.copyfile(copy, ward.folder / "ledger.sqlite")
     else:
         ward.tick()
-        maintenance.resume(ward.config, ward.clock)
+        maintenance.resume(ward.config)
     ward.tick()
     ward.stop()
     (ward.folder / "erased.json").write_text("damaged")
@@ -231,7 +230,7 @@ def test_an_erasure_outlasts_the_ledger(ward, tmp_path, harm):
     maintenance.back_up(ward.config, tmp_path / "next.sqlite")
     assert "backup-stale" not in codes(ward.status())
     key = ward.ask(lambda ledger: ledger.fact("key"))
-    maintenance.close(ward.config, ward.clock)
+    maintenance.close(ward.config)
     assert holders(ward.folder, key) == []
 
 
@@ -252,7 +251,7 @@ def test_a_second_study_skips_the_patients_of_the_first(ward, tmp_path, worker, 
     assert "wait for a release" in inherit("early")[1]
     ward.release(1)
     maintenance.back_up(ward.config, tmp_path / "copy.sqlite")
-    maintenance.erase(ward.config, "p45", ward.clock)
+    maintenance.erase(ward.config, "p45")
     shutil.copyfile(tmp_path / "study.yaml", tmp_path / "other.yaml")
     edit(tmp_path / "other.yaml", "patient: patient", "patient: mrn")
     assert "reads ids in another way" in inherit("other", "other.yaml")[1]
@@ -267,7 +266,7 @@ def test_a_second_study_skips_the_patients_of_the_first(ward, tmp_path, worker, 
     second.pass_round(1, rows(range(30, 60)))
     second.stop()
     assert second.counts("released") == [19]
-    assert maintenance.erase(second.config, "p3", second.clock).released == {0: None}
+    assert maintenance.erase(second.config, "p3").released == {0: None}
     assert run_here("dpvger", "site", "erase", ward.folder, "p70") == 1
     ward.stop()
     shutil.copyfile(tmp_path / "copy.sqlite", ward.folder / "ledger.sqlite")
@@ -290,7 +289,7 @@ def test_an_extended_study_skips_the_rounds_between_and_takes_the_waiting_export
     assert "the study has ended" in ward.status()["alerts"][-1]
     ward.stop()
     edit(study_file, "rounds: 1", "rounds: 6")
-    ward.config = load_config(ward.config.path)
+    ward.config = ward.load(ward.config.path)
     ward.until(lambda: ward.counts("arrived") == [10, 20])
     ward.pass_round(4)
     assert ward.ask(Ledger.batch_sizes) == {1: 10, 4: 20}

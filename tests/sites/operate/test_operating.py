@@ -49,9 +49,9 @@ def test_the_budget_of_a_lost_release_still_counts_after_the_budget_is_lowered(w
     ward.tick()
     ward.stop()
     assert (ward.status()["state"], ward.status()["epsilon"]) == ("halted", 1000)
-    maintenance.resume(ward.config, ward.clock)
+    maintenance.resume(ward.config)
     assert ward.status()["epsilon"] == 2000
-    assert maintenance.erase(ward.config, "p3", ward.clock).forgotten
+    assert maintenance.erase(ward.config, "p3").forgotten
 
 
 @pytest.mark.parametrize("command", ["status", "erase", "backup"])

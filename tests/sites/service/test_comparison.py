@@ -99,7 +99,7 @@ def test_the_alert_stays_at_the_site_and_holds_back_nothing(ward, informed):
     )
     [text] = alerts_after(ward, swapped)
     assert "worse than chance (AUC 0.00)" in text
-    maintenance.take_back(ward.config, text.split()[1].rstrip(","), ward.clock)
+    maintenance.take_back(ward.config, text.split()[1].rstrip(","))
     decades = "".join(
         f"p{n},{2 + n % 2 * 5 + n % 7 / 10},F,{ward.config.study.labels[n % 2]}\n" for n in range(400, 600)
     )

@@ -1,13 +1,13 @@
 """A site that cannot start goes on deleting."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from sites.operate.status import status, status_lines
 from sites.service.config import load_config
 from sites.service.expiry import Deleter, schedule_in_ledger
-from sites.service.watermarks import Clock
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import environment, line, run_here, wait_until
 from tests.support.rig import rows
@@ -27,7 +27,7 @@ def test_deletion_keeps_to_the_ledgers_calendar_whatever_became_of_the_study(war
     ward.take_in(rows(range(10)))
     ward.stop()
     edit(ward.folder / name, old, new)
-    deleter = Deleter(schedule_in_ledger(ward.folder), ward.clock)
+    deleter = Deleter(replace(schedule_in_ledger(ward.folder), clock=ward.clock))
     ward.drop(rows(range(10, 20)))
     deleter.tick()
     ward.close_intake(1)
@@ -55,7 +55,7 @@ def test_the_client_of_a_changed_study_deletes_and_the_status_says_so(ward):
     with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as client:
         try:
             wait_until(lambda: ward.counts("lost") or client.poll() is not None)
-            found = status(load_config(ward.folder), Clock())
+            found = status(load_config(ward.folder))
         finally:
             client.terminate()
         output = client.communicate()[1]

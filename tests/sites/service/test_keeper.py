@@ -146,13 +146,13 @@ def test_a_restored_folder_is_noticed_against_the_library_and_resuming_is_accoun
     ward.tick()
     assert (list(ward.receipts()), ward.scheduler.busy, ward.status()["epsilon"]) == ([1, 2], False, 1000)
     assert run_here("sites.admin", "resume", ward.folder) == 2
-    assert maintenance.resume(ward.config, ward.clock) == 4
+    assert maintenance.resume(ward.config) == 4
     ward.pass_round(4, rows(range(5, 30)))
     assert ward.answer(have=library)["releases"] == [ward.ask(lambda ledger: ledger.release(4))]
     assert ward.status()["epsilon"] == 2000
     (ward.folder / "ledger.sqlite").unlink()
     ward.tick()
-    maintenance.resume(ward.config, ward.clock)
+    maintenance.resume(ward.config)
     assert ward.status()["epsilon"] == 3000
 
 
@@ -217,8 +217,8 @@ def test_erasing_a_patient_reaches_the_store_a_running_fit_and_later_exports(war
     finally:
         worker._process.send_signal(signal.SIGCONT)
     assert ward.scheduler.busy
-    assert maintenance.erase(ward.config, " P7", ward.clock) == maintenance.Erasure(2, {})
-    assert maintenance.erase(ward.config, "p0", ward.clock) == maintenance.Erasure(1, {1: "waiting"})
+    assert maintenance.erase(ward.config, " P7") == maintenance.Erasure(2, {})
+    assert maintenance.erase(ward.config, "p0") == maintenance.Erasure(1, {1: "waiting"})
     assert not holders(ward.folder / "records", hashed)
     ward.release(2)
     ward.pass_round(3, rows([7, 11]))
