@@ -2,35 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from enum import StrEnum
 
 from dpvger.federation.monitoring import Alert
 from sites.core.ledger import Event, Ledger
+from sites.service.config import SiteAlert
 from sites.service.inbox import REASON, REJECTED
 from sites.service.intake import REPEATED, TAKE_BACK
-
-
-class SiteAlert(StrEnum):
-    NOT_RUNNING = "not-running"
-    ONLY_DELETING = "only-deleting"
-    STALLED = "stalled"
-    DISK_FULL = "disk-full"
-    FAILING = "failing"
-    NO_CONNECTION = "no-connection"
-    SERVER_DIFFERS = "server-differs"
-    SETTINGS_CHANGED = "settings-changed"
-    HALTED = "halted"
-    DELETION_OVERDUE = "deletion-overdue"
-    RELEASE_LATE = "release-late"
-    RELEASE_UNCONFIRMED = "release-unconfirmed"
-    COHORT_MISSING = "cohort-missing"
-    BACKUP_STALE = "backup-stale"
-    RECORDS_LOST = "records-lost"
-    FILE_REJECTED = "file-rejected"
-    EXPORT_SUSPECT = "export-suspect"
-    EXPORT_UNUSUAL = "export-unusual"
-    EXPORT_REPEATED = "export-repeated"
-
 
 LASTING = {
     "lost": SiteAlert.RECORDS_LOST,

@@ -26,9 +26,8 @@ from dpvger.secagg.messages import ShareHeader
 from dpvger.secagg.share import Participants
 from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.shares import Shares
-from sites.operate.alerts import SiteAlert
 from sites.operate.maintenance import alone
-from sites.service.config import CLOSED, SiteConfig
+from sites.service.config import CLOSED, SiteAlert, SiteConfig
 from sites.service.link import greeting
 
 PUBLIC_FILE = "sum.pub"

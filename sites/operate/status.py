@@ -28,12 +28,13 @@ from sites.core.ledger import Fate, Ledger
 from sites.core.site import next_release
 from sites.core.store import RecordFile, Store
 from sites.operate import participants
-from sites.operate.alerts import LASTING, SiteAlert, lasting_alerts
+from sites.operate.alerts import LASTING, lasting_alerts
 from sites.operate.maintenance import as_begun, check_settings, checked_ledger, resumptions, unreleased
 from sites.service.config import (
     CLIENT_LOCK,
     CLOSED,
     DELETING_LOCK,
+    SiteAlert,
     SiteConfig,
     SiteFile,
     load_config,

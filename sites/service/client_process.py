@@ -21,12 +21,11 @@ from dpvger.studies.records import Records
 from dpvger.studies.study import disagreement
 from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
-from sites.service.config import CLIENT_LOCK, CLOSED, SiteConfig
+from sites.service.config import CLIENT_LOCK, CLOSED, SiteAlert, SiteConfig
 from sites.service.link import Fleet, Link, credentials_of
 from sites.service.scheduler import Scheduler
 from sites.service.worker import EncoderProbe, Worker
 
-SERVER_DIFFERS = "server-differs"
 log = logging.getLogger(__name__)
 
 
@@ -52,7 +51,7 @@ def run_site(config: SiteConfig) -> None:
         def answer(message: Message) -> Message:
             own: dict[str, bool | float | int | str] = {"folder": str(folder), "ended": scheduler.now.ended}
             reply = app(message, Context(0, 0, own, RecordDict(), {}))
-            scheduler.guard.health.report(SERVER_DIFFERS, _mismatch(message, reply))
+            scheduler.guard.health.report(SiteAlert.SERVER_DIFFERS, _mismatch(message, reply))
             reply.content.config_records[protocol.RECORD]["quiet"] = config.calendar.window + config.margin
             return reply
 

@@ -4,6 +4,7 @@ import re
 import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,28 @@ RECORDS_LOCK = "records.lock"  # Held while records or the ledger change.
 DELETING_LOCK = "deleting.lock"  # Held by a client that could not start, and only deletes.
 CLOSED = "closed"
 RESUMED = "resumed"  # A line for each resumption, outside the ledger that may be lost again.
+
+
+class SiteAlert(StrEnum):
+    NOT_RUNNING = "not-running"
+    ONLY_DELETING = "only-deleting"
+    STALLED = "stalled"
+    DISK_FULL = "disk-full"
+    FAILING = "failing"
+    NO_CONNECTION = "no-connection"
+    SERVER_DIFFERS = "server-differs"
+    SETTINGS_CHANGED = "settings-changed"
+    HALTED = "halted"
+    DELETION_OVERDUE = "deletion-overdue"
+    RELEASE_LATE = "release-late"
+    RELEASE_UNCONFIRMED = "release-unconfirmed"
+    COHORT_MISSING = "cohort-missing"
+    BACKUP_STALE = "backup-stale"
+    RECORDS_LOST = "records-lost"
+    FILE_REJECTED = "file-rejected"
+    EXPORT_SUSPECT = "export-suspect"
+    EXPORT_UNUSUAL = "export-unusual"
+    EXPORT_REPEATED = "export-repeated"
 
 
 def _proxy(given: str) -> str:

@@ -19,10 +19,17 @@ from dpvger.federation.monitoring import HealthWriter
 from dpvger.studies.calendar import Calendar, Moment
 from sites.core.ledger import Ledger
 from sites.core.store import Store
-from sites.service.config import CLIENT_LOCK, CLOSED, DELETING_LOCK, RECORDS_LOCK, Schedule, load_site_file
+from sites.service.config import (
+    CLIENT_LOCK,
+    CLOSED,
+    DELETING_LOCK,
+    RECORDS_LOCK,
+    Schedule,
+    SiteAlert,
+    load_site_file,
+)
 from sites.service.inbox import Inbox, remove
 
-FAILING = "failing"
 BEAT_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
@@ -99,12 +106,9 @@ class Guard:
     def end_tick(self, retrying: bool) -> None:
         """Earlier failures stand while some work is still under way, or waits for another try."""
         self._failures, self._recent = (self._failures if retrying else {}) | self._recent, {}
-        self.health.report(FAILING, "; ".join(self._failures.values()) or None)
+        self.health.report(SiteAlert.FAILING, "; ".join(self._failures.values()) or None)
         if time.time() > (self.health.health.alive or 0) + BEAT_SECONDS:
             self.health.beat()
-
-
-ONLY_DELETING = "only-deleting"
 
 
 def schedule_in_ledger(path: Path) -> Schedule | None:
@@ -128,7 +132,9 @@ class Deleter:
         self._expiry = Expiry(schedule, self._inbox, self._guard)
 
     def report(self, cause: InputError) -> None:
-        self._guard.health.report(ONLY_DELETING, f"the client only deletes until it is restarted, as {cause}")
+        self._guard.health.report(
+            SiteAlert.ONLY_DELETING, f"the client only deletes until it is restarted, as {cause}"
+        )
 
     def tick(self) -> bool:
         """False once the site is closed."""

@@ -52,7 +52,7 @@ from dpvger.errors import Failure, InputError
 from dpvger.federation import monitoring, protocol
 from dpvger.federation.credentials import load_private_key, on_the_wire, trusting
 from dpvger.secagg.messages import HINT_BYTES
-from sites.service.config import SiteConfig
+from sites.service.config import SiteAlert, SiteConfig
 
 HEARTBEAT = 30.0  # The SuperLink counts a site as gone after twice as many seconds of silence.
 STALL = 60.0  # Seconds that one request may stand still.
@@ -60,7 +60,6 @@ FIRST_PIECE = 16 << 10  # Bytes. Later pieces grow with the line's speed.
 ASKED_BYTES = HINT_BYTES + 2 * protocol.REFERENCE_BYTES  # Of a message, but for its model.
 ASKED_ENTRIES, ROUND_ENTRIES = 4000, 8  # In its lists together, and so many more for each round so far.
 SMALL_BYTES = 16 << 10  # Of its other objects.
-NO_CONNECTION = "no-connection"
 _EXPIRED = 10  # OpenSSL's X509_V_ERR_CERT_HAS_EXPIRED.
 _PROCESS = secrets.token_hex(8)
 Credentials = tuple[ssl.SSLContext, ec.EllipticCurvePrivateKey]
@@ -228,7 +227,9 @@ class Link:
                     break
                 log.warning("No connection to the server: %s Releases wait here meanwhile.", explain(error))
                 if self._record:
-                    self._record.report(NO_CONNECTION, f"no connection to the server: {explain(error)}")
+                    self._record.report(
+                        SiteAlert.NO_CONNECTION, f"no connection to the server: {explain(error)}"
+                    )
                 self._failures += 1
                 self.stop.wait(self._poll * min(self._failures, 6))
         with suppress(Exception), self._client:
@@ -250,7 +251,7 @@ class Link:
             pulled = client.PullMessages(fleet.PullMessagesRequest(node=self._node))
             if self._record:
                 self._record.beat(contact=True)
-                self._record.report(NO_CONNECTION, None)
+                self._record.report(SiteAlert.NO_CONNECTION, None)
             if pulled.messages_list:
                 run = pulled.messages_list[0].metadata.run_id
                 with suppress(_Recalled):

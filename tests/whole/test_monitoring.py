@@ -16,8 +16,7 @@ from dpvger import InputError
 from dpvger.base.disk import exclusive
 from server.operate.status import ServerAlert, serving_metrics
 from sites.operate import maintenance, status
-from sites.operate.alerts import SiteAlert
-from sites.service.config import CLIENT_LOCK
+from sites.service.config import CLIENT_LOCK, SiteAlert
 from tests.server.service.test_status import one_turn, running, server  # noqa: F401
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import ROOT, wait_until
