@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -11,8 +10,6 @@ from functools import partial
 from flwr.app import Context, Message, RecordDict
 
 from dpvger.base import stopping
-from dpvger.base.disk import exclusive
-from dpvger.base.logs import logging_to_stderr
 from dpvger.base.machine import forbid_core_dumps
 from dpvger.errors import InputError
 from dpvger.federation import protocol
@@ -21,7 +18,8 @@ from dpvger.studies.records import Records
 from dpvger.studies.study import disagreement
 from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
-from sites.service.config import CLIENT_LOCK, CLOSED, SiteAlert, SiteConfig
+from sites.service.config import CLOSED, SiteAlert, SiteConfig
+from sites.service.expiry import holding
 from sites.service.link import Fleet, Link, credentials_of
 from sites.service.scheduler import Scheduler
 from sites.service.worker import EncoderProbe, Worker
@@ -38,12 +36,10 @@ def run_site(config: SiteConfig) -> None:
     credentials = partial(credentials_of, config)
     fleet = Fleet(settings.server, *credentials(), settings.proxy)
     public = public_records(config)
-    os.umask(0o077)
     forbid_core_dumps()
     with (
         stopping.shielded(),
-        logging_to_stderr("sites"),
-        exclusive(folder / CLIENT_LOCK, f"{folder}: another client is using this folder. Stop it first.", 2),
+        holding(folder),
         closing(Worker(settings.generator.kind, settings.proxy)) as worker,
         closing(Scheduler(_with_usable_device(config), worker, public)) as scheduler,
     ):

@@ -35,28 +35,31 @@ log = logging.getLogger(__name__)
 
 
 class Expiry:
-    def __init__(self, schedule: Schedule, inbox: Inbox, guard: "Guard") -> None:
-        self._guard = guard
-        self._schedule, self._inbox, self._store = schedule, inbox, Store(schedule.folder)
+    """Holds all that deletion needs: the site's time, its inbox and its store."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._store = schedule, Store(schedule.folder)
+        self.watermarks, self.guard = schedule.watermarks(), Guard(schedule.folder)
+        self.inbox = Inbox(schedule.folder, schedule.calendar, schedule.settle, self.watermarks.inbox)
         self._unlogged: deque[tuple[int, bool]] = deque()
 
     def delete(self, time: float, alone: bool) -> None:
         """Deletes the records and files that are overdue. `alone` is what `locking` gave."""
         now = self._schedule.calendar.moment(time)
         through = self._schedule.settings.expired(now)
-        with self._guard("Deleting overdue records"):
+        with self.guard("Deleting overdue records"):
             self._store.expire(through, alone)
-        with self._guard("Looking at the inbox"):
-            self._inbox.look(time)
-        if overdue := self._inbox.overdue(through):
+        with self.guard("Looking at the inbox"):
+            self.inbox.look(time)
+        if overdue := self.inbox.overdue(through):
             for round, path in overdue:
-                with self._guard("Deleting an overdue file from the inbox"):
+                with self.guard("Deleting an overdue file from the inbox"):
                     remove(path)
-                    self._unlogged.append((round, path.parent == self._inbox.rejected))
+                    self._unlogged.append((round, path.parent == self.inbox.rejected))
                     log.warning("A file of round %d was never taken in, and is now deleted.", round)
-            with self._guard("Looking at the inbox"):
-                self._inbox.look(time)
-        if self._inbox.unfinished(now.closed):
+            with self.guard("Looking at the inbox"):
+                self.inbox.look(time)
+        if self.inbox.unfinished(now.closed):
             log.warning("A file in the inbox has missed its round, as a name marks it as unfinished.")
 
     def account(self, ledger: Ledger, now: Moment) -> None:
@@ -73,16 +76,37 @@ class Expiry:
                     ledger.log("lost", round, 0, "expired in the inbox, never taken in")
             self._unlogged.popleft()
 
+    def save(self, urgent: bool) -> None:
+        """The time, and when each file in the inbox came."""
+        self.watermarks.inbox = self.inbox.remembered()
+        self.watermarks.save(urgent)
 
-@contextmanager
-def locking(folder: Path, guard: "Guard") -> Iterator[bool]:
-    """Holds the records if it can, and says whether it does. It never waits for an operator."""
-    with ExitStack() as stack:
-        alone = False
-        with guard("Locking the records"), suppress(InputError):
-            stack.enter_context(exclusive(folder / RECORDS_LOCK, "An operator is at work."))
-            alone = True
-        yield alone
+    @contextmanager
+    def locking(self) -> Iterator[bool]:
+        """Holds the records if it can, and says whether it does. It never waits for an operator."""
+        with ExitStack() as stack:
+            alone = False
+            with self.guard("Locking the records"), suppress(InputError):
+                stack.enter_context(
+                    exclusive(self._schedule.folder / RECORDS_LOCK, "An operator is at work.")
+                )
+                alone = True
+            yield alone
+
+    def tick(self) -> bool:
+        """All that a site does while it cannot release. False once it is closed."""
+        folder = self._schedule.folder
+        with self.locking() as alone:
+            if (folder / CLOSED).exists():
+                return False
+            self.delete(now := self.watermarks.now(), alone)
+            if alone:
+                with self.guard("Keeping the ledger"), Ledger(folder) as ledger:
+                    self.watermarks.check(ledger)
+                    self.account(ledger, self._schedule.calendar.moment(now))
+                    self.save(urgent=False)
+        self.guard.end_tick(not alone)
+        return True
 
 
 class Guard:
@@ -122,50 +146,23 @@ def schedule_in_ledger(path: Path) -> Schedule | None:
     return None if (folder / CLOSED).exists() else Schedule(path, settings, calendar)
 
 
-class Deleter:
-    """The caller holds the folder, and calls `tick` again and again."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._watermarks = schedule, schedule.watermarks()
-        self._inbox = Inbox(schedule.folder, schedule.calendar, schedule.settle, self._watermarks.inbox)
-        self._guard = Guard(schedule.folder)
-        self._expiry = Expiry(schedule, self._inbox, self._guard)
-
-    def report(self, cause: InputError) -> None:
-        self._guard.health.report(
-            SiteAlert.ONLY_DELETING, f"the client only deletes until it is restarted, as {cause}"
-        )
-
-    def tick(self) -> bool:
-        """False once the site is closed."""
-        folder, watermarks = self._schedule.folder, self._watermarks
-        with locking(folder, self._guard) as alone:
-            if (folder / CLOSED).exists():
-                return False
-            self._expiry.delete(now := watermarks.now(), alone)
-            if alone:
-                with self._guard("Keeping the ledger"), Ledger(folder) as ledger:
-                    watermarks.check(ledger)
-                    self._expiry.account(ledger, self._schedule.calendar.moment(now))
-                    watermarks.inbox = self._inbox.remembered()
-                    watermarks.save(urgent=False)
-        self._guard.end_tick(not alone)
-        return True
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """For the one client that may run in a folder."""
+    os.umask(0o077)
+    refusal = f"{folder}: another client is using this folder. Stop it first."
+    with logging_to_stderr("sites"), exclusive(folder / CLIENT_LOCK, refusal, 2):
+        yield
 
 
 def delete_only(schedule: Schedule, cause: InputError) -> None:
     """Returns when the site is closed, and raises KeyboardInterrupt when it is stopped."""
     folder = schedule.folder
-    refusal = f"{folder}: another client is using this folder. Stop it first."
-    os.umask(0o077)
-    with (
-        logging_to_stderr("sites"),
-        exclusive(folder / CLIENT_LOCK, refusal, 2),
-        exclusive(folder / DELETING_LOCK, refusal, 2),
-    ):
-        deleter = Deleter(schedule)
-        deleter.report(cause)
-        while deleter.tick():
+    with holding(folder), exclusive(folder / DELETING_LOCK, f"{folder}: is busy. Try again.", 2):
+        expiry = Expiry(schedule)
+        text = f"the client only deletes until it is restarted, as {cause}"
+        expiry.guard.health.report(SiteAlert.ONLY_DELETING, text)
+        while expiry.tick():
             log.error("%s Until that is mended and the client restarted, the site ONLY DELETES.", cause)
             time.sleep(min(schedule.poll, 1.0))
             stopping.check()

@@ -15,8 +15,7 @@ from sites.core.ledger import FILE as LEDGER
 from sites.core.site import Fit, Site
 from sites.service.comparison import Comparer
 from sites.service.config import CLOSED, SiteConfig
-from sites.service.expiry import Expiry, Guard, locking
-from sites.service.inbox import Inbox
+from sites.service.expiry import Expiry
 from sites.service.intake import Intake
 from sites.service.worker import Worker, fit_request
 
@@ -34,10 +33,8 @@ class Scheduler:
         self.cut_line: Callable[[], bool] = lambda: True
         self._config, self._worker, self._public = config, worker, public
         self._pause = 4 * config.poll
-        self._watermarks = config.watermarks()
-        self._inbox = Inbox(config.folder, config.calendar, config.settle, self._watermarks.inbox)
-        self.guard = Guard(config.folder)
-        self._expiry = Expiry(config, self._inbox, self.guard)
+        self._expiry = expiry = Expiry(config)
+        self._watermarks, self._inbox, self.guard = expiry.watermarks, expiry.inbox, expiry.guard
         self._comparer = Comparer(worker)
         self._intake = Intake(self._inbox, worker, self._pause)
         self._site: Site | None = None
@@ -64,7 +61,7 @@ class Scheduler:
 
     def tick(self) -> bool:
         """False once the site is closed."""
-        with locking(self._config.folder, self.guard) as alone:
+        with self._expiry.locking() as alone:
             if (self._config.folder / CLOSED).exists():
                 return False
             self._ticked = time_now = self._watermarks.now()
@@ -118,8 +115,7 @@ class Scheduler:
             self._retry_at = 0.0
         if self._site:
             with self.guard("Saving the time"):
-                self._watermarks.inbox = self._inbox.remembered()
-                self._watermarks.save(urgent=self.now != self._saved)
+                self._expiry.save(urgent=self.now != self._saved)
                 self._saved = self.now
 
     def _advance(self, site: Site, time_now: float) -> None:
@@ -176,8 +172,7 @@ class Scheduler:
             last = config.study.timetable.last
             early = self._inbox.readmit(range(expired + 1, (last or MAX_ROUND) + 1), self._ticked)
             if early:
-                self._watermarks.inbox = self._inbox.remembered()
-                self._watermarks.save(urgent=True)
+                self._expiry.save(urgent=True)
             arrivals = [entry.round for entry in self._inbox.waiting() if entry.round > expired]
             setup = config.setup(min([self.now.closed + 1, *arrivals]))
             setup = replace(setup, public=self._public, used_before=self._watermarks.existed)

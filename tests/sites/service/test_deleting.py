@@ -7,7 +7,7 @@ import pytest
 
 from sites.operate.status import status, status_lines
 from sites.service.config import load_config
-from sites.service.expiry import Deleter, schedule_in_ledger
+from sites.service.expiry import Expiry, schedule_in_ledger
 from tests.sites.service.test_keeper import edit
 from tests.support.commands import environment, line, run_here, wait_until
 from tests.support.rig import rows
@@ -27,14 +27,14 @@ def test_deletion_keeps_to_the_ledgers_calendar_whatever_became_of_the_study(war
     ward.take_in(rows(range(10)))
     ward.stop()
     edit(ward.folder / name, old, new)
-    deleter = Deleter(replace(schedule_in_ledger(ward.folder), clock=ward.clock))
+    expiry = Expiry(replace(schedule_in_ledger(ward.folder), clock=ward.clock))
     ward.drop(rows(range(10, 20)))
-    deleter.tick()
+    expiry.tick()
     ward.close_intake(1)
-    deleter.tick()
+    expiry.tick()
     assert len(ward.files()) == 2
     ward.open_round(2)
-    deleter.tick()
+    expiry.tick()
     assert (ward.files(), ward.counts("lost"), ward.receipts()) == ([], [10, 0], {})
 
 
