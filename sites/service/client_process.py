@@ -11,18 +11,18 @@ from flwr.app import Context, Message, RecordDict
 
 from dpvger.base import stopping
 from dpvger.base.machine import forbid_core_dumps
-from dpvger.errors import InputError
+from dpvger.errors import Failure, InputError
 from dpvger.federation import protocol
 from dpvger.federation.protocol import Status
 from dpvger.studies.records import Records
-from dpvger.studies.study import disagreement
+from dpvger.studies.study import Study, disagreement
 from sites.core.app import app
 from sites.core.ledger import FILE as LEDGER
 from sites.service.config import CLOSED, SiteAlert, SiteConfig
 from sites.service.expiry import holding
 from sites.service.link import Fleet, Link, credentials_of
 from sites.service.scheduler import Scheduler
-from sites.service.worker import EncoderProbe, Worker
+from sites.service.worker import Job, Worker, probe_request
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +98,24 @@ def _mismatch(message: Message, reply: Message) -> str | None:
         )
     other = ours["status"] == Status.OTHER_VERSION
     return "the server speaks another version of the protocol. Upgrade both sides." if other else None
+
+
+class EncoderProbe:
+    """Encodes no records in a child, which fetches any weights that the encoder needs."""
+
+    def __init__(self, worker: Worker, study: Study) -> None:
+        self._job: Job | None = worker.start(probe_request(study))
+
+    def poll(self) -> None:
+        try:
+            if self._job and self._job.result() is not None:
+                self._job = None
+        except (InputError, Failure) as error:
+            self._job = None
+            log.error(
+                "The encoder cannot be loaded: %s. Every fit fails until that is mended. Deletion goes on.",
+                str(error).rstrip("."),
+            )
 
 
 def _keep(scheduler: Scheduler, link: Link, probe: EncoderProbe, poll: float) -> None:

@@ -1,111 +1,46 @@
 """Compares each export with the cohort that the server has published, and with the model that the site holds.
 
-A finding is an alert for the site's own operator. It never leaves the site, and never holds back an export.
-The server picks what is compared against, so each threshold is wide, and drawn in secret for each export.
+It runs in a child process. A finding is an alert for the site's own operator, and never leaves the site or
+holds back an export. The server picks what is compared against, so each threshold is wide, and drawn in
+secret for each export.
 """
 
 import json
-import logging
 import math
 import random
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from dpvger.base.devices import bounded_time
 from dpvger.base.disk import read_limited
 from dpvger.base.files import MODEL_FILE, Array
-from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import REFERENCE_BYTES
 from dpvger.measure.job import MAX_MODEL_BYTES, held_model
+from dpvger.models.families import Times, family_of
+from dpvger.models.model import Model, parse_model
+from dpvger.models.outcome_scores import c_index
+from dpvger.models.scores import auc
 from dpvger.studies.records import Records
 from dpvger.studies.schema import EVERYONE, Column, Number
 from dpvger.studies.study import Study
 from sites.core.app import REFERENCE_FILE
-from sites.core.site import Site
-from sites.core.store import RecordFile
-from sites.service.worker import compare_request
-
-if TYPE_CHECKING:
-    from dpvger.models.model import Model
-    from sites.service.worker import Job, Worker
 
 # The ranges that thresholds are drawn from: a shift of the median in the export's own standard deviations, a
 # ratio of medians, and the model's AUC. Each applies beyond the published interval and three standard errors.
 SHIFT, RATIO, AUC = (1.5, 2.0), (2.5, 3.5), (0.40, 0.47)
 EVENTS = (4.0, 6.0)  # Likewise, a ratio of events to those that the model expects in the time at risk.
 LEAST_ROWS, LEAST_VALUES = 20, 5
-MOST_VALUES, MOST_ROWS, SECONDS = 1 << 19, 5000, 300
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Running:
-    export: RecordFile
-    job: "Job"
-    deadline: float
-
-
-class Comparer:
-    """Works through the stored exports in a child process, once the site has a model. Each gets one try."""
-
-    def __init__(self, worker: "Worker") -> None:
-        self._worker = worker
-        self._running: _Running | None = None
-
-    def cancel(self) -> None:
-        if self._running:
-            self._running.job.cancel()
-            self._running = None
-
-    def drop_stale(self) -> None:
-        """A child must not keep records that were deleted, erased or taken back."""
-        with suppress(FileNotFoundError):
-            if self._running and self._running.export.path.stat().st_size == self._running.export.size:
-                return
-        self.cancel()
-
-    def step(self, site: Site) -> None:
-        ledger, exports = site.ledger, site.store.record_files()
-        done = set(ledger.fact("compared") or ())
-        if running := self._running:
-            findings = b"[]"
-            with suppress(InputError, Failure):
-                if (result := running.job.result()) is None and time.monotonic() < running.deadline:
-                    return
-                findings = result or findings
-            self.cancel()
-            export, note = running.export, "; ".join(json.loads(findings))
-            with ledger.transaction():
-                ledger.set_fact(
-                    "compared", [it.delivery for it in exports if it.delivery in {*done, export.delivery}]
-                )
-                if note:
-                    ledger.log(
-                        "unusual", export.round, ledger.held_deliveries()[export.delivery], note, export.name
-                    )
-                    log.warning("Export %s is unlike the study's: %s.", export.name, note)
-        elif (site.folder / MODEL_FILE).exists():
-            for export in [each for each in exports if each.delivery not in done][:1]:
-                request = compare_request(site.folder, site.setup.study, _sample(site, export))
-                self._running = _Running(export, self._worker.start(request), time.monotonic() + SECONDS)
-
-
-def _sample(site: Site, export: RecordFile) -> Records:
-    records = site.read([export])
-    most = min(MOST_ROWS, max(MOST_VALUES // math.prod(records.values.shape[1:]), 50))
-    return records.take(np.random.default_rng().permutation(len(records))[:most])
 
 
 def differences(folder: Path, study: Study, records: Records) -> list[str]:
-    """Runs in the child. They quote column names and rounded medians, and no text of the server's."""
+    """They quote column names and rounded medians, and no text of the server's."""
     found: list[str] = []
     for check in (_unlike_cohort, _unlike_model) if len(records) >= LEAST_ROWS else ():
-        with suppress(Exception):  # The server's files may be missing, or hostile.
+        with suppress(Exception), bounded_time():  # The server's files may be missing, or hostile.
             found += check(folder, study, records)
     return found
 
@@ -144,15 +79,6 @@ def _rounded(value: Any) -> str:
 
 def _unlike_model(folder: Path, study: Study, records: Records) -> Iterator[str]:
     """Labels that were swapped, or a column that was reversed, make a model rank worse than chance."""
-    from dpvger.base.devices import bounded_time
-
-    with bounded_time():
-        yield from _misranked(folder, study, records)
-
-
-def _misranked(folder: Path, study: Study, records: Records) -> Iterator[str]:
-    from dpvger.models.model import parse_model
-    from dpvger.models.scores import auc
 
     if held := held_model(read_limited(folder / MODEL_FILE, MAX_MODEL_BYTES), study):
         model = parse_model(held.data, "the model")
@@ -169,10 +95,8 @@ def _misranked(folder: Path, study: Study, records: Records) -> Iterator[str]:
             yield f"the model ranks its records worse than chance (AUC {areas[min(areas)]:.2f})"
 
 
-def _unlike_forecast(model: "Model", values: Array, outcomes: Array) -> Iterator[str]:
+def _unlike_forecast(model: Model, values: Array, outcomes: Array) -> Iterator[str]:
     """Times in another unit, or events that were swapped for censorings, give far too many or too few."""
-    from dpvger.models.families import Times, family_of
-    from dpvger.models.outcome_scores import c_index
 
     draw, family, risks = random.SystemRandom().uniform, family_of(model.study), model.forecast(values).value
     if isinstance(family, Times):

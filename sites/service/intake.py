@@ -1,19 +1,23 @@
-"""Takes files from the inbox into the store, one at a time, each read in a child process."""
+"""Takes files from the inbox into the store in turn. Each is read, and then compared, in a child."""
 
+import json
 import logging
+import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from dpvger.base.files import Array
+from dpvger.base.files import MODEL_FILE, Array
 from dpvger.data.dates import WAITING
 from dpvger.errors import Failure, InputError, NoHeader
 from dpvger.studies.calendar import Moment
+from dpvger.studies.records import Records
 from sites.core.site import Site
 from sites.core.store import RecordFile, export_name
 from sites.service.inbox import Inbox, InboxEntry, Signature, is_plain
-from sites.service.worker import Crashed, Job, Worker, read_request, read_result
+from sites.service.worker import Crashed, Job, Worker, compare_request, read_request, read_result
 
 TAKE_BACK = "If so, run `dpvger site take-back SITE.yaml {}` before its release, and drop a corrected one."
 _IN_PARTS = (
@@ -24,6 +28,7 @@ REPEATED = (
     "export back if it still waits; and to export outcomes only once they are final, see data.follow_up"
 )
 FEWEST_REPEATS = 10
+MOST_VALUES, MOST_ROWS, COMPARING_SECONDS = 1 << 19, 5000, 300  # Of the sample that is compared.
 log = logging.getLogger(__name__)
 
 
@@ -167,3 +172,63 @@ class Intake:
         return entry.round <= closed and (
             entry.round <= now.ended or self._inbox.round_of(entry.changed) <= closed
         )
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    export: RecordFile
+    job: Job
+    deadline: float
+
+
+class Comparer:
+    """Works through the stored exports in a child process, once the site has a model. Each gets one try."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._running: _Comparison | None = None
+
+    def cancel(self) -> None:
+        if self._running:
+            self._running.job.cancel()
+            self._running = None
+
+    def drop_stale(self) -> None:
+        """A child must not keep records that were deleted, erased or taken back."""
+        with suppress(FileNotFoundError):
+            if self._running and self._running.export.path.stat().st_size == self._running.export.size:
+                return
+        self.cancel()
+
+    def step(self, site: Site) -> None:
+        ledger, exports = site.ledger, site.store.record_files()
+        done = set(ledger.fact("compared") or ())
+        if running := self._running:
+            findings = b"[]"
+            with suppress(InputError, Failure):
+                if (result := running.job.result()) is None and time.monotonic() < running.deadline:
+                    return
+                findings = result or findings
+            self.cancel()
+            export, note = running.export, "; ".join(json.loads(findings))
+            with ledger.transaction():
+                ledger.set_fact(
+                    "compared", [it.delivery for it in exports if it.delivery in {*done, export.delivery}]
+                )
+                if note:
+                    ledger.log(
+                        "unusual", export.round, ledger.held_deliveries()[export.delivery], note, export.name
+                    )
+                    log.warning("Export %s is unlike the study's: %s.", export.name, note)
+        elif (site.folder / MODEL_FILE).exists():
+            for export in [each for each in exports if each.delivery not in done][:1]:
+                request = compare_request(site.folder, site.setup.study, _sample(site, export))
+                self._running = _Comparison(
+                    export, self._worker.start(request), time.monotonic() + COMPARING_SECONDS
+                )
+
+
+def _sample(site: Site, export: RecordFile) -> Records:
+    records = site.read([export])
+    most = min(MOST_ROWS, max(MOST_VALUES // math.prod(records.values.shape[1:]), 50))
+    return records.take(np.random.default_rng().permutation(len(records))[:most])

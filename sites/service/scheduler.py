@@ -13,10 +13,9 @@ from dpvger.studies.records import Records
 from sites.core.database import DamagedLedger
 from sites.core.ledger import FILE as LEDGER
 from sites.core.site import Fit, Site
-from sites.service.comparison import Comparer
 from sites.service.config import CLOSED, SiteConfig
 from sites.service.expiry import Expiry
-from sites.service.intake import Intake
+from sites.service.intake import Comparer, Intake
 from sites.service.worker import Worker, fit_request
 
 DELETING_SECONDS = 5.0

@@ -7,7 +7,6 @@ The fork server of `multiprocessing` would let a child outlive a killed site, wi
 """
 
 import json
-import logging
 import os
 import select
 import signal
@@ -278,24 +277,3 @@ def _work(channel: socket.socket) -> NoReturn:
 
 if __name__ == "__main__":
     _help(*sys.argv[1:])
-
-
-log = logging.getLogger(__name__)
-
-
-class EncoderProbe:
-    """Encodes no records in a child, which fetches any weights that the encoder needs."""
-
-    def __init__(self, worker: Worker, study: Study) -> None:
-        self._job: Job | None = worker.start(probe_request(study))
-
-    def poll(self) -> None:
-        try:
-            if self._job and self._job.result() is not None:
-                self._job = None
-        except (InputError, Failure) as error:
-            self._job = None
-            log.error(
-                "The encoder cannot be loaded: %s. Every fit fails until that is mended. Deletion goes on.",
-                str(error).rstrip("."),
-            )

@@ -1,7 +1,7 @@
 import pytest
 
 from dpvger import Study
-from sites.service.worker import EncoderProbe
+from sites.service.client_process import EncoderProbe
 from tests.support import toy
 from tests.support.commands import wait_until
 
