@@ -1,5 +1,6 @@
 """`dpvger server COMMAND`, also run as `python -m server.admin`."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,13 +10,14 @@ import typer
 from dpvger.base import console
 from dpvger.base.console import show
 from dpvger.errors import InputError
-from server.serve import ServerYaml, model, run, status
+from server.serve import ServerYaml, run
 
 if TYPE_CHECKING:
     from server.service.config import ServerConfig
 
 SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name, as in its own file.")]
 Hosts = Annotated[list[str], typer.Option("--host", help="A name or address that sites dial. Repeat it.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Go ahead.")]
 Text = str | None
 
 
@@ -163,9 +165,7 @@ def admit(
         show(f"Admitted {site}, whose key has the fingerprint {fingerprint(config.key_path(site))}")
 
 
-def give_up(
-    server: ServerYaml, yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False
-) -> None:
+def give_up(server: ServerYaml, yes: Yes = False) -> None:
     """Withdraws the secure sums that the server has lost, and whose shares the sites no longer keep."""
     from server.operate import upkeep
 
@@ -187,7 +187,7 @@ def withdraw(
     rounds: Annotated[
         list[int] | None, typer.Option("--round", help="Drop only this round's release. Repeat it.")
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False,
+    yes: Yes = False,
     sums: Annotated[bool, typer.Option("--sums", help="Also the whole secure sums that hold them.")] = False,
 ) -> None:
     """Drops a site with all its releases, or single releases, and retrains the model without them.
@@ -208,6 +208,38 @@ def withdraw(
     if was_chosen and not chosen.exists():
         show("The earlier model that you chose for the sites had seen them, and is deleted.")
     show("Each admitted site gets its model when it next connects; the status shows which have it.")
+
+
+def status(
+    server: ServerYaml,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if there is any alert.")] = False,
+) -> None:
+    """Shows the alerts, and each site: when it last answered, whether it has the model, and its releases."""
+    from server.operate.status import read_status
+
+    found = read_status(_config(server))
+    if as_json:
+        show(json.dumps(found.json(), indent=1))
+    else:
+        found.show()
+    if check and found.alerts:
+        raise typer.Exit(1)
+
+
+def model(
+    server: ServerYaml,
+    round: Annotated[int | None, typer.Option(help="Serve this round's model from now on.")] = None,
+    newest: Annotated[bool, typer.Option("--newest", help="Serve the newest model again.")] = False,
+) -> None:
+    """Gives the sites an earlier round's model, or the newest again. The status lists those that are kept."""
+    from server.operate import upkeep
+
+    if newest == (round is not None):
+        raise InputError("Give either --round or --newest.")
+    upkeep.choose_model(_config(server), round)
+    which = "the newest model" if newest else f"the model of round {round}, until you choose --newest"
+    show(f"The sites get {which}. The status shows which have it.")
 
 
 COMMANDS = (study, init, invite, certificate, admit, run, withdraw, give_up, model, status)

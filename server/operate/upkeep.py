@@ -16,6 +16,7 @@ from dpvger.federation import credentials
 from dpvger.federation.setup import KEYS_SUFFIX, SiteKeys, check_owner
 from dpvger.release import Contribution, Release
 from server.core.index import SUM_NAME, Index, Withdrawn
+from server.core.trainer import History
 from server.operate.status import status
 from server.service.config import ADMIN_LOCK, LOCK, ServerConfig, State
 
@@ -145,6 +146,16 @@ def _releases(index: Index, site: str, rounds: Sequence[int], shares: list[Contr
         with suppress(InputError, KeyError):
             known[round] = index.shelf.release(held[round]).contributions[site].sha256
     return {round: known[round] for round in wanted or known}
+
+
+def choose_model(config: ServerConfig, round: int | None) -> None:
+    """For the sites: that round's, or the newest."""
+    history = History(config.folder, config.settings.keep_models)
+    with _tombstones(config) as withdrawn:
+        if round is None:
+            history.chosen.unlink(missing_ok=True)
+        else:
+            history.choose(round, withdrawn)
 
 
 def retrain(config: ServerConfig) -> None:

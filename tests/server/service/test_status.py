@@ -13,7 +13,7 @@ from dpvger.base.disk import exclusive
 from dpvger.errors import Failure
 from dpvger.federation import credentials
 from dpvger.federation.monitoring import HealthWriter
-from server import serve as commands
+from server import admin as commands
 from server.core.app import serve
 from server.core.site_state import SiteState
 from server.operate import upkeep

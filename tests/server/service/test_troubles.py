@@ -12,7 +12,7 @@ import typer
 
 from dpvger.errors import Failure
 from dpvger.federation import credentials, monitoring
-from server import serve
+from server import admin
 from server.operate import status
 from server.service.link import superlink
 from tests.support.commands import alive, wait_until
@@ -73,7 +73,7 @@ def test_a_full_disk(rig, capsys):
     with rig.server.full_disk():
         assert "No space left" in shows(rig, "disk-full", "turn-failing", connected=None)
         with pytest.raises(typer.Exit):
-            serve.status(rig.server.config.path, as_json=True, check=True)
+            admin.status(rig.server.config.path, as_json=True, check=True)
         assert json.loads(capsys.readouterr().out)["sites"]["north"]["connected"] is False
 
 
@@ -81,7 +81,7 @@ def test_turns_that_fail_for_another_cause(rig):
     (chosen := rig.server.folder / "models/chosen.safetensors").parent.mkdir(exist_ok=True)
     chosen.write_bytes(b"damaged")
     assert "chosen.safetensors: is not a dpvger model" in shows(rig, "turn-failing", connected=None)
-    serve.model(rig.server.config.path, newest=True)
+    admin.model(rig.server.config.path, newest=True)
 
 
 def test_a_stalled_superlink_is_replaced(rig):
