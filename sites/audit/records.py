@@ -19,8 +19,9 @@ from dpvger.errors import InputError
 from dpvger.privacy.accounting import SCORES
 from dpvger.studies.records import NO_LABEL, Records, joined
 from sites.audit.accountant import Breach, Finding, require
-from sites.audit.cases import BATCH_ROWS, LABELS, MODELS, SLOW, STUDY_LABELS, WIDE, Case, with_patient
+from sites.audit.cases import BATCH_ROWS, LABELS, STUDY_LABELS, Case, with_patient
 from sites.audit.curators import ROUNDING, Fit, Neighbour, Neighbourhood, compared, record
+from sites.audit.hostile import MODELS, SLOW, WIDE
 from sites.audit.sizes import chunk_edges
 
 CROWD_ROWS = 1000

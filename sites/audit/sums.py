@@ -28,9 +28,10 @@ from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import NO_LABEL, Records
 from sites.audit.accountant import LEVEL, Finding, allowed_mu, during, judged, part_spent, require
-from sites.audit.cases import LABELS, STUDY_LABELS, Case, made_up_model
+from sites.audit.cases import LABELS, STUDY_LABELS, Case
 from sites.audit.consortium import Consortium, scratch
 from sites.audit.curators import ROUNDING, Step
+from sites.audit.hostile import made_up_model
 from sites.audit.noise import Measured, is_binomial, repeats
 from sites.audit.receipts import mechanisms_of
 from sites.core.site import Policy, Setup

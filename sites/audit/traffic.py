@@ -27,9 +27,10 @@ from dpvger.studies.calendar import Aggregation, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import NO_LABEL, Records
 from sites.audit.accountant import LEVEL, Finding, during, judged, require
-from sites.audit.cases import STUDY_LABELS, Case, made_up_model
+from sites.audit.cases import STUDY_LABELS, Case
 from sites.audit.consortium import Consortium, Sent, Watched, files_of, scratch
 from sites.audit.curators import Blind
+from sites.audit.hostile import made_up_model
 from sites.audit.noise import KEY_BYTES, in_place_of_the_system
 from sites.core.site import Policy, Setup
 
