@@ -8,10 +8,10 @@ import pytest
 from scipy.special import expit
 
 from dpvger import Budget
-from dpvger.estimate import private_scores
+from dpvger.estimate import private_scores, score_bootstrap
 from dpvger.estimate.drift import findings_of
 from dpvger.estimate.pool import Replay, recent_replay
-from dpvger.estimate.private_scores import OfClasses, Tally
+from dpvger.estimate.score_bootstrap import OfClasses, Tally
 from dpvger.estimate.summaries import summary_of
 from dpvger.models.model import parse_model
 from dpvger.models.scores import auc, scores
@@ -101,7 +101,7 @@ def test_too_few_records_or_none_scored_say_so():
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "sigma"), [(3000, 30), (400, 0.1)], ids=["noise", "sampling"])
 def test_the_interval_of_the_auc_covers_the_population_s_and_is_not_much_too_wide(size, sigma, monkeypatch):
-    monkeypatch.setattr(private_scores, "DRAWS", 200)
+    monkeypatch.setattr(score_bootstrap, "DRAWS", 200)
     random = np.random.default_rng(0)
     binning = Binning(model="0" * 64, labels=2, known=STUDY.labels, centre=-1, spread=1.1)
     truth, found = (

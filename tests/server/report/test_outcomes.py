@@ -14,8 +14,8 @@ from scipy.special import logit
 from sklearn.metrics import r2_score
 
 from dpvger.base.devices import CPU
-from dpvger.estimate import private_scores
-from dpvger.estimate.private_scores import Tally, kind_of
+from dpvger.estimate import score_bootstrap
+from dpvger.estimate.score_bootstrap import Tally, kind_of
 from dpvger.measure.histograms import _outcome_parts, histograms
 from dpvger.measure.job import held_model
 from dpvger.models.model import load_model
@@ -168,7 +168,7 @@ def test_no_record_moves_the_private_scores_further_than_their_sensitivity(run):
 
 
 def test_private_intervals_cover_under_noise_and_heavy_tails(run, monkeypatch):
-    monkeypatch.setattr(private_scores, "DRAWS", 100)
+    monkeypatch.setattr(score_bootstrap, "DRAWS", 100)
     study, records, random = run.stream.study, run.stream.arrivals.records, np.random.default_rng(1)
     given, outcomes, key = best(run.kind, records.values), records.outcomes, "c_index"
     usual = {"centre": logit(given).mean(), "spread": logit(given).std()}
