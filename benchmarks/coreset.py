@@ -4,8 +4,9 @@ from itertools import product
 
 from dpvger.base import console
 from dpvger.learning.settings import ClassifierSettings
+from dpvger.paper.baselines import Task, joint
 from dpvger.paper.curves import CURVES
-from dpvger.paper.experiment import Task, joint, mnist_study, public_rows, split_mnist
+from dpvger.paper.experiment import mnist_study, public_rows, split_mnist
 from dpvger.paper.learner import Rehearsal
 
 GRID = [

@@ -12,7 +12,7 @@ from dpvger import Budget, InputError, Learner
 from dpvger.learning.settings import ClassifierSettings
 from dpvger.measure.settings import DpGanSettings
 from dpvger.models.classifiers import Network
-from dpvger.paper import experiment
+from dpvger.paper import baselines
 from dpvger.paper.learner import Rehearsal
 from tests.support import toy
 from tests.support.commands import ROOT
@@ -155,7 +155,7 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
 
 def final_model(baseline, *arguments):
     rehearsal = Rehearsal(toy.STUDY, ClassifierSettings(hidden=[16], steps=60, batch_size=32))
-    tasks = [experiment.Task(tuple(map(str, task)), toy.records(2000, labels=task)) for task in TASKS]
+    tasks = [baselines.Task(tuple(map(str, task)), toy.records(2000, labels=task)) for task in TASKS]
     first, last = baseline(rehearsal, tasks, *arguments)
     assert accuracy(first, TASKS[0]) > 0.9
     assert accuracy(last, TASKS[1]) > 0.9
@@ -164,13 +164,13 @@ def final_model(baseline, *arguments):
 
 
 def test_vger_and_joint_training_remember():
-    assert accuracy(final_model(experiment.vger, DpGanSettings(steps=150)), TASKS[0]) > 0.9
-    assert accuracy(final_model(experiment.joint), TASKS[0]) > 0.9
+    assert accuracy(final_model(baselines.vger, DpGanSettings(steps=150)), TASKS[0]) > 0.9
+    assert accuracy(final_model(baselines.joint), TASKS[0]) > 0.9
 
 
 def test_fine_tuning_forgets_and_vcl_holds_on_to_labels_that_share_no_pixel():
-    assert accuracy(final_model(experiment.fine_tuning), TASKS[0]) < 0.7
-    assert accuracy(final_model(experiment.vcl), TASKS[0]) > 0.9
+    assert accuracy(final_model(baselines.fine_tuning), TASKS[0]) < 0.7
+    assert accuracy(final_model(baselines.vcl), TASKS[0]) > 0.9
 
 
 def test_vcls_divergence_agrees_with_pytorch():
@@ -180,4 +180,4 @@ def test_vcls_divergence_agrees_with_pytorch():
     expected = kl_divergence(
         Normal(layer.mean, (layer.log_variance / 2).exp()), Normal(prior[0], (prior[1] / 2).exp())
     )
-    assert torch.allclose(experiment.divergence(network, [tuple(prior)]), expected.sum())
+    assert torch.allclose(baselines.divergence(network, [tuple(prior)]), expected.sum())
