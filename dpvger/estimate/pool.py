@@ -21,7 +21,6 @@ from dpvger.estimate.summaries import Summary, count_of, directions, summary_of
 from dpvger.estimate.table import TablePool
 from dpvger.measure.kinds import Pool, kind_of
 from dpvger.measure.table import has_cohort
-from dpvger.models.model import outcome_of
 from dpvger.release import Header, Release
 from dpvger.studies.study import Study, disagreement
 
@@ -102,7 +101,7 @@ class Replay:
     @property
     def labels(self) -> tuple[str, ...]:
         """The strata that have a generator, in the study's order."""
-        return tuple(each for each in outcome_of(self.study).strata if each in self._counts)
+        return tuple(each for each in self.study.labels if each in self._counts)
 
     @property
     def counts(self) -> dict[str, int]:

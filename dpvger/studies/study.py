@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
+from dpvger.base.files import Array
 from dpvger.base.settings import Name, Settings, problem_at
 from dpvger.errors import suggest
 from dpvger.studies.encoder_settings import EncoderSettings
@@ -90,6 +93,9 @@ class Study(Settings):
     @property
     def labels(self) -> tuple[str, ...]:
         return tuple(self.data.labels)
+
+    def positions(self, labels: Iterable[str]) -> Array:
+        return np.array([self.labels.index(each) for each in labels], np.int64)
 
     @property
     def cutoff(self) -> dict[str, float] | None:

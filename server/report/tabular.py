@@ -14,7 +14,7 @@ from dpvger.estimate.table import TablePool
 from dpvger.learning.characteristics import QUANTILES
 from dpvger.learning.explanation import explanation
 from dpvger.learning.synthesis import synthetic_records
-from dpvger.models.model import Model, outcome_of
+from dpvger.models.model import Model
 from dpvger.models.scores import Interval, Z
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Number, Schema
@@ -221,7 +221,7 @@ def fidelity(replay: Replay, scorer: Scorer | None) -> Fidelity | None:
 def _agreeing(pool: TablePool, rows: Records) -> float:
     near, population = list[bool](), pool.population
     histograms = pool.tally.histograms([each.grid for each in population.columns], population.labels)
-    for at, target in enumerate(outcome_of(pool.study).targets(population.labels)):
+    for at, target in enumerate(pool.study.positions(population.labels)):
         own, count = rows.values[rows.labels == target], population.counts[at]
         for histogram, values in zip(histograms, own.T, strict=True) if len(own) else ():
             grid = histogram.grid
