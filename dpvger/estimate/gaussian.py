@@ -13,7 +13,6 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.estimate.moments import Gaussian, Noisy, Totals, denoised, sharpened, weight_of
 from dpvger.measure.gaussian import COUNT_SHARE, FURTHER, SMALLEST_CLIP, Ball, fit, recipe_of, unpacked
 from dpvger.measure.kinds import Sampler
-from dpvger.models.model import outcome_of
 from dpvger.release import MAX_COUNT, Generator
 from dpvger.studies.study import Study
 
@@ -122,7 +121,7 @@ class Estimate:
 
     def __init__(self, pool: GaussianPool) -> None:
         self._pool, self.encoder = pool, pool.encoder
-        self.strata = [each for each in outcome_of(pool.study).strata if each in pool.sums]
+        self.strata = [each for each in pool.study.labels if each in pool.sums]
         self.counts = {it: (pool.sums[it].records, pool.sums[it].records_variance) for it in self.strata}
 
     def noisy(self) -> tuple[list[Noisy], list[Noisy | None]]:

@@ -18,7 +18,7 @@ from dpvger.measure.table import has_cohort
 from dpvger.models.classifiers import Classifier, Network, Regression, Subspaces
 from dpvger.models.families import PERIODS, Numbers, Times, family_of
 from dpvger.models.life_table import LifeTable
-from dpvger.models.model import Model, evened, outcome_of
+from dpvger.models.model import Model, evened
 from dpvger.models.steps import is_stepped
 from dpvger.studies.study import Study
 
@@ -131,7 +131,7 @@ def usual_log_odds(model: Model, replay: Replay) -> tuple[float, ...] | None:
     if len(model.study.labels) == 2:
         scores = probabilities[:, 1]
     else:
-        known, rows = outcome_of(model.study).targets(replay.labels), np.arange(len(own))
+        known, rows = model.study.positions(replay.labels), np.arange(len(own))
         rivals = (own + 1 + rows % (size - 1)) % size
         scores = evened(model, probabilities)[rows, known[np.stack([own, rivals])]]
     odds = logit(scores.clip(1e-6, 1 - 1e-6))
