@@ -73,7 +73,7 @@ class Party:
 
     def __init__(self, config, arguments, mark):
         self.config, self.folder = config, config.folder
-        self._command = ["-m", *map(str, arguments)]
+        self.command = ["-m", *map(str, arguments)]
         self._environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **mark}
         self.process, self._lines = None, []
 
@@ -83,7 +83,7 @@ class Party:
 
     def start(self, python=sys.executable):
         self.process = subprocess.Popen(
-            [python, *self._command],
+            [python, *self.command],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -229,7 +229,7 @@ class Rig(ExitStack):
         self.relay = self.enter_context(closing(Relay()))
         self.address, self.sites, self.behind = self.relay.address, {}, 0.0
         create_study(folder / "study.yaml", {**STUDY, "aggregation": aggregation, "rounds": rounds, **study})
-        choices = {"listen": self.address, "poll": "0.4 s", "grace": "1 s", "classifier": {"steps": 40}}
+        choices = {"listen": self.address, "poll": "0.4 s", "grace": "1 s"}
         path = create_server(self._place("server"), folder / "study.yaml", ["127.0.0.1"], choices)
         self.server = Party(server_config.load_config(path), ["server.serve", path], self.mark)
         self.callback(self.server.kill)

@@ -51,7 +51,7 @@ def test_an_example_runs_and_its_receipts_and_report_say_that_it_is_trusted(tmp_
 
 @pytest.mark.slow
 @pytest.mark.skipif(not loopback_only(), reason="needs `unshare` and `ip` for a network namespace")
-@pytest.mark.parametrize("words", [["simulate"], ["plan", "--epsilon=4", "--seeds=1"]])
+@pytest.mark.parametrize("words", [["simulate"], ["plan", "--epsilon=0.001,4", "--seeds=1"]])
 def test_the_examples_run_on_ray(tmp_path, examples, words):
     path = toy.scenario(tmp_path, **BOTH, rounds=1, sites=2)
     command = [*loopback_only(), *line("dpvger", *words, path, "--out", tmp_path / "run")]
@@ -63,6 +63,9 @@ def test_the_examples_run_on_ray(tmp_path, examples, words):
         results = json.loads((tmp_path / "run/results.json").read_text())
         assert results["final"]["accuracy"] > 0.9
         assert results["outside_code"] == [THUMBNAIL, SPHERES]
+    else:
+        strict, loose = json.loads((tmp_path / "run/plan.json").read_text())["sweeps"]["epsilon"]
+        assert strict["accuracy"]["mean"] < 0.9 < loose["accuracy"]["mean"]
 
 
 def test_a_scenario_must_allow_what_it_names(tmp_path):

@@ -86,7 +86,7 @@ class Reader(ExitStack):
         if words[0] != "dpvger":
             subprocess.run(" ".join(words), shell=True, check=True)
         elif words[1:3] == ["server", "run"]:
-            self._add(words[3], "poll: 0.3 s\nclassifier: {steps: 40}\n")
+            self._add(words[3], "poll: 0.3 s\n")
             self.server = self._start(Party, server_config(self.folder / words[3]), words)
         elif words[1:3] == ["site", "run"]:
             self._add(words[3], "poll: 0.1 s\nsettle: 0 s\n")

@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,7 @@ from server.scenarios.scenario import with_epsilon, with_release_every
 from server.simulate.trial import releases_of
 from server.trials import folder_for
 from tests.support import toy
-from tests.support.commands import environment, line, loopback_only, run_here
+from tests.support.commands import run_here
 from tests.support.pages import loaded
 
 STRICT = {"epsilon": 0.5, "delta": 1e-6}
@@ -133,19 +132,6 @@ def test_a_sweep_of_the_secure_sum_states_its_terms(tmp_path, capsys):
     few, many = json.loads((tmp_path / "out" / "plan.json").read_text())["sweeps"]["colluders"]
     assert (len(few["drowning"]), len(many["drowning"])) == (0, 4)
     assert "No more than 1 site may side with the server" in capsys.readouterr().out
-
-
-@pytest.mark.skipif(not loopback_only(), reason="needs `unshare` and `ip` for a network namespace")
-@pytest.mark.slow
-def test_a_sweep_on_ray(tmp_path):
-    path = toy.scenario(tmp_path, rounds=1, sites=1)
-    command = [*loopback_only(), *line("server.planner", path, "--epsilon", "0.001,4", "--seeds", 1)]
-    run = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "Starting Ray" in run.stderr
-    strict, loose = json.loads((tmp_path / "runs/toy-plan/plan.json").read_text())["sweeps"]["epsilon"]
-    assert (len(strict["drowning"]), loose["drowning"]) == (4, [])
-    assert loose["accuracy"]["mean"] > 0.9
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ from tests.support.ward import shared_files
 @pytest.fixture
 def server(tmp_path):
     (tmp_path / "public.csv").write_text(rows(range(20)))
-    choices = {"listen": "127.0.0.1:1", "classifier": {"steps": 20}, "validation": "../public.csv"}
+    choices = {"listen": "127.0.0.1:1", "validation": "../public.csv"}
     return load_config(create_server(tmp_path / "hub", shared_files(tmp_path)[0], ["127.0.0.1"], choices))
 
 

@@ -32,7 +32,7 @@ from tests.support.ward import shared_files
 
 @pytest.fixture
 def server(tmp_path, ward):
-    choices = {"listen": "127.0.0.1:1", "classifier": {"steps": 5}}
+    choices = {"listen": "127.0.0.1:1"}
     config = load_config(create_server(tmp_path / "hub", shared_files(tmp_path)[0], ["127.0.0.1"], choices))
     upkeep.admit(config, "north", ward.folder / "site.pub")
     return config

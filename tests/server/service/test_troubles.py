@@ -20,6 +20,14 @@ from tests.support.rig import Rig
 from tests.whole.test_processes import acting, client
 
 pytestmark = pytest.mark.slow
+IMPATIENT_SERVER = """
+from dpvger.base import console
+from server.serve import run
+from server.service.link import superlink
+
+superlink.PROBE_SECONDS, superlink.STALL_SECONDS = 2, 4
+console.run(run)
+"""
 
 
 def can_mount(folder):
@@ -32,6 +40,7 @@ def started(tmp_path_factory):
     """A study that has begun, so that a silent site is an alert."""
     folder = tmp_path_factory.mktemp("rig")
     with Rig(folder, can_mount(folder), start="2020-01-01") as rig:
+        rig.server.command[:2] = "-c", IMPATIENT_SERVER
         rig.server.start()
         rig.north = client(rig, "north")
         with acting(rig.north):

@@ -192,7 +192,7 @@ def test_a_federation_that_is_interrupted_keeps_no_record_or_key(tmp_path, monke
 
     monkeypatch.setattr(DemoFederation, "_pass_rounds", interrupt)
     path, out = toy.scenario(tmp_path, sites=["north"]), tmp_path / "run"
-    assert run_here("server.simulate.federation", path, "--out", out, "--period", 600) != 0
+    assert run_here("server.simulate.federation", path, "--out", out, "--period", 100) != 0
     assert [*out.glob("sites/*/records/*"), *out.glob("sites/*/inbox/*")] == []
     with closing(Ledger(out / "sites/north")) as ledger:
         assert ledger.fact("key") is None

@@ -79,7 +79,7 @@ def informed(ward):
         patients=range(2000),
     )
     ward.tick()
-    model = dpvger.train([release], classifier={"steps": 100}).to_bytes()
+    model = dpvger.train([release]).to_bytes()
     return lambda reference: ward.answer(protocol.MODEL, model=model, reference=reference)
 
 
