@@ -63,18 +63,18 @@ def run_simulation(scenario: Scenario, stream: Stream) -> float:
         return simulate(scenario, stream, Path(folder))["final"]["accuracy"]
 
 
-def run_fedavg(scenario: Scenario, stream: Stream, settings: Hyperparameters, ghost: bool) -> float:
+def run_fedavg(scenario: Scenario, stream: Stream, settings: Hyperparameters) -> float:
     """Training and scoring alone: no ledger, no messages, no secret noise."""
     encoder, records = encoder_of(stream.study), stream.arrivals.records
     vectors, inputs = encoder.encode(records.values, CPU), encoder.encode(stream.test.values, CPU)
     batches = batches_of(scenario, stream.arrivals)
-    model = FedAvg(stream.study, settings, scenario.seed, ghost)
+    model = FedAvg(stream.study, settings, scenario.seed)
     rounds = model.rounds(encoded(batches, vectors, torch.tensor(records.labels), stream.study))
     return [scores(model.predict_vectors(inputs), stream.test.labels) for _ in rounds][-1]["accuracy"]
 
 
-def main(tune: bool = False, default_mode: bool = False, turns: int = 3) -> None:
-    """Takes turns, and keeps each method's least time. --default-mode adds Opacus without ghost clipping."""
+def main(tune: bool = False, turns: int = 3) -> None:
+    """Takes turns, and keeps each method's least time."""
     torch.set_num_threads(1)
     path = find_scenario("three_hospitals")
     scenario = load_scenario(path)
@@ -85,10 +85,8 @@ def main(tune: bool = False, default_mode: bool = False, turns: int = 3) -> None
     runs = {
         "dpvger": run_product,
         "dpvger, with ledgers, messages and report": run_simulation,
-        peer: partial(run_fedavg, settings=settings, ghost=True),
+        peer: partial(run_fedavg, settings=settings),
     }
-    if default_mode:
-        runs["DP-FedAvg, Opacus's default mode"] = partial(run_fedavg, settings=settings, ghost=False)
     accuracies, seconds = defaultdict(list), defaultdict(list)
     for name in [*runs] * turns:
         start = time.process_time()

@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial, reduce
 from itertools import groupby, pairwise
 from statistics import fmean
 from typing import Any, Literal, Self
@@ -18,8 +19,8 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, MetricRecord, RecordDict
-from opacus import GradSampleModule, GradSampleModuleFastGradientClipping
-from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
+from opacus import GradSampleModuleFastGradientClipping
+from opacus.optimizers import DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import Tensor, nn
 
@@ -170,8 +171,8 @@ def noise_multiplier(budget: Budget, settings: Hyperparameters) -> float:
 class FedAvg:
     """The global model. One network stands in turn for each site's copy.
 
-    `ghost` clipping gives the same result as Opacus's default mode, and is far quicker. An outcome that is no
-    class has a `task`.
+    Without `opacus`, the same steps are taken directly, in a fraction of the time. That serves the tuning.
+    An outcome that is no class has a `task`.
     """
 
     def __init__(
@@ -179,7 +180,7 @@ class FedAvg:
         study: Study,
         settings: Hyperparameters,
         seed: int,
-        ghost: bool = True,
+        opacus: bool = True,
         task: Targets | None = None,
     ) -> None:
         encoder, self._task = encoder_of(study), task
@@ -188,14 +189,10 @@ class FedAvg:
         self._network = _network((encoder.dimension, *settings.hidden, len(study.labels)), self._random)
         self._clip = settings.clip * settings.scale
         self._seen = torch.zeros(len(study.labels), dtype=torch.bool)
-        self._ghost = ghost
-        self._module = (
-            GradSampleModuleFastGradientClipping(
-                self._network, max_grad_norm=self._clip, loss_reduction="sum"
-            )
-            if ghost
-            else GradSampleModule(self._network, loss_reduction="sum")
+        wrapped = partial(
+            GradSampleModuleFastGradientClipping, max_grad_norm=self._clip, loss_reduction="sum"
         )
+        self._module = wrapped(self._network) if opacus else None
 
     def rounds(self, batches: Sequence[EncodedBatch]) -> Iterator[int]:
         """Trains on the batches, which come by round, and yields each round as it ends."""
@@ -252,31 +249,52 @@ class FedAvg:
 
     def _descend(self, batch: EncodedBatch, rate: float, steps: int) -> None:
         settings, size = self._knobs, len(batch.targets)
-        optimiser = (DPOptimizerFastGradientClipping if self._ghost else DPOptimizer)(
-            torch.optim.SGD(
-                self._network.parameters(), rate / (size * settings.sample_rate), settings.momentum
-            ),
-            noise_multiplier=noise_multiplier(batch.budget, settings) * math.sqrt(batch.variance),
-            max_grad_norm=self._clip,
-            expected_batch_size=None,
-            loss_reduction="sum",
-            generator=self._random,
+        multiplier = noise_multiplier(batch.budget, settings) * math.sqrt(batch.variance)
+        optimiser = torch.optim.SGD(
+            self._network.parameters(), rate / (size * settings.sample_rate), settings.momentum
         )
         kind = self._task and (nn.MSELoss if self._task.numbers else nn.PoissonNLLLoss)
         loss = (kind or nn.CrossEntropyLoss)(reduction="sum")
-        if self._ghost:
+        if self._module:
+            optimiser = DPOptimizerFastGradientClipping(
+                optimiser,
+                noise_multiplier=multiplier,
+                max_grad_norm=self._clip,
+                expected_batch_size=None,
+                loss_reduction="sum",
+                generator=self._random,
+            )
             loss = DPLossFastGradientClipping(self._module, optimiser, loss, "sum")
         for _ in range(steps):
             rows = (torch.rand(size, generator=self._random) < settings.sample_rate).nonzero()[:, 0]
-            optimiser.zero_grad()
-            logits = self._module(batch.vectors.index_select(0, rows).mul_(self._scale))
+            values = [batch.vectors.index_select(0, rows).mul_(self._scale)]
+            for layer in [self._module] if self._module else self._network:
+                values.append(layer(values[-1]))
+            logits, targets = values[-1], batch.targets[rows]
             if settings.mask != "none":
                 logits = logits.masked_fill(~batch.declared, -1e9 if settings.mask == "drop" else 0)
-            targets = batch.targets[rows]
             if self._task:
                 logits, targets = (logits[:, 0] + targets[:, 1].log()).clamp(-30, 30), targets[:, 0]
-            loss(logits, targets).backward()
+            if self._module:
+                optimiser.zero_grad()
+                loss(logits, targets).backward()
+            else:
+                self._set_gradients(
+                    values[::2], torch.autograd.grad(loss(logits, targets), values[1::2]), multiplier
+                )
             optimiser.step()
+
+    @torch.no_grad()
+    def _set_gradients(self, inputs: Sequence[Tensor], slopes: Sequence[Tensor], multiplier: float) -> None:
+        """A row's gradient in a layer is the outer product of its slope and its input, or 1 for the bias."""
+        pairs = list(zip(inputs, slopes, strict=True))
+        squares = [(given.square().sum(1) + 1) * slope.square().sum(1) for given, slope in pairs]
+        factors = (self._clip / (reduce(torch.add, squares).sqrt() + 1e-6)).clamp(max=1)
+        sums = (it for given, slope in pairs for it in ((slope.T * factors) @ given, factors @ slope))
+        for weights, total in zip(self._network.parameters(), sums, strict=True):
+            weights.grad = total + torch.normal(
+                0, multiplier * self._clip, total.shape, generator=self._random
+            )
 
 
 def _network(sizes: Sequence[int], random: torch.Generator) -> nn.Sequential:
@@ -322,7 +340,7 @@ class ValidationSplit:
     def score(self, settings: Hyperparameters, metric: str) -> float:
         """With few records the noise sways a score, and a run is cheap, so three are averaged."""
         few = sum(len(batch.targets) for batch in self.batches) < FEW_RECORDS
-        models = (FedAvg(self.study, settings, seed, task=self.task) for seed in range(3 if few else 1))
+        models = (FedAvg(self.study, settings, seed, False, self.task) for seed in range(3 if few else 1))
         predicted = (model.fit(self.batches).predicted(self.vectors) for model in models)
         return fmean(scores_of(self.study, each, self.truth)[metric] or 0 for each in predicted)
 

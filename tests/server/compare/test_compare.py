@@ -67,8 +67,8 @@ def test_dp_fedavg_takes_just_the_steps_that_it_is_charged(monkeypatch):
     assert np.mean(samples) == pytest.approx(1000, rel=0.03)
 
 
-def weights(batches, settings, study=toy.STUDY, ghost=True):
-    state = FedAvg(study, settings, 0, ghost).fit(batches).state()
+def weights(batches, settings, study=toy.STUDY, opacus=True):
+    state = FedAvg(study, settings, 0, opacus).fit(batches).state()
     return torch.cat([each.flatten() for each in state.values()])
 
 
@@ -88,10 +88,12 @@ def test_dp_fedavg_clips_each_record_and_adds_the_noise_that_it_is_charged():
     assert (weights([batch(blank)], ONE_STEP, study) - noise)[:-4].norm() == pytest.approx(per_clip, rel=0.01)
 
 
-def test_ghost_clipping_agrees_with_the_default_mode_of_opacus():
-    batches = [batch(torch.rand(50, 64, generator=torch.Generator().manual_seed(0)))]
-    settings = Hyperparameters(learning_rate=3, hidden=(8,), steps=4, mask="zero")
-    torch.testing.assert_close(weights(batches, settings), weights(batches, settings, ghost=False))
+@pytest.mark.parametrize(("hidden", "mask"), [((), "drop"), ((8, 4), "zero")])
+def test_the_tuning_takes_the_steps_that_opacus_takes(hidden, mask):
+    vectors = torch.rand(50, 64, generator=torch.Generator().manual_seed(0))
+    batches = [batch(vectors, torch.arange(len(EVERY)) != 1), batch(vectors[:1] / 100)]
+    settings = Hyperparameters(learning_rate=3, hidden=hidden, steps=8, momentum=0.7, mask=mask)
+    torch.testing.assert_close(weights(batches, settings), weights(batches, settings, opacus=False))
 
 
 def test_sites_count_by_their_size():
