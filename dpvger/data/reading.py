@@ -32,7 +32,6 @@ from dpvger.data.notes import (
     Reading,
     column_cause,
 )
-from dpvger.data.notes import notes_on as notes_on
 from dpvger.data.tables.formats import read_table
 from dpvger.errors import InputError
 from dpvger.studies.records import NO_LABEL, Records, joined

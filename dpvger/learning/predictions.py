@@ -28,6 +28,7 @@ from dpvger.studies.spelling import inert, name_key
 from dpvger.studies.study import Study
 
 LEAST_PUSH = 0.05  # In log odds.
+CACHED_ROWS = 2048  # So many are scored once for each column, while the processor's cache holds them.
 TITLES = ("pushed_up", "pushed_down")
 ENDS = ("risk_low", "risk_high")
 SCALE = 10**9
@@ -124,7 +125,7 @@ def _as_csv(model: Model, reading: Reading, reasons: int, at: float | None) -> b
 
 
 def _written(numbers: Array, form: str = ".8f") -> Iterator[str]:
-    return ("" if math.isnan(number) else format(number, form) for number in map(float, numbers))
+    return ("" if math.isnan(number) else format(number, form) for number in numbers.tolist())
 
 
 def _classes(model: Model, values: Array, reasons: int) -> Answers:
@@ -164,8 +165,7 @@ def _reasons_of_forecasts(model: Model, values: Array, most: int) -> list[list[s
         rows = values[start : start + CHUNK_ROWS]
         parts = network.features(encoder_of(model.study).encode(rows, slopes.device)) * slopes
         pushes = np.stack([parts[:, block.span].sum(1).cpu().numpy() for block in blocks.values()], 1)
-        for own, missing in zip(pushes, np.isnan(rows), strict=True):
-            found.append([_listed(list(blocks), own, missing, sign, most, unit) for sign in (1, -1)])
+        found += _listed(list(blocks), pushes, rows, most, unit)
     return found
 
 
@@ -182,22 +182,25 @@ def reasons_for(model: Model, values: Array, prediction: Prediction, most: int) 
     those with that column at its average.
     """
     names, targets, found = list(model.study.data.columns), _targets(prediction), []
-    for start in range(0, len(values), CHUNK_ROWS):
-        rows = slice(start, start + CHUNK_ROWS)
-        pushes = _pushes(model, values[rows], targets[rows])
-        for own, missing in zip(pushes, np.isnan(values[rows]), strict=True):
-            found.append([_listed(names, own, missing, sign, most) for sign in (1, -1)])
+    for start in range(0, len(values), CACHED_ROWS):
+        rows = slice(start, start + CACHED_ROWS)
+        found += _listed(names, _pushes(model, values[rows], targets[rows]), values[rows], most)
     return found
 
 
 def _listed(
-    names: list[str], pushes: Array, missing: Array, sign: int, most: int, unit: float | None = None
-) -> str:
+    names: list[str], pushes: Array, values: Array, most: int, unit: float | None = None
+) -> list[list[str]]:
     """Pushes are the logarithms of factors, or with a `unit` differences."""
-    order = [] if missing.all() else np.argsort(-sign * pushes, kind="stable")[:most].tolist()
-    shown = (at for at in order if sign * pushes[at] >= LEAST_PUSH * (unit or 1))
-    sizes = {at: f"{pushes[at]:+.3g}" if unit else f"x{np.exp(pushes[at]):.3g}" for at in shown}
-    return "; ".join(f"{names[at]}{' missing' * int(missing[at])} {size}" for at, size in sizes.items())
+    missing, form = np.isnan(values), "{} {:+.3g}" if unit else "{} x{:.3g}"
+    titles = np.where(missing, np.array([f"{it} missing" for it in names], object), np.array(names, object))
+    sizes, sides = pushes if unit else np.exp(pushes), []
+    for sign in (1, -1):
+        best = np.arange(len(pushes))[:, None], np.argsort(-sign * pushes, kind="stable")[:, :most]
+        counts = (sign * pushes[best] >= LEAST_PUSH * (unit or 1)).sum(1) * ~missing.all(1)
+        rows = zip(titles[best].tolist(), sizes[best].tolist(), counts.tolist(), strict=True)
+        sides.append(["; ".join(map(form.format, own[:count], size)) for own, size, count in rows])
+    return list(map(list, zip(*sides, strict=True)))
 
 
 def _pushes(model: Model, values: Array, targets: Array) -> Array:
@@ -212,9 +215,9 @@ def _pushes(model: Model, values: Array, targets: Array) -> Array:
 
     without = []
     for block in blocks_of(model.study).values():
-        changed = vectors.clone()
-        changed[:, block.span] = centre[block.span]
-        without.append(log_odds(changed))
+        kept, vectors[:, block.span] = vectors[:, block.span].clone(), centre[block.span]
+        without.append(log_odds(vectors))
+        vectors[:, block.span] = kept
     pushes: Array = (log_odds(vectors) - np.array(without)).T
     return pushes
 

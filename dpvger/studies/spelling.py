@@ -66,7 +66,7 @@ def tidy(text: str) -> str:
 
 def inert(text: str) -> str:
     """Text that no spreadsheet will run as a formula."""
-    return text if _NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", text)
+    return text if text.isalnum() or _NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
 def name_key(name: str) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.data import limits
-from dpvger.data.cells import CHUNK_ROWS, Cells, Chunk, Coded, Request, nothing_but, row_from
+from dpvger.data.cells import CHUNK_ROWS, Cells, Chunk, Coded, Request, choosing, nothing_but, row_from
 from dpvger.data.images.folders import files_under
 from dpvger.data.tables import workbook
 from dpvger.data.tables.delimited import read_delimited
@@ -172,8 +172,15 @@ def column_names(path: Path, kind: str) -> list[str]:
 
 
 def typed_cells(column: Array, name: str, request: Request) -> Cells:
+    if column.dtype.kind in "iuf":
+        return column
     spell = as_measure if request.is_measure(name) else as_text
-    return column if column.dtype.kind in "iuf" else [spell(cell, request.schema.decimal) for cell in column]
+    # Numbers with gaps, as in a list of dicts, mean the same without passing through text.
+    if spell is as_measure and name not in choosing(request.schema):
+        numbers = [it if type(it) in (int, float) and abs(it) < 2**53 else as_text(it) for it in column]
+        if not any(it for it in numbers if isinstance(it, str)):
+            return np.array([np.nan if it == "" else it for it in numbers], float)
+    return [spell(cell, request.schema.decimal) for cell in column]
 
 
 def _parquet(path: Path, choose: Choose, request: Request) -> Batches:
@@ -225,7 +232,8 @@ def _arrow_cells(column: Any, name: str, path: Path, request: Request) -> Cells:
     words = column.dictionary
     if not arrow.types.is_binary(words.type):
         words = words.cast(arrow.large_string()).cast(arrow.large_binary())
-    used, places = np.unique(column.indices.cast(arrow.int64()).fill_null(len(words)), return_inverse=True)
+    indices: Array = column.indices.cast(arrow.int64()).fill_null(len(words)).to_numpy()
+    used, places = np.unique(indices, return_inverse=True)
     texts = [*words.to_pylist(), None]
     return Coded([as_text(texts[at]) for at in used.tolist()], places)
 
@@ -249,7 +257,9 @@ def _stata(path: Path, choose: Choose, request: Request) -> Batches:
         path, convert_categoricals=False, columns=columns, chunksize=CHUNK_ROWS, compression=None
     ) as frames:
         for frame in frames:
-            cells = {name: typed_cells(frame[it].to_numpy(), name, request) for name, it in wanted.items()}
+            cells: dict[str, Any] = {
+                name: typed_cells(frame[it].to_numpy(), name, request) for name, it in wanted.items()
+            }
             for name, column in wanted.items():
                 listed = Lookup([_listed(name, request.schema)])
                 named = labels_of[column].items()
