@@ -24,8 +24,7 @@ from dpvger.models import steps
 from dpvger.models.families import family_of
 from dpvger.models.marginals import Tally, usual_shares
 from dpvger.models.population import Population
-from dpvger.models.posterior import Posterior
-from dpvger.models.replayed import replayed
+from dpvger.models.posterior import Posterior, replayed
 from dpvger.release import Generator, Release
 from dpvger.studies.study import Study
 

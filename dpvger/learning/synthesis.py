@@ -17,7 +17,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.grid import Grid, grids_of
 from dpvger.errors import InputError
 from dpvger.estimate.pool import Replay
-from dpvger.models.model import outcome_of
+from dpvger.models.model import Model, outcome_of
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Number, Schema, Survival
 from dpvger.studies.spelling import inert, name_key
@@ -30,10 +30,11 @@ FIRST_DAY = "2000-01-01"  # Releases hold no dates.
 DIGITS = 4  # Of a number, counted from the first digit of its column's spread or, on a log scale, its `min`.
 
 
-def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
+def synthetic_records(replay: Replay, rows: int, seed: int = 0, model: Model | None = None) -> Records:
     """In random order, with each label as common as its noisy count says.
 
-    A table's rows are drawn from its cohort, and then their outcomes from the cohort's regression.
+    A table's rows are drawn from its cohort, and then their outcomes from the cohort's regression. A `model`
+    that holds that regression saves fitting it again.
     """
     study, encoder = replay.study, encoder_of(replay.study)
     sample = encoder.decode(torch.zeros(1, encoder.dimension))
@@ -49,10 +50,14 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0) -> Records:
     values = replay.values(drawn, random, seed)
     if replay.cohort and study.data.outcome:
         return Records(values, drawn, outcomes=replay.cohort.outcomes(values, random))
-    # Noise leaves each label with bumps of its own, which a flexible model would learn.
-    if replay.cohort and (chances := replay.cohort.chances(values)) is not None:
+    chances, targets = None, outcome_of(study).targets(replay.labels)
+    if model and model.intervals and (model.releases, model.half_life) == (replay.releases, replay.half_life):
+        chances = model.predict_values(values).probabilities[:, targets]
+    elif replay.cohort:
+        chances = replay.cohort.chances(values)
+    if chances is not None:  # Noise leaves each label with bumps of its own, which a model would learn.
         drawn = (chances.cumsum(1)[:, :-1] < random.random((rows, 1))).sum(1)
-    return Records(values, outcome_of(study).targets(replay.labels)[drawn])
+    return Records(values, targets[drawn])
 
 
 def as_frame(study: Study, records: Records) -> "DataFrame":

@@ -22,8 +22,8 @@ from dpvger.measure.kinds import Task
 from dpvger.models.families import PERIODS, Classes, Family, Numbers, Times, family_of
 from dpvger.models.marginals import Tally
 from dpvger.models.population import Population
-from dpvger.models.posterior import Posterior
-from dpvger.models.replayed import replayed, rough_weights
+from dpvger.models.posterior import Posterior, replayed
+from dpvger.models.replayed_numbers import rough_weights
 from dpvger.models.steps import NAMES, ROUGH, Probe, Steps, design_of, is_stepped, packed, terms_of
 from dpvger.privacy.accounting import SCORES, gaussian_mu
 from dpvger.privacy.budget import Budget, Measurement

@@ -6,7 +6,7 @@ A class has a logistic regression, a time to an event a Poisson one over periods
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import helmert
@@ -26,15 +26,41 @@ LEAST_CUT, SQUARES = 2.0**-12, 0.5  # Of a residual, as a position; and the weig
 GROUPS_SHARE = 0.5  # Of the squared length of a life table that has groups.
 
 
+class Factors(NamedTuple):
+    """Rows as their `dense` and their sparse `hot` entries, side by side, times a sparse `mix`."""
+
+    dense: Array
+    hot: Any
+    mix: Any
+
+    def squares(self, weights: Array) -> Array:
+        dense, hot, mix = self
+        across, among = hot.T @ (dense * weights[:, None]), (hot.T * weights @ hot).toarray()
+        squares: Array = mix.T @ (mix.T @ np.block([[_squares(dense, weights), across.T], [across, among]])).T
+        return squares
+
+
+def _squares(rows: Array, weights: Array) -> Array:
+    """A matrix times its own transpose takes half the work of another product."""
+    squares = np.zeros((rows.shape[1],) * 2)
+    for sign, chosen in (1, ~(weights <= 0)), (-1, weights < 0):
+        if len(rooted := rows[chosen]):
+            rooted *= np.sqrt(sign * weights[chosen, None])
+            squares += sign * (rooted.T @ rooted)
+    return squares
+
+
 @dataclass(frozen=True)
 class Terms:
     """A matrix with a row for each record and period: the record's `own` terms, plus the period's.
 
-    The two fill different columns. Only a time to an event has more than one period.
+    The two fill different columns. Only a time to an event has more than one period. Replayed rows with many
+    categories have `factors`, whose product is `own`. A site's records never do: factors round less evenly.
     """
 
     own: Array
     periods: Array
+    factors: Factors | None = None
 
     def __matmul__(self, weights: Array) -> Array:
         rows: Array = (self.own @ weights)[:, None] + self.periods @ weights
@@ -53,13 +79,11 @@ class Terms:
         return np.block([[blocks[min(a, b), max(a, b)] for b in places] for a in places])
 
     def _squares(self, weights: Array) -> Array:
-        own, periods, each = self.own, self.periods, weights.reshape(len(self.own), len(self.periods))
-        across, totals = own.T @ each @ periods, each.sum(1)
-        squares: Array = across + across.T + (periods.T * each.sum(0)) @ periods
-        for sign, rows in (1, ~(totals < 0)), (-1, totals < 0):
-            rooted = own[rows]
-            rooted *= np.sqrt(sign * totals[rows, None])
-            squares += sign * (rooted.T @ rooted)  # A matrix times its own transpose takes half the work.
+        periods, each = self.periods, weights.reshape(len(self.own), len(self.periods))
+        squares = self.factors.squares(each.sum(1)) if self.factors else _squares(self.own, each.sum(1))
+        if len(periods) > 1:
+            across = self.own.T @ each @ periods
+            squares += across + across.T + (periods.T * each.sum(0)) @ periods
         return squares
 
 

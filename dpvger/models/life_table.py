@@ -1,5 +1,7 @@
-"""From a noisy life table to who was at risk, and to a survival curve with its band."""
+"""A time to an event at the server: from a noisy life table to a survival curve, and to who was at risk."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -7,14 +9,14 @@ from typing import Self
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.models.families import PERIODS, Times
+from dpvger.models.families import LARGEST_GAP, LARGEST_RATE, PERIODS, Terms, Times
 from dpvger.models.marginals import Tally
+from dpvger.models.replayed import MISFIT, Part, Replayed, Response
+from dpvger.models.steps import Step
 
 DRAWS, STEPS = 4000, 60
-ROUGHNESS, ROUGH_COUNT = (
-    0.1,
-    3.0,
-)  # The usual variance of a step in the log hazard, and how many it counts for.
+ROUGHNESS, ROUGH_COUNT = 0.1, 3.0  # The usual variance of a step in the log hazard, and its weight.
+TILT = 0.5  # The deviation, before any evidence, of how censoring follows the log hazard.
 UNEVEN = 0.4  # The deviation of a period's log hazard, per share of its records that leave at its start.
 LEAST_SAMPLING = 0.5  # The variance of an empty cell.
 # Of the cells: those at risk in each period. One who has an event there counts in full.
@@ -117,3 +119,90 @@ class LifeTable:
         return np.column_stack(
             [value, np.minimum(low, value), np.maximum(np.minimum.accumulate(high), value)]
         )
+
+
+class ReplayedTimes(Replayed):
+    """Draws are kept as each row's mean hazard in each period.
+
+    The life table says how many are at risk, and the hazards who they are. Censoring may favour those at
+    high or low risk, by a log hazard of `tilt` times theirs. The measured information corrects the rest.
+    """
+
+    family: Times
+    moving, tilt = True, 0.0
+
+    @cached_property
+    def table(self) -> LifeTable:
+        return LifeTable.all_of(self.family, self.population.tally)[0]
+
+    def start(self) -> Array:
+        level, *waves = np.linalg.solve(
+            np.c_[np.ones(PERIODS), self.family.periods], np.log(self.table.hazards)
+        )
+        return np.array([[level, *[0] * (len(self.centre) - PERIODS), *waves]])
+
+    def drawn(self, weights: Array) -> Array:
+        logs = (each @ weights[:, 0].T for each in (self.terms, self.design.periods))
+        own, time = (np.exp(each.clip(-LARGEST_GAP, LARGEST_GAP)) for each in logs)
+        rates: Array = (own @ time.T / len(weights)).clip(1e-13, math.exp(LARGEST_RATE))
+        return rates
+
+    def _left(self, rates: Array) -> Array:
+        """Each row's chance of being at risk as each period starts, over the cohort's."""
+        logs, leaving = np.log(rates.sum(1, keepdims=True)), self.table.censoring
+        leaving = np.exp(self.tilt * (logs - self.shares @ logs)) * (leaving.cumsum() - leaving / 2)
+        left: Array = np.exp((rates - rates.cumsum(1) - leaving).clip(-300))
+        left /= self.shares @ left
+        return left
+
+    def exposure(self, drawn: Array) -> Array:
+        at_risk = np.minimum(self.table.at_risk / self.counts.sum(), 1)
+        exposure: Array = self._left(drawn) * at_risk * -np.expm1(-drawn) / drawn
+        return exposure.ravel()
+
+    def learn(self, drawn: Array, gap_at: Callable[[Array], Array], noise: float) -> None:
+        """A Gauss-Newton step for `tilt`, on how the records' terms drift with time in the information."""
+        time, gaps, start = self.design.periods.any(0), [], self.tilt
+        for self.tilt in start, start + TILT / 10:
+            gaps.append(gap_at(self.exposure(drawn))[time][:, ~time].ravel() / math.sqrt(noise / 2))
+        slope = (gaps[0] - gaps[1]) * 10
+        self.tilt = float(np.clip(start + (TILT * slope @ gaps[0] - start) / (slope @ slope + 1), -2, 2))
+
+    def says(self, mean: Array) -> Array:
+        rates = self.drawn(mean[None])
+        says: Array = self.exposure(rates) * rates.ravel()
+        return says
+
+    def null(self, step: Step) -> tuple[Array, Array, Array]:
+        level = np.average(self.table.hazards, weights=self.table.at_risk) * PERIODS
+        mix = np.linalg.solve(Times.MOMENTS, [1, -level])
+        return mix[None], np.full((1, 1), level / PERIODS), np.full((1, 1), level)
+
+    def respond(self, drawn: Array, fitted: Array, shift: Array) -> Response:
+        rates = drawn.reshape(-1, 1)
+        return Response(rates - fitted, rates[:, None], rates[:, None])
+
+    def margins(self, drawn: Array) -> list[Part]:
+        """Replay may miss each period's events, the level and the trend. The table is a wide prior too."""
+        at_risk, periods = self.shares[:, None] * self._left(drawn), self.design.periods
+        chances, slopes = (at_risk * -np.expm1(-drawn)).sum(0), at_risk * drawn * np.exp(-drawn)
+        level = slopes.T @ self.terms / slopes.sum(0)[:, None] + periods
+        (miss, noise), events = self.table.miss(chances), self.table.at_risk * chances
+        misfit = MISFIT**2 * np.outer(events, events) * (np.eye(PERIODS) + 1 + 4 * periods @ periods.T)
+        prior = np.log(-np.expm1(-self.table.hazards) / chances), level, np.eye(PERIODS) + 1
+        return [(miss, level * (self.table.at_risk * slopes.sum(0))[:, None], noise + misfit), prior]
+
+    def outcomes(self, terms: Terms, mean: Array, random: np.random.Generator) -> Array:
+        """Censoring is drawn apart from the columns."""
+        rates = np.exp((terms @ mean.T).clip(-LARGEST_GAP, LARGEST_RATE)).reshape(-1, PERIODS)
+        times, ends = [], self.family.ends
+        for own in rates, self.table.censoring:
+            parts = (random.exponential(size=(len(rates), 1)) - own.cumsum(-1) + own) / own
+            times.append(parts.clip(0, 1) @ self.family.widths)
+        return np.column_stack([np.minimum(*times).clip(0, ends[-1]), times[0] < times[1] * (1 - 1e-9)])
+
+    def stored(self, draws: Array, counts: Array) -> Array:
+        """Its outputs are the log cumulative hazards at the periods' ends."""
+        weights = np.delete(super().stored(draws, counts), np.s_[-PERIODS:-1], 1).repeat(PERIODS, 2)
+        weights[:, -1] += np.logaddexp.accumulate(draws[:, 0] @ self.design.periods.T, 1)
+        return weights

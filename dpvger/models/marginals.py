@@ -97,7 +97,9 @@ class Histogram:
 
     def totals(self, values: Array) -> tuple[Array, Array]:
         """Unbiased sums over records of `values`, which has a row for each cell; and their noises."""
-        weights = total_weights(self.grid, values)
+        return self._totals(total_weights(self.grid, values))
+
+    def _totals(self, weights: Array) -> tuple[Array, Array]:
         noises = self.count_noise * weights[0] ** 2 + self.noise * (weights[1:] ** 2).sum(0)
         return np.c_[self.counts, self.entries[:, :-1]] @ weights, noises
 
@@ -114,7 +116,7 @@ class Histogram:
         """
         grid, counts = self.grid, np.maximum(self.counts, 1)
         prior, weights = (usual_shares(grid)[None], BROAD) if like is None else (like, ALIKE)
-        differences, noises = self.totals(np.pad(signs(grid.size), [(0, 1), (1, 0)]))
+        differences, noises = self._totals(_weights(grid.length, grid.possible.tobytes())[1])
         blanks, doubt = self.entries[:, :1], self.count_noise + self.noise
         lost = _split(counts, blanks, self.noise, prior[:, -1:], weights)
         if like is None:
@@ -140,16 +142,18 @@ class Histogram:
 
 def total_weights(grid: Grid, values: Array) -> Array:
     """Of the count and of a histogram's entries but the last, in the unbiased sums of `values`."""
-    weights: Array = _inverse(grid.length, tuple(grid.possible.tolist())) @ values
+    weights: Array = _weights(grid.length, grid.possible.tobytes())[0] @ values
     return weights
 
 
 @lru_cache(maxsize=256)
-def _inverse(length: float, possible: tuple[bool, ...]) -> Array:
-    """From the count and a histogram's entries to each cell's count, by least squares."""
-    own = np.pad(signs(len(possible)) / length, [(0, 1), (2, 0)])
+def _weights(length: float, possible: bytes) -> tuple[Array, Array]:
+    """By least squares, from the count and a histogram's entries to each cell's count, and to the tree's."""
+    own, kept = np.pad(signs(len(possible)) / length, [(0, 1), (2, 0)]), np.frombuffer(possible + b"\1", bool)
     own[:, 0] = own[-1, 1] = 1
-    return np.linalg.pinv(own * np.append(possible, True)[:, None], 1e-9)
+    own *= kept[:, None]
+    cells = np.linalg.solve(own @ own.T + np.diag(~kept), own).T
+    return cells, cells @ np.pad(signs(len(possible)), [(0, 1), (1, 0)])
 
 
 def _split(masses: Array, seen: Array, noise: Array, guess: Array, weights: Array) -> Array:
@@ -166,7 +170,7 @@ def _split(masses: Array, seen: Array, noise: Array, guess: Array, weights: Arra
 def _slope(logs: Array) -> Array:
     """The ratio of a node's right half to its left, by the gentler of the steps to its two neighbours."""
     steps = np.diff(logs, prepend=logs[:, :1], append=logs[:, -1:])
-    ratios: Array = np.exp(np.median([steps[:, :-1], steps[:, 1:], 0 * logs], 0) / 2)
+    ratios: Array = np.exp(np.clip(0, *np.sort([steps[:, :-1], steps[:, 1:]], 0)) / 2)
     return ratios
 
 

@@ -78,13 +78,14 @@ class _Link:
     offsets: Array
 
     def chances(self, terms: Array, labels: Array) -> Array:
-        logs = self.slopes @ terms[self.parents] + self.offsets[:, labels]
+        logs = self.slopes @ terms[self.parents] + self.offsets.take(labels, 1)
         chances: Array = np.exp(logs - logs.max(0))
         chances /= chances.sum(0)
         return chances
 
     def draw(self, terms: Array, labels: Array, random: np.random.Generator) -> Array:
-        totals = self.chances(terms, labels).cumsum(0)
+        for before, row in pairwise(totals := self.chances(terms, labels)):  # Quicker than `cumsum(0)`.
+            row += before
         strata = (random.permutation(len(labels)) + 1 - random.random(len(labels))) / len(labels)
         groups: Array = (totals < strata * totals[-1]).sum(0)
         return groups
@@ -192,7 +193,7 @@ def _link(
 
     def loss(point: Array) -> tuple[float, Array]:
         slopes, offsets, link = parts(point)
-        logs = link.slopes @ own + link.offsets[:, labels]
+        logs = link.slopes @ own + link.offsets.take(labels, 1)
         chances = np.exp(logs - (top := logs.max(0)))
         chances *= weights / (totals := chances.sum(0))
         value = (

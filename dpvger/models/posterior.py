@@ -10,33 +10,56 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import block_diag, csr_array
+from scipy.linalg import lapack, solve_triangular
+from scipy.sparse import csr_array
 
 from dpvger.base.files import Array
 from dpvger.models.classifiers import Regression
+from dpvger.models.life_table import ReplayedTimes
 from dpvger.models.population import Population
-from dpvger.models.replayed import MISFIT, Replayed, replayed
-from dpvger.models.steps import INFORMATION_SHARE, Probe, Step, Steps
+from dpvger.models.replayed import MISFIT, Replayed, ReplayedClasses
+from dpvger.models.replayed_numbers import ReplayedNumbers
+from dpvger.models.steps import CACHED, INFORMATION_SHARE, Probe, Step, Steps
+from dpvger.studies.schema import Survival
+from dpvger.studies.study import Study
 
 WORTH = 300.0  # Replay is taken to err as a sample of so many real records would.
 DRIFT = 2.0  # It errs so many times more in how those at risk change from period to period.
-KIND_COUNT, TERM_COUNT = (
-    2.0,
-    3.0,
-)  # The prior counts for so many terms in a kind's scale, and that in a term's.
+KIND_COUNT, TERM_COUNT = 2.0, 3.0  # The prior counts for so many terms in a kind's scale, and in a term's.
 FLAT = 25.0  # The least prior variance of a weight that is quoted, in its output's units.
 RIDGE = 0.05  # Of a step's mean information, where replay's is inverted.
 LARGEST = 1e4  # Of a weight. Only a false release asks for more.
 ALONG = 0.3  # The part of a response's unknown that may lie along any one whitened term.
-COMMON_RIDGE = 0.01
 ITERATIONS, SETTLED = 16, 0.01
-GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None, None]  # A mixture's variances, for a correlation's miss.
+GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None]  # A mixture's variances, for a correlation's miss.
 
 
-def _power(matrix: Array, exponent: float, least: float = 0) -> Array:
-    values, vectors = np.linalg.eigh(matrix)
-    found: Array = (vectors * values.clip(least) ** exponent) @ vectors.T
+def replayed(study: Study, population: Population, blurred: bool = True) -> Replayed:
+    if isinstance(outcome := study.data.outcome, Survival):
+        return ReplayedTimes(study, population, blurred)
+    return (ReplayedNumbers if outcome else ReplayedClasses)(study, population, blurred)
+
+
+def _power(values: Array, vectors: Array, exponent: float) -> Array:
+    """Of a matrix with these eigenvalues and vectors. A negative value counts as 0."""
+    half = vectors * values.clip(0) ** (exponent / 2)
+    found: Array = half @ half.T
     return found
+
+
+def _factor(matrix: Array) -> Array:
+    """Cholesky's. A false release can make one term of a sum so large that rounding loses the others."""
+    for slack in 1e-10, 1e-6, 1e-2, 1, len(matrix):
+        factor, failed = lapack.dpotrf((matrix + np.diag(slack * matrix.diagonal())).T, 1, overwrite_a=1)
+        if not failed:
+            break
+    return np.asarray(factor)
+
+
+def _solved(precision: Array, prior: Array, target: Array) -> tuple[Array, Array]:
+    """A Gaussian posterior's mean, and R for its covariance R'R."""
+    root = lapack.dtrtri(_factor(precision + np.diag(1 / prior)), 1, overwrite_c=1)[0]
+    return root @ target @ root, root
 
 
 def _kron(small: Array, whitening: Array) -> Any:
@@ -47,16 +70,25 @@ def _kron(small: Array, whitening: Array) -> Any:
 def _denoised(gaps: Array, noise: Array, diagonal: Array) -> tuple[Array, Array]:
     """The posterior means and variances of what replay misses in a matrix, by empirical Bayes."""
     diagonal = np.abs(diagonal) + 0.02 * np.abs(diagonal).mean()  # Rounding can make one negative.
-    total = GAPS * np.outer(diagonal, diagonal) + noise
-    logs = -(np.log(total) + gaps**2 / total) / 2
-    likelihood, shares = np.exp(logs - logs.max(0)).reshape(len(GAPS), -1), np.ones(len(GAPS))
-    some = likelihood[:, :: 1 + gaps.size // 20_000]
+    upper, found = np.tri(len(gaps), dtype=bool).T, np.empty((2, *gaps.shape))
+    entries = np.array([gaps, noise, np.outer(diagonal, diagonal)]).reshape(3, -1)
+
+    def likelihood(gap: Array, noise: Array, scale: Array) -> tuple[Array, Array]:
+        inverse = 1 / (GAPS * scale + noise)
+        return np.sqrt(inverse) * np.exp((gap**2 / 2 * (inverse[-1] - inverse)).clip(-100)), inverse
+
+    shares, (some, _) = np.ones(len(GAPS)), likelihood(*entries[:, :: 1 + gaps.size // 20_000])
     for _ in range(30):
         shares = shares * (some @ (1 / (shares @ some))) + 0.5
-    belief = (shares[:, None] * likelihood / (shares @ likelihood)).reshape(total.shape)
-    kept = 1 - noise / total
-    mean = (belief * kept).sum(0) * gaps
-    return mean, (belief * (kept * noise + (kept * gaps - mean) ** 2)).sum(0)
+    parts = []
+    for gap, own, scale in np.array_split(entries.compress(upper.ravel(), 1), 1 + 8 * gaps.size // CACHED, 1):
+        belief, inverse = likelihood(gap, own, scale)
+        kept = 1 - own * inverse
+        first, second = (shares @ it / (shares @ belief) for it in (belief * kept, belief * kept**2))
+        parts.append([first * gap, first * own + (second - first**2).clip(0) * gap**2])
+    for matrix, triangle in zip(found, np.hstack(parts), strict=True):
+        matrix[upper] = matrix.T[upper] = triangle
+    return found[0], found[1]
 
 
 class _Linear(NamedTuple):
@@ -93,9 +125,10 @@ class _Equation:
         )
         self.curvature = seen.curvature * self.null
         self.gap_noise = step.information_noise * (1 + np.eye(len(step.information))) / 2
-        blocks, self.unwhitening = np.eye(seen.curvature.shape[1]), np.linalg.inv(step.probe.whitening)
-        self.back = _kron(blocks, (self.unwhitening @ common).T)
-        self.forth = _kron(blocks, np.linalg.solve(common, step.probe.whitening).T)
+        blocks, unwhitening = np.eye(seen.curvature.shape[1]), lapack.dtrtri(step.probe.whitening)[0]
+        self.unwhitening = _kron(np.eye(len(mix)), unwhitening)
+        self.back = _kron(blocks, (csr_array(unwhitening) @ common).T)
+        self.forth = _kron(blocks, (csr_array(lapack.dtrtri(common)[0]) @ step.probe.whitening).T)
 
     def expose(self, exposure: Array) -> Array:
         """Replays the information, with each row at risk for so much of its period, and gives the `gap`."""
@@ -117,13 +150,17 @@ class _Equation:
     def settle(self, pooled: Array, doubt: Array) -> None:
         """Takes the pooled gap and its variances, and adds what stands out in the step's own."""
         pooled = self.mass * self.forth @ pooled @ self.forth.T
-        own, self.own_doubt = _denoised(self.gap - pooled, self.gap_noise, self.replayed.diagonal())
+        added, self.own_doubt = _denoised(self.gap - pooled, self.gap_noise, self.replayed.diagonal())
         self.doubt = doubt * self.mass**2 * (1 - self.own_doubt / self.gap_noise).clip(0).mean()
-        replayed = np.kron(self.null, self.replayed)
-        self.excess = np.kron(self.null, _power(self.replayed + pooled + own, 1)) - replayed
-        replayed += (RIDGE * replayed.diagonal().mean() + 1e-30) * np.eye(len(replayed))
-        root = _power(replayed, -0.5)
-        self.inverse, self.stretch = root @ root.T, _power(replayed + self.excess, 0.5) @ root
+        scales, axes = np.linalg.eigh(self.null)
+        own, likely = (np.linalg.eigh(self.replayed + it) for it in (0, pooled + added))
+        self.excess = np.kron(self.null, _power(*likely, 1) - self.replayed)
+        ridge = RIDGE * scales.mean() * own[0].mean() + 1e-30
+        before, after = (
+            (np.kron(scales, values).clip(0) + ridge, np.kron(axes, vectors))
+            for values, vectors in (own, likely)
+        )
+        self.inverse, self.stretch = _power(*before, -1), _power(*after, 0.5) @ _power(*before, -0.5)
 
     def _by_record(self, misses: Array) -> Array:
         """Scales them for a variance. What a record's periods share adds up, and the rest is independent."""
@@ -132,8 +169,8 @@ class _Equation:
         scaled: Array = np.sqrt(total) * shared + DRIFT * np.sqrt(self.counted) * (each - shared)
         return scaled.reshape(misses.shape)
 
-    def near(self, drawn: Any, spread: Array, raw: bool) -> _Linear:
-        """`drawn` is from a posterior whose covariance is `spread`.
+    def near(self, drawn: Any, root: Array, raw: bool) -> _Linear:
+        """`drawn` is from a posterior whose covariance is the square of `root`.
 
         Denoising shrinks the correlations of columns, and so leaves confounding in. With `raw`, the way from
         the probe to the draws takes the information as measured, whose error has a mean of 0.
@@ -142,9 +179,8 @@ class _Equation:
         moved, slopes, variances, unknown = self.rows.respond(drawn, self.fitted, self.shift)
         expected, outputs = terms.sums(moved * weights).ravel(), moved.shape[1]
         newton = self.inverse @ expected  # The Newton step that replay would take.
-        slope = np.zeros((len(newton), len(spread)))
-        unwhitening = _kron(np.eye(outputs), self.unwhitening)
-        slope[:, : len(newton)] = terms.gram(slopes * weights[..., None]) @ unwhitening
+        slope = np.zeros((len(newton), len(root)))
+        slope[:, : len(newton)] = terms.gram(slopes * weights[..., None]) @ self.unwhitening
         gain = self.inverse @ slope
         # What a line does not explain rests on replay alone.
         bent = moved - np.einsum("nab,nb->na", self.curvature, terms @ newton.reshape(outputs, -1).T)
@@ -156,16 +192,17 @@ class _Equation:
                 along[:, None] * np.eye(outputs)
             )
         # An error in the information counts by the length of that step.
-        lift, blocks = _kron(self.null, np.eye(len(self.gap))), np.eye(len(self.null))
-        second = lift @ (np.outer(newton, newton) * (not raw) + gain @ spread @ gain.T) @ lift
-        forth = block_diag([self.forth] * len(blocks), "csr")
-        doubts = np.kron(blocks, self.doubt) @ (forth.T @ second @ forth).diagonal()
-        replay += forth.toarray() * doubts @ forth.T
-        noise = self.noise + np.diag(np.kron(blocks, self.own_doubt) @ second.diagonal())
+        blocks, side = np.eye(len(self.null)), len(self.gap)
+        ways = np.column_stack([newton * (not raw), gain @ root] if root.any() else [newton * (not raw)])
+        ways = (self.null @ ways.reshape(len(blocks), -1)).reshape(len(blocks), side, -1)
+        for at, way in zip(range(0, len(newton), side), ways, strict=True):
+            doubts = self.doubt @ ((self.forth.T @ way) ** 2).sum(1)
+            replay[at : at + side, at : at + side] += self.forth * doubts @ self.forth.T.toarray()
+        noise = self.noise + np.diag(((ways**2).sum(2) @ self.own_doubt).ravel())
         if raw:  # The covariance of a symmetric matrix of noise times each row of `way`.
-            way = (lift @ newton).reshape(len(blocks), -1)
+            way = self.null @ newton.reshape(len(blocks), -1)
             crossed = np.einsum("ak,bj->ajbk", way, way).reshape(noise.shape)
-            noise += self.step.information_noise / 2 * (np.kron(way @ way.T, np.eye(len(self.gap))) + crossed)
+            noise += self.step.information_noise / 2 * (np.kron(way @ way.T, np.eye(side)) + crossed)
         sampling = terms.gram(variances * (weights * self.kept[:, None])[..., None])
         return _Linear(
             residual=self.score - expected - (np.kron(self.null, self.gap) if raw else self.excess) @ newton,
@@ -174,11 +211,6 @@ class _Equation:
             noise=noise + self.count_noise * np.outer(expected, expected),
             replay=replay,
         )
-
-
-def _invertible(matrix: Array) -> Array:
-    """A false release can make one term of a sum so large that rounding loses the others."""
-    return matrix + np.diag(1e-10 * matrix.diagonal())
 
 
 def _traces(matrices: Array) -> Array:
@@ -204,7 +236,7 @@ def _settle(equations: list[_Equation]) -> None:
 
 def _equations(steps: Steps, listed: list[Step], rows: Replayed) -> list[_Equation]:
     """A site that placed its own steps did so for its own kind of patients, so those are replayed."""
-    study, common = rows.study, rows.whitening(rows.shares, COMMON_RIDGE)
+    study, common = rows.study, rows.common
     tallies = {it.batch: it.tally for it in listed if not steps.uneven}
     tallies = tallies if len(tallies) > 1 else {}
     own = {at: replayed(study, Population(study, it), rows.blurred) for at, it in tallies.items() if it}
@@ -219,8 +251,9 @@ class Effects(NamedTuple):
 
     def of(self, outputs: Array, changes: Array) -> tuple[Array, Array]:
         """What each row of `changes` to the terms adds to a mix of the `outputs`, and its variance."""
-        contrasts = np.kron(outputs, changes)
-        return contrasts @ self.mean.ravel(), (contrasts @ self.covariance * contrasts).sum(1).clip(0)
+        used = np.flatnonzero(np.kron(outputs, changes.any(0)))
+        contrasts, own = np.kron(outputs, changes)[:, used], self.covariance[np.ix_(used, used)]
+        return contrasts @ self.mean.ravel()[used], (contrasts @ own * contrasts).sum(1).clip(0)
 
 
 class Posterior:
@@ -231,22 +264,23 @@ class Posterior:
     """
 
     def __init__(self, steps: Steps, rows: Replayed) -> None:
-        self.rows, self.mean, common = rows, rows.start(), rows.whitening(rows.shares, COMMON_RIDGE)
-        self._common = _kron(np.diag(rows.units), common)
+        self.rows, self.mean = rows, rows.start()
+        self._common = _kron(np.diag(rows.units), rows.common)
         self._steps, equations = steps, _equations(steps, steps.listed(), rows)
         kinds, self._quoted, usual = rows.prior()
         scales, self._prior = usual, np.where(kinds, usual[kinds], 1e4)
-        self.spread, pace, last = np.zeros((self.mean.size,) * 2), 1.0, 0 * self.mean
+        self._root, pace, last = np.zeros((self.mean.size,) * 2), 1.0, 0 * self.mean
         for _ in range(ITERATIONS):
             precision, target = self._quadratic(equations, self.mean)
             for _ in range(4):  # MacKay's updates of the prior.
-                self.spread = np.linalg.inv(precision + np.diag(1 / self._prior))
-                best = (self.spread @ target).clip(-LARGEST, LARGEST)
-                known = (1 - self.spread.diagonal() / self._prior).clip(0)
+                best, root = _solved(precision, self._prior, target)
+                best, known = best.clip(-LARGEST, LARGEST), (1 - (root**2).sum(0) / self._prior).clip(0)
                 squares = np.bincount(kinds, best**2 * scales[kinds] / self._prior, len(usual))
                 scales = (squares + KIND_COUNT * usual) / (np.bincount(kinds, known, len(usual)) + KIND_COUNT)
                 variances = (TERM_COUNT * scales[kinds] + best**2) / (TERM_COUNT + known)
                 self._prior = np.where(kinds, variances, 1e4)
+            self.spread = root.T @ root
+            self._root = _power(*np.linalg.eigh(self.spread), 0.5)
             change, size = self._damped(self.mean, best)
             moves = (rows.design @ it.T / rows.units for it in (change, last))
             pace *= 0.5 if rows.shares.repeat(rows.periods) @ np.multiply(*moves).sum(1) < 0 else 1
@@ -257,7 +291,7 @@ class Posterior:
     def draws(self, mean: Array) -> Array:
         """About `mean`, in pairs that mirror each other."""
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (Regression.DRAWS // 2, mean.size))
-        errors = signs @ _power(self.spread, 0.5)
+        errors = signs @ self._root
         draws: Array = mean + np.r_[errors, -errors].reshape(-1, *mean.shape)
         return draws
 
@@ -294,7 +328,7 @@ class Posterior:
                 each.expose(exposures[each.rows])
             for size in {len(each.gap) for each in equations}:
                 _settle([each for each in equations if len(each.gap) == size])
-        found = [each.near(drawn[each.rows], self.spread, raw) for each in equations]
+        found = [each.near(drawn[each.rows], self._root, raw) for each in equations]
         sizes = np.array([((each.slope @ self._common) ** 2).sum() + 1e-100 for each in found])
         sampling, noise, replay = np.array([[*map(np.trace, it[2:])] for it in found]).T / sizes + 1e-100
         batches, own, every = np.array([each.step.batch for each in equations]), *np.ones((2, len(found)))
@@ -309,11 +343,12 @@ class Posterior:
             (each.residual, each.slope, each.sampling / a + each.noise + each.replay / b)
             for each, a, b in zip(found, own, every, strict=True)
         ]
-        precision, gradient = 0 * self.spread, 0 * mean.ravel()
+        precision, gradient = 0 * self._root, 0 * mean.ravel()
         for residual, slope, covariance in parts:
-            weighted = np.linalg.solve(_invertible(covariance), slope).T
-            precision, gradient = precision + weighted @ slope, gradient + weighted @ residual
-        return _invertible(precision), gradient + _invertible(precision) @ mean.ravel()
+            white = solve_triangular(_factor(covariance), np.c_[residual, slope], 0, True, check_finite=False)
+            products = white.T @ white
+            precision, gradient = precision + products[1:, 1:], gradient + products[0, 1:]
+        return precision, gradient + precision @ mean.ravel()
 
     @cached_property
     def effects(self) -> Effects | None:
@@ -331,13 +366,13 @@ class Posterior:
         )
         for _ in range(ITERATIONS // 2):
             precision, target = self._quadratic(equations, mean)
-            change, size = self._damped(mean, np.linalg.solve(precision + np.diag(1 / loose), target))
+            change, size = self._damped(mean, _solved(precision, loose, target)[0])
             mean = mean + 0.7 * change
             if size < 5 * SETTLED:
                 break
         precision, target = self._quadratic(equations, mean, raw=True)
-        covariance = np.linalg.inv(precision + np.diag(1 / flat))
-        return Effects((covariance @ target).reshape(mean.shape), covariance)
+        best, root = _solved(precision, flat, target)
+        return Effects(best.reshape(mean.shape), root.T @ root)
 
     def probe(self, noise: float) -> Probe:
         """For releases that hold the variance `noise` for as many records as there have been.

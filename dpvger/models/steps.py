@@ -24,10 +24,8 @@ MOST_LABELS, MOST_WEIGHTS = 10, 1024  # The server's work grows with the cube of
 GROUP = 4  # Whitening mixes at most so many terms, all of one column.
 GRID, LARGEST = 2.0**-16, 128.0  # Of each number in a probe, which float32 so holds exactly.
 LARGEST_TERM = 16.0
-CONSTANT, TIME = (
-    0.25,
-    0.15,
-)  # The 1 and the terms of time in the first probe, against a vector's usual length.
+CACHED = 1 << 16  # Numbers that a processor keeps at hand.
+CONSTANT, TIME = 0.25, 0.15  # The 1 and the terms of time in the first probe, by a vector's usual length.
 INFORMATION_SHARE = 0.25  # Of the squared length of a usual record's statistics.
 UNCENTRED = 1.2  # About how much a clip at a vector's usual length inflates a discriminant's weights.
 ROUGH = "rough score"  # At a probe that a site chose by its own outcomes alone.
@@ -105,7 +103,8 @@ class Probe:
 
     def see(self, terms: Terms) -> Seen:
         """A sparse product adds in one order, so no row's rounding depends on the rows beside it."""
-        white = Terms(_times(terms.own, self.whitening), _times(terms.periods, self.whitening))
+        factors = terms.factors and terms.factors._replace(mix=terms.factors.mix @ csr_array(self.whitening))
+        white = Terms(_times(terms.own, self.whitening), _times(terms.periods, self.whitening), factors)
         if self.weights is None:
             return self.family.see_moments(white)
         logits = _times(terms.own, self.weights.T)[:, None] + _times(terms.periods, self.weights.T)
@@ -124,7 +123,10 @@ class Probe:
 
 
 def _times(rows: Array, matrix: Array) -> Array:
-    return np.ascontiguousarray((csr_array(matrix.T) @ rows.T).T)
+    sparse, product = csr_array(matrix.T), np.empty((len(rows), matrix.shape[1]))
+    for at in range(0, len(rows), step := 1 + CACHED // len(matrix)):
+        product[at : at + step] = (sparse @ rows[at : at + step].T).T
+    return product
 
 
 def packed(matrix: Array) -> Array:

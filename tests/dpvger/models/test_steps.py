@@ -10,9 +10,11 @@ from scipy.special import softmax
 
 from dpvger.encoders.choice import encoder_of
 from dpvger.measure.table import Score
+from dpvger.models.population import Population
+from dpvger.models.posterior import replayed
 from dpvger.models.steps import Probe, check, design_of, mixed_in, terms_of, unpacked
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
-from tests.support.tallies import release_of, study_of
+from tests.support.tallies import release_of, study_of, tally_of
 
 COLUMNS = {
     "age": {"min": 0, "max": 100},
@@ -98,3 +100,21 @@ def test_a_step_that_cannot_be_placed_does_not_fail_the_fit(monkeypatch, failing
     assert {"moments", "score", "score 2"} <= release.joint.measurements.keys()
     assert composed_mu(release.generators["x"].mechanisms) == pytest.approx(gaussian_mu(1, 1e-6))
     check(release.joint, study, study.labels)
+
+
+@pytest.mark.parametrize("encoder", ["curves", "table"])
+def test_rows_of_many_categories_give_the_same_information_through_their_factors(encoder):
+    codes = {"values": list(range(50))}
+    study, random = (
+        study_of({"a": codes, "age": COLUMNS["age"], "b": codes}, encoder=encoder),
+        np.random.default_rng(0),
+    )
+    values = np.where(random.random((3, 900)) < 0.3, np.nan, random.integers(50, size=(3, 900)))
+    rows, mask = (
+        replayed(study, Population(study, tally_of(study, values, np.arange(900) % 2, 20))),
+        mixed_in(study),
+    )
+    terms = Probe.of(study, 2, random.normal(size=1 + mask.sum() + len(mask))).see(rows.design).terms
+    weights = random.normal(size=len(terms.own))
+    assert terms.factors.hot.nnz <= 2 * len(weights)
+    assert terms.gram(weights[:, None, None]) == pytest.approx(terms.own.T * weights @ terms.own, abs=1e-8)
