@@ -18,7 +18,7 @@ from dpvger.learning.characteristics import characteristics, incomplete
 from dpvger.models.classifiers import Regression
 from dpvger.models.families import Classes, Numbers, Times, family_of
 from dpvger.models.life_table import LifeTable
-from dpvger.models.model import Model, outcome_of
+from dpvger.models.model import Model
 from dpvger.models.scores import Interval, Json, Z
 from dpvger.studies.schema import Column
 
@@ -140,7 +140,7 @@ def _odds_ratios(
         return _effects(pool, helmert(len(contrast)) @ contrast, True, span, terms, mixes)
     vectors = model.network.centre.cpu().repeat(len(terms), 1)
     vectors[:, span] = torch.tensor(terms)
-    chances = model.predict_vectors(vectors).probabilities[:, outcome_of(model.study).targets(model.counts)]
+    chances = model.predict_vectors(vectors).probabilities[:, model.study.positions(model.counts)]
     values = np.exp((mixes @ np.log(chances.clip(1e-38)) @ contrast).clip(-LARGEST, LARGEST))
     return [{"value": value, "low": None, "high": None} for value in values.tolist()]
 

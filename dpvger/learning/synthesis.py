@@ -17,7 +17,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.grid import Grid, grids_of
 from dpvger.errors import InputError
 from dpvger.estimate.pool import Replay
-from dpvger.models.model import Model, outcome_of
+from dpvger.models.model import Model
 from dpvger.studies.records import Records
 from dpvger.studies.schema import Column, Number, Schema, Survival
 from dpvger.studies.spelling import inert, name_key
@@ -50,7 +50,7 @@ def synthetic_records(replay: Replay, rows: int, seed: int = 0, model: Model | N
     values = replay.values(drawn, random, seed)
     if replay.cohort and study.data.outcome:
         return Records(values, drawn, outcomes=replay.cohort.outcomes(values, random))
-    chances, targets = None, outcome_of(study).targets(replay.labels)
+    chances, targets = None, study.positions(replay.labels)
     if model and model.intervals and (model.releases, model.half_life) == (replay.releases, replay.half_life):
         chances = model.predict_values(values).probabilities[:, targets]
     elif replay.cohort:
