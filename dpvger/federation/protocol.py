@@ -26,7 +26,7 @@ MODEL = "query.model"
 REPLY_BYTES = 32 << 20  # A reply stops growing here, but always takes one release.
 OBJECT_BYTES = MAX_BYTES + (1 << 20)  # Of one request or response on the wire.
 PIECE_BYTES = 4 << 20  # At most. Large objects cross the line in pieces, each in a request of its own.
-REFERENCE_BYTES = 4 << 20
+REFERENCE_FILE, REFERENCE_BYTES = "reference.json", 4 << 20
 MAX_OBJECTS = 3  # Flower sends a message as a tree of objects: the message, its records, and our one record.
 
 

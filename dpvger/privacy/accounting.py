@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from scipy.special import log_ndtr
-
 from dpvger.privacy.budget import Budget, Mechanism
 
 # The exact privacy curve of the Gaussian mechanism (Balle and Wang, 2018), and shares of a budget.
@@ -23,6 +21,8 @@ _MARGIN = 1e-7  # Covers rounding in the curve, and in shares of mu^2 that shoul
 
 
 def gaussian_delta(mu: float, epsilon: float) -> float:
+    from scipy.special import log_ndtr  # It would be a third of the time of every small command.
+
     first = float(log_ndtr(mu / 2 - epsilon / mu))
     second = epsilon + float(log_ndtr(-mu / 2 - epsilon / mu))
     return -math.exp(first) * math.expm1(min(second - first, 0.0))

@@ -7,17 +7,17 @@ from importlib.metadata import distributions
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dpvger
 from dpvger.base.disk import write_atomically
-from dpvger.estimate.drift import findings_of
 from dpvger.federation.study_file import StudyFile
-from dpvger.models.scores import forgetting
 from dpvger.release import Header
 from dpvger.studies.calendar import Aggregation, written
 from server.core.index import PendingSum
-from server.core.library import Library
+
+if TYPE_CHECKING:
+    from server.core.library import Library
 
 FORMAT = 1
 FILE = "results.json"
@@ -25,8 +25,11 @@ Json = dict[str, Any]
 _PACKAGES = ("torch", "numpy", "opacus", "flwr", "ray")  # Those that are installed have their version noted.
 
 
-def results_of(library: Library, rounds: list[Json]) -> Json:
+def results_of(library: "Library", rounds: list[Json]) -> Json:
     """`rounds` holds each round's number and scores. A site's epsilon is the largest on its receipts."""
+    from dpvger.estimate.drift import findings_of  # The status uses the rest of this module without PyTorch.
+    from dpvger.models.scores import forgetting
+
     stopped = _stopped(library)
     history = [
         {it: each["labels"][it]["accuracy"] for it in stopped if it in each.get("labels", ())}
@@ -50,7 +53,7 @@ def results_of(library: Library, rounds: list[Json]) -> Json:
     }
 
 
-def _stopped(library: Library) -> list[str]:
+def _stopped(library: "Library") -> list[str]:
     """The labels that some site released, and left out of its latest release. Only they can be forgotten."""
     gone: set[str] = set()
     for receipts in map(library.receipts, library.sites):
@@ -60,7 +63,7 @@ def _stopped(library: Library) -> list[str]:
     return [label for label in library.study.labels if label in gone]
 
 
-def _site(library: Library, site: str) -> Json:
+def _site(library: "Library", site: str) -> Json:
     headers = library.receipts(site).values()
     return {
         "epsilon": max(header.epsilon for header in headers),

@@ -1,23 +1,28 @@
-"""Keeps the model file in step with the library, and a real server's earlier models."""
+"""Keeps the model file in step with the library, and a real server's earlier models.
+
+PyTorch loads only once a model is opened or trained, as the status lists the models without it.
+"""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
+import dpvger
 from dpvger.base.console import working
 from dpvger.base.disk import remove_partial_files, sync_folder, write_atomically
 from dpvger.base.files import MODEL_FILE
 from dpvger.errors import InputError
 from dpvger.learning.settings import ClassifierSettings
-from dpvger.learning.training import train_model, usual_log_odds
-from dpvger.measure.job import held_model
-from dpvger.models.model import Model, load_model, parse_model
 from server.core.index import Withdrawn
-from server.core.library import Library
+
+if TYPE_CHECKING:
+    import torch
+
+    from dpvger.models.model import Model
+    from server.core.library import Library
 
 
 class History:
@@ -34,7 +39,7 @@ class History:
         names = ((re.fullmatch(r"round-(\d+)", it.stem), it) for it in self.folder.glob("*.safetensors"))
         return dict(sorted((int(name[1]), path) for name, path in names if name))
 
-    def keep(self, model: Model, data: bytes) -> None:
+    def keep(self, model: "Model", data: bytes) -> None:
         self.folder.mkdir(exist_ok=True)
         write_atomically(self.folder / f"round-{round_of(model):04d}.safetensors", data)
         for path in list(self.paths().values())[: -self._limit]:
@@ -46,7 +51,7 @@ class History:
             listed = ", ".join(map(str, paths)) or "none"
             raise InputError(f"--round {round}: the server keeps no model of that round. It has: {listed}.")
         data = path.read_bytes()
-        if any(withdrawn.covers(*each) for each in parse_model(data, str(path)).releases):
+        if any(withdrawn.covers(*each) for each in opened(data, path).releases):
             raise InputError(f"--round {round}: that model saw a withdrawn release. Choose an earlier one.")
         write_atomically(self.chosen, data)
 
@@ -56,12 +61,12 @@ class History:
         except FileNotFoundError:
             return None
 
-    def purge(self, library: Library, warn: Callable[[str], None]) -> None:
+    def purge(self, library: "Library", warn: Callable[[str], None]) -> None:
         """Leaves only the models that can be shown to rest on releases which the library still holds."""
         remove_partial_files(self.folder)
         for path in self.folder.glob("*.safetensors"):
             with suppress(InputError):
-                if load_model(path).releases.items() <= library.replay.releases.items():
+                if dpvger.load_model(path).releases.items() <= library.replay.releases.items():
                     continue
             path.unlink(missing_ok=True)
             sync_folder(self.folder)
@@ -69,7 +74,13 @@ class History:
                 warn("The chosen model saw a withdrawn release, and is deleted. The sites get the newest.")
 
 
-def round_of(model: Model) -> int:
+def opened(data: bytes, path: Path) -> "Model":
+    from dpvger.models.model import parse_model
+
+    return parse_model(data, str(path))
+
+
+def round_of(model: "Model") -> int:
     return max(round for _, round in model.releases)
 
 
@@ -81,7 +92,7 @@ class Trainer:
         folder: Path,
         settings: ClassifierSettings,
         seed: int,
-        device: torch.device,
+        device: "torch.device",
         warn: Callable[[str], None],
         half_life: float | None = None,
         history: History | None = None,
@@ -93,12 +104,12 @@ class Trainer:
         self._purged = Withdrawn()
         if self._path.exists():
             try:
-                self.model = load_model(self._path, str(device))
+                self.model = dpvger.load_model(self._path, str(device))
                 self.data = self._newest = self._path.read_bytes()
             except InputError as error:
                 warn(f"{error} A new model is trained from the releases.")
 
-    def update(self, library: Library) -> None:
+    def update(self, library: "Library") -> None:
         history = self._history
         if history and library.withdrawn != self._purged:
             history.purge(library, self._warn)
@@ -109,11 +120,14 @@ class Trainer:
             self._kept = self._newest
         chosen = history.served() if history else None
         if history and chosen and chosen != self.data:
-            parse_model(chosen, str(history.chosen))  # Else the sites would be blamed for refusing it.
+            opened(chosen, history.chosen)  # Else the sites would be blamed for refusing it.
         self.data = chosen or self._newest
 
-    def _train(self, library: Library) -> None:
+    def _train(self, library: "Library") -> None:
         """Trains afresh, never from the last model, so that a withdrawn release leaves no trace."""
+        from dpvger.learning.training import train_model, usual_log_odds
+        from dpvger.measure.job import held_model
+
         replay, model = library.replay, self.model
         wanted = replay.releases, replay.study, self._half_life
         if not replay.labels:

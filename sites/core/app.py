@@ -21,7 +21,7 @@ from flwr.clientapp import ClientApp
 from dpvger.base import files
 from dpvger.base.logs import describe
 from dpvger.federation import protocol
-from dpvger.federation.protocol import Reply, Request, Status
+from dpvger.federation.protocol import REFERENCE_FILE, Reply, Request, Status
 from dpvger.release import MAX_ROUND
 from dpvger.secagg.messages import FromMember
 from dpvger.studies.study import Study, disagreement
@@ -29,7 +29,6 @@ from sites.core.ledger import RECEIPTS_FILE, Ledger, Outgoing
 from sites.core.shares import Shares
 from sites.core.store import DISK, Disk
 
-REFERENCE_FILE = "reference.json"
 Fields = dict[str, Any]
 log = logging.getLogger(__name__)
 

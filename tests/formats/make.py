@@ -184,7 +184,7 @@ def deployment(folder):
         study.pass_rounds(3, 4)
         study.turn(away=["south", "west"])
         study.pass_rounds(5)
-        erase(study.wards[0].config, "p600", study.wards[0].clock)
+        erase(study.wards[0].config, "p600")
         for ward in study.wards:
             ward.stop()
     for pattern in "*.lock", "site.key", "server.key", "*.crt", "report.html", "results.json", "health":
