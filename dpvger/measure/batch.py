@@ -27,6 +27,7 @@ from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records
 
 CuratorFor = Callable[[Randomness, float | None], Curator]
+FEW_RECORDS = 500  # So many are encoded in one call, which is quicker. More go by label, to save memory.
 
 
 def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curator) -> bytes:
@@ -47,12 +48,17 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
     randomness = _randomness(plan)
     output = _Term(job, plan.fold) if plan.fold else _Release(job, device)
     scores = output.scoring and _scores(job, records, *output.scoring, device)
-    for label in output.labels:
-        index, curator = study.labels.index(label), curator_for(randomness, output.part)
-        rows = (records.labels == index) & (label in plan.labels)
-        own = replace(records, ids=None).take(rows)
-        vectors = _rows(own) if output.tallied else encoder_of(study).encode(own.values, device)
-        with full_precision(device):
+
+    def vectors_of(own: Records) -> Tensor:
+        return _rows(own) if output.tallied else encoder_of(study).encode(own.values, device)
+
+    records = replace(records, ids=None)
+    together = vectors_of(records) if len(records) <= FEW_RECORDS else None
+    with full_precision(device):
+        for label in output.labels:
+            index, curator = study.labels.index(label), curator_for(randomness, output.part)
+            rows = (records.labels == index) & (label in plan.labels)
+            vectors = vectors_of(records.take(rows)) if together is None else together[torch.from_numpy(rows)]
             output.measure(label, vectors, curator, scores[index] if scores else None)
     if output.tallied and output.labels:
         declared = np.isin(records.labels, [study.labels.index(label) for label in plan.labels])

@@ -208,23 +208,22 @@ def planned(ball: Ball, shares: Shares) -> list[tuple[Query, float]]:
 
 
 @lru_cache(maxsize=2)
-def _triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     rows, columns = torch.triu_indices(size, size, device=device)
-    return rows, columns, (2 - (rows == columns).double()).sqrt()
+    return rows * size + columns, (2 - (rows == columns).double()).sqrt()
 
 
 def packed(matrix: Tensor) -> Tensor:
     """A symmetric matrix's upper triangle, scaled so that its L2 norm is the matrix's Frobenius norm."""
-    rows, columns, scale = _triangle(len(matrix), matrix.device)
-    return matrix.take(rows * len(matrix) + columns) * scale
+    places, scale = _triangle(len(matrix), matrix.device)
+    return matrix.flatten().index_select(0, places) * scale
 
 
 def unpacked(triangle: Tensor) -> Tensor:
     size = math.isqrt(2 * len(triangle))
-    rows, columns, scale = _triangle(size, triangle.device)
-    matrix = triangle.new_empty(size, size)
-    matrix[rows, columns] = matrix[columns, rows] = triangle / scale
-    return matrix
+    places, scale = _triangle(size, triangle.device)
+    upper = triangle.new_zeros(size * size).index_copy_(0, places, (triangle / scale).to(triangle))
+    return upper.view(size, size) + upper.view(size, size).triu(1).T
 
 
 def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:

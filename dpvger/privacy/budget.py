@@ -79,5 +79,5 @@ def step_of(mechanism: Mechanism) -> float:
 
 def in_steps(mechanism: Mechanism, noisy: Array) -> Array:
     """The words of a share, from what its Curator gave."""
-    words: Array = (noisy.ravel() / step_of(mechanism)).astype(np.dtype("<i8"))
+    words: Array = (noisy.ravel() * (1 / step_of(mechanism))).astype(np.dtype("<i8"))
     return words

@@ -99,7 +99,7 @@ class Curator:
             grid = step_of(mechanism)
             sigma = max(sigma * math.sqrt(self._part), DITHER * grid)
         # Adding zero turns -0.0 into 0.0, whose sign would otherwise survive the rounding.
-        return noise.mul_(sigma).add_(exact).div_(grid).round_().mul_(grid).add_(0.0)
+        return noise.mul_(sigma / grid).add_(exact, alpha=1 / grid).round_().mul_(grid).add_(0.0)
 
     def count(self, mechanism: Mechanism, size: int) -> int:
         """A noisy whole number, which may be negative."""

@@ -11,6 +11,8 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
+from dpvger.base.files import Array
+
 TAIL = 2.0**-20
 
 
@@ -33,27 +35,34 @@ class Randomness:
 
     def uniform(self, size: int) -> Tensor:
         """Float64 multiples of 2^-53 in (0, 1], on the CPU."""
-        words = np.frombuffer(self._stream.update(bytes(8 * size)), dtype=np.uint64) >> np.uint64(11)
-        return torch.from_numpy(words.view(np.int64)).double().add_(1).mul_(2.0**-53)
+        words = np.empty(size + 2, "<u8")  # The cipher asks for a block to spare.
+        self._stream.update_into(bytes(8 * size), words.view(np.uint8).data)
+        words >>= 11
+        draws = words[:size].view("<i8").astype(np.float64)
+        draws += 1
+        draws *= 2.0**-53
+        return torch.from_numpy(draws)
 
     def normal(self, size: int) -> Tensor:
-        """Float64 standard normal draws by the Box-Muller transform, on the CPU."""
-        pairs = (size + 1) // 2
-        radius = self._exponential(pairs).mul_(2).sqrt_()
-        angle = self.uniform(pairs).mul_(2 * math.pi)
-        return torch.cat([radius * angle.cos(), radius * angle.sin()])[:size]
+        """Float64 standard normal draws by the Box-Muller transform, on the CPU.
 
-    def _exponential(self, size: int) -> Tensor:
+        NumPy is quicker at arithmetic, and PyTorch at logarithms and cosines.
+        """
+        draws = np.empty((2, pairs := (size + 1) // 2))
+        radius, angle = np.sqrt(2 * self._exponential(pairs)), self.uniform(pairs).mul_(2 * math.pi)
+        np.multiply(radius, angle.cos().numpy(), out=draws[0])
+        np.multiply(radius, angle.sin_().numpy(), out=draws[1])
+        return torch.from_numpy(draws.ravel()[:size])
+
+    def _exponential(self, size: int) -> Array:
         """Draws with no upper end: noise that stopped at some size would give away any record beyond it.
 
         The distribution is memoryless, so a draw in the tail starts afresh from where the tail begins.
         """
-        draws = self.uniform(size)
-        if not size or draws.min() > TAIL:
-            return draws.log_().neg_()
-        tail = draws <= TAIL
-        draws.log_().neg_()
-        draws[tail] = self._exponential(int(tail.sum())) - math.log(TAIL)
+        uniform = self.uniform(size)
+        tail, draws = uniform.numpy() <= TAIL, -uniform.log_().numpy()
+        if count := np.count_nonzero(tail):
+            draws[tail] = self._exponential(int(count)) - math.log(TAIL)
         return draws
 
     def __reduce__(self) -> NoReturn:
