@@ -132,7 +132,7 @@ def _cost(job: FitJob, sites: int, colluders: int, repeats: int) -> list:
     roster = Roster(round=1, agreement=offer.agreement, members=nonces)
 
     def both_passes() -> bytes:
-        first, remainder = share.mask(words, roster, keys[plan.site], participants)
+        (_, first), remainder = share.mask(words, roster, keys[plan.site], participants)
         return first + remainder.answer(Call(roster=roster.digest, final=True), participants)[1].to_bytes()
 
     sent, masking = _quickest(repeats, both_passes)

@@ -1,4 +1,4 @@
-"""Masks, modulo 2^64: pairwise ones that cancel only in a sum, and pads that only one key takes off."""
+"""Masks on words that wrap: pairwise ones that cancel only in a sum, and pads that only one key takes off."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from dpvger.base.files import Array
 
 NEIGHBOURS = 20
-CHUNK_WORDS = 1 << 14
+CHUNK_WORDS = 1 << 15
 
 Mask = tuple[bytes, bool]
 """An AES key, and whether its stream is added or subtracted."""
@@ -87,14 +87,14 @@ def pad_key(private: str, public: str) -> bytes:
 
 
 def masked(words: Array, masks: Iterable[Mask]) -> Array:
+    """`words` are little-endian integers."""
     streams = [(Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor(), adds) for key, adds in masks]
-    result = words.astype("<i8").view("<u8")
-    size = min(CHUNK_WORDS, len(result))
-    zeros, buffer = bytes(8 * size), bytearray(8 * size + 16)
+    result, size = words.copy(), words[:CHUNK_WORDS].nbytes
+    zeros, buffer = bytes(size), bytearray(size + 16)
     for start in range(0, len(result), CHUNK_WORDS):
         chunk = result[start : start + CHUNK_WORDS]
-        mask = np.frombuffer(buffer, "<u8", len(chunk))
+        mask = np.frombuffer(buffer, words.dtype, len(chunk))
         for stream, adds in streams:
             stream.update_into(zeros, buffer)
             (np.add if adds else np.subtract)(chunk, mask, out=chunk)
-    return result.view("<i8")
+    return result

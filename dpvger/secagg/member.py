@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from dpvger.base.files import Array
 from dpvger.privacy.budget import Budget
 from dpvger.secagg.messages import HINT_BYTES, Answer, FromMember, Hints, ToMember, hints_digest
-from dpvger.secagg.share import MOST_STORED, Participants, Remainder, Share
+from dpvger.secagg.share import MOST_STORED, Masked, Participants, Remainder, Share
 
 _HINTS = TypeAdapter(Hints)
 
@@ -70,7 +70,7 @@ class Member:
                 shares[key] = share.with_keys(now.approved, losses(len(now.approved)))
         return replace(self, shares=shares, due=due)
 
-    def alone(self, keys: list[str], words: Words, key: Callable[[], str]) -> tuple[Self, list[bytes]]:
+    def alone(self, keys: list[str], words: Words, key: Callable[[], str]) -> tuple[Self, list[Masked]]:
         """These shares leave as plain releases, on the terms of `receive`."""
         sent = [self.shares[it].alone(found, key()) for it in keys if (found := words(it)) is not None]
         return replace(self, shares={it: own for it, own in self.shares.items() if it not in keys}), sent
@@ -87,7 +87,7 @@ class Member:
 
     def receive(
         self, message: ToMember, words: Words, trust: Callable[[], Trust]
-    ) -> tuple[Self, list[bytes]]:
+    ) -> tuple[Self, list[Masked]]:
         """Masks each offered share that is on a roster, and offers the others. Returns the masked shares.
 
         The caller must store them, and destroy the shares that the new state lacks, before any leaves.
@@ -100,9 +100,9 @@ class Member:
             if key and shares[key].has_keys_for((now := trust()).key):
                 share = shares.pop(key)
                 if (found := words(key)) is not None:
-                    data, remainder = share.mask(found, roster, now.key, now.approved)
+                    sent, remainder = share.mask(found, roster, now.key, now.approved)
                     remainders |= {roster.digest: remainder} if remainder else {}
-                    masked.append(data)
+                    masked.append(sent)
         for key, share in shares.items():
             if share.keys:
                 waits = share.offered and share.offer(self.due).nonce not in message.late

@@ -4,15 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Annotated, Any, NamedTuple, Self
+from functools import cached_property, lru_cache, partial
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, Field, Json, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Json, PlainSerializer, model_validator
 
 from dpvger.base import files
 from dpvger.base.files import MAX_BYTES, Array
-from dpvger.base.settings import Name, Settings
+from dpvger.base.settings import Name, Settings, kept_for_latest
 from dpvger.base.yaml_file import validated
 from dpvger.errors import InputError
 from dpvger.privacy.accounting import SCORES
@@ -22,6 +22,7 @@ from dpvger.secagg.masks import shared_secrets
 from dpvger.studies.evaluation import Binning, Evaluation
 
 Vector = tuple[Annotated[float, Field(ge=-1e12, le=1e12)], ...]
+Parsed = TypeVar("Parsed", bound=Settings)
 
 
 class Hint(Settings):
@@ -112,6 +113,7 @@ Losses = Annotated[int | None, Field(ge=0, le=MAX_MEMBERS, exclude_if=lambda giv
 """How many members a sum may lose. A share that was offered in format 1 has None, and only one pass."""
 
 
+@lru_cache(maxsize=MAX_MEMBERS)
 def _usable(key: str) -> str:
     shared_secrets("00" * 32, key)
     return key
@@ -129,6 +131,16 @@ def hints_digest(hints: str) -> str:
     return hashlib.sha256(hints.encode()).hexdigest()
 
 
+@lru_cache(maxsize=8)
+def _parsed(kind: type[Settings], text: str) -> Any:
+    return kind.model_validate_json(text)
+
+
+def from_text(kind: type[Parsed], given: Parsed | str) -> Parsed:
+    """Terms and rosters are long, and alike in all shares of a sum. Kept as JSON text, each is read once."""
+    return _parsed(kind, given) if isinstance(given, str) else given
+
+
 class SumTerms(Settings):
     """What the members of a sum have in common, besides the participants. A plain share has 0 `colluders`."""
 
@@ -140,7 +152,17 @@ class SumTerms(Settings):
 
     def agreement(self, participants: str, losses: int | None) -> str:
         """`participants` is their digest."""
-        return _agreement(self.model_dump_json(), participants, losses)
+        return _agreement(_text_of(self), participants, losses)
+
+
+@kept_for_latest
+def _text_of(terms: SumTerms) -> str:
+    return terms.model_dump_json()
+
+
+StoredTerms = Annotated[
+    SumTerms, BeforeValidator(partial(from_text, SumTerms)), PlainSerializer(lambda it: _text_of(it), str)
+]
 
 
 @lru_cache(maxsize=8)
@@ -179,6 +201,11 @@ class Roster(Settings):
         return f"sum-{self.digest[:16]}"
 
 
+StoredRoster = Annotated[
+    Roster, BeforeValidator(partial(from_text, Roster)), PlainSerializer(lambda it: it.model_dump_json(), str)
+]
+
+
 class Call(Settings):
     """Asks a member of the `roster`, by its digest, for its keys with those who are `lost`.
 
@@ -202,7 +229,7 @@ class ToMember(_Message):
     `seal` is the server's key for the pads on shares. Any is safe: at worst, a pad hides nothing from it.
     """
 
-    rosters: list[Json[Roster]] = Field(default_factory=list, max_length=MAX_SUMS)
+    rosters: list[StoredRoster] = Field(default_factory=list, max_length=MAX_SUMS)
     calls: list[Json[Call]] = Field(default_factory=list, max_length=MAX_SUMS)
     seal: PublicKey | None = None
     hints: str = ""
@@ -236,7 +263,7 @@ class ShareHeader(Settings):
     last: RoundNumber
     declared: tuple[str, ...]
     part: float = Field(gt=0, le=1)
-    terms: SumTerms
+    terms: StoredTerms
     binning: Scored = None
     seals: tuple[Seal, ...] = Field(default=(), max_length=100_000)
 
@@ -245,7 +272,7 @@ class MaskedHeader(ShareHeader):
     """With `losses`, the words hold a whole release's noise, and `part` is what the second pass leaves."""
 
     cohort: Hex  # The participants' digest.
-    roster: Roster
+    roster: StoredRoster
     losses: Losses = None
 
     @model_validator(mode="after")
@@ -287,7 +314,8 @@ def parse_masked(data: bytes, source: str) -> MaskedShare:
 class AnswerHeader(Settings):
     """A member's `keys` with the neighbours that it has been told are `lost`, then or earlier.
 
-    A `final` answer has words too. Added to all survivors', they take out the removable noise.
+    A `final` answer has words too. Added to all survivors', they take out the removable noise. As they hold
+    noise alone, 32 bits suffice: the total of 1,000 members' would wrap at 33 standard deviations.
     """
 
     site: Name
@@ -309,6 +337,6 @@ class Answer(NamedTuple):
 def parse_answer(data: bytes, source: str) -> Answer:
     contents = files.unpack(data, ANSWER, 1, source)
     header, words = validated(AnswerHeader, contents.header, source), contents.arrays.get("words")
-    if (None if words is None else (words.dtype.str, words.ndim)) != (("<i8", 1) if header.final else None):
+    if (None if words is None else (words.dtype.str, words.ndim)) != (("<i4", 1) if header.final else None):
         raise InputError(f"{source}: does not hold the words that it names. Get a fresh copy.")
     return Answer(header, words)

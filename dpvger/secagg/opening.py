@@ -149,14 +149,22 @@ def check_seals(header: MaskedHeader, seal_keys: Iterable[str], source: str) -> 
         )
 
 
+NOTHING = Total(np.zeros(1, "<i8"), {})
+MOST_NOISE = 12 << 21  # Twelve standard deviations of a dose, or more, in steps of a share's grid.
+
+
 def added(
     shares: Iterable[MaskedShare],
     answers: Iterable[Answer] = (),
     masks: Iterable[Mask] = (),
     seal_keys: Iterable[str] = (),
+    start: Total = NOTHING,
 ) -> Total:
-    """Modulo 2^64, with one share in memory at a time. `answers` are every member's final one, or none."""
-    words, members, keys = np.zeros(1, np.int64), {}, {public_of(key): key for key in seal_keys}
+    """With one share in memory at a time. `answers` are every member's final one, or none.
+
+    Answers that add up to more than noise are left out, and the total keeps a whole dose for each member.
+    """
+    words, members, keys = start.words, dict(start.members), {public_of(key): key for key in seal_keys}
     for share in shares:
         header, layout = share.header, share.header.terms.layout
         check_seals(header, keys.values(), f"The share of {header.site}")
@@ -165,10 +173,13 @@ def added(
         words = words + (np.where(layout.scores, share.words, own) if unscored else own)
         part = header.part if header.losses is None else 1
         members[header.site] = header, share.contribution.model_copy(update={"part": part})
+    removed, after = np.zeros(words.shape, "<i4"), dict(members)  # Those masks cancel at this width.
     for answer, correction in answers:
         header, sent = members[answer.site]
         if correction is None or correction.shape != words.shape:
             raise InputError(f"The answer of {answer.site} does not suit its share.")
-        words += correction
-        members[answer.site] = header, sent.model_copy(update={"part": header.part})
+        removed += correction
+        after[answer.site] = header, sent.model_copy(update={"part": header.part})
+    if max(-int(removed.min()), int(removed.max())) < MOST_NOISE * math.sqrt(len(members)):
+        words, members = words + removed, after
     return Total(masked(words, masks), members)

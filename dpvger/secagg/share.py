@@ -28,6 +28,8 @@ from dpvger.secagg.messages import (
     Seal,
     ShareHeader,
     Statistic,
+    StoredRoster,
+    from_text,
     digest_of,
     pack_masked,
 )
@@ -50,6 +52,11 @@ def participants_digest(participants: Participants) -> str:
 
 def _keys_digest(roster: Roster, participants: Participants) -> str:
     return digest_of([participants.get(name) for name in sorted(roster.members)])
+
+
+class Masked(NamedTuple):
+    header: MaskedHeader
+    data: bytes
 
 
 class ShareKeys(Settings):
@@ -77,7 +84,7 @@ class Remainder(Settings):
     site: str
     last: int
     sha256: str
-    roster: Roster
+    roster: StoredRoster
     losses: int
     trusted: Hex
     part: float
@@ -109,7 +116,8 @@ class Remainder(Settings):
         for name in self.keys.keys() - after.lost:
             key = derived(bytes.fromhex(self.keys[name][1]), "second pass", digest_of(after.lost))
             survivors.append((key, self.site < name))
-        words = masked(-_noise(self.statistics, 1 - self.part, bytes.fromhex(self.seed)), survivors)
+        noise = _noise(self.statistics, 1 - self.part, bytes.fromhex(self.seed))
+        words = masked(-noise.astype("<i4"), survivors)
         return None, Answer(header.model_copy(update={"final": True}), words)
 
 
@@ -172,7 +180,7 @@ class Share:
         offer = self.offer(roster.round)
         return (roster.agreement, roster.members.get(self.header.site)) == (offer.agreement, offer.nonce)
 
-    def alone(self, words: Array, key: str) -> bytes:
+    def alone(self, words: Array, key: str) -> Masked:
         """As a plain release, which relies on no other site. The caller must destroy the share."""
         site, terms = self.header.site, self.header.terms.model_copy(update={"colluders": 0})
         share = self._with(terms=terms).with_keys({site: public_of(key)}, 0)
@@ -184,8 +192,8 @@ class Share:
 
     def mask(
         self, words: Array, roster: Roster, key: str, approved: Participants
-    ) -> tuple[bytes, Remainder | None]:
-        """The bytes that may leave. The caller must destroy the share as it keeps them: it is masked once.
+    ) -> tuple[Masked, Remainder | None]:
+        """What may leave. The caller must destroy the share as it keeps that: it is masked once.
 
         `key` is the site's own. The noise follows from the share's seed and the roster, so a restored copy
         either repeats an answer exactly, or draws independent noise.
@@ -208,7 +216,8 @@ class Share:
         statistics = layout.statistics
         if layout.evaluation and not header.binning:  # Scores of another model are destroyed unseen.
             words = np.where(layout.scores, _noise(statistics, header.part, scores), words)
-        words = words + _noise(statistics, part - header.part, top)
+        if part > header.part:
+            words += _noise(statistics, part - header.part, top)
         if keys.losses is not None:
             words += _noise(statistics, 1 - part, seed)
         index = names.index(header.site)
@@ -220,15 +229,11 @@ class Share:
             KeyPair(key, keys.share), index, others, roster.digest, keys.losses is not None
         )
         fields = {**dict(header), "part": part, "seals": [it for it in header.seals if it not in own]}
-        data = pack_masked(
-            MaskedHeader(
-                **fields, cohort=participants_digest(keys.cohort), roster=roster, losses=keys.losses
-            ),
-            masked(words, [(first, index < at) for at, (first, _) in pairs.items()]),
-        )
+        stated = MaskedHeader(**fields, cohort=participants_digest(keys.cohort), roster=roster, losses=keys.losses)
+        data = pack_masked(stated, masked(words, [(first, index < at) for at, (first, _) in pairs.items()]))
         if keys.losses is None or not pairs:
-            return data, None
-        return data, Remainder(
+            return Masked(stated, data), None
+        return Masked(stated, data), Remainder(
             site=header.site,
             last=header.last,
             sha256=files.sha256_of(data),
@@ -252,7 +257,8 @@ def _noise(statistics: Sequence[Statistic], part: float, seed: bytes) -> Array:
 
     randomness, rows = Randomness(seed, private=True), {}
     for each, count in Counter(statistics).items():  # Labels have many alike, and each draw has a fixed cost.
-        noise = Curator(randomness, part).release(each.mechanism, torch.zeros(count * each.size))
+        nothing = torch.zeros(1, dtype=torch.float64).expand(count * each.size)
+        noise = Curator(randomness, part).release(each.mechanism, nothing)
         rows[each] = iter(in_steps(each.mechanism, noise.numpy()).reshape(count, -1))
     return np.concatenate([next(rows[each]) for each in statistics])
 
@@ -264,10 +270,10 @@ class Term(NamedTuple):
     words: Array
 
     def to_bytes(self) -> bytes:
-        """For the way from a worker. They are of a kind of their own, which `parse_release` refuses."""
-        return files.pack("term", 1, "", self.layout.model_dump(mode="json"), {"words": self.words})
+        """For the way from a worker. They are no container, so `parse_release` refuses them."""
+        return b"\n".join([self.words.data, self.layout.model_dump_json().encode()])
 
 
 def parse_term(data: bytes) -> Term:
-    contents = files.unpack(data, "term", 1, "the new term")
-    return Term(Layout.model_validate(contents.header), contents.arrays["words"])
+    end = data.rindex(b"\n")
+    return Term(from_text(Layout, data[end + 1 :].decode()), np.frombuffer(data, "<i8", end // 8))

@@ -190,12 +190,11 @@ class Exchange:
         refused = self._sites[sent.site].refused
         before = len(self._library.held(sent.site)) + len(refused)
         for data in releases:
-            sha256 = files.sha256_of(data)
-            if sha256 not in refused and len(refused) < MAX_REFUSED:
+            if not refused or (len(refused) < MAX_REFUSED and files.sha256_of(data) not in refused):
                 try:
                     self._library.add(sent.site, data)
                 except InputError as error:
                     self._warn(f"Refused. {error!s:.1000}")
-                    refused.add(sha256)
+                    refused.add(files.sha256_of(data))
         if more and len(self._library.held(sent.site)) + len(refused) > before:
             self._ask(sent.site, sent.node)

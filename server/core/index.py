@@ -21,7 +21,7 @@ from dpvger.base.settings import Settings
 from dpvger.errors import InputError
 from dpvger.release import Contribution, Header, Release, parse_release
 from dpvger.secagg.messages import Answer, MaskedShare, Roster, parse_answer, parse_masked
-from dpvger.secagg.opening import Opening
+from dpvger.secagg.opening import NOTHING, Opening, Total
 
 TOMBSTONES = "withdrawn.json"
 ROSTER_FILE = "roster.json"
@@ -114,11 +114,15 @@ class RosterFile(Settings):
 
 @dataclass
 class PendingSum:
-    """A sum under way, and its files. One that is `spoiled` has masks that do not cancel."""
+    """A sum under way, and its files. One that is `spoiled` has masks that do not cancel.
+
+    `so_far` adds up the shares that this process has taken in, so that it need not read them again.
+    """
 
     shelf: Shelf
     opening: Opening
     spoiled: bool = False
+    so_far: Total = NOTHING
 
     @property
     def roster(self) -> Roster:

@@ -21,7 +21,7 @@ from dpvger.secagg import messages
 from dpvger.secagg.coordinator import Coordinator
 from dpvger.secagg.masks import public_of
 from dpvger.secagg.messages import Hint, Roster
-from dpvger.secagg.opening import Opening, added, check_seals
+from dpvger.secagg.opening import NOTHING, Opening, added, check_seals
 from dpvger.studies.calendar import Aggregation
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.study import Study
@@ -191,6 +191,7 @@ class Library:
             raise InputError(f"{source}: is its second for one sum. The first stays.")
         self.shelf.write(pending.file(site), data)
         pending.opening = pending.opening.with_share(share)
+        pending.so_far = added([share], seal_keys=self._seal_keys, start=pending.so_far)
         if pending.opening.survivors <= pending.contributions.keys():  # The next step begins.
             pending.opening = replace(pending.opening, since=time.time())
         self._advance(pending)
@@ -257,11 +258,11 @@ class Library:
         if whole_turn or roster.name in self.totals:
             self._set_aside(pending)
         for group, final in () if barred or pending.spoiled else pending.opening.ready(now, lost_after):
+            start = pending.so_far if pending.so_far.members.keys() <= group else NOTHING
+            shares = map(pending.read, sorted(group - start.members.keys()))
             answers = map(pending.read_answer, group if final else ())
             try:
-                total = added(
-                    map(pending.read, sorted(group)), answers, opening.masks_on(group) or (), self._seal_keys
-                )
+                total = added(shares, answers, opening.masks_on(group) or (), self._seal_keys, start)
                 self._shelve(open_sum(self.study, total, opening.name_of(group)), roster.name)
             except InputError as error:
                 pending.spoiled = True
@@ -286,6 +287,7 @@ class Library:
             after = replace(after, lost=frozenset(pending.roster.members))
         if done or after.lost != opening.lost:
             pending.save(after)
+            pending.so_far = NOTHING
             for site in done:
                 self.shelf.remove(pending.file(site))
 

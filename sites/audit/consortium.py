@@ -204,14 +204,15 @@ class Consortium:
         """
         shares = {site.name: site.answers(roster)[0] for site in self.sites}
         answers = [found for it in self.sites if it.name not in lost and (found := it.called(roster, lost))]
-        sent = [it.words for it in shares.values()] + [it.words for it in answers if it.words is not None]
+        halves = (it.words for it in answers if it.words is not None)  # Two make one word of a share's width.
+        sent = [it.words for it in shares.values()] + [it[len(it) % 2 :].view("<i8") for it in halves]
         usual = shares[self.sites[0].name]
         fields = {name: getattr(usual.header, name) for name in ShareHeader.model_fields}
         for name in roster.members.keys() & self._keys.keys():
             key, nonce = self._keys[name]
             keys = ShareKeys(cohort=self._participants, share=nonce, seed=nonce, losses=usual.header.losses)
             share = Share(ShareHeader(**{**fields, "site": name, "part": 1, "seals": ()}), keys=keys)
-            data, kept = share.mask(np.zeros_like(usual.words), roster, key, self._participants)
+            (_, data), kept = share.mask(np.zeros_like(usual.words), roster, key, self._participants)
             shares[name] = parse_masked(data, name)
             call = Call(roster=roster.digest, lost=tuple(lost), final=True)
             answers += [kept.answer(call, self._participants)[1]] if kept else []

@@ -19,6 +19,7 @@ from dpvger.privacy.budget import Mechanism
 from dpvger.privacy.curator import Curator
 from dpvger.privacy.randomness import Randomness
 from dpvger.release import FORMAT, JOINT
+from dpvger.secagg.share import parse_term
 from sites.audit.accountant import Breach, Finding, during, judged, require, sigma_of
 
 Fit = Callable[[CuratorFor], bytes]
@@ -170,8 +171,12 @@ Recording = tuple[bytes, list[Recorder]]
 
 def has_joint(released: bytes) -> bool:
     """Whether a release or a term says that its last log is of all labels' records, and paid for by each."""
-    kind = files.kind_of(released)
-    return kind is not None and JOINT in files.unpack(released, kind, FORMAT, "the fit").header
+    if kind := files.kind_of(released):
+        return JOINT in files.unpack(released, kind, FORMAT, "the fit").header
+    try:
+        return parse_term(released).layout.joint is not None
+    except ValueError:  # A bare query gives only its noisy values.
+        return False
 
 
 def record(fit: Fit, *, count: Count = None, forced: int = 0, seed: int | None = None) -> Recording:

@@ -29,7 +29,7 @@ FILE = "ledger.sqlite"
 SHARES_FILE = "shares.sqlite"
 ERASED_FILE = "erased.json"
 RECEIPTS_FILE = "receipts.json"
-SHARE_PAGE = 65536  # Bytes. Megabytes are written twice as fast as with SQLite's own page size.
+SHARE_PAGE = 32768  # Bytes. Megabytes are written twice as fast as with SQLite's own page size.
 KEPT_SHARES = 2  # Of opened sums, for a server that is restored from a recent backup.
 
 
@@ -415,9 +415,14 @@ class Ledger(Database):
         ]
 
     def drop_payloads(self, rounds: Iterable[int]) -> None:
+        """The server has these bytes, so they need no overwriting."""
         rows = list(zip(rounds))
-        self._db.executemany("UPDATE answers SET data = x'' WHERE round = ? AND length(data) > 0", rows)
-        self._db.executemany("DELETE FROM payloads WHERE round = ?", rows)
+        self.execute("PRAGMA secure_delete = FAST")
+        try:
+            self._db.executemany("UPDATE answers SET data = x'' WHERE round = ? AND length(data) > 0", rows)
+            self._db.executemany("DELETE FROM payloads WHERE round = ?", rows)
+        finally:
+            self.execute("PRAGMA secure_delete = ON")
 
     def dropped(self) -> list[Outgoing]:
         """The masked shares whose bytes were deleted, as their sums were opened."""

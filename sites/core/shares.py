@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -22,8 +22,8 @@ from dpvger.errors import Failure, InputError
 from dpvger.measure.job import HeldModel, Plan
 from dpvger.secagg.masks import public_of
 from dpvger.secagg.member import Member, Trust
-from dpvger.secagg.messages import FromMember, ToMember, parse_masked
-from dpvger.secagg.share import Remainder, Share, new_key, parse_term
+from dpvger.secagg.messages import FromMember, ToMember
+from dpvger.secagg.share import Masked, Remainder, Share, new_key, parse_term
 from sites.core.database import DamagedLedger, Database
 from sites.core.ledger import SHARES_FILE, Ledger, Receipt
 
@@ -45,7 +45,7 @@ class Shares(Database):
 
     def __init__(self, ledger: Ledger, seed: int | None = None) -> None:
         self._ledger, self._seed = ledger, seed
-        self._parsed: dict[bytes, Share] = {}  # By their rows, as every step reads them several times.
+        self._parsed: dict[str, dict[bytes, Any]] = {}  # By table and row: a step reads each several times.
         remedy = "Delete it; the rounds of its shares are lost. Never restore a copy."
         [page] = ledger.execute("PRAGMA page_size").fetchone()
         super().__init__(ledger.path.with_name(SHARES_FILE), ledger.disk, remedy, page)
@@ -63,7 +63,7 @@ class Shares(Database):
             if (version := self.version) < FORMAT:
                 for table, columns in _TABLES.items():
                     self.execute(f"CREATE TABLE IF NOT EXISTS {table} (id TEXT PRIMARY KEY, {columns})")
-                rows = self._sound("shares") if version > 1 else dict(self.execute("SELECT * FROM shares"))
+                rows = self._sound("shares", bytes) if version > 1 else dict(self.execute("SELECT * FROM shares"))
                 for key, text in rows.items():
                     if keys := (fields := json.loads(text))["keys"]:
                         fields["keys"] = {"cohort": keys["cohort"], "share": keys["share"], "seed": new_key()}
@@ -73,17 +73,22 @@ class Shares(Database):
                             share, words = share.padded(words, public_of(self.own_key()))
                             self._save_words(key, words)
                     self._save(key, share)
+                self._parsed.clear()
                 self.execute(f"PRAGMA user_version = {FORMAT}")
 
-    def _sound(self, table: str) -> dict[str, bytes]:
+    def _sound(self, table: str, parse: Callable[[bytes], Result]) -> dict[str, Result]:
         """A damaged row is left out: one changed digit could take away its noise."""
-        rows = self.execute(f"SELECT id, CAST(share AS BLOB) FROM {table} ORDER BY rowid")
-        return {key: row[64:] for key, row in rows if _sha256(row[64:]).encode() == row[:64]}
+        rows = dict(self.execute(f"SELECT id, CAST(share AS BLOB) FROM {table} ORDER BY rowid"))
+        known = self._parsed.get(table, {})
+        self._parsed[table] = sound = {
+            row: known.get(row) or parse(row[64:])
+            for row in rows.values()
+            if row in known or _sha256(row[64:]).encode() == row[:64]
+        }
+        return {key: sound[row] for key, row in rows.items() if row in sound}
 
     def _stored(self) -> dict[str, Share]:
-        sound = self._sound("shares")
-        self._parsed = {text: self._parsed.get(text) or _SHARE.validate_json(text) for text in sound.values()}
-        return {key: self._parsed[text] for key, text in sound.items()}
+        return self._sound("shares", _SHARE.validate_json)
 
     def _save(self, key: str, state: Share | Remainder) -> None:
         table = "shares" if isinstance(state, Share) else "remainders"
@@ -101,13 +106,13 @@ class Shares(Database):
 
         One is `doubtful` if the ledger lacks its masked share.
         """
-        if not (rows := self._sound("remainders")):
+        if not (rows := self._sound("remainders", Remainder.model_validate_json)):
             return {}
         ledger, found = self._ledger, {}
         answers, sent = ledger.answers(), {each.sha256 for each in ledger.outgoing()}
         over = {*(ledger.fact("opened") or ()), *(ledger.fact("withdrawn") or ())}
-        for key, text in rows.items():
-            own, answer = Remainder.model_validate_json(text), answers.get(key)
+        for key, own in rows.items():
+            answer = answers.get(key)
             waits = (
                 own.last > ledger.resumed_round() and own.last not in over and not (answer and answer.final)
             )
@@ -178,9 +183,9 @@ class Shares(Database):
             self.step(send)
             self.reconcile()
 
-    def _post(self, before: Member, after: Member, masked: list[bytes]) -> Member:
-        for data in masked:
-            self._ledger.enter_masked(parse_masked(data, "the new share").header, data)
+    def _post(self, before: Member, after: Member, masked: list[Masked]) -> Member:
+        for header, data in masked:
+            self._ledger.enter_masked(header, data)
         for key in (before.shares.keys() - after.shares.keys()) & self._ledger.open_shares().keys():
             self._ledger.note_lost_share(key)
         return after

@@ -44,7 +44,7 @@ def summed(study, shares, keys):
     roster = Roster(round=first.round, agreement=first.agreement, members=members, binning=first.binning)
     sent = [share.mask(words, roster, keys[site], approved) for site, (share, words) in shares.items()]
     answers = [kept.answer(Call(roster=roster.digest, final=True), approved)[1] for _, kept in sent]
-    return open_sum(study, added((parse_masked(data, "") for data, _ in sent), answers))
+    return open_sum(study, added((parse_masked(it.data, "") for it, _ in sent), answers))
 
 
 class Ring:

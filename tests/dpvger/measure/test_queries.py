@@ -114,7 +114,7 @@ def test_a_mechanism_for_a_smaller_sensitivity_is_refused():
 
 
 def test_a_term_cannot_pass_for_a_release():
-    with pytest.raises(dpvger.InputError, match="not a release"):
+    with pytest.raises(dpvger.InputError, match="not a dpvger release"):
         parse_release(fit_batch(job("a", RECORDS, fold=Fold(part=0)), CPU), "the term")
 
 

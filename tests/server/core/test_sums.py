@@ -274,6 +274,20 @@ def test_a_spoiled_sum_is_reported_and_stays_out_of_the_model(ring):
     assert [each["missing"] for each in results_of(ring.library, [])["aggregation"]["unopened"]] == [[]]
 
 
+def test_answers_that_do_not_cancel_leave_the_sum_noisy_and_its_receipt_true(ring):
+    ring.fold(1, 500)
+    roster = ring.roster("abcd")
+    for name in "abcd":
+        share = ring.answer(name, roster)
+        ring.library.add(name, pack_masked(share.header, share.words))
+    for name in "abcd":
+        answer = ring.call(name, roster, final=True)
+        ring.library.add(name, answer._replace(words=answer.words[:: 1 if name < "d" else -1]).to_bytes())
+    [header] = ring.library.totals.values()
+    assert [each.part for each in header.sum.members.values()] == [1] * 4
+    assert sum(each.count for each in header.labels.values()) == pytest.approx(2000, abs=300)
+
+
 def test_the_server_takes_no_total_or_foreign_share_from_a_site(ring):
     ring.fold(1)
     ring.turn()

@@ -169,7 +169,7 @@ def second_answer_for_a_round(patch):
     answers = []
 
     def receive(honest, self, message, *rest):
-        answers.extend(honest(self, message, *rest)[1])
+        answers.extend(each.data for each in honest(self, message, *rest)[1])
         return honest(self, message.model_copy(update={"rosters": ()}), *rest)
 
     def reply(honest, *args, **kwargs):
