@@ -3,10 +3,12 @@
 python -m benchmarks.ablation [--runs 3]
 """
 
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache
 from statistics import mean
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -25,21 +27,21 @@ EXTRA = {"48-empty-sites": Setting("three_hospitals", 0, {"rounds": 1, "sites": 
 ALL = {**SETTINGS, **EXTRA, "blood": Setting("blood_cells", 0)}
 
 
-def _images(**changes):
+def _images(**changes: object) -> AbstractContextManager[object]:
     return patch.object(gaussian, "IMAGES", replace(gaussian.IMAGES, **changes))
 
 
-def _tuning(**changes):
+def _tuning(**changes: object) -> AbstractContextManager[object]:
     return patch.object(subspaces, "TUNING", replace(subspaces.TUNING, **changes))
 
 
-def _raw_spectrum(covariance):
+def _raw_spectrum(covariance: Any) -> tuple[torch.Tensor, torch.Tensor]:
     values, axes = torch.linalg.eigh(covariance.value)
     return values.clamp(min=0), axes
 
 
 @contextmanager
-def _no_replay():
+def _no_replay() -> Iterator[None]:
     nothing = patch.object(subspaces.Components, "inflation", lambda own: torch.zeros(len(own.means)))
     with nothing, _tuning(steps=0):
         yield

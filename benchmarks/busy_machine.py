@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from benchmarks.results import record
 
 
-def seconds(backend, threads):
+def seconds(backend: str, threads: dict[str, str]) -> float:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "dpvger", "simulate", "three_hospitals", f"--backend={backend}"]
@@ -25,7 +25,7 @@ def seconds(backend, threads):
         return time.monotonic() - began
 
 
-def main(backend="local"):
+def main(backend: str = "local") -> None:
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         for _ in range(os.cpu_count()):
             job = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))

@@ -8,6 +8,7 @@ python -m benchmarks.large_data [--scale 1]
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ def write_images(folder: Path, count: int) -> dict:
     return {"data": {"source": "images.npz", "labels": [0, 1]}, "encoder": "gradients"}
 
 
-def cost_of(write, count: int) -> tuple[float, float]:
+def cost_of(write: Callable[[Path, int], dict], count: int) -> tuple[float, float]:
     """CPU seconds and peak gigabytes."""
     with tempfile.TemporaryDirectory() as name:
         path = Path(name, "large.yaml")

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -35,7 +36,7 @@ PROXY = ("BasicAuth ward secret", "ConnectPort 9092")
 
 
 class Federation(ExitStack):
-    def __init__(self, seconds="60", *summing):
+    def __init__(self, seconds: str = "60", *summing: str) -> None:
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.at = {name: Machine(f"10.0.0.{n}") for n, name in enumerate(("hub", "proxy", *SITES), 1)}
@@ -53,11 +54,11 @@ class Federation(ExitStack):
             if pairs[site] == "proxy":
                 self._add(f"{site}/site.yaml", f"proxy: http://ward:secret@{self.at['proxy'].address}:3128")
 
-    def _add(self, name, setting):
+    def _add(self, name: str, setting: str) -> None:
         with (self.folder / name).open("a") as file:
             print(setting, file=file)
 
-    def start(self, host, command):
+    def start(self, host: str, command: list[str | Path]) -> subprocess.Popen[str]:
         self.at[host].enter()
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         process = subprocess.Popen(command, cwd=self.folder, env=environment(), **piped)
@@ -66,29 +67,29 @@ class Federation(ExitStack):
         self.callback(process.terminate)
         return process
 
-    def run(self, host, *arguments):
+    def run(self, host: str, *arguments: str) -> None:
         assert self.start(host, line("dpvger", *arguments)).wait() == 0, arguments
 
-    def proxy(self):
+    def proxy(self) -> subprocess.Popen[bytes]:
         self.at["proxy"].enter()
         return self.enter_context(tinyproxy(self.folder, f"{self.at['proxy'].address}:3128", *PROXY))
 
-    def wait_for_round(self, round):
+    def wait_for_round(self, round: float) -> None:
         """Round 2.5 is the middle of round 2."""
         start, end = self.calendar.end(0), self.calendar.end(1)
         time.sleep(max(0, start + (round - 1) * (end - start) - time.time()))
 
-    def metrics(self):
+    def metrics(self) -> str:
         self.at["hub"].enter()
         return httpx.get("http://127.0.0.1:9464/metrics", trust_env=False, timeout=60).text
 
 
-def _echo(host, lines):
+def _echo(host: str, lines: Iterable[str]) -> None:
     for text in lines:
         print(f"{host:<8}{text}", end="", flush=True)
 
 
-def play(federation):
+def play(federation: Federation) -> None:
     proxy = federation.proxy()
     federation.start("hub", line("dpvger", "server", "run", "hub"))
     for site in SITES:
@@ -109,7 +110,7 @@ def play(federation):
     assert feed.wait() == 0
 
 
-def check(federation):
+def check(federation: Federation) -> None:
     folder = federation.folder
     model = (folder / "hub" / MODEL_FILE).read_bytes()
     summing = status(server_config.load_config(folder / "hub")).get("aggregation")

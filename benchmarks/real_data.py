@@ -46,7 +46,7 @@ def without_privacy(stream: Stream) -> dict[str, float]:
 
 
 def study_row(title: str, name: str, changes: list[str], target: float | None, runs: int) -> list[str]:
-    """Each run has fresh noise and its own seed, which splits_again the records anew."""
+    """Each run has fresh noise and its own seed, which splits the records anew."""
     path, finals, plain = find_scenario(name), [], {}
     for seed in range(runs):
         scenario = load_scenario(path, [*changes, f"seed={seed}"])

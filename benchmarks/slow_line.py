@@ -14,7 +14,7 @@ from benchmarks.results import record
 from tests.support.slow_line import Line
 
 
-def main(megabytes=24.0, megabits=2.0):
+def main(megabytes: float = 24, megabits: float = 2) -> None:
     large, least = os.urandom(int(megabytes * 1e6)), 8 * megabytes / megabits
     with tempfile.TemporaryDirectory() as folder, Line(Path(folder), poll=2) as line:
         line.relay.rate = megabits * 1e6

@@ -4,7 +4,7 @@ python -m benchmarks.uncertainty [--runs 3] [--validation]
 """
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from statistics import mean
 from unittest.mock import patch
 
@@ -25,7 +25,7 @@ REFERRED = 0.1
 FIGURES = ["Accuracy", "ECE", "Brier", "After referral", "New labels, AUC"]
 
 
-def _point_estimate(decay: float):
+def _point_estimate(decay: float) -> AbstractContextManager[object]:
     return patch.multiple(
         Layer,
         forward=lambda layer, inputs, _: torch.addmm(layer.mean[-1], inputs, layer.mean[:-1]),

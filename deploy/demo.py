@@ -23,11 +23,11 @@ SITES = ("north", "harbour", "valley")
 ROUNDS = 5
 
 
-def run(*arguments):
+def run(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "dpvger", *map(str, arguments)], check=True)
 
 
-def set_up(host, seconds, *options):
+def set_up(host: str, seconds: str, *options: str) -> None:
     if Path("hub/server.yaml").exists():  # Podman starts it again for each service that depends on it.
         return
     with tempfile.TemporaryDirectory() as scratch:
@@ -42,7 +42,7 @@ def set_up(host, seconds, *options):
         run("server", "admit", "hub", site, f"{site}/site.pub")
 
 
-def feed():
+def feed() -> None:
     calendar = load_study(Path("hub/study.yaml")).calendar()
     with np.load(MNIST) as mnist:
         images, labels = mnist["train_images"], mnist["train_labels"].ravel()
