@@ -22,14 +22,13 @@ from dpvger.federation.credentials import expiries
 from dpvger.federation.monitoring import Alert, Gauge, Gauges, listed, one
 from dpvger.federation.setup import split_address
 from dpvger.federation.study_file import check_unchanged
-from dpvger.models.model import parse_model
 from dpvger.release import MAX_ROUND
 from dpvger.studies.calendar import written
 from server.core import site_state
 from server.core.index import ROSTER_FILE, Index, PendingSum
 from server.core.results import FILE as RESULTS
 from server.core.results import Json, aggregation_of, next_model
-from server.core.trainer import History, round_of
+from server.core.trainer import History, opened, round_of
 from server.service.config import LOCK, ServerAlert, ServerConfig, State
 
 FORMAT = 1
@@ -164,7 +163,7 @@ def read_status(config: ServerConfig) -> Status:
     history = History(config.folder, config.settings.keep_models)
     served, chosen, expires = history.served(), None, None
     with suppress(InputError):  # The server names these two faults, and a withdrawal must not wait for them.
-        chosen = round_of(parse_model(served, str(history.chosen))) if served else None
+        chosen = round_of(opened(served, history.chosen)) if served else None
     with suppress(InputError):
         expires = expiries(config.file(config.settings.certificate))[0]
     with suppress(FileNotFoundError):

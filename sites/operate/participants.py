@@ -28,7 +28,6 @@ from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.shares import Shares
 from sites.operate.maintenance import alone
 from sites.service.config import CLOSED, SiteAlert, SiteConfig
-from sites.service.link import greeting
 
 PUBLIC_FILE = "sum.pub"
 
@@ -58,6 +57,8 @@ def with_keys(config: SiteConfig, paths: Sequence[Path]) -> Participants:
 
 def from_server(config: SiteConfig) -> Participants:
     """The participants that the server's keys would give. Nothing vouches for them but the fingerprint."""
+    from sites.service.link import greeting  # Flower is slow to load, and the status needs none of it.
+
     name, source, own = (
         config.settings.name,
         f"The keys at {config.settings.server}",
