@@ -18,7 +18,7 @@ import numpy as np
 from dpvger.base.devices import bounded_time
 from dpvger.base.disk import read_limited
 from dpvger.base.files import MODEL_FILE, Array
-from dpvger.federation.protocol import REFERENCE_BYTES
+from dpvger.federation.protocol import REFERENCE_BYTES, REFERENCE_FILE
 from dpvger.measure.job import MAX_MODEL_BYTES, held_model
 from dpvger.models.families import Times, family_of
 from dpvger.models.model import Model, parse_model
@@ -27,7 +27,6 @@ from dpvger.models.scores import auc
 from dpvger.studies.records import Records
 from dpvger.studies.schema import EVERYONE, Column, Number
 from dpvger.studies.study import Study
-from sites.core.app import REFERENCE_FILE
 
 # The ranges that thresholds are drawn from: a shift of the median in the export's own standard deviations, a
 # ratio of medians, and the model's AUC. Each applies beyond the published interval and three standard errors.

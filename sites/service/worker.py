@@ -71,6 +71,7 @@ def perform(request: bytes) -> bytes:
     from dpvger.data.reading import read_records
     from dpvger.encoders.choice import encoder_of
     from dpvger.measure.batch import fit_batch
+    from sites.service.comparison import differences
 
     header, parts = _unpack(request)
     if "read" in header:
@@ -80,8 +81,6 @@ def perform(request: bytes) -> bytes:
             {"tally": dict(reading.tally), "causes": suspect_causes(reading)}, {"records": reading.records}
         )
     if "compare" in header:
-        from sites.service.comparison import differences
-
         study = Study.model_validate(header["study"])
         return json.dumps(differences(Path(header["compare"]), study, parts["records"])).encode()
     if "probe" in header:
