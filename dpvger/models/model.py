@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -93,37 +92,6 @@ class Forecast:
 
     def take(self, rows: Array | slice) -> Self:
         return type(self)(*(each[rows] for each in vars(self).values()))
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a model predicts and is scored on, as opposed to the `strata` that generators are fitted on.
-
-    Strata are a public partition of the records, so each may spend the whole budget. A class has a stratum
-    for each label, and any other outcome has one. `positive` is the label that scores are about, if any.
-    """
-
-    labels: tuple[str, ...]
-    positive: str | None
-    threshold: float | None
-
-    @property
-    def strata(self) -> tuple[str, ...]:
-        return self.labels
-
-    def targets(self, strata: Iterable[str]) -> Array:
-        """For each stratum, the outcome of its records: a position in `labels`."""
-        return np.array([self.labels.index(each) for each in strata], np.int64)
-
-    def prediction(self, strata: Iterable[str], weights: Array) -> Prediction:
-        """From a row for each record, in proportion to its probability of being in each of `strata`."""
-        found = np.zeros((len(weights), len(self.labels)))
-        found[:, self.targets(strata)] = weights
-        return Prediction(self.labels, found / found.sum(1, keepdims=True), self.positive, self.threshold)
-
-
-def outcome_of(study: Study) -> Outcome:
-    return Outcome(study.labels, study.outcome, next(iter((study.cutoff or {}).values()), None))
 
 
 class _Header(Shape):
@@ -236,7 +204,7 @@ class Model:
         weights = np.concatenate([self._by_stratum(each) for each in chunks])
         if self.study.data.columns:
             weights[np.isnan(values).all(1)] = list(self.counts.values())
-        return outcome_of(self.study).prediction(self.counts, weights)
+        return self._prediction(weights)
 
     def ends(self, values: Array, targets: Array) -> Array:
         """For each row, the 95% interval of its probability of the label at its place in `targets`.
@@ -246,7 +214,7 @@ class Model:
         network, ends = self.network, np.full((len(values), 2), np.nan)
         if not (self.intervals and isinstance(network, Regression)):
             return ends
-        places = torch.tensor(outcome_of(self.study).targets(self.counts))
+        places = torch.tensor(self.study.positions(self.counts))
         log_prior = torch.tensor(list(self.counts.values())).log().to(network.centre)
         for start in range(0, len(values), CHUNK_ROWS // 4):
             rows = slice(start, start + CHUNK_ROWS // 4)
@@ -260,7 +228,14 @@ class Model:
         return ends
 
     def predict_vectors(self, vectors: Tensor) -> Prediction:
-        return outcome_of(self.study).prediction(self.counts, self._by_stratum(vectors))
+        return self._prediction(self._by_stratum(vectors))
+
+    def _prediction(self, weights: Array) -> Prediction:
+        """From a row for each record, in proportion to its probability of each label that has arrived."""
+        study, found = self.study, np.zeros((len(weights), len(self.study.labels)))
+        found[:, study.positions(self.counts)] = weights
+        threshold = next(iter((study.cutoff or {}).values()), None)
+        return Prediction(study.labels, found / found.sum(1, keepdims=True), study.outcome, threshold)
 
     def _by_stratum(self, vectors: Tensor) -> Array:
         device = self.network.centre.device
