@@ -25,7 +25,7 @@ def outcome_scores(outcome: Survival | Number, values: Array, outcomes: Array, d
     tenths, counts = [each for each in tenths if detail and len(each)], {"records": len(values)}
     if isinstance(outcome, Survival):
         figures, counts["events"] = _of_times(outcome, values, outcomes), int(outcomes[:, 1].sum())
-        bands = [(values[it].mean(), _risk(outcomes[it], outcome.horizon)) for it in tenths]
+        bands = [(values[it].mean(), risk_by(outcomes[it], outcome.horizon)) for it in tenths]
         expected = {"expected": float(values.mean()) if len(values) else None}
     else:
         scaled, back = (np.log, np.exp) if outcome.scale else (np.array, np.array)
@@ -75,7 +75,7 @@ def _of_times(outcome: Survival, risks: Array, outcomes: Array) -> dict[str, Int
     followed = np.r_[1, (1 - censored / (at_risk - ended).clip(1)).cumprod()][places]
     hazards = np.log(-np.log1p(-risks.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)))
     found["brier"] = _mean(known * (events - risks) ** 2 / followed) if times.max() >= horizon else None
-    found["observed"], found["calibration_slope"] = _risk(outcomes, horizon), _cox(hazards, outcomes)
+    found["observed"], found["calibration_slope"] = risk_by(outcomes, horizon), _cox(hazards, outcomes)
     return found | {"c_index": c_index(risks, outcomes)}
 
 
@@ -102,7 +102,7 @@ def kaplan_meier(outcomes: Array, ats: Array | list[float]) -> list[Interval]:
     return found
 
 
-def _risk(outcomes: Array, at: float) -> Interval:
+def risk_by(outcomes: Array, at: float) -> Interval:
     [(value, low, high)] = kaplan_meier(outcomes, [at])
     return Interval(1 - value, 1 - high, 1 - low)
 

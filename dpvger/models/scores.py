@@ -70,6 +70,12 @@ def placements(own: Array, others: Array) -> Array:
     return counts
 
 
+def flagged(risk: Array, happened: Array) -> tuple[Array, Array]:
+    """The false and true positives at each threshold, from the highest. A site has no scikit-learn."""
+    places = np.unique(-risk, return_inverse=True)[1]
+    return np.bincount(places, ~happened).cumsum(), np.bincount(places, happened).cumsum()
+
+
 def forecasts(probabilities: Array, truth: Array) -> tuple[Array, Array]:
     """What calibration judges: with two labels the second one's probability, else the top label's."""
     if probabilities.shape[1] == 2:
@@ -186,9 +192,8 @@ def _against_the_rest(risk: Array, chosen: Array, own: Array) -> tuple[dict[str,
         area = float(beats.mean())
         influence[own], influence[~own] = (beats - area) / sizes[0], (beaten - area) / sizes[1]
         figures["auc"] = bounded(area, float(influence @ influence), min(sizes))
-        groups = np.unique(-risk, return_inverse=True)[1]
-        hits = np.bincount(groups, own)
-        figures["auprc"] = share(hits @ (hits.cumsum() / np.bincount(groups).cumsum()) / sizes[0], sizes[0])
+        false, true = flagged(risk, own)
+        figures["auprc"] = share(np.diff(true, prepend=0) @ (true / (true + false)) / sizes[0], sizes[0])
     return figures, influence
 
 

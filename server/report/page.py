@@ -110,7 +110,6 @@ def _templates(coloured: list[str]) -> jinja2.Environment:
     )
     environment.filters.update(
         percent=figures.percent,
-        decimal=figures.decimal,
         counted=figures.counted,
         ranges=figures.ranges,
         at_most=guarantee.at_most,

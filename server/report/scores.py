@@ -9,8 +9,8 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.models.model import Prediction
-from dpvger.models.outcome_scores import c_index, kaplan_meier
-from dpvger.models.scores import BINS, Interval, auc, forecasts, share
+from dpvger.models.outcome_scores import c_index, risk_by
+from dpvger.models.scores import BINS, Interval, auc, flagged, forecasts, share
 from dpvger.studies.schema import Column, Number, Schema, Survival
 from server.core.results import Json
 from server.core.scoring import Scorer
@@ -145,9 +145,8 @@ def _judged(
     outcome: Survival | Number | None, given: Array, own: Array
 ) -> tuple[Interval, float, float | None]:
     if isinstance(outcome, Survival):
-        [(left, low, high)] = kaplan_meier(own, [outcome.horizon])
         ranked = c_index(given, own) if own[:, 1].sum() >= FEWEST else None
-        return Interval(1 - left, 1 - high, 1 - low), float(given.mean()), ranked and ranked.value
+        return risk_by(own, outcome.horizon), float(given.mean()), ranked and ranked.value
     if outcome:
         scaled, back = (np.log, np.exp) if outcome.scale else (np.array, np.array)
         truth, given = scaled(own[:, 0].astype(float)), scaled(given)
@@ -254,12 +253,6 @@ def accuracy_after_referral(prediction: Prediction, truth: Array, shares: Array)
     return accuracy
 
 
-def _flagged(risk: Array, happened: Array) -> tuple[Array, Array]:
-    """The false and true positives at each threshold, from the highest. scikit-learn is slow to import."""
-    places = np.unique(-risk, return_inverse=True)[1]
-    return np.bincount(places, ~happened).cumsum(), np.bincount(places, happened).cumsum()
-
-
 def _roc(prediction: Prediction, truth: Array) -> Chart:
     """Each label against the rest, the weakest first. Of two labels, the outcome stands for both."""
     scores, at = prediction.probabilities, prediction.position
@@ -267,7 +260,7 @@ def _roc(prediction: Prediction, truth: Array) -> Chart:
     areas = {i: area for i in indices if (area := auc(scores[:, i], truth == i)) is not None}
     lines = []
     for index in sorted(areas, key=areas.__getitem__)[:MOST_LINES]:
-        false, true = (np.r_[0, each / each[-1]] for each in _flagged(scores[:, index], truth == index))
+        false, true = (np.r_[0, each / each[-1]] for each in flagged(scores[:, index], truth == index))
         even = np.searchsorted(false + true, np.linspace(0, 2 - 1e-9, ROC_POINTS))
         name = f"{prediction.labels[index]} ({decimal(areas[index])})"
         lines.append(Line(name, false[even].tolist(), true[even].tolist(), label=prediction.labels[index]))
@@ -277,7 +270,7 @@ def _roc(prediction: Prediction, truth: Array) -> Chart:
 def _precision(risk: Array, happened: Array) -> Chart:
     lines = []
     if happened.any():
-        false, true = _flagged(risk, happened)
+        false, true = flagged(risk, happened)
         precision, recall = true / (true + false), true / true[-1]
         even = np.searchsorted(recall, np.linspace(1e-9, 1, ROC_POINTS))
         lines.append(Line("", recall[even].tolist(), precision[even].tolist()))
