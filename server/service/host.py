@@ -27,7 +27,7 @@ from server.core.library import Library
 from server.core.scoring import Scorer
 from server.core.site_state import SiteState
 from server.core.trainer import History, Trainer
-from server.report import write_report
+from server.report.page import write_report
 from server.service.config import ServerConfig, State
 
 Admit = Callable[[dict[bytes, str]], None]

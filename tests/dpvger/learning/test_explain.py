@@ -12,7 +12,7 @@ import dpvger
 from dpvger.studies.records import Records
 from server.core.library import Library
 from server.core.results import results_of
-from server.report import write_report
+from server.report.page import write_report
 from tests.support import scored
 from tests.support.commands import run_here
 from tests.support.pages import Page

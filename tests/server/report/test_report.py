@@ -12,11 +12,11 @@ from dpvger import Budget, Prediction, Study
 from dpvger.privacy.accounting import gaussian_mu
 from server.core.library import Library
 from server.core.results import results_of
-from server.report import samples, scores, write_report
+from server.report import samples, scores
 from server.report.charts import Axis
 from server.report.figures import decimal, estimate, percent
 from server.report.guarantee import Bound, at_most, overlaps
-from server.report.page import timeline
+from server.report.page import timeline, write_report
 from server.scenarios.scenario import load_scenario
 from server.simulate.simulation import show_results, simulate
 from tests.support import toy

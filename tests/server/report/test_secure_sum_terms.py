@@ -11,8 +11,8 @@ from scipy.stats import norm
 from dpvger.federation.study_file import StudyFile
 from server.core.library import Library
 from server.core.results import next_model, results_of
-from server.report import write_report
 from server.report.guarantee import assumptions, overlaps, share_terms
+from server.report.page import write_report
 from tests.support.consortium import Ring
 from tests.support.pages import Page
 

@@ -7,7 +7,7 @@ import numpy as np
 from dpvger import Budget, Study
 from dpvger.privacy.randomness import Randomness
 from dpvger.studies.records import Records
-from server.report import write_report
+from server.report.page import write_report
 from tests.support.pages import Page, served, table
 
 COLUMNS = {"age": {"min": 0, "max": 100}, "ward": {"values": ["east", "west"]}}
