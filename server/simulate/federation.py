@@ -30,11 +30,11 @@ def main(
     path = find_scenario(scenario)
     settings = load_scenario(path)
     with console.working("Reading the data"):
-        rehearsal = DemoFederation(settings, load_stream(settings, path), out)
-        period = period or rehearsal.suitable_period()
+        federation = DemoFederation(settings, load_stream(settings, path), out)
+        period = period or federation.suitable_period()
     for _ in range(ATTEMPTS):
         try:
-            results = rehearsal.play(period)
+            results = federation.play(period)
             break
         except TooSlow as error:
             period *= 2

@@ -329,7 +329,7 @@ def _gauges(path: Path, settings: SiteFile) -> Iterator[Gauge]:
     yield "round", "The round that takes in what arrives now.", one(found["round"])
     yield "records", "Exact counts, not private.", [({"state": key}, it) for key, it in records.items()]
     yield "files", "Files that are not taken in.", files
-    yield "releases", "Releases in the ledger.", one(len(found["released"]["rounds"]))
+    yield "releases", "Batches in the ledger.", one(len(found["released"]["rounds"]))
     yield "releases_unconfirmed", "Those that the server has not confirmed.", one(len(found["undelivered"]))
     for name, meaning in ("release", "batch"), ("share", "departure of a share"), ("model", "model"):
         when = timestamp((due[name] or {}).get("time"))
