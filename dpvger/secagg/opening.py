@@ -14,6 +14,8 @@ from dpvger.release import Contribution
 from dpvger.secagg.masks import Mask, masked, neighbours, pad_key, public_of
 from dpvger.secagg.messages import Answer, AnswerHeader, Call, MaskedHeader, MaskedShare, Roster, digest_of
 
+MOST_NOISE = 12 << 21  # Twelve standard deviations of a dose, or more, in steps of a share's grid.
+
 
 @dataclass(frozen=True)
 class Opening:
@@ -140,6 +142,31 @@ class Total(NamedTuple):
         """The noise's standard deviation, over that of a plain release."""
         return math.sqrt(math.fsum(each.part for _, each in self.members.values()))
 
+    def plus(self, share: MaskedShare, seal_keys: Iterable[str]) -> "Total":
+        header, keys = share.header, {public_of(key): key for key in seal_keys}
+        check_seals(header, keys.values(), f"The share of {header.site}")
+        own = masked(share.words, [(pad_key(keys[it.recipient], it.nonce), False) for it in header.seals])
+        if (layout := header.terms.layout).evaluation and not header.binning:
+            own = np.where(layout.scores, share.words, own)  # Noise took the place of those words and pads.
+        own += self.words
+        sent = share.contribution.model_copy(update={"part": header.part if header.losses is None else 1})
+        return Total(own, {**self.members, header.site: (header, sent)})
+
+    def corrected(self, answers: Iterable[Answer]) -> "Total":
+        """Answers that add up to more than noise are left out, and each member then counts a whole dose."""
+        removed, members = np.zeros(self.words.shape, "<i4"), dict(self.members)
+        for answer, correction in answers:
+            header, sent = members[answer.site]
+            if correction is None or correction.shape != removed.shape:
+                raise InputError(f"The answer of {answer.site} does not suit its share.")
+            removed += correction
+            members[answer.site] = header, sent.model_copy(update={"part": header.part})
+        cancel = np.abs(removed, dtype=float).max() < MOST_NOISE * math.sqrt(len(members))
+        return Total(self.words + removed, members) if cancel else self
+
+
+NOTHING = Total(np.zeros(1, "<i8"), {})
+
 
 def check_seals(header: MaskedHeader, seal_keys: Iterable[str], source: str) -> None:
     if not {each.recipient for each in header.seals} <= set(map(public_of, seal_keys)):
@@ -149,37 +176,15 @@ def check_seals(header: MaskedHeader, seal_keys: Iterable[str], source: str) -> 
         )
 
 
-NOTHING = Total(np.zeros(1, "<i8"), {})
-MOST_NOISE = 12 << 21  # Twelve standard deviations of a dose, or more, in steps of a share's grid.
-
-
 def added(
     shares: Iterable[MaskedShare],
     answers: Iterable[Answer] = (),
     masks: Iterable[Mask] = (),
-    seal_keys: Iterable[str] = (),
-    start: Total = NOTHING,
+    seal_keys: Collection[str] = (),
+    total: Total = NOTHING,
 ) -> Total:
-    """With one share in memory at a time. `answers` are every member's final one, or none.
-
-    Answers that add up to more than noise are left out, and the total keeps a whole dose for each member.
-    """
-    words, members, keys = start.words, dict(start.members), {public_of(key): key for key in seal_keys}
+    """With one share in memory at a time. `answers` are every member's final one, or none."""
     for share in shares:
-        header, layout = share.header, share.header.terms.layout
-        check_seals(header, keys.values(), f"The share of {header.site}")
-        own = masked(share.words, [(pad_key(keys[it.recipient], it.nonce), False) for it in header.seals])
-        unscored = layout.evaluation and not header.binning  # Noise took the place of those words and pads.
-        words = words + (np.where(layout.scores, share.words, own) if unscored else own)
-        part = header.part if header.losses is None else 1
-        members[header.site] = header, share.contribution.model_copy(update={"part": part})
-    removed, after = np.zeros(words.shape, "<i4"), dict(members)  # Those masks cancel at this width.
-    for answer, correction in answers:
-        header, sent = members[answer.site]
-        if correction is None or correction.shape != words.shape:
-            raise InputError(f"The answer of {answer.site} does not suit its share.")
-        removed += correction
-        after[answer.site] = header, sent.model_copy(update={"part": header.part})
-    if max(-int(removed.min()), int(removed.max())) < MOST_NOISE * math.sqrt(len(members)):
-        words, members = words + removed, after
+        total = total.plus(share, seal_keys)
+    words, members = total.corrected(answers)
     return Total(masked(words, masks), members)

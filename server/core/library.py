@@ -191,7 +191,7 @@ class Library:
             raise InputError(f"{source}: is its second for one sum. The first stays.")
         self.shelf.write(pending.file(site), data)
         pending.opening = pending.opening.with_share(share)
-        pending.so_far = added([share], seal_keys=self._seal_keys, start=pending.so_far)
+        pending.so_far = pending.so_far.plus(share, self._seal_keys)
         if pending.opening.survivors <= pending.contributions.keys():  # The next step begins.
             pending.opening = replace(pending.opening, since=time.time())
         self._advance(pending)

@@ -225,7 +225,7 @@ class RayBackend:
         ):
             left = list(alike)
             while left:
-                size = min(max(len(left) // (4 * self._slots), 1), MOST_STEPS) if asked.gpus == 0 else 1
+                size = min(max(len(left) // (2 * self._slots), 1), MOST_STEPS) if asked.gpus == 0 else 1
                 tasks.append(_Task(asked, dict(left[:size])))
                 del left[:size]
         return tasks
