@@ -18,7 +18,6 @@ from dpvger.base.devices import pick_device
 from dpvger.base.disk import PARTIAL, exclusive, remove_partial_files
 from dpvger.errors import InputError
 from dpvger.studies.study import first_difference
-from server import report
 from server.core.app import server_app
 from server.core.library import Library
 from server.core.results import FILE as RESULTS_FILE
@@ -39,6 +38,8 @@ from server.report.figures import (
     titled,
 )
 from server.report.guarantee import Summed, against, summed
+from server.report.page import FILE as REPORT
+from server.report.page import write_report
 from server.scenarios.scenario import Scenario
 from server.scenarios.sources import Stream
 from server.simulate.backend import Backend, LocalBackend, backend_for, is_heavy
@@ -192,7 +193,7 @@ def simulate(
                 accounts = consortium.finish()
         outcome = host.results(accounts)
         write_json(out / RESULTS_FILE, outcome)
-        report.write_report(out, outcome, host.library, host.scorer)
+        write_report(out, outcome, host.library, host.scorer)
     return outcome
 
 
@@ -364,7 +365,7 @@ def show_results(results: Json, out: Path) -> None:
     else:
         show("NOT PRIVATE: --reproducible seeded the noise, so no epsilon above holds.")
     show(f"The results, model and releases are in {out}")
-    show(f"Open the report: {out / report.FILE}")
+    show(f"Open the report: {out / REPORT}")
 
 
 def _show_sums(sums: Summed, results: Json) -> None:
