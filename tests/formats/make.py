@@ -4,10 +4,12 @@ Run it once for each new format version, into a new folder. Samples that exist a
 """
 
 import io
+import shutil
 import sys
-from contextlib import chdir, closing, redirect_stdout
+from contextlib import chdir, closing, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import numpy as np
@@ -15,15 +17,19 @@ import yaml
 
 import dpvger
 from dpvger.data.reference import write_reference
+from server.core.index import Index
 from server.service.host import RealHost
 from server.simulate.consortium import Consortium
+from server.simulate.disks import commit
+from sites.core.ledger import RECEIPTS_FILE
+from sites.core.store import DISK
 from sites.operate.maintenance import erase
 from sites.operate.participants import introduce
 from sites.service.config import load_config
 from sites.service.worker import Worker
 from tests.support import scored, toy
 from tests.support.commands import run_here
-from tests.support.consortium import Ring
+from tests.support.consortium import VECTORS, Ring
 from tests.support.summing import NAMES, STUDY, Study
 from tests.support.tallies import release_of, study_of
 
@@ -139,6 +145,37 @@ def folded(folder):
     ring.close()
 
 
+def second_pass(folder):
+    """Of four sites with 300 records each, `a` and `b` have taken their noise out."""
+    ring = Ring(folder / "sum", losses=1, study=VECTORS)
+    ring.turn()
+    ring.fold(1, 300)
+    ring.hear_offers()
+    ring.exchange.advance_sums()
+    ring.exchange.settle(0)
+    ring.turn(offline="cd")
+    ring.close()
+
+
+def receipts(folder):
+    """What the server tells a site of the share that held its rounds 3 and 4."""
+    with TemporaryDirectory() as scratch:
+        ring = Ring(Path(scratch), "a", colluders=None, study=VECTORS)
+        for round in range(1, 5):
+            ring.fold(round, 100)
+            ring.turn()
+        ring.exchange.offer_model(dpvger.train(list(Index(ring.library.shelf).load())).to_bytes())
+        ring.exchange.settle(0)
+        shutil.copy(ring.sites["a"].folder / RECEIPTS_FILE, folder)
+
+
+def changes(folder):
+    """A cluster's step that was killed before it had written one file and removed another."""
+    (folder / "gone").write_bytes(b"old")
+    with mock.patch("server.simulate.disks._apply", side_effect=SystemExit), suppress(SystemExit):
+        commit(folder, {"new": b"bytes", "gone": None}, DISK)
+
+
 def interrupted_run(folder):
     """Stopped before round 2, while one site still holds records that it has not released."""
     folder.mkdir()
@@ -200,5 +237,8 @@ if __name__ == "__main__":
     outcomes(Path(sys.argv[1], "outcomes"))
     reference(Path(sys.argv[1], "reference"))
     folded(Path(sys.argv[1], "folded"))
+    second_pass(Path(sys.argv[1], "steps"))
+    receipts(Path(sys.argv[1], "steps"))
+    changes(Path(sys.argv[1], "steps"))
     deployment(Path(sys.argv[1], "deployment").absolute())
     interrupted_run(Path(sys.argv[1], "simulation"))

@@ -25,6 +25,9 @@ from tests.support.hospital import Fits, pass_round
 
 COLUMNS = {f"x{index}": {"min": -1, "max": 1} for index in range(16)}
 STUDY = Study(name="sums", data={"labels": ["well", "ill"], "columns": COLUMNS}, encoder="table")
+VECTORS = Study(
+    name="sums", data={"labels": STUDY.labels}, encoder={"kind": "vectors", "length": 16, "bound": 2}
+)
 BUDGET = Budget(epsilon=4, delta=1e-6)
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dpvger import Study, load_release, train
+from dpvger import load_release, train
 from dpvger.learning.predictions import own_prevalence
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.secagg.keys import save_approved
@@ -13,12 +13,9 @@ from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Aggregation, Moment
 from server.core.index import Withdrawn
 from sites.operate.maintenance import plain_receipts
-from tests.support.consortium import BUDGET, STUDY, Ring, records
+from tests.support.consortium import BUDGET, VECTORS, Ring, records
 from tests.support.hospital import pass_round
 
-VECTORS = Study(
-    name="sums", data={"labels": STUDY.labels}, encoder={"kind": "vectors", "length": 16, "bound": 2}
-)
 NAMES, RECORDS, PATIENCE = "abcdef", 400, 1000
 
 
