@@ -12,6 +12,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from itertools import count
 from pathlib import Path
@@ -22,7 +23,7 @@ from tests.support.kills import kill_before_each_write
 
 
 @contextmanager
-def scratch(name, failed):
+def scratch(name: str, failed: list[Path]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         try:
             yield Path(folder)
@@ -33,7 +34,7 @@ def scratch(name, failed):
             print(f"FAILED: {error!r:.300}. Its folders and faults.log are in {kept}.")
 
 
-def in_process(options, failed):
+def in_process(options: argparse.Namespace, failed: list[Path]) -> tuple[str, Counter[str], int]:
     """Each study has a seed of its own, so `--seed` starts with the one that failed."""
     injected, patients = Counter(), Counter()
     for seed in count(options.seed):
@@ -50,7 +51,7 @@ def in_process(options, failed):
     return "in-process", injected, patients["once"]
 
 
-def with_processes(options, failed):
+def with_processes(options: argparse.Namespace, failed: list[Path]) -> tuple[str, Counter[str], int]:
     with scratch(f"processes-{options.seed}", failed) as folder:
         if options.each_write:
             print(f"{kill_before_each_write(folder / 'kills')} kills, one before each write")
@@ -62,7 +63,7 @@ def with_processes(options, failed):
     sys.exit(1)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)

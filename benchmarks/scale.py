@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -21,12 +21,14 @@ import psutil
 from benchmarks.measure import measure
 from benchmarks.results import record
 from dpvger.base import console
+from dpvger.base.files import Array
 from server.core.index import Index
 from server.scenarios.scenario import find_scenario, load_scenario
 from server.scenarios.sources import load_stream
 from server.simulate import simulation
-from server.simulate.backend import LocalBackend, backend_for, private_ray
+from server.simulate.backend import LocalBackend, Step, T, backend_for, private_ray
 from server.simulate.consortium import Consortium
+from sites.core.store import Disk
 from tests.support.commands import loopback_only
 
 SHARES = 21  # With 20 neighbours, as on our ring.
@@ -70,10 +72,10 @@ def flower(out: Path, size: int, rounds: int) -> None:
     from flwr.simulation import run_simulation
 
     class Client(NumPyClient):
-        def fit(self, parameters, config):
+        def fit(self, parameters: list[Array], config: object) -> tuple[list[Array], int, dict[str, float]]:
             return [np.full(size, 0.5, np.float32)], 1000, {}
 
-    def noted(round, parameters, config):
+    def noted(round: int, parameters: list[Array], config: object) -> None:
         if round and np.allclose(parameters[0], 0.5, atol=0.01):
             ends.append(_now())
 
@@ -175,7 +177,7 @@ def idle() -> None:
     seconds: dict[str, list[float]] = {}
 
     class Timed(LocalBackend):
-        def run(self, steps, disk):
+        def run(self, steps: Sequence[Step[T]], disk: Disk) -> Iterator[T]:
             for step in steps:
                 start = time.perf_counter()
                 yield from super().run([step], disk)

@@ -5,7 +5,9 @@ python -m benchmarks.secure_sum cost
 """
 
 import time
+from collections.abc import Callable
 from statistics import mean
+from typing import Any
 
 from benchmarks.results import record
 from benchmarks.trials import Setting, Trial
@@ -140,7 +142,7 @@ def _cost(job: FitJob, sites: int, colluders: int, repeats: int) -> list:
     return [sites, colluders, masks, f"{folding:.3f}", f"{masking:.3f}", folding + masking, *sizes]
 
 
-def _quickest(repeats: int, work):
+def _quickest(repeats: int, work: Callable[[], Any]) -> tuple[Any, float]:
     seconds = []
     for _ in range(repeats):
         start = time.process_time()
