@@ -29,8 +29,8 @@ from dpvger.secagg.messages import (
     ShareHeader,
     Statistic,
     StoredRoster,
-    from_text,
     digest_of,
+    from_text,
     pack_masked,
 )
 
@@ -229,7 +229,9 @@ class Share:
             KeyPair(key, keys.share), index, others, roster.digest, keys.losses is not None
         )
         fields = {**dict(header), "part": part, "seals": [it for it in header.seals if it not in own]}
-        stated = MaskedHeader(**fields, cohort=participants_digest(keys.cohort), roster=roster, losses=keys.losses)
+        stated = MaskedHeader(
+            **fields, cohort=participants_digest(keys.cohort), roster=roster, losses=keys.losses
+        )
         data = pack_masked(stated, masked(words, [(first, index < at) for at, (first, _) in pairs.items()]))
         if keys.losses is None or not pairs:
             return Masked(stated, data), None

@@ -1,19 +1,22 @@
-"""A site's SQLite files: how one is opened, and the ledger's tables in each format.
+"""A site's SQLite files: how one is opened, and the ledger's facts, log and tables in each format.
 
 The SQL keeps to SQLite 3.34, which RHEL 9 ships. No transaction spans two files: SQLite would then need
 the folder's full path to recover from a kill, and a moved folder would be corrupted.
 """
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from dpvger.errors import InputError
 from sites.core.store import Disk
 
 FORMAT = 4
+FACT = "SELECT value FROM facts WHERE name = ?"
 
 
 class DamagedLedger(InputError):
@@ -60,6 +63,24 @@ class Database:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+class Logbook(Database):
+    """A database with facts, which are JSON values by name, and a log."""
+
+    def fact(self, name: str) -> Any:
+        row = self.execute(FACT, name).fetchone()
+        return row and json.loads(row[0])
+
+    def set_fact(self, name: str, value: Any) -> None:
+        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+    def log(self, kind: str, round: int, records: int, note: str = "", subject: str = "") -> None:
+        """`note` must never quote a patient's value or a file's name."""
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        self.execute(
+            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?)", time, kind, round, records, note, subject
+        )
 
 
 def _append_only(table: str) -> list[str]:

@@ -3,38 +3,28 @@
 It never holds a record.
 """
 
-import hashlib
-import json
 import os
-import sqlite3
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import closing, suppress
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from dpvger.base import files
 from dpvger.errors import Failure, InputError
 from dpvger.federation.protocol import Held
 from dpvger.release import Release
-from dpvger.secagg.messages import Answer, AnswerHeader, Hex, MaskedHeader
-from sites.core.database import FORMAT, MIGRATIONS, DamagedLedger, Database
+from dpvger.secagg.messages import Answer, AnswerHeader, MaskedHeader
+from sites.core.database import FORMAT, MIGRATIONS, DamagedLedger
+from sites.core.ids import IdBook
 from sites.core.store import DISK, Disk
 
 FILE = "ledger.sqlite"
 SHARES_FILE = "shares.sqlite"
-ERASED_FILE = "erased.json"
 RECEIPTS_FILE = "receipts.json"
 SHARE_PAGE = 32768  # Bytes. Megabytes are written twice as fast as with SQLite's own page size.
 KEPT_SHARES = 2  # Of opened sums, for a server that is restored from a recent backup.
-
-
-_FACT = "SELECT value FROM facts WHERE name = ?"
-_ERASURES = TypeAdapter(dict[Hex, set[str]])
 
 
 @dataclass(frozen=True)
@@ -89,16 +79,15 @@ class Event:
     subject: str
 
 
-class Ledger(Database):
-    """Facts are JSON values by name: `site`, `study`, `ids` (how they are read), `key`, `first round`, and
-    `growing` in a ledger whose site may keep to the default schedule.
+class Ledger(IdBook):
+    """Its facts are `site`, `study`, `ids` (how they are read), `first round`, and `growing` in a ledger
+    whose site may keep to the default schedule.
 
-    Later ones are `halted` (the reason), `resumed` (the rounds), `erased` (hashes), `erased before` (those
-    under earlier ledgers' keys), `closed` (the time), `confirmed`, `opened` and `withdrawn` (rounds, as the
-    server last said), `lacks` (the round of the newest release that the site is known to have made, and that
-    is not here), `backed up` (the number of erased hashes in the last backup), `compared` (deliveries) and
-    `heir` (the folder that took over the used ids). Shares add `sum` (the latest round for which one was
-    due), `hints`, `seal`, `lost shares` (their ids) and `alone` (the site relies on no other).
+    Later ones are `halted` (the reason), `resumed` (the rounds), `closed` (the time), `confirmed`, `opened`
+    and `withdrawn` (rounds, as the server last said), `lacks` (the round of the newest release that the site
+    is known to have made, and that is not here), `compared` (deliveries) and `heir` (the folder that took
+    over the used ids). Shares add `sum` (the latest round for which one was due), `hints`, `seal`,
+    `lost shares` (their ids) and `alone` (the site relies on no other).
     """
 
     def __init__(
@@ -137,13 +126,6 @@ class Ledger(Database):
         stored = self.disk.has(self.path.with_name(SHARES_FILE))
         return stored or bool(self.fact("sum") or self.open_shares())
 
-    def fact(self, name: str) -> Any:
-        row = self.execute(_FACT, name).fetchone()
-        return row and json.loads(row[0])
-
-    def set_fact(self, name: str, value: Any) -> None:
-        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
-
     def halt(self, reason: str) -> None:
         """Stops all releasing until the operator acts. Expiry goes on."""
         if not self.fact("halted"):
@@ -179,109 +161,6 @@ class Ledger(Database):
                 self.log("closed", round, 0, "the id hashes and their key are removed")
         self.drop_payloads(self.fact("opened") or ())
         self._db.execute("VACUUM")
-
-    def back_up(self, path: Path) -> None:
-        self.bar(())
-        with closing(sqlite3.connect(path)) as copy:
-            self._db.backup(copy)
-
-    def note_backup(self) -> None:
-        self.set_fact("backed up", len(self.erased()))
-
-    @property
-    def backup_lacks_erasures(self) -> bool:
-        return self.fact("backed up") not in (None, len(self.erased()))
-
-    def extends(self, path: Path) -> bool:
-        """Whether that file is a ledger, of any format, with the same key and nothing that this one lacks."""
-        releases = "SELECT time, round, note FROM events WHERE kind = 'released'"
-        try:
-            with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as other:
-                theirs = set(other.execute(releases))
-                key, erased = (other.execute(_FACT, (name,)).fetchone() for name in ("key", "erased"))
-        except sqlite3.Error:
-            return False
-        return (
-            key == self.execute(_FACT, "key").fetchone()
-            and theirs <= set(self.execute(releases))
-            and set(map(bytes.fromhex, json.loads(erased[0]) if erased else ())) <= self.erased()
-        )
-
-    def inherit(self, other: "Ledger") -> None:
-        """Takes over the ids that a ledger with the same key has used, as of round 0, and its erasures."""
-        with self.transaction():
-            self._db.executemany(
-                "INSERT OR IGNORE INTO used VALUES (?, 0)", other.execute("SELECT hash FROM used")
-            )
-            self.log("inherited", 0, self.used_count(), "ids that an earlier study has used")
-        self._keep_erasures(other._erasures())
-
-    @property
-    def key_mark(self) -> str:
-        """Tells this ledger's hashes from those of another."""
-        return hashlib.sha256(bytes.fromhex(self.fact("key"))).hexdigest()[:16]
-
-    def hashed(self, ids: Iterable[str]) -> list[bytes]:
-        """Keyed 16-byte hashes: without the ledger, they say nothing about an id."""
-        return _hashed(self.fact("key"), ids)
-
-    def used_among(self, hashes: Sequence[bytes]) -> dict[bytes, int]:
-        """With the round of the release that used each."""
-        found: dict[bytes, int] = {}
-        for start in range(0, len(hashes), 500):
-            some = hashes[start : start + 500]
-            query = f"SELECT hash, round FROM used WHERE hash IN ({','.join('?' * len(some))})"
-            found.update(self._db.execute(query, some))
-        return found
-
-    def used_count(self) -> int:
-        return int(self._db.execute("SELECT COUNT(*) FROM used").fetchone()[0])
-
-    def erased(self) -> set[bytes]:
-        """The hashes of ids whose records the site no longer takes."""
-        return set(map(bytes.fromhex, self._erasures().get(self.fact("key"), ())))
-
-    def erased_among(self, ids: Sequence[str]) -> set[str]:
-        """Under this ledger's key, or under that of a ledger which it has replaced."""
-        return {
-            each
-            for key, erased in self._erasures().items()
-            for each, hashed in zip(ids, _hashed(key, ids), strict=True)
-            if hashed.hex() in erased
-        }
-
-    def bar(self, hashes: Iterable[bytes]) -> None:
-        """Erasures are kept in the ledger and in a file beside it, so that either can restore the other."""
-        erasures, key = self._erasures(), self.fact("key")
-        if key and (own := erasures.get(key, set()) | {each.hex() for each in hashes}):
-            erasures[key] = own
-        self._keep_erasures(erasures)
-
-    def _erasures(self) -> dict[str, set[str]]:
-        erasures = self._erasures_beside()
-        for key, hashes in {
-            **(self.fact("erased before") or {}),
-            self.fact("key"): self.fact("erased"),
-        }.items():
-            if hashes:
-                erasures.setdefault(key, set()).update(hashes)
-        return erasures
-
-    def _erasures_beside(self) -> dict[str, set[str]]:
-        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-            return _ERASURES.validate_python(
-                json.loads(self.disk.read(self.path.with_name(ERASED_FILE)))["keys"]
-            )
-        return {}
-
-    def _keep_erasures(self, erasures: dict[str, set[str]]) -> None:
-        if erasures != self._erasures_beside():
-            text = json.dumps({"format": 1, "keys": {key: sorted(each) for key, each in erasures.items()}})
-            self.disk.write(self.path.with_name(ERASED_FILE), text.encode(), 0o600)
-        others = {key: sorted(each) for key, each in erasures.items()}
-        for name, value in (("erased", others.pop(self.fact("key"), None)), ("erased before", others)):
-            if value and value != self.fact(name):
-                self.set_fact(name, value)
 
     def commit(self, release: Release, used: Iterable[bytes], records: int) -> None:
         """One transaction: a crash before its end leaks nothing, and one after it loses nothing."""
@@ -508,17 +387,5 @@ class Ledger(Database):
         [first] = self._db.execute("SELECT MIN(round) FROM batches WHERE round >= ?", (arrival,)).fetchone()
         return bool(first) and not any(arrival <= round < first for round in self.fact("resumed") or ())
 
-    def log(self, kind: str, round: int, records: int, note: str = "", subject: str = "") -> None:
-        """`note` must never quote a patient's value or a file's name."""
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        self.execute(
-            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?)", time, kind, round, records, note, subject
-        )
-
     def events(self) -> list[Event]:
         return [Event(*row[1:]) for row in self.execute("SELECT * FROM events ORDER BY number")]
-
-
-def _hashed(key: str, ids: Iterable[str]) -> list[bytes]:
-    secret = bytes.fromhex(key)
-    return [hashlib.blake2b(each.encode(), key=secret, digest_size=16).digest() for each in ids]

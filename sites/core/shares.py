@@ -63,8 +63,8 @@ class Shares(Database):
             if (version := self.version) < FORMAT:
                 for table, columns in _TABLES.items():
                     self.execute(f"CREATE TABLE IF NOT EXISTS {table} (id TEXT PRIMARY KEY, {columns})")
-                rows = self._sound("shares", bytes) if version > 1 else dict(self.execute("SELECT * FROM shares"))
-                for key, text in rows.items():
+                rows = self._sound("shares", bytes) if version > 1 else self.execute("SELECT * FROM shares")
+                for key, text in dict(rows).items():
                     if keys := (fields := json.loads(text))["keys"]:
                         fields["keys"] = {"cohort": keys["cohort"], "share": keys["share"], "seed": new_key()}
                     share = _SHARE.validate_json(json.dumps(fields))

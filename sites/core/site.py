@@ -27,7 +27,8 @@ from dpvger.studies.calendar import Aggregation, Moment, Timetable
 from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records, joined
 from dpvger.studies.study import Study
-from sites.core.ledger import ERASED_FILE, SHARES_FILE, Ledger
+from sites.core.ids import ERASED_FILE
+from sites.core.ledger import SHARES_FILE, Ledger
 from sites.core.shares import Shares
 from sites.core.store import DISK, Disk, RecordFile, Store, as_ids, without
 
