@@ -14,6 +14,7 @@ from dpvger.data.check import Described
 from dpvger.data.notes import notes_on
 from dpvger.data.reading import read_records, read_unlabelled
 from dpvger.data.source import find_source, study_of
+from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.reference import FEWEST_IMAGES, MOST_IMAGES, dimension_for, reference_file
 from dpvger.errors import InputError
 from dpvger.privacy.accounting import gaussian_mu
@@ -37,11 +38,13 @@ def write_reference(path: Path, records: int, releases: int, epsilon: float) -> 
             f"{path}: encoder.images: {folder} does not exist. Paths start from that file's folder."
         )
     sources = [find_source(name, path).path for name in described.sources()]
-    schema = study_of("reference", described.data, ColourSettings(), path, [*sources, folder][0]).data
-    schema = schema.model_copy(update={"patient": None, "id": None, "id_pattern": None})
+    colours = study_of("reference", described.data, ColourSettings(), path, [*sources, folder][0])
+    schema = colours.data.model_copy(update={"patient": None, "id": None, "id_pattern": None})
     images = _public_images(folder, schema, sources)
     size = records * gaussian_mu(epsilon, USUAL_DELTA) / math.sqrt(releases)
     dimension = dimension_for(size, len(schema.labels), len(images))
+    if given.features == "colour":  # A grey image has few.
+        dimension = min(dimension, encoder_of(colours).dimension - 1)
     if "dimension" in given.model_fields_set:
         dimension = given.dimension
     settings = given.model_copy(update={"dimension": dimension, "checksum": None}).located(path.parent)

@@ -25,6 +25,7 @@ from dpvger.base.devices import full_precision, on_spare_threads
 from dpvger.base.files import Array
 from dpvger.base.machine import VARIABLE, forbid_calls_home, own_folder
 from dpvger.encoders.base import Encoder, chunks_of
+from dpvger.encoders.colour import Colour
 from dpvger.encoders.images import resized, synthetic_scans
 from dpvger.errors import InputError
 from dpvger.studies.encoder_settings import BackboneSettings, BlocksSettings, FrozenSettings
@@ -39,7 +40,7 @@ BATCH = 16  # Images at a time under `pretrained`. The rest are for `frozen`.
 FROZEN_BATCH, BATCH_PIXELS = 32, 1 << 19
 SCANS, LARGEST_SCAN = 384, 112
 WHITENING, FLOOR = 0.35, 0.1
-MIDDLE = 0.12  # Under `reference`, the deviation of the window on the middle of an image, over its side.
+MIDDLE = 0.12  # The deviation of the window on the middle of an image, over its side.
 
 Map = Callable[[Tensor], Tensor]
 """From images to a row for each."""
@@ -71,16 +72,29 @@ class Backbone(Encoder):
 
 
 class Frozen(Backbone):
-    """The output of the first blocks, reduced to the directions in which synthetic scans vary most."""
+    """The output of the first blocks, reduced to the directions in which synthetic scans vary most.
+
+    With `features: both`, the vector of `colour` comes first, and is as long.
+    """
 
     _most = FROZEN_BATCH
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        assert isinstance(study.encoder, FrozenSettings)
+        self._colour = [Colour(study)] if study.encoder.features == "both" else []
+        self.dimension += sum(each.dimension for each in self._colour)
 
     def _in_batches(self, values: Array, device: torch.device) -> Tensor:
         """Each image shrinks before it joins a batch, so large scans fill batches in little memory."""
         side, vectors = self._settings.side, torch.empty(len(values), self.dimension, device=device)
         for rows in slices("Encoding images", len(values), batch_of(side)):
             small = [resized(chunk, side, side) for _, chunk in chunks_of(values[rows], device)]
-            vectors[rows] = self._encode(torch.cat(small))
+            parts = [
+                *(each.encode(values[rows], device) for each in self._colour),
+                self._encode(torch.cat(small)),
+            ]
+            vectors[rows] = torch.cat(parts, 1) / math.sqrt(len(parts))
         return vectors
 
 
@@ -223,7 +237,12 @@ def _final_read_out(folder: Path, settings: BackboneSettings, device: torch.devi
 
 
 def _early_read_out(folder: Path, settings: FrozenSettings, shape: ImageShape, device: torch.device) -> Map:
-    features = _first_blocks(folder, settings, partial(_on_grid, grid=settings.grid), device)
+    pooled = partial(_on_grid, grid=settings.grid)
+    if (
+        settings.features == "both"
+    ):  # Most grey scans are of a posed body, and most others have no up or down.
+        pooled = partial(_windowed, grid=settings.grid if shape.channels == 1 else 0)
+    features = _first_blocks(folder, settings, pooled, device)
     if (width := _probed_width(features, device)) < settings.dimension:
         raise InputError(
             f"encoder.dimension: is more than the {width} features that the model gives. Lower it."
@@ -301,12 +320,13 @@ def _cells(side: int, grid: int) -> Tensor:
     return torch.from_numpy(inside / inside.sum(1, keepdims=True))
 
 
-def _windowed(hidden: Tensor) -> Tensor:
-    """The middle, where most scans have their subject; the whole; and a transformer's first token."""
+def _windowed(hidden: Tensor, grid: int = 0) -> Tensor:
+    """The middle, where most scans have their subject; the whole; a transformer's first token; any grid."""
     places = (np.arange(side := _side(hidden)) + 0.5) / side - 0.5
     windows = (np.exp(-((places / width) ** 2) / 2)[None] for width in (MIDDLE, math.inf))
     parts = [_pooled(hidden, torch.from_numpy(each / each.sum()).to(hidden)).flatten(1) for each in windows]
     parts += [hidden[:, 0]] if hidden.ndim == 3 else []
+    parts += [_on_grid(hidden, grid).flatten(1)] if grid else []
     return torch.cat([functional.normalize(each, dim=1) for each in parts], 1)
 
 

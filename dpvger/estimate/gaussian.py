@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property, partial
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -10,16 +12,37 @@ from torch import Tensor
 
 from dpvger.base.files import check_arrays
 from dpvger.encoders.choice import encoder_of
-from dpvger.estimate.moments import Gaussian, Noisy, Totals, denoised, sharpened, weight_of
-from dpvger.measure.gaussian import COUNT_SHARE, FURTHER, SMALLEST_CLIP, Ball, fit, recipe_of, unpacked
+from dpvger.estimate.moments import (
+    Gaussian,
+    Noisy,
+    Totals,
+    average,
+    by_precision,
+    denoised,
+    sharpened,
+    weight_of,
+)
+from dpvger.measure.gaussian import (
+    COUNT_SHARE,
+    FURTHER,
+    SMALLEST_CLIP,
+    Ball,
+    fit,
+    recipe_of,
+    shrunk,
+    unpacked,
+)
 from dpvger.measure.kinds import Sampler
-from dpvger.release import MAX_COUNT, Generator
+from dpvger.measure.pooled import SCALED, SCATTER
+from dpvger.privacy.budget import Measurement
+from dpvger.release import MAX_COUNT, Generator, Release
 from dpvger.studies.study import Study
 
 __all__ = ["Estimate", "GaussianPool", "check", "fit", "pool"]
 
 LARGEST_VALUE = 1e15
 TYPICAL_VARIANCE = 0.4  # A stratum's total variance over the squared bound, where no release says better.
+LONGEST_CENTRE = 0.9  # Of a probe, so that its clip is at least 0.44.
 USUALLY_LEFT, MOST_LEFT = 0.9, 1.2  # Of the residuals' length by a clip at their mean; and of that.
 
 
@@ -38,6 +61,14 @@ def check(generator: Generator, study: Study) -> None:
         raise ValueError("its receipt does not give a usable noise level for every statistic")
 
 
+def check_joint(joint: Generator, study: Study) -> None:
+    size = math.comb(encoder_of(study).dimension + 1, 2)
+    check_arrays(joint.arrays, {it: (size,) for it in (SCATTER, SCALED) if it in joint.arrays}, LARGEST_VALUE)
+    sigmas = {each.name: each.sigma for each in joint.mechanisms}
+    if not all(1e-9 < sigmas.get(name, 0) < 1e12 for name in joint.arrays):
+        raise ValueError("its receipt does not give a usable noise level for every statistic")
+
+
 class GaussianPool:
     """Its size does not grow with the number of releases, and their order does not matter."""
 
@@ -48,6 +79,7 @@ class GaussianPool:
         least = min((size for size, shares in self.recipe.tiers.items() if shares.moment), default=0)
         self._least_for_moment = least * math.sqrt(COUNT_SHARE * self.encoder.dimension)
         self.sums, self.moments = defaultdict[str, Totals](Totals), defaultdict[str, Totals](Totals)
+        self.scatter = Totals()
         self._estimate: Estimate | None = None
 
     def add(self, label: str, generator: Generator, weight: float = 1.0) -> None:
@@ -73,6 +105,29 @@ class GaussianPool:
             moment = unpacked(arrays["moment"] / left**2).addr_(centre, total).addr_(residuals, centre)
             totals.moment = totals.moment + precision * moment
 
+    def add_joint(self, release: Release, weights: Mapping[str, float] | None) -> None:
+        """The scatter of its records about their own labels' means, if it has one."""
+        if not (release.joint and release.joint.arrays and release.generators):
+            return
+        self._estimate, measured = None, release.joint.measurements[name := min(release.joint.arrays)]
+        scatter, sigma = unpacked(torch.tensor(measured.value).double()), measured.sigma / math.sqrt(2)
+        own = [(it.measurements["count"], it.measurements["sum"]) for it in release.generators.values()]
+        count = Measurement(np.sum([it.value for it, _ in own]), math.hypot(*(it.sigma for it, _ in own)))
+        if name == SCALED:  # It is about the hinted centres, in units of each label's clip.
+            clips = [_clip_of(each) for each in release.generators.values()]
+            sizes = [max(float(it.value), it.sigma) for it, _ in own]
+            for (_, total), clip, size in zip(own, clips, sizes, strict=True):
+                scatter.addr_(
+                    shrunk(total, size).double(), torch.tensor(total.value).double(), alpha=-1 / clip**2
+                )
+            scale = sum(sizes) / sum(size / clip**2 for size, clip in zip(sizes, clips, strict=True))
+            scatter, sigma = (scatter + scatter.T) * (scale / 2), sigma * scale
+        weight = fmean(weights.values()) if weights else 1.0
+        pilot = sum(int(each.form["pilot"]) for each in release.generators.values())
+        precision = weight * weight_of(math.hypot(max(pilot, 0), 2 * count.sigma), sigma, self.variance**2)
+        self.scatter.add(precision, weight, count, scatter.new_zeros(len(scatter)), sigma)
+        self.scatter.moment = self.scatter.moment + precision * scatter
+
     @property
     def estimate(self) -> "Estimate":
         self._estimate = self._estimate or Estimate(self)
@@ -87,6 +142,11 @@ class GaussianPool:
 
 
 pool = GaussianPool
+
+
+def _clip_of(generator: Generator) -> float:
+    clip = next(each.sensitivity for each in generator.mechanisms if each.name == "sum")
+    return min(max(clip, SMALLEST_CLIP), 1)
 
 
 def _left_by_clip(generator: Generator) -> float:
@@ -130,9 +190,29 @@ class Estimate:
         return [sums[it].mean() for it in self.strata], [it.covariance() if it else None for it in moments]
 
     @cached_property
+    def shared(self) -> Noisy | None:
+        """The covariance within labels, from their own and from joint scatters, each by its precision."""
+        own, joint = [it.covariance() for _, it in sorted(self._pool.moments.items())], self._pool.scatter
+        found = [average(own)] if own else []
+        found += [joint.covariance()] if joint.variance else []
+        return by_precision(found) if len(found) > 1 else next(iter(found), None)
+
+    def probe(self) -> tuple[float, ...]:
+        """The clip, and then the centre, for small plain batches of scans. See `dpvger.measure.pooled`.
+
+        Unit vectors lie as far from their mean as its length leaves room for. That length errs low.
+        """
+        mean = by_precision(means := self.noisy()[0])
+        square, stretch = float(mean.value @ mean.value), 1 / sum(1 / each.stretch for each in means)
+        length = max(square - len(mean.value) * mean.noise, 0) / math.sqrt(square or 1)
+        length = min(length * max(1 - math.sqrt(stretch), 0), LONGEST_CENTRE)
+        centre = torch.nn.functional.normalize(mean.value, dim=0) * length
+        return math.sqrt(1 - length**2), *centre.float().tolist()
+
+    @cached_property
     def gaussians(self) -> dict[str, Gaussian]:
         pool = self._pool
         means = {stratum: each.mean() for stratum, each in sorted(pool.sums.items())}
         covariances = {stratum: each.covariance() for stratum, each in sorted(pool.moments.items())}
-        found = denoised(means, covariances, pool.variance, pool.recipe)
+        found = denoised(means, covariances, self.shared, pool.variance, pool.recipe)
         return {stratum: found[stratum] for stratum in self.strata}

@@ -83,14 +83,17 @@ class Gaussian:
 
 
 def denoised(
-    means: dict[str, Noisy], covariances: dict[str, Noisy], variance: float, recipe: Recipe
+    means: dict[str, Noisy],
+    covariances: dict[str, Noisy],
+    shared: Noisy | None,
+    variance: float,
+    recipe: Recipe,
 ) -> dict[str, Gaussian]:
-    """A stratum with no covariance takes the shared one. If none has one, each entry has `variance`."""
+    """A stratum with no covariance takes the `shared` one. Without that, each entry has `variance`."""
     overall = average(list(means.values()))
     size = len(overall.value)
     values, axes = torch.full((size,), variance).double(), torch.eye(size).double()
-    if covariances:
-        shared = average(list(covariances.values()))
+    if shared:
         values, axes = cleaned_spectrum(shared)
         ridge = recipe.ridge * math.sqrt(shared.noise * size) + 1e-4 * variance
         # Heavy noise should make the covariance round, not vast.
@@ -98,7 +101,7 @@ def denoised(
     gaussians = {}
     for stratum, mean in means.items():
         root = (axes * values.sqrt()).T
-        if stratum in covariances and recipe.individuality:
+        if shared and stratum in covariances and recipe.individuality:
             own = covariances[stratum]
             root = _departure(own, shared, values, axes, recipe.individuality) @ root
         gaussians[stratum] = Gaussian(_shrunk(mean, overall, variance), root)
@@ -126,6 +129,10 @@ def average(estimates: list[Noisy]) -> Noisy:
     records = sum(each.records for each in estimates)
     value = torch.stack([each.value * (each.records / records) for each in estimates]).sum(0)
     return Noisy(value, sum(each.noise * (each.records / records) ** 2 for each in estimates), records)
+
+
+def by_precision(estimates: list[Noisy]) -> Noisy:
+    return average([replace(each, records=1 / each.noise) for each in estimates])
 
 
 def _shrunk(mean: Noisy, overall: Noisy, variance: float) -> Tensor:

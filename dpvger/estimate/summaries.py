@@ -8,6 +8,7 @@ import numpy as np
 
 from dpvger.base.files import Array
 from dpvger.encoders.grid import Grid, signs
+from dpvger.measure.pooled import SCALED, SCATTER
 from dpvger.models.marginals import total_weights
 from dpvger.release import Entry, Generator, Release, ScoreReceipt
 
@@ -74,6 +75,9 @@ def summary_of(release: Release, axes: list[Array]) -> Summary:
             watched[label] = Watched(
                 np.concatenate([*map(np.matmul, parts, axes)]), measured["histogram"].sigma ** 2
             )
+    if gaussian and counts and (joint := release.joint) and header.study.data.image:
+        total = Count(*map(sum, zip(*counts.values(), strict=True)))
+        faults += filter(None, [_fault([total], joint, {SCATTER, SCALED})])
     sites = frozenset(release.contributions)
     fault = next(iter(faults), None)
     return Summary(

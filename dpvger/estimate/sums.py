@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpvger.errors import InputError
 from dpvger.measure.gaussian import lay_out
+from dpvger.measure.pooled import UNHINTED
 from dpvger.privacy.accounting import SCORES
 from dpvger.privacy.budget import Budget, Mechanism, step_of
 from dpvger.release import Generator, Release, pack_release, parse_release
@@ -83,7 +84,8 @@ def open_sum(study: Study, total: Total, name: str = "") -> Release:
 
 def unhinted_noise(study: Study, budget: Budget) -> float:
     """As `noise_ratio` for one record, in a label's first sum, which spends much on a second moment."""
-    [total] = (each for each in lay_out(study, budget, None).statistics if each.mechanism.name == "sum")
+    layout = lay_out(study, budget, None, UNHINTED if study.encoder.pooled else None)
+    [total] = (each for each in layout.statistics if each.mechanism.name == "sum")
     return math.sqrt(total.size) * total.mechanism.noise_multiplier
 
 

@@ -20,7 +20,7 @@ from dpvger.export.categories import category
 from dpvger.export.graph import Graph, Value, side_by_side
 from dpvger.models.families import Classes, Numbers, Times, family_of
 from dpvger.models.model import Model
-from dpvger.studies.encoder_settings import BackboneSettings, ReferenceSettings
+from dpvger.studies.encoder_settings import BackboneSettings, FrozenSettings, ReferenceSettings
 from dpvger.studies.numbers import NumberReader
 from dpvger.studies.schema import Column, ImageShape, Schema
 from dpvger.studies.study import Study
@@ -166,6 +166,12 @@ def _read_out(pictures: Value, study: Study) -> Value:
     return _traced(backbone.read_out(settings, shape, CPU), pictures, shape, settings.side)
 
 
+def _frozen(pictures: Value, study: Study) -> Value:
+    assert isinstance(study.encoder, FrozenSettings)
+    own = _read_out(pictures, study).unit()
+    return side_by_side(_colour(pictures, study), own) * 0.5**0.5 if study.encoder.features == "both" else own
+
+
 def _reference(pictures: Value, study: Study) -> Value:
     assert isinstance(study.encoder, ReferenceSettings)
     constants, kind = Reference(study).constants, study.encoder.features
@@ -179,7 +185,8 @@ IMAGE_ENCODERS: dict[str, Callable[[Value, Study], Value]] = {
     "dct": _dct,
     "gradients": _gradients,
     "colour": _colour,
-    **dict.fromkeys(("frozen", "pretrained"), lambda pictures, study: _read_out(pictures, study).unit()),
+    "frozen": _frozen,
+    "pretrained": lambda pictures, study: _read_out(pictures, study).unit(),
     "reference": _reference,
 }
 

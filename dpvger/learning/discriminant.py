@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpvger.encoders.reference import Reference
 from dpvger.estimate.gaussian import Estimate
-from dpvger.estimate.moments import Noisy, average, cleaned_spectrum
+from dpvger.estimate.moments import Noisy, average, by_precision, cleaned_spectrum
 from dpvger.learning.subspaces import TUNING, components_of, subspaces_of
 from dpvger.models.classifiers import Subspaces
 
@@ -21,6 +21,7 @@ RELIABLE = 0.75  # Subspaces take their means for true, so they need this share 
 DIRECTIONS = 18  # Real images vary about as if in so many directions, which are those where labels differ.
 WHITENING = 0.175  # Of the differences between labels. Full whitening would be 0.5.
 FLAT = 4  # Noise of over 1 / FLAT of the total variance in its spectrum hides a covariance's every axis.
+SHARP, SHARPER = 20, 0.6  # At 1 / SHARP, a covariance gains half of up to SHARPER times more DIRECTIONS.
 PUBLIC_DIRECTIONS = 50  # As DIRECTIONS, where public images tell how records vary.
 EM_STEPS, EVENED = 3, 0.2  # The latter is how far their covariance moves towards a sphere.
 SLACK = 1.15  # Public labels may lie so much further apart than released ones, by the chance of a sample.
@@ -29,11 +30,15 @@ NO_VARIANCE = -40.0  # As a logarithm.
 
 @dataclass(frozen=True)
 class Spread:
-    """A label's records have `variances` along the columns of `axes`. Labels differ as `between` does."""
+    """A label's records have `variances` along the columns of `axes`. Labels differ as `between` does.
+
+    What these miss of real records is as if those varied in only so many `directions`.
+    """
 
     axes: Tensor
     variances: Tensor
     between: Tensor
+    directions: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,14 @@ def classifier_of(estimate: Estimate, random: torch.Generator) -> Subspaces:
     means, covariances = estimate.noisy()
     known = [each for each in covariances if each]
     if isinstance(encoder := estimate.encoder, Reference):
-        spread, directions, power = _public_spread(means, encoder.examples), PUBLIC_DIRECTIONS, 0.0
+        spread, power = replace(_public_spread(means, encoder.examples), directions=PUBLIC_DIRECTIONS), 0.0
     else:
-        spread, directions, power = _released_spread(means, known, encoder.bound), DIRECTIONS, WHITENING
+        spread, power = _released_spread(means, estimate.shared, encoder.bound), WHITENING
     posterior = posterior_of(means, spread)
     covered = sum(each.records for each in known) >= sum(each.records for each in means) / 2
     if covered and posterior.reliability >= RELIABLE and (found := components_of(means, covariances, random)):
         return subspaces_of(found, random)
-    return _discriminant(posterior, spread, directions, power)
+    return _discriminant(posterior, spread, power)
 
 
 def _public_spread(means: list[Noisy], examples: Tensor) -> Spread:
@@ -78,7 +83,7 @@ def _public_spread(means: list[Noisy], examples: Tensor) -> Spread:
     spread = Spread(torch.eye(len(total)).double(), even, even)
     for _ in range(EM_STEPS):
         posterior = posterior_of(means, spread)
-        shares = _discriminant(posterior, spread, math.inf).probabilities(moved, records.log()).double()
+        shares = _discriminant(posterior, spread).probabilities(moved, records.log()).double()
         sums = shares.T @ centred
         between = sums.T @ (sums / (shares.sum(0)[:, None] + 1e-9)) / len(centred)
         allowed = SLACK * posterior.separation * total.trace() / between.trace().clamp(min=1e-12)
@@ -87,22 +92,19 @@ def _public_spread(means: list[Noisy], examples: Tensor) -> Spread:
     return spread
 
 
-def _by_precision(means: list[Noisy]) -> Noisy:
-    return average([replace(each, records=1 / each.noise) for each in means])
-
-
-def _released_spread(means: list[Noisy], covariances: list[Noisy], bound: float) -> Spread:
+def _released_spread(means: list[Noisy], shared: Noisy | None, bound: float) -> Spread:
     """Vectors are at most `bound` long, so what a mean leaves of that bounds the total variance."""
-    size, error = len(means[0].value), math.sqrt(_by_precision(means).noise)
+    size, error = len(means[0].value), math.sqrt(by_precision(means).noise)
     left = [replace(it, value=bound**2 - it.value @ it.value + size * it.noise) for it in means]
-    total = min(max(float(_by_precision(left).value), 0) + 2 * bound * error, bound**2)
-    values, axes = torch.ones(size).double(), torch.eye(size).double()
-    if covariances and (noise := math.sqrt((shared := average(covariances)).noise * size)) < total / FLAT:
+    total = min(max(float(by_precision(left).value), 0) + 2 * bound * error, bound**2)
+    values, axes, sharp = torch.ones(size).double(), torch.eye(size).double(), 0.0
+    if shared and (noise := math.sqrt(shared.noise * size)) < total / FLAT:
         values, axes = cleaned_spectrum(shared)
+        sharp = 1 / (1 + (SHARP * noise / total) ** 2)
         total = min(total, float(values.sum()) + 2 * noise)
         values = values + 2 * TUNING.ridge * noise + 1e-4 * values.mean()
     variances = values * (total / values.sum())
-    return Spread(axes, variances, variances)
+    return Spread(axes, variances, variances, DIRECTIONS * (1 + SHARPER * sharp))
 
 
 def posterior_of(means: list[Noisy], spread: Spread) -> Posterior:
@@ -110,7 +112,7 @@ def posterior_of(means: list[Noisy], spread: Spread) -> Posterior:
 
     An error in a count stretches a mean, so their common direction is an axis of its own, with more noise.
     """
-    centre = _by_precision(means).value
+    centre = by_precision(means).value
     radial = torch.nn.functional.normalize(centre, dim=0)
     apart = torch.stack([each.value for each in means]) - centre
     axes = torch.column_stack([spread.axes - torch.outer(radial, radial @ spread.axes), radial])
@@ -141,10 +143,10 @@ def posterior_of(means: list[Noisy], spread: Spread) -> Posterior:
     return Posterior(*parts, whole, explained / whole if whole else 1.0)
 
 
-def _discriminant(posterior: Posterior, spread: Spread, directions: float, power: float = 0) -> Subspaces:
+def _discriminant(posterior: Posterior, spread: Spread, power: float = 0) -> Subspaces:
     """As subspaces that are points. A Student's t has the Gaussian's slope at a typical distance.
 
-    Each axis on which means are told apart adds 1 / `directions` to the variance of a score.
+    Each axis on which means are told apart adds 1 / `spread.directions` to the variance of a score.
     The means hint at a covariance that noise hid, so their own is whitened to this `power`.
     """
     labels, size = posterior.means.shape
@@ -156,7 +158,7 @@ def _discriminant(posterior: Posterior, spread: Spread, directions: float, power
     metric = metric + metric @ axes.T @ ((gains[:, None] - 1) * axes)
     model.centre, model.metric = centre.float(), metric.float().contiguous()
     model.means = ((posterior.means - centre) @ metric).float()
-    slope = 1 / (1 + float(posterior.kept @ (spread.variances / variances)) / directions)
+    slope = 1 / (1 + float(posterior.kept @ (spread.variances / variances)) / spread.directions)
     model.offsets.fill_(TUNING.floor)
     model.sharpness.fill_(slope * size * (1 + TUNING.floor) / 2)
     torch.nn.init.constant_(model.head.layers[0].log_variance, NO_VARIANCE)

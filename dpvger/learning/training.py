@@ -52,7 +52,8 @@ def train_model(replay: Replay, settings: ClassifierSettings, seed: int, device:
     trained_on = replay.counts, replay.private, dict(replay.releases)
     model = Model(replay.study, fitted.to(device), *trained_on, half_life=replay.half_life)
     if not (pool := replay.cohort):
-        return model
+        estimate = replay.estimate if replay.study.encoder.pooled else None
+        return replace(model, probe=estimate.probe()) if estimate else model
     if isinstance(family := family_of(replay.study), Times):
         model = replace(model, followed=(followed := LifeTable.all_of(family, pool.tally)[0].followed))
         if followed < PERIODS and pool.probe():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from dpvger.base.devices import full_precision
 from dpvger.base.files import Array
 from dpvger.encoders.choice import encoder_of
-from dpvger.measure import table
+from dpvger.measure import pooled, table
 from dpvger.measure.gaussian import contribute, lay_out, portable
 from dpvger.measure.job import FitJob, Plan
 from dpvger.measure.kinds import Task, fit_of
@@ -27,10 +28,13 @@ from dpvger.studies.evaluation import Evaluation
 from dpvger.studies.records import Records
 
 CuratorFor = Callable[[Randomness, float | None], Curator]
+Encode = Callable[[Array, torch.device], Tensor]
 FEW_RECORDS = 500  # So many are encoded in one call, which is quicker. More go by label, to save memory.
 
 
-def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curator) -> bytes:
+def fit_batch(
+    job: FitJob, device: torch.device, curator_for: CuratorFor = Curator, encode: Encode | None = None
+) -> bytes:
     """The bytes of a release, or with a `fold` those of a `Term`, for a worker to hand to its site.
 
     A release is (epsilon, delta)-DP for adding or removing one record, or all rows of one id. So is a term,
@@ -38,8 +42,8 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
 
     Each id gives its first row, whatever its label, and labels partition the rows. So one id reaches one
     generator, and each generator may spend the whole budget. Rows of undeclared labels are left out.
-    Where a model is scored, a label's generator and its histograms share that budget. A table's joint
-    statistics read every label's rows, so each label pays for them too.
+    Where a model is scored, a label's generator and its histograms share that budget. Joint statistics read
+    every label's rows, so each label pays for them too. An audit may bring its own `encode`.
     """
     plan, study = job.plan, job.plan.study
     if study.data.unit == "patient" and job.records.ids is None and len(job.records):
@@ -50,7 +54,7 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
     scores = output.scoring and _scores(job, records, *output.scoring, device)
 
     def vectors_of(own: Records) -> Tensor:
-        return _rows(own) if output.tallied else encoder_of(study).encode(own.values, device)
+        return _rows(own) if output.tallied else (encode or encoder_of(study).encode)(own.values, device)
 
     records = replace(records, ids=None)
     together = vectors_of(records) if len(records) <= FEW_RECORDS else None
@@ -60,6 +64,7 @@ def fit_batch(job: FitJob, device: torch.device, curator_for: CuratorFor = Curat
             rows = (records.labels == index) & (label in plan.labels)
             vectors = vectors_of(records.take(rows)) if together is None else together[torch.from_numpy(rows)]
             output.measure(label, vectors, curator, scores[index] if scores else None)
+        output.measure_pooled(partial(curator_for, randomness, output.part))
     if output.tallied and output.labels:
         declared = np.isin(records.labels, [study.labels.index(label) for label in plan.labels])
         output.measure_joint(_rows(records)[torch.from_numpy(declared)], curator_for(randomness, output.part))
@@ -120,6 +125,8 @@ class _Release:
         self._receipt: ScoreReceipt | None = None
         self._joint: Generator | None = None
         self.tallied = type(plan.generator) is GaussianSettings and table.tallied(plan.study)
+        self._pooled = type(plan.generator) is GaussianSettings and plan.study.encoder.pooled
+        self._waiting: dict[str, tuple[Tensor, Curator, Query | None]] = {}
         if plan.evaluation and job.held:
             binning = job.held.binning
             mechanism = split_for(
@@ -130,13 +137,31 @@ class _Release:
             )
 
     def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
+        if self._pooled:
+            self._waiting[label] = vectors, curator, scores
+            return
         plan = self._job.plan
         task = task_of(self._job, plan.study.labels.index(label), self._public)
         generator = (table.fit if self.tallied else fit_of(plan.generator.kind))(vectors, task, curator)
-        _check_cost(curator.mechanisms, task.budget)  # The scores have the rest.
+        self._keep(label, generator, curator, scores, vectors)
+
+    def measure_pooled(self, joint_curator: Callable[[], Curator]) -> None:
+        if self._waiting:
+            batches = {label: (vectors, curator) for label, (vectors, curator, _) in self._waiting.items()}
+            generators, self._joint = pooled.fit(
+                batches, self._job.plan.probe, task_of(self._job, 0, None), joint_curator
+            )
+            for label, (vectors, curator, scores) in self._waiting.items():
+                self._keep(label, generators[label], curator, scores, vectors)
+
+    def _keep(
+        self, label: str, made: Generator, curator: Curator, scores: Query | None, vectors: Tensor
+    ) -> None:
+        joint = self._joint.mechanisms if self._joint else ()
+        _check_cost(joint + curator.mechanisms, _generator_budget(self._job))  # The scores have the rest.
         if scores and self._receipt:
             self._cells[label] = curator.measure(scores, vectors, self._receipt.mechanism).value
-        self._generators[label] = replace(generator, mechanisms=curator.mechanisms)
+        self._generators[label] = replace(made, mechanisms=joint + curator.mechanisms)
 
     def measure_joint(self, rows: Tensor, curator: Curator) -> None:
         task = task_of(self._job, 0, None)
@@ -175,6 +200,7 @@ class _Term:
         self.scoring = layout.evaluation and (layout.evaluation, len(layout.labels))
         self._plan, self._words, self.tallied = job.plan, list[Array](), layout.tallied
         self._spent: set[tuple[Mechanism, ...]] = set()
+        self._waiting: dict[str, Tensor] = {}
 
     def measure(self, label: str, vectors: Tensor, curator: Curator, scores: Query | None) -> None:
         own = self._layout.labels[label]
@@ -182,6 +208,7 @@ class _Term:
             measured = table.contribute(vectors, table.label_queries(self._plan.study), own, curator)
         else:
             measured = contribute(vectors, own, curator)
+            self._waiting |= {label: vectors} if self._layout.joint else {}
         if scores:
             measured.append(curator.measure(scores, vectors, own.statistics[-1].mechanism))
         _check_cost(curator.mechanisms, self._plan.budget)
@@ -192,6 +219,15 @@ class _Term:
         if joint := self._layout.joint:
             queries = table.joint_queries(self._plan.study, len(self.labels), joint.centre)
             self._keep(joint, table.contribute(rows, queries, joint, curator))
+        self._check_with(curator)
+
+    def measure_pooled(self, joint_curator: Callable[[], Curator]) -> None:
+        if self._waiting and (joint := self._layout.joint):
+            curator = joint_curator()
+            self._keep(joint, pooled.contribute(self._waiting, self._layout.labels, joint, curator))
+            self._check_with(curator)
+
+    def _check_with(self, curator: Curator) -> None:
         for own in self._spent:
             _check_cost(curator.mechanisms + own, self._plan.budget)
 
@@ -214,6 +250,8 @@ def _layout(plan: Plan, fold: Fold) -> Layout:
         probe = table.held_probe(study, plan.probe)
         queries = table.joint_queries(study, len(study.labels), probe)
         joint = table.lay_out(queries, budget, probe) if queries else None
+    elif study.encoder.pooled:
+        labels, joint = pooled.lay_out(study, budget, fold.hints)
     else:
         labels, joint = {label: lay_out(study, budget, fold.hints.get(label)) for label in study.labels}, None
     labels = {

@@ -6,7 +6,7 @@ of mu^2 sum to one on every path, and Gaussian DP composes fully adaptively (Smi
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -36,18 +36,19 @@ class Shares:
     centre: float = 0
     radius: float = 0
     moment: float = 0
+    joint: float = 0  # For a second moment of all labels' records.
 
     @property
     def left(self) -> float:
         """For the sum and the further statistics."""
-        return 1 - PILOT_SHARE - COUNT_SHARE - self.centre - self.radius
+        return 1 - PILOT_SHARE - COUNT_SHARE - self.centre - self.radius - self.joint
 
 
 @dataclass(frozen=True)
 class Recipe:
     """For one kind of vector. docs/results/images.md says what a part buys."""
 
-    tiers: dict[float, Shares]  # By the least batch size, in units of sqrt(dimension) / mu.
+    tiers: dict[float, Shares]  # By the least size of a label's batch: see `size_of`.
     individuality: float  # How far a label's covariance is expected to stray from the shared one.
     ridge: float  # Added to every variance, in units of the noise in the shared covariance's spectrum.
     spread: float  # Samples are this much wider than the estimate.
@@ -55,8 +56,12 @@ class Recipe:
     pooling: int = POOLING
 
     def shares(self, count: float, dimension: int, budget: Budget) -> Shares:
-        size = max(count, 0) * gaussian_mu(budget.epsilon, budget.delta) / math.sqrt(dimension)
-        return self.tiers[max(least for least in self.tiers if least <= size)]
+        return self.tiers[max(least for least in self.tiers if least <= size_of(count, dimension, budget))]
+
+
+def size_of(count: float, dimension: int, budget: Budget) -> float:
+    """A count in units of sqrt(dimension) / mu, the least length of the noise in a sum of unit vectors."""
+    return max(count, 0) * gaussian_mu(budget.epsilon, budget.delta) / math.sqrt(dimension)
 
 
 IMAGES = Recipe(
@@ -152,10 +157,8 @@ class Sum(Query):
 class Radius(Query):
     """The sum of the distances from the centre, each at most the clip."""
 
-    name = "radius"
-
-    def __init__(self, ball: Ball) -> None:
-        self.ball, self.size, self.sensitivity = ball, 1, ball.clip
+    def __init__(self, ball: Ball, name: str = "radius") -> None:
+        self.ball, self.name, self.size, self.sensitivity = ball, name, 1, ball.clip
 
     def exact(self, vectors: Tensor) -> Tensor:
         total = self.ball.centre.new_zeros(1)
@@ -181,8 +184,9 @@ class Moment(Further):
 
     name = "moment"
 
-    def __init__(self, ball: Ball) -> None:
-        self.ball, self.size, self.sensitivity = ball, math.comb(len(ball.centre) + 1, 2), ball.clip**2
+    def __init__(self, ball: Ball, name: str = name) -> None:
+        self.ball, self.name = ball, name
+        self.size, self.sensitivity = math.comb(len(ball.centre) + 1, 2), ball.clip**2
 
     def share(self, shares: Shares) -> float:
         return shares.moment
@@ -227,30 +231,52 @@ def unpacked(triangle: Tensor) -> Tensor:
 
 
 def fit(vectors: Tensor, task: Task, curator: Curator) -> Generator:
-    """DP for adding or removing one vector.
+    """DP for adding or removing one vector."""
+    return fit_counted(vectors, task, curator, *counted(vectors, task, curator))
 
-    A pilot count picks the shares. A large batch first finds a rough centre and radius, so that its sum and
-    second moment are of tightly clipped residuals. A small one works about the origin.
+
+def counted(vectors: Tensor, task: Task, curator: Curator) -> tuple[int, int]:
+    pilot, count = (curator.count(query.priced(task.budget, share), len(vectors)) for query, share in COUNTS)
+    return pilot, count
+
+
+def fit_counted(
+    vectors: Tensor,
+    task: Task,
+    curator: Curator,
+    pilot: int,
+    count: int,
+    shares: Shares | None = None,
+    ball: Ball | None = None,
+) -> Generator:
+    """Unless they are given, the pilot count picks the shares.
+
+    A large batch first finds a rough centre and radius, so that its sum and second moment are of tightly
+    clipped residuals. A small one works about the origin, or in a given `ball`.
     """
 
     def measure(query: Query, share: float) -> Measurement:
         return curator.measure(query, vectors, query.priced(task.budget, share))
 
-    pilot, count = (curator.count(query.priced(task.budget, share), len(vectors)) for query, share in COUNTS)
     origin = vectors.new_zeros(vectors.shape[1], dtype=torch.float64)
-    shares = recipe_of(task.study).shares(pilot, len(origin), task.budget)
-    ball, arrays = Ball(origin, clip_norm(task.study)), dict[str, Array]()
+    shares = shares or recipe_of(task.study).shares(pilot, len(origin), task.budget)
+    arrays = {"centre": ball.centre.cpu().numpy()} if ball else {}
+    ball = ball or Ball(origin, clip_norm(task.study))
     if shares.centre:
         divisor, bound = max((pilot + count) / 2, 1), ball.clip
-        centre = _shrunk(measure(Sum(Ball(origin, bound), "centre"), shares.centre), divisor).to(origin)
+        centre = shrunk(measure(Sum(Ball(origin, bound), "centre"), shares.centre), divisor).to(origin)
         radius = measure(Radius(Ball(centre, bound)), shares.radius).value.item() / divisor
         ball = Ball(centre, min(max(radius, SMALLEST_CLIP * bound), bound))
         arrays["centre"] = centre.cpu().numpy()
     arrays |= {query.name: measure(query, share).value for query, share in planned(ball, shares)}
+    return generator(pilot, count, arrays)
+
+
+def generator(pilot: int, count: int, arrays: dict[str, Array]) -> Generator:
     return Generator(count, {name: each.astype("<f4") for name, each in arrays.items()}, {"pilot": pilot})
 
 
-def _shrunk(measured: Measurement, divisor: float) -> Tensor:
+def shrunk(measured: Measurement, divisor: float) -> Tensor:
     """A rough mean in float32, shrunk by the part of its length that is expected to be noise."""
     total = torch.from_numpy(measured.value)
     noise = len(total) * measured.sigma**2
@@ -258,19 +284,19 @@ def _shrunk(measured: Measurement, divisor: float) -> Tensor:
     return (total * kept / divisor).float()
 
 
-def lay_out(study: Study, budget: Budget, hint: Hint | None) -> LabelLayout:
+def lay_out(study: Study, budget: Budget, hint: Hint | None, shares: Shares | None = None) -> LabelLayout:
     """In a secure sum all sites use one centre and clip, so the server's hint stands for the first stage.
 
-    Without a hint within the study's bounds, it works about the origin.
+    Without a hint within the study's bounds, it works about the origin. Its count picks any missing `shares`.
     """
     bound, size, recipe = clip_norm(study), encoder_of(study).dimension, recipe_of(study)
     if hint is None or len(hint.centre) not in (0, size) or math.hypot(*hint.centre) > bound:
         hint = Hint(centre=(), clip=bound, count=recipe.unhinted)
     clip = min(max(hint.clip, SMALLEST_CLIP * bound), bound)
-    moment = recipe.shares(recipe.pooling * hint.count, size, budget).moment
+    shares = shares or Shares(moment=recipe.shares(recipe.pooling * hint.count, size, budget).moment)
     if len(study.labels) * size * (4 * size + 40) > MOST_BYTES:  # The words, and the centre as text.
-        moment = 0
-    centre, shares = torch.zeros(size), Shares(radius=RADIUS_SHARE, moment=moment)
+        shares = replace(shares, moment=0)
+    centre, shares = torch.zeros(size), replace(shares, radius=RADIUS_SHARE)
     plan = (*COUNTS, (Radius(Ball(centre, bound)), shares.radius), *planned(Ball(centre, clip), shares))
     statistics = (Statistic(mechanism=portable(it.priced(budget, share)), size=it.size) for it, share in plan)
     return LabelLayout(centre=hint.centre, statistics=tuple(statistics))
@@ -283,11 +309,17 @@ def portable(mechanism: Mechanism) -> Mechanism:
     return mechanism.model_copy(update={"noise_multiplier": multiplier})
 
 
+def centre_of(given: Sequence[float], vectors: Tensor) -> Tensor:
+    """A server's centre for these vectors, or the origin if it is empty."""
+    centre = vectors.new_tensor(given or [0] * vectors.shape[1], dtype=torch.float64)
+    centre[centre.abs() < 1e-30] = 0  # Else it could bring subnormal products, which are slow.
+    return centre
+
+
 def contribute(vectors: Tensor, layout: LabelLayout, curator: Curator) -> list[Measurement]:
     """Measures what a share's layout lists, in its order, but for the scores at its end."""
     listed = {each.mechanism.name: each.mechanism for each in layout.statistics}
-    centre = vectors.new_tensor(layout.centre or [0] * vectors.shape[1], dtype=torch.float64)
-    centre[centre.abs() < 1e-30] = 0  # Else a hint could bring subnormal products, which are slow.
+    centre = centre_of(layout.centre, vectors)
     wide, ball = (Ball(centre, listed[name].sensitivity) for name in ("radius", "sum"))
     known = (*(query for query, _ in COUNTS), Radius(wide), Sum(ball), *(kind(ball) for kind in FURTHER))
     queries = {query.name: query for query in known}

@@ -30,10 +30,12 @@ class EncoderKind(KindSettings):
     Attributes:
         code: Its `Encoder` class, as "module:Class", which is called with the study.
         reads: Whether its records are rows of a `"table"` or `"images"`.
+        pooled: Whether it gives unit vectors that lie close together, so that labels share a centre.
     """
 
     role = "encoder"
     reads: ClassVar[Literal["table", "images"]] = "images"
+    pooled: ClassVar[bool] = False
 
     def suited(self, schema: Schema) -> Schema:
         """The schema that this encoder reads. Raises ValueError, with a remedy, if this one will not do."""
@@ -158,12 +160,22 @@ class BlocksSettings(BackboneSettings):
 
 
 class FrozenSettings(BlocksSettings):
-    """Pooled on a `grid` x `grid` grid."""
+    """With `features: grid`, averaged on a `grid` x `grid` grid.
+
+    `both` is `colour`, and averages over the middle and the whole of an image, and a grey one's grid.
+    """
 
     code = "dpvger.encoders.backbone:Frozen"
 
     kind: Literal["frozen"] = "frozen"
     grid: int = Field(default=3, ge=1, le=8)
+    features: Literal["both", "grid"] = Field(default="grid", exclude_if=lambda given: given == "grid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_stored(cls, given: Any) -> Any:
+        """Stored studies spell out `grid`, and those from before `features` had the grid alone."""
+        return {"features": "grid", **given} if isinstance(given, dict) and "grid" in given else given
 
 
 class ReferenceSettings(BlocksSettings):

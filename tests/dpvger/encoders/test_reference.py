@@ -158,7 +158,8 @@ def test_an_export_predicts_the_same(tmp_path, capsys, folder, kind, model, side
         study = dpvger.Study(name="x", data=data, encoder=keys)
     vectors = encoder_of(study).encode(images, CPU).numpy()
     np.testing.assert_allclose(dpvger.encode(study, images[40:41])[0], vectors[40], atol=1e-4)
-    labels = (vectors[:, 0] > np.median(vectors[:, 0])).astype(int)
+    widest = vectors[:, vectors.std(0).argmax()]
+    labels = (widest > np.median(widest)).astype(int)
     trained = dpvger.train([release(Records(images, labels), study, study.labels, epsilon=500)])
     expected = trained.predict_values(images[:37]).probabilities
     [found] = onnxruntime.InferenceSession(as_onnx(trained, "m")).run(None, {"pixels": images[:37]})

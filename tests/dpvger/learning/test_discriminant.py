@@ -54,7 +54,8 @@ def test_means_shrink_as_they_would_if_their_spread_were_known(between):
     assert found.reliability == pytest.approx(kept, abs=0.04)
 
 
-def test_a_means_stated_noise_holds_where_noise_made_the_clip_too_tight():
+def test_a_means_stated_noise_holds_where_noise_made_the_clip_too_tight(monkeypatch):
+    monkeypatch.setattr(type(STUDY.encoder), "pooled", False)
     images, clips = digits()[0][:200], []
     records, true = Records(images, np.zeros(200, int)), dpvger.encode(STUDY, images).mean(0)
     for seed in range(8):
