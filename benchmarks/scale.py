@@ -121,18 +121,22 @@ def hundred(until: int = 0) -> None:
     """`hundred_hospitals` on two cores, beside Flower on vectors of the same size, and on one core."""
     summed = Run("ours", "hundred_hospitals", "ray", until, "seed=0")
     theirs = Run("flower", summed.size, short := min(until or SHORT, SHORT))
-    alone = Run("ours", "hundred_hospitals", "local", short, "seed=0", cores=1)
+    runs = {"sum": summed, "flower": theirs}
+    for key, backend in ("one core", "ray"), ("no ray", "local"):
+        runs[key] = Run("ours", "hundred_hospitals", backend, short, "seed=0", cores=1)
     # On Ray a round's time includes the next round's fits, so the last is shorter and is left out.
-    rounds = {"sum": summed.round(until or 11), "flower": theirs.round(short), "one core": alone.round(short)}
+    rounds = {key: run.round((until or 11) if run is summed else short) for key, run in runs.items()}
     rows = []
-    for (key, (seconds, cpu)), run in zip(rounds.items(), (summed, theirs, alone), strict=True):
+    for key, run in runs.items():
+        seconds, cpu = rounds[key]
         record("rounds", key, seconds, cpu, seconds / rounds["flower"][0], run.cost.gigabytes)
         rows.append([key, *(f"{it:.2f}" for it in (seconds, cpu, run.cost.gigabytes, run.disk))])
     record("sites", "hundred", summed.cost.seconds, summed.cost.gigabytes, summed.disk)
     console.show_table(["A round", "Seconds", "CPU seconds", "GB of memory (2.5)", "GB on disk (0.5)"], rows)
+    one, local = (rounds[key][0] / summed.round(short)[0] for key in ("one core", "no ray"))
     console.show(
         f"Over Flower's time: {rounds['sum'][0] / rounds['flower'][0]:.2f} (at most 0.5). "
-        f"Two cores over one: {rounds['one core'][0] / summed.round(short)[0]:.2f} (at least 1.7). "
+        f"Two cores over one: {one:.2f} (at least 1.7), or over one without Ray {local:.2f}. "
         f"A vector has {summed.size:,} values. The whole run took {summed.cost.seconds:.0f} s."
     )
 
