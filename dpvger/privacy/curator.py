@@ -3,13 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dpvger.base.files import Array
 from dpvger.privacy.accounting import share_of
 from dpvger.privacy.budget import DITHER, Budget, Measurement, Mechanism, grid_of, step_of
 from dpvger.privacy.randomness import Randomness
+
+CHUNK = 1 << 16  # Draws that stay in the cache. Stored seeds give other noise if this changes.
 
 
 class Query(ABC):
@@ -94,12 +99,23 @@ class Curator:
         """
         self._charge(mechanism)
         noise = self._randomness.normal(exact.numel()).to(exact.device).view(exact.shape)
-        sigma, grid = mechanism.sigma, grid_of(mechanism)
-        if self._part is not None:
-            grid = step_of(mechanism)
-            sigma = max(sigma * math.sqrt(self._part), DITHER * grid)
+        sigma, grid = self._sigma_and_grid(mechanism)
         # Adding zero turns -0.0 into 0.0, whose sign would otherwise survive the rounding.
         return noise.mul_(sigma / grid).add_(exact, alpha=1 / grid).round_().mul_(grid).add_(0.0)
+
+    def words(self, mechanisms: Sequence[Mechanism], sizes: Sequence[int]) -> Array:
+        """More noise for a share that is paid for: so many words for each mechanism, on its grid."""
+        words = np.repeat([sigma / grid for sigma, grid in map(self._sigma_and_grid, mechanisms)], sizes)
+        for start in range(0, len(words), CHUNK):
+            chunk = words[start : start + CHUNK]
+            chunk *= self._randomness.normal(len(chunk)).numpy()
+        return np.rint(words, out=words).astype("<i8")
+
+    def _sigma_and_grid(self, mechanism: Mechanism) -> tuple[float, float]:
+        if self._part is None:
+            return mechanism.sigma, grid_of(mechanism)
+        step = step_of(mechanism)
+        return max(mechanism.sigma * math.sqrt(self._part), DITHER * step), step
 
     def count(self, mechanism: Mechanism, size: int) -> int:
         """A noisy whole number, which may be negative."""

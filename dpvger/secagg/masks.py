@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from dpvger.base.files import Array
 
 NEIGHBOURS = 20
-CHUNK_WORDS = 1 << 15
+CHUNK_WORDS = 1 << 14
 
 Mask = tuple[bytes, bool]
 """An AES key, and whether its stream is added or subtracted."""

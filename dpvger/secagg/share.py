@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -12,7 +11,6 @@ import numpy as np
 from dpvger.base import files
 from dpvger.base.files import Array
 from dpvger.base.settings import Settings
-from dpvger.privacy.budget import in_steps
 from dpvger.secagg import masks
 from dpvger.secagg.masks import KeyPair, derived, masked, noise_part, public_of
 from dpvger.secagg.messages import (
@@ -250,19 +248,13 @@ class Share:
 
 
 def _noise(statistics: Sequence[Statistic], part: float, seed: bytes) -> Array:
+    sizes = [each.size for each in statistics]
     if part <= 0:
-        return np.zeros(sum(each.size for each in statistics), "<i8")
-    import torch  # A site's main process needs it for nothing else.
-
-    from dpvger.privacy.curator import Curator
+        return np.zeros(sum(sizes), "<i8")
+    from dpvger.privacy.curator import Curator  # A site's main process needs PyTorch for nothing else.
     from dpvger.privacy.randomness import Randomness
 
-    randomness, rows = Randomness(seed, private=True), {}
-    for each, count in Counter(statistics).items():  # Labels have many alike, and each draw has a fixed cost.
-        nothing = torch.zeros(1, dtype=torch.float64).expand(count * each.size)
-        noise = Curator(randomness, part).release(each.mechanism, nothing)
-        rows[each] = iter(in_steps(each.mechanism, noise.numpy()).reshape(count, -1))
-    return np.concatenate([next(rows[each]) for each in statistics])
+    return Curator(Randomness(seed, private=True), part).words([it.mechanism for it in statistics], sizes)
 
 
 class Term(NamedTuple):

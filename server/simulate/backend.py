@@ -47,6 +47,8 @@ _SETTINGS = {
     "RAY_DISABLE_IMPORT_WARNING": "1",
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
+# Else glibc hands each share's megabytes back to the system, and a worker takes them again page by page.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 @dataclass(frozen=True)
@@ -304,7 +306,7 @@ def private_ray(gpus: int) -> Iterator[ModuleType]:
     with reaper() as (scratch, mark):
         # Ray asks cloud metadata addresses where it runs, unless it finds this file in HOME.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-        inherited = {**mark, **_as_at_home(), "HOME": str(scratch), SPARE_THREADS: ""}
+        inherited = {**mark, **_as_at_home(), **_KEEP_MEMORY, "HOME": str(scratch), SPARE_THREADS: ""}
         try:
             with working("Starting Ray"), stopping.shielded(), _environment(inherited):
                 with _without_helpers():
