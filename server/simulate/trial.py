@@ -59,12 +59,13 @@ class _MemoryShelf(Shelf):
 
 
 class _SparingTrainer(Trainer):
-    """A table's sites measure at the latest model. Private scores cost the same for any: the first serves."""
+    """Sites measure at the latest model's probe. Private scores cost the same for any: the first serves."""
 
     every_round = False
 
     def update(self, library: Library) -> None:
-        if self.every_round or library.replay.cohort or (library.evaluation and not self.model):
+        probed = library.replay.cohort or library.study.encoder.pooled
+        if self.every_round or probed or (library.evaluation and not self.model):
             super().update(library)
 
 

@@ -307,9 +307,10 @@ class Site:
         return plan.model_copy(update={"fold": fold}), key, recipient
 
     def _probe(self) -> tuple[float, ...]:
-        """A score is of all labels, and a share may go on. So it waits until every round has them all."""
+        """A table's score is of all labels, and a share may go on. So it waits until all rounds have all."""
         study, rounds = self.setup.study, self.setup.timetable.labels[self.ledger.closed_round() :]
-        if study.data.columns and all(each is None or set(each) >= set(study.labels) for each in rounds):
+        whole = all(each is None or set(each) >= set(study.labels) for each in rounds)
+        if study.encoder.pooled or (study.data.columns and whole):
             with suppress(OSError):
                 return probe_in(self._disk.read(self.folder / MODEL_FILE, MAX_MODEL_BYTES + 1), study)
         return ()
