@@ -228,8 +228,8 @@ class _SimulatedHost:
         if self._run.heard > len(self._run.rounds):
             self.trainer.update(self.library)
             self.after_turn(self._run.heard)
-        # Only a table's sites, and those that score, use the model.
-        free = not (self._stream.study.data.columns or self._scenario.evaluation)
+        study = self._stream.study  # Sites use the model only for its probe, or to score it.
+        free = not (study.data.columns or study.encoder.pooled or self._scenario.evaluation)
         for round in range(len(self._run.rounds) + 1, last + 1):
             with nullcontext() if self._ahead else self._working(round):
                 self._consortium.pass_round(round)
