@@ -182,15 +182,18 @@ def synthesize(
     force: Annotated[bool, typer.Option("--force", help="Replace a file that exists.")] = False,
 ) -> None:
     """Writes synthetic records, from the releases alone and at no further cost in privacy."""
+    from dpvger.base.files import MODEL_FILE
     from dpvger.learning.synthesis import check_target, synthetic_records, write_records
+    from dpvger.models.model import load_model
     from server.core.library import replay_of
 
     replay = replay_of(run)
     check_target(replay.study, out, force)
     if not replay.private:
         say("Warning: these records are NOT PRIVATE: their releases come from --reproducible.")
+    model = load_model(run) if replay.cohort and (run / MODEL_FILE).exists() else None
     with console.working("Synthesizing"):
-        write_records(replay.study, synthetic_records(replay, rows, seed), out)
+        write_records(replay.study, synthetic_records(replay, rows, seed, model), out)
     show(f"Wrote {rows:,} synthetic {'record' if rows == 1 else 'records'} to {out}")
 
 

@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import dpvger
 from dpvger.data.reading import read_records
+from dpvger.models.posterior import Posterior
 from dpvger.studies.records import Records
 from server.core.index import Withdrawn
 from tests.support import toy
@@ -142,3 +145,14 @@ def test_nothing_is_lost_and_nothing_withdrawn_is_used(tmp_path, capsys):
     Withdrawn(sites=("north",)).save(run / "releases")
     assert (synthesize(run, out, "--force"), synthesize(out, out, "--force")) == (2, 2)
     assert "holds no release" in capsys.readouterr().err
+
+
+def test_a_stored_model_saves_a_fit_only_if_it_has_all_the_releases(tmp_path, monkeypatch):
+    made, outs = releases(study(), patients(3000), 2), []
+    for model, fits in (dpvger.train(made[:1], study=study()), 1), (dpvger.train(made, study=study()), 0):
+        model.save((run := folder_of(tmp_path / str(fits), made)) / "model.safetensors")
+        with monkeypatch.context() as patch:
+            patch.setattr("dpvger.estimate.table.Posterior", fit := Mock(wraps=Posterior))
+            assert (synthesize(run, run / "rows.csv"), fit.call_count) == (0, fits)
+        outs.append((run / "rows.csv").read_text())
+    assert outs[0] == outs[1]
