@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -181,8 +182,11 @@ class Cosines(_Flagged):
     rising = True
 
     def _basis(self, cells: Tensor) -> Tensor:
-        origin = self.usual() @ self._curve(_positions()[:, None])
-        return self._curve(self.position(cells)) - origin.to(cells)
+        return self._curve(self.position(cells)) - self._origin.to(cells)
+
+    @cached_property
+    def _origin(self) -> Tensor:
+        return self.usual() @ self._curve(_positions()[:, None])
 
     def _curve(self, positions: Tensor) -> Tensor:
         """The first term keeps a slope at the bounds, where a skewed column has most of its values."""

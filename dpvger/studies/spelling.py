@@ -18,7 +18,7 @@ SIGNS = str.maketrans(
     | dict(zip("\u2010\u2013\u2014\u2018\u2019\u201c\u201d", "---''\"\"", strict=True))
 )
 
-_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|[.,]\d{1,40})(e[+-]?\d\d?)?", re.ASCII)
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,80}|\d{1,40}[.,]\d{0,40}|[.,]\d{1,40})(e[+-]?\d\d?)?", re.ASCII)
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([,. '\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?", re.ASCII)
 _THREE_PLACES = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?([eE])\+(\d\d)", re.ASCII)
