@@ -37,6 +37,13 @@ def test_help_version_and_a_typing_error_import_nothing_heavy(argument, status, 
     assert not imported & {"torch", "ray", "flwr", "numpy"}
 
 
+def test_the_commands_of_set_up_and_upkeep_import_nothing_heavy():
+    modules = "dpvger.data.check, server.operate.upkeep, sites.operate.new_site, sites.operate.status"
+    command = [sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"]
+    imported = subprocess.check_output(command, env=environment(), text=True).split()
+    assert not {"torch", "scipy", "flwr", "pandas"}.intersection(imported)
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_listed_command_loads(name, capsys):
     assert run_here("dpvger", name, "--help") == 0

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -10,7 +11,8 @@ import pytest
 from dpvger import InputError
 from dpvger.data import cells
 from dpvger.data.reading import as_records
-from dpvger.studies.numbers import AMBIGUOUS, BEYOND, MISSING, NOT_A_NUMBER, PERCENT, UNIT
+from dpvger.studies.numbers import AMBIGUOUS, BEYOND, MISSING, NOT_A_NUMBER, PERCENT, UNIT, NumberReader
+from dpvger.studies.schema import Column
 from tests.support.clinic import read, schema
 
 
@@ -70,6 +72,36 @@ def test_a_percentage_in_a_column_of_fractions(tmp_path):
 )
 def test_bounds_do_not_settle_a_mark_in_silence(tmp_path, cell, low, high, value, remarks):
     assert one(tmp_path, cell, {"min": low, "max": high}) == (value, remarks)
+
+
+@pytest.mark.parametrize(
+    ("decimal", "certain", "quick"),
+    [(".", False, "1.234"), (",", False, "1,234"), (",", True, "1,234"), ("", False, "7")],
+)
+def test_the_quick_reading_of_bare_numbers_is_the_full_one(decimal, certain, quick):
+    column = Column(min=-2000, max=2000, missing=["999", "9.999"], codes={"0.5": 1})
+    reader = NumberReader(column, (), decimal, certain)
+    parts = (
+        ["", "-"],
+        ["0", "1", "9", "999", "2500"],
+        ["", ".", ","],
+        ["", "5", "234", "999", "2345"],
+        ["", "E-1"],
+    )
+    texts = [quick, *map("".join, product(*parts))]
+    found = {text: it for text, it in zip(texts, reader.usual(texts), strict=True) if not math.isnan(it)}
+    assert quick in found
+    assert {text: reader.read(text) for text in found} == {text: (it, ()) for text, it in found.items()}
+
+
+@pytest.mark.parametrize("last", [None, "?"])
+def test_numbers_with_gaps_read_alike_beside_a_text(last):
+    study = schema(columns={"x": {"min": 0, "max": 5000, "missing": [999]}}, patient=None)
+    rows = [{"x": it} for it in (1.234, 7, 999, pd.NA, math.nan, 10**400, last)]
+    expected = [1.234, 7, math.nan, math.nan, math.nan, 5000, math.nan]
+    for size in 5, 7:
+        found = as_records(study, rows[: size - 1] + rows[-1:]).records.values[:, 0]
+        assert found == pytest.approx(expected[:size], nan_ok=True)
 
 
 def test_a_typed_number_is_never_ambiguous():
