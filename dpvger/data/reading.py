@@ -15,23 +15,12 @@ import numpy as np
 
 from dpvger.base import console, stopping
 from dpvger.base.files import Array
-from dpvger.data import cells, dates, limits
+from dpvger.data import cells, dates, limits, notes
 from dpvger.data.cells import Chunk, Request
 from dpvger.data.dates import WAITING
 from dpvger.data.images import arrays, folders
 from dpvger.data.memory import SOURCE, read_memory
-from dpvger.data.notes import (
-    DROPPED,
-    FILTERED,
-    NO_LABEL_GIVEN,
-    SHARED_ID,
-    SKIPPED,
-    UNLISTED_LABEL,
-    UNORDERED,
-    UNRANKED,
-    Reading,
-    column_cause,
-)
+from dpvger.data.notes import DROPPED, SKIPPED, Reading, column_cause
 from dpvger.data.tables.formats import read_table
 from dpvger.errors import InputError
 from dpvger.studies.records import NO_LABEL, Records, joined
@@ -109,8 +98,10 @@ def _collected(chunks: Iterable[Chunk], request: Request, source: str, has_ids: 
     if has_ids and records.ids is None:
         records = replace(records, ids=np.zeros(0, str))
     schema = request.schema
-    cause = SHARED_ID if not schema.patient else "" if schema.ordered_by or schema.image else UNRANKED
-    if has_ids and cause and (clashes := _sharing_an_id(records, whole=cause == SHARED_ID)):
+    cause = (
+        notes.SHARED_ID if not schema.patient else "" if schema.ordered_by or schema.image else notes.UNRANKED
+    )
+    if has_ids and cause and (clashes := _sharing_an_id(records, whole=cause == notes.SHARED_ID)):
         tally[cause] = len(clashes)
         places[cause] = [f"usable row {row + 1}" for row in clashes[:MAX_PLACES]]
     columns = {name: np.concatenate(texts) for name, texts in extras.items()}
@@ -162,14 +153,14 @@ class _Rows:
             for name, condition in conditions.items():
                 column = schema.columns.get(name)
                 met = cells.meets(chunk.cells[name], condition, column, schema, chunk.usual_decimal)
-                self._drop(f"{FILTERED}{key}.{name}", met if key == "drop" else ~met)
+                self._drop(f"{notes.FILTERED}{key}.{name}", met if key == "drop" else ~met)
         if follow_up := schema.follow_up:  # Before the outcome is looked at, which must have no say in it.
             starts, positions = np.unique(self._days(follow_up.index)[1], return_inverse=True)
             ends = np.array([dates.follow_up_end(day, follow_up.period) for day in starts.tolist()])
             self._drop(WAITING, ends[positions] >= self._today.toordinal())
         labels = cells.read_labels(chunk.labels, schema, chunk.labels_by_name)
-        self._drop(NO_LABEL_GIVEN, labels == -2)
-        self._drop(UNLISTED_LABEL, labels == -1)
+        self._drop(notes.NO_LABEL_GIVEN, labels == -2)
+        self._drop(notes.UNLISTED_LABEL, labels == -1)
         zeros = cells.each(chunk.labels, Lookup(schema.labels.values()).only_by_zeros, bool)
         self._count(f"a label that {cells.ZEROS}", zeros)
         return labels
@@ -245,7 +236,7 @@ class _Rows:
 
         column = self._chunk.cells[name]
         ranks = cells.each_day(column, read, float) + cells.each(column, dates.time_of, float)
-        self._remark(name, {UNORDERED: ranks == np.inf})
+        self._remark(name, {notes.UNORDERED: ranks == np.inf})
         return np.where(self.kept, ranks, np.nan)
 
     def _ids(self) -> Array | None:

@@ -21,7 +21,7 @@ from dpvger.errors import InputError, suggest
 from dpvger.estimate.summaries import count_of
 from dpvger.models.classifiers import Regression
 from dpvger.models.families import Numbers, family_of
-from dpvger.models.model import CHUNK_ROWS, Model, Prediction
+from dpvger.models.model import Model, Prediction
 from dpvger.release import Header
 from dpvger.studies.schema import Schema, Survival
 from dpvger.studies.spelling import inert, name_key
@@ -134,14 +134,10 @@ def _classes(model: Model, values: Array, reasons: int) -> Answers:
     found |= {f"p_{it}": _written(own) for it, own in zip(result.labels, result.probabilities.T, strict=True)}
     found["uncertainty"] = _written(result.uncertainty)
     if reasons:
-        found |= _titled(reasons_for(model, values, result, reasons))
+        found |= reasons_for(model, values, result, reasons)
     if model.intervals:
         found |= dict(zip(ENDS, map(_written, model.ends(values, _targets(result)).T), strict=True))
     return found
-
-
-def _titled(reasons: list[list[str]]) -> Answers:
-    return {title: [inert(each[side]) for each in reasons] for side, title in enumerate(TITLES)}
 
 
 def _forecasts(model: Model, values: Array, reasons: int, at: float | None) -> Answers:
@@ -149,24 +145,7 @@ def _forecasts(model: Model, values: Array, reasons: int, at: float | None) -> A
     name, form = ("prediction", ".8g") if isinstance(family, Numbers) else ("risk", ".8f")
     figures = {name: result.value, f"{name}_low": result.low, f"{name}_high": result.high}
     found: Answers = {title: _written(own, form) for title, own in figures.items()}
-    return found | (_titled(_reasons_of_forecasts(model, values, reasons)) if reasons else {})
-
-
-def _reasons_of_forecasts(model: Model, values: Array, most: int) -> list[list[str]]:
-    """Each column adds its own part to the log hazard, or to the number on its scale."""
-    family, network, found = family_of(model.study), model.network, list[list[str]]()
-    assert isinstance(network, Regression)
-    slopes, blocks, unit = network.weights.mean(0)[:-1, 0], blocks_of(model.study), None
-    if isinstance(family, Numbers):
-        slopes = slopes * family.range
-        if not family.grid.column.scale:  # What is worth listing depends on the average row's deviation.
-            unit = family.range * float(model.forecast_vectors(network.centre[None]).spread[0])
-    for start in range(0, len(values), CHUNK_ROWS):
-        rows = values[start : start + CHUNK_ROWS]
-        parts = network.features(encoder_of(model.study).encode(rows, slopes.device)) * slopes
-        pushes = np.stack([parts[:, block.span].sum(1).cpu().numpy() for block in blocks.values()], 1)
-        found += _listed(list(blocks), pushes, rows, most, unit)
-    return found
+    return found | (reasons_for(model, values, None, reasons) if reasons else {})
 
 
 def _targets(prediction: Prediction) -> Array:
@@ -175,38 +154,43 @@ def _targets(prediction: Prediction) -> Array:
     return choices if prediction.position is None else np.full(len(choices), prediction.position)
 
 
-def reasons_for(model: Model, values: Array, prediction: Prediction, most: int) -> list[list[str]]:
-    """For each row, the columns that raise the odds most, and those that lower them most, as text.
+def reasons_for(model: Model, values: Array, prediction: Prediction | None, most: int) -> Answers:
+    """For each row, the columns that push it up most, and down most, as text. A forecast has no `prediction`.
 
-    The odds are the outcome's, or else the predicted label's. A column's factor is how they differ from
-    those with that column at its average.
+    Pushes are the logarithms of factors, or with a `unit` differences.
     """
-    names, targets, found = list(model.study.data.columns), _targets(prediction), []
-    for start in range(0, len(values), CACHED_ROWS):
-        rows = slice(start, start + CACHED_ROWS)
-        found += _listed(names, _pushes(model, values[rows], targets[rows]), values[rows], most)
-    return found
+    names, found = np.array(list(model.study.data.columns), object), {title: list[str]() for title in TITLES}
+    for rows in (slice(start, start + CACHED_ROWS) for start in range(0, len(values), CACHED_ROWS)):
+        vectors = encoder_of(model.study).encode(values[rows], model.network.centre.device)
+        pushes, unit = (
+            _pushes(model, vectors, prediction.take(rows)) if prediction else _parts(model, vectors)
+        )
+        titles = np.where(missing := np.isnan(values[rows]), names + " missing", names)
+        sizes, form = (pushes, "{} {:+.3g}") if unit else (np.exp(pushes), "{} x{:.3g}")
+        for sign, texts in zip((1, -1), found.values(), strict=True):
+            best = np.arange(len(pushes))[:, None], np.argsort(-sign * pushes, kind="stable")[:, :most]
+            counts = (sign * pushes[best] >= LEAST_PUSH * (unit or 1)).sum(1) * ~missing.all(1)
+            listed = zip(titles[best].tolist(), sizes[best].tolist(), counts.tolist(), strict=True)
+            texts += [inert("; ".join(map(form.format, own[:count], size))) for own, size, count in listed]
+    return {**found}
 
 
-def _listed(
-    names: list[str], pushes: Array, values: Array, most: int, unit: float | None = None
-) -> list[list[str]]:
-    """Pushes are the logarithms of factors, or with a `unit` differences."""
-    missing, form = np.isnan(values), "{} {:+.3g}" if unit else "{} x{:.3g}"
-    titles = np.where(missing, np.array([f"{it} missing" for it in names], object), np.array(names, object))
-    sizes, sides = pushes if unit else np.exp(pushes), []
-    for sign in (1, -1):
-        best = np.arange(len(pushes))[:, None], np.argsort(-sign * pushes, kind="stable")[:, :most]
-        counts = (sign * pushes[best] >= LEAST_PUSH * (unit or 1)).sum(1) * ~missing.all(1)
-        rows = zip(titles[best].tolist(), sizes[best].tolist(), counts.tolist(), strict=True)
-        sides.append(["; ".join(map(form.format, own[:count], size)) for own, size, count in rows])
-    return list(map(list, zip(*sides, strict=True)))
+def _parts(model: Model, vectors: Tensor) -> tuple[Array, float | None]:
+    """Each column adds its own part to the log hazard, or to the number on its scale."""
+    family, network, unit = family_of(model.study), model.network, None
+    assert isinstance(network, Regression)
+    slopes = network.weights.mean(0)[:-1, 0]
+    if isinstance(family, Numbers):
+        slopes = slopes * family.range
+        if not family.grid.column.scale:  # What is worth listing depends on the average row's deviation.
+            unit = family.range * float(model.forecast_vectors(network.centre[None]).spread[0])
+    parts, blocks = network.features(vectors) * slopes, blocks_of(model.study).values()
+    return np.stack([parts[:, block.span].sum(1).cpu().numpy() for block in blocks], 1), unit
 
 
-def _pushes(model: Model, values: Array, targets: Array) -> Array:
-    encoder, centre = encoder_of(model.study), model.network.centre
-    vectors = encoder.encode(values, centre.device)
-    own = targets[:, None] == np.arange(len(model.study.labels))
+def _pushes(model: Model, vectors: Tensor, prediction: Prediction) -> tuple[Array, None]:
+    """How the odds of each row's target differ from those with a column at its average."""
+    centre, own = model.network.centre, _targets(prediction)[:, None] == np.arange(len(model.study.labels))
 
     def log_odds(given: Tensor) -> Array:
         probabilities = model.predict_vectors(given).probabilities.clip(min=1e-30)
@@ -218,8 +202,7 @@ def _pushes(model: Model, values: Array, targets: Array) -> Array:
         kept, vectors[:, block.span] = vectors[:, block.span].clone(), centre[block.span]
         without.append(log_odds(vectors))
         vectors[:, block.span] = kept
-    pushes: Array = (log_odds(vectors) - np.array(without)).T
-    return pushes
+    return (log_odds(vectors) - np.array(without)).T, None
 
 
 def following(

@@ -82,7 +82,7 @@ class Batch:
     variance: float = 1
 
 
-def batches_of(scenario: Scenario, arrivals: Arrivals) -> list[Batch]:
+def batches_of(scenario: Scenario, arrivals: Arrivals, in_sums: bool = False) -> list[Batch]:
     """By round, then by site."""
     batches, timetable, every = [], scenario.timetable, tuple(scenario.data.labels)
     for index, site in enumerate(scenario.sites):
@@ -93,7 +93,8 @@ def batches_of(scenario: Scenario, arrivals: Arrivals) -> list[Batch]:
             batches.append(Batch(site.name, budget, last, timetable.declared(first, last, every), own))
     if not any(batch.labels for batch in batches):
         raise InputError(NO_RELEASE)
-    return sorted(batches, key=lambda batch: batch.round)
+    batches.sort(key=lambda batch: batch.round)
+    return summed(batches, with_sum(scenario)) if in_sums else batches
 
 
 @dataclass(frozen=True)
@@ -351,8 +352,7 @@ def validation_rows(scenario: Scenario, records: Records) -> Array:
 
 
 def split_of(scenario: Scenario, stream: Stream, in_sums: bool = False) -> ValidationSplit:
-    records, batches = stream.arrivals.records, batches_of(scenario, stream.arrivals)
-    batches = summed(batches, with_sum(scenario)) if in_sums else batches
+    records, batches = stream.arrivals.records, batches_of(scenario, stream.arrivals, in_sums)
     held_out = validation_rows(scenario, records)
     rows = np.concatenate([batch.rows[held_out[batch.rows]] for batch in batches])
     rest = [replace(batch, rows=batch.rows[~held_out[batch.rows]]) for batch in batches]

@@ -28,7 +28,6 @@ from server.compare.fedavg import (
     batches_of,
     encoded,
     scores_of,
-    summed,
     targets_of,
     truth_of,
 )
@@ -53,18 +52,8 @@ RESAMPLES = 300
 FEWEST = 5  # Test records of each of two labels. With fewer, resampling understates the error.
 Predicted = Prediction | Array
 """For each test record: its labels' probabilities, or else its risk by the horizon, or its number."""
-
-
-def alone(site: str) -> str:
-    return f"Site alone: {site}"
-
-
-def within_retention(site: str) -> str:
-    return f"Site alone, within retention: {site}"
-
-
-def own_releases(site: str) -> str:
-    return f"Site alone, own releases: {site}"
+alone, own_releases = "Site alone: {}".format, "Site alone, own releases: {}".format
+within_retention = "Site alone, within retention: {}".format
 
 
 def sum_would_help(scenario: Scenario) -> bool:
@@ -149,13 +138,9 @@ def _from_records(
     study, arrivals, predictions = stream.study, stream.arrivals, {}
     vectors, targets = encoder_of(study).encode(arrivals.records.values, CPU), arrivals.records.labels
     for name, settings in tuned.items():
-        batches = batches_of(scenario, arrivals)
-        batches = summed(batches, with_sum(scenario)) if name == FEDAVG_SUM else batches
         wanted, task = targets_of(study, arrivals.records)
-        model = FedAvg(study, settings, scenario.seed, task=task).fit(
-            encoded(batches, vectors, wanted, study)
-        )
-        predictions[name] = model.predicted(inputs)
+        batches = encoded(batches_of(scenario, arrivals, name == FEDAVG_SUM), vectors, wanted, study)
+        predictions[name] = FedAvg(study, settings, scenario.seed, task=task).fit(batches).predicted(inputs)
 
     def trained_on(rows: Array) -> Predicted:
         stopping.check()
