@@ -15,7 +15,7 @@ from dpvger.encoders.grid import grids_of
 from dpvger.errors import InputError
 from dpvger.estimate import table
 from dpvger.estimate.dp_gan import GanPool
-from dpvger.estimate.gaussian import Estimate, GaussianPool
+from dpvger.estimate.gaussian import Estimate, GaussianPool, check_joint
 from dpvger.estimate.moments import Gaussian
 from dpvger.estimate.summaries import Summary, count_of, directions, summary_of
 from dpvger.estimate.table import TablePool
@@ -65,6 +65,8 @@ class Replay:
             else:
                 for generator in release.generators.values():
                     kind.check(generator, self.study)
+                if release.joint:
+                    check_joint(release.joint, self.study)
         except ValueError as error:
             raise InputError(f"{source}: cannot be used: {error}. Get a fresh copy.") from None
 
@@ -83,6 +85,8 @@ class Replay:
             pool.add(release, weights)
             if summary.plain:
                 self.sites[header.site].add(release, weights)
+        elif isinstance(pool, GaussianPool):
+            pool.add_joint(release, weights)
         for stratum, generator in release.generators.items():
             weight = weights[stratum] if weights else 1.0
             self._counts[stratum][header.generator] += generator.count * weight

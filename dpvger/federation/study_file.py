@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, TypeAdapter, model_validator
+from pydantic import BeforeValidator, TypeAdapter, field_validator, model_validator
 
 from dpvger.base.settings import Settings, problem_at
 from dpvger.base.yaml_file import load_settings
@@ -36,6 +36,15 @@ class StudyFile(Study):
     aggregation: Aggregation | None = None
     evaluation: Evaluation | None = None
     card: Card | None = None
+
+    @field_validator("encoder", mode="before")
+    @classmethod
+    def _as_first_meant(cls, given: Any) -> Any:
+        """A running study must keep its vectors, so its `frozen` has new features only if it names them."""
+        keys = {"kind": given} if isinstance(given, str) else given
+        return (
+            {"features": "grid", **keys} if isinstance(keys, dict) and keys.get("kind") == "frozen" else given
+        )
 
     @model_validator(mode="after")
     def _fit_for_real_sites(self) -> Self:

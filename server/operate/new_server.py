@@ -81,7 +81,9 @@ def image_of(option: str) -> dict[str, int]:
 
 
 def create_study(path: Path, keys: dict[str, Any]) -> study_file.StudyFile:
-    study = validated(study_file.StudyFile, keys, "The options")
+    # A new study gets today's defaults, where a file that leaves one out keeps the first.
+    new = validated(Study, {key: keys[key] for key in Study.model_fields if key in keys}, "The options")
+    study = validated(study_file.StudyFile, {**keys, "encoder": new.encoder}, "The options")
     if path.exists() or not path.parent.is_dir():
         raise InputError(f"{path}: exists already, or its folder does not. Choose another name.")
     calendar = {"start": study.start.isoformat(), "period": str(study.period), "rounds": keys.get("rounds")}

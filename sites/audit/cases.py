@@ -69,7 +69,7 @@ class Case:
     A `thorough` case also meets the canary and more budgets; a `large` one, large batches. `ids` is the
     study's key that names them, if any. With an `evaluation`, the site holds what `model` makes.
     With a `hint`, the fit is a fold into a share; a `later` one extends a share, whose layout it is given.
-    A table's site holds the `probe` of that name. With an `outcome` in `data`, that is the last of a record's
+    Its site holds the `probe` of that name. With an `outcome` in `data`, that is the last of a record's
     values, so that it meets all that they do, and every label stands for the study's one stratum.
     """
 
@@ -116,7 +116,10 @@ class Case:
         labels = study.labels if study.data.outcome else LABELS
         given = {"study": study, "labels": labels, "budget": budget, "generator": dict(self.generator)}
         own = {"site": "audit", "round": 1 + self.seed, "seed": self.seed, "evaluation": self.evaluation}
-        if self.probe:
+        if self.probe and study.data.image:
+            size = encoder_of(study).dimension
+            own["probe"] = [1e-300, *[-0.99 / size**0.5] * size]
+        elif self.probe:
             size = 1 + mixed_in(study).sum() + family_of(study).outputs * len(mixed_in(study))
             own["probe"] = PROBES[self.probe](np.random.default_rng(0).normal(size=size)).tolist()
         return validated(Plan, given | own, "the audit's fit")
@@ -125,6 +128,11 @@ class Case:
     def tallied(self) -> bool:
         """Whether the fit reads a table's values, and measures joint statistics after its labels'."""
         return self.generator["kind"] == "gaussian" and tallied(self.plan.study)
+
+    @cached_property
+    def pooled(self) -> bool:
+        """Whether its labels may share a centre and a second moment."""
+        return self.plan.study.encoder.pooled and self.generator["kind"] == "gaussian"
 
     @cached_property
     def held(self) -> HeldModel | None:
@@ -175,7 +183,8 @@ class Case:
             return self.counts
         if self.samples:
             return (-5, 300)
-        fit, forms, bounds = self.fit(self.batch(0), LABELS[:1]), dict[object, int](), set[object]()
+        labels = LABELS if self.pooled else LABELS[:1]
+        fit, forms, bounds = self.fit(self.batch(0), labels), dict[object, int](), set[object]()
         for count in (-5, *(round(1.5**power) for power in range(36))):
             ran = [each for log in record(fit, count=count, seed=0)[1] for each in log.mechanisms]
             shares = tuple((each.name, each.noise_multiplier) for each in ran)
@@ -236,9 +245,13 @@ class Case:
 
     def fit_vectors(self, vectors: Tensor) -> Fit:
         """Of the first label alone. The fit must cope with vectors that no encoder or reader would make."""
-        if self.tallied:
+        if self.tallied or self.pooled:
             rows = np.arange(len(vectors))
-            return self.fit(Records(vectors.numpy(), 0 * rows, rows if self.ids else None))
+            job = self.job(Records(vectors.cpu().numpy(), 0 * rows, rows if self.ids else None))
+            job = replace(job, held=None) if self.pooled else job
+            return partial(
+                fitting.fit_batch, job, self.device, encode=lambda it, on: torch.tensor(it, device=on)
+            )
         job = self.job(self.batch(0))
         task = fitting.task_of(job, 0, None if job.public is None else self.encode(job.public.values))
 
@@ -303,8 +316,7 @@ def cases_of(generator: Mapping[str, Any], encoder: Mapping[str, Any] | None = N
         case = plain(f"{generator['kind']}, {each['kind']}", encoder=each["kind"], thorough=thorough)
         case = replace(case, encoder_settings={key: value for key, value in each.items() if key != "kind"})
         try:
-            _ = case.plan
-            cases.append(case)
+            cases.append(replace(case, noise_at=60) if case.pooled else case)
         except InputError as error:
             refusals.append(error)
     if not cases:
@@ -338,6 +350,7 @@ def _probed_cases() -> list[Case]:
             for name in PROBES
         ),
         case("gaussian, curves, weights of four labels", counts=(300,), probe="ordinary weights"),
+        case("gaussian, colour, far centre, tiny clip", encoder="colour", counts=(3,), probe="far centre"),
     ]
 
 
@@ -389,9 +402,10 @@ def fold_cases(cases: Sequence[Case]) -> list[Case]:
     for case in cases:
         if case.plan.generator.summable and case.unit == "patient":
             fold = replace(case, counts=(None,), noise_at=None, thorough=False)
-            for turn, hint in enumerate(
-                ["no hint"] if case.tallied else list(HINTS)[: None if case.thorough else 1]
-            ):
+            hints = ["no hint"] if case.tallied else list(HINTS)[: -1 if case.thorough else 1]
+            if case.pooled:  # Either leads to a joint moment.
+                hints = ["no hint" if case.probe else "far centre, tiny clip, few records"]
+            for turn, hint in enumerate(hints):
                 name, large = f"{case.name}, summed, {hint}", case.large and not turn
                 found.append(replace(fold, name=name, large=large, hint=hint, later=len(found) % 2 == 1))
     return found

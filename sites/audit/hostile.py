@@ -93,6 +93,7 @@ HINTS: dict[str, Callable[[Tensor, float], tuple[Tensor, float, int]] | None] = 
     "centre out of bounds": lambda way, bound: (way * 1e11, 0.3 * bound, 50),
     "centre of another length": lambda way, bound: (way[1:] * 0.1 * bound, 0.3 * bound, 50),
     "no hint": None,
+    "far centre, tiny clip, few records": lambda way, bound: (way * -0.99 * bound, 1e-300, 12),
 }
 """The centre, clip and count that a server may send, from the canary's direction and the encoder's bound."""
 
