@@ -122,7 +122,7 @@ def _cost(job: FitJob, sites: int, colluders: int, repeats: int) -> list:
     losses = Aggregation(kind="secure", colluders=colluders).tolerated(sites)
     keys = {name: new_key() for name in [job.plan.site, *(f"hospital{n}" for n in range(1, sites))]}
     plan = job.plan.model_copy(
-        update={"fold": Fold(part=min(noise_part(sites, colluders + losses), MOST_STORED))}
+        update={"fold": Fold(part=min(noise_part(sites, colluders, losses), MOST_STORED))}
     )
     (layout, words), folding = _quickest(
         repeats, lambda: parse_term(fit_batch(FitJob(plan, job.records), CPU))

@@ -43,9 +43,14 @@ def derived(secret: bytes, use: str, context: str = "", size: int = 32) -> bytes
     return HKDF(SHA256(), size, bytes.fromhex(context), f"dpvger {use}".encode()).derive(secret)
 
 
-def noise_part(members: int, absent: int) -> float:
-    """The part of the variance that each member adds, so that all but `absent` of them add all of it."""
-    return 1 / max(1, members - absent)
+def noise_part(members: int, colluders: int, losses: int = 0) -> float:
+    """The part of the variance that each member adds, so that the honest survivors add all of it.
+
+    Where two groups of survivors can have no honest member in common but one, that one could answer for both
+    after a restore. Of a part p, that leaves at least (1 + p) / (3 - p) of the variance, and half must stay.
+    """
+    part = 1 / max(1, members - colluders - losses)
+    return max(part, 1 / 3) if members <= 2 * losses + colluders + 1 else part
 
 
 def neighbours(index: int, members: int, absent: int) -> list[int]:

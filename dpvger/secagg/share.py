@@ -201,8 +201,8 @@ class Share:
             raise ValueError("The share is not on this roster.")
         header = (self if self.header.binning == roster.binning else self.unscored()).header
         keys, names, layout = self.keys, sorted(roster.members), header.terms.layout
-        absent, trusted = header.terms.colluders + (keys.losses or 0), _keys_digest(roster, keys.cohort)
-        part = max(header.part, noise_part(len(names), absent))
+        absent, trusted = (header.terms.colluders, keys.losses or 0), _keys_digest(roster, keys.cohort)
+        part = max(header.part, noise_part(len(names), *absent))
         if keys.losses is None and _keys_digest(roster, approved) != trusted:
             part = 1  # It has no second pass to refuse.
         context = digest_of([roster.digest, part])
@@ -221,7 +221,7 @@ class Share:
         index = names.index(header.site)
         others = {
             at: KeyPair(keys.cohort[names[at]], roster.members[names[at]])
-            for at in masks.neighbours(index, len(names), absent)
+            for at in masks.neighbours(index, len(names), sum(absent))
         }
         pairs = masks.pair_keys(
             KeyPair(key, keys.share), index, others, roster.digest, keys.losses is not None

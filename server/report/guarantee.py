@@ -120,7 +120,7 @@ def assumptions(colluders: int, losses: int, sites: Sequence[Json]) -> list[str]
         "The cryptography (X25519, HKDF and AES) must hold, and each site must have checked the others' "
         "keys. Whoever keeps the messages and later breaks it sees each share with only its site's "
         "part of the noise.",
-        *share_terms(sites, noise_part(len(sites), colluders + losses), "`aggregation: plain`"),
+        *share_terms(sites, noise_part(len(sites), colluders, losses), "`aggregation: plain`"),
     ]
 
 

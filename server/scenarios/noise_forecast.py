@@ -99,8 +99,8 @@ def _releases(scenario: Scenario) -> Iterator[tuple[Array, Budget, float, Array 
                 yield part(site.name, window), budgets[site.name], 1, True
     for (due, budget), parts in sums.items():
         assert scenario.aggregation is not None
-        unsure = scenario.aggregation.colluders + scenario.aggregation.tolerated(len(summing))
-        variance = len(parts) * noise_part(len(parts), unsure)
+        unsure = scenario.aggregation.colluders, scenario.aggregation.tolerated(len(summing))
+        variance = len(parts) * noise_part(len(parts), *unsure)
         hinted = arrived[max((earlier for earlier, _ in sums if earlier < due), default=0)] > 0
         yield np.sum(parts, 0), budget, variance, hinted
 

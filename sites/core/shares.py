@@ -157,6 +157,11 @@ class Shares(Database):
                     self._ledger.set_fact(fact, getattr(after, name))
         return result
 
+    def follow(self, evaluation: bool) -> None:
+        """A site that has come to refuse private scores sends none that its shares already hold."""
+        if not evaluation:
+            self.step(lambda member: (member.unscored(), None))
+
     def answer(self, message: ToMember) -> FromMember:
         """Nothing that it makes may leave before it has returned."""
 

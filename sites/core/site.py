@@ -182,8 +182,7 @@ class Site:
                     self.ledger.set_fact("alone", not setup.joins_sums)
                 self.shares = Shares(self.ledger, setup.seed if setup.reproducible else None)
                 self.shares.reconcile()
-                if not setup.policy.evaluation:
-                    self.shares.step(lambda member: (member.unscored(), None))
+                self.shares.follow(setup.policy.evaluation)
         except BaseException:
             self.close()
             raise
@@ -214,7 +213,7 @@ class Site:
         destroy_secrets(self.folder, self.ledger, round)
 
     def leave(self) -> None:
-        leave(self.ledger)
+        leave(self.ledger, self.setup.policy)
 
     def deliver(self, name: str, records: Records, round: int, note: str = "") -> str:
         """Stores records that arrive in `round`, or in the first open one. Returns the delivery's id.
@@ -302,7 +301,7 @@ class Site:
             with suppress(InputError):
                 if summing:
                     sites = len(self.shares.participants().approved)
-                    part = min(part, noise_part(sites, summing.colluders + summing.tolerated(sites)))
+                    part = min(part, noise_part(sites, summing.colluders, summing.tolerated(sites)))
             fold = Fold(part=part, hints=member.clipping)
         return plan.model_copy(update={"fold": fold}), key, recipient
 
@@ -425,10 +424,11 @@ def as_begun(policy: Own, ledger: Ledger) -> Own:
     )
 
 
-def leave(ledger: Ledger) -> None:
+def leave(ledger: Ledger, policy: Keeping) -> None:
     """Each share leaves as a plain release. The caller holds the folder."""
     if ledger.summing and not ledger.fact("closed"):
         with Shares(ledger) as shares:
+            shares.follow(policy.evaluation)
             shares.send_alone(lambda share: True)
 
 

@@ -41,12 +41,12 @@ def findings(entry, case):
 
 def noise_divided_by_too_many(patch):
     for module in (share, site):
-        patch.setattr(module, "noise_part", lambda members, colluders: 1 / members)
+        patch.setattr(module, "noise_part", lambda members, *absent: 1 / members)
 
 
 def noise_of_the_cohort_on_a_smaller_roster(patch):
     only(patch, sum=1)
-    patch.setattr(share, "noise_part", lambda members, colluders: 0)
+    patch.setattr(share, "noise_part", lambda members, *absent: 0)
 
 
 def joint_statistics_without_their_part_of_the_noise(patch):
@@ -91,7 +91,7 @@ def one_key_for_both_passes(patch):
 def losses_left_out_of_the_noise(patch):
     only(patch, sum=5)
     for module in (share, site):
-        patch.setattr(module, "noise_part", lambda members, absent: 1 / (members - 1))
+        patch.setattr(module, "noise_part", lambda members, *absent: 1 / (members - 1))
 
 
 def no_removable_noise(patch):

@@ -16,7 +16,7 @@ from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
 from dpvger.secagg.keys import PARTICIPANTS_FILE, approved, own_key, save_approved
 from dpvger.secagg.masks import KeyPair, derived, masked, pad_key, pair_keys, public_of, shared_secrets
-from dpvger.secagg.messages import parse_masked
+from dpvger.secagg.messages import digest_of, parse_masked
 from dpvger.secagg.opening import added
 from dpvger.secagg.share import new_key
 from dpvger.studies.calendar import Moment
@@ -108,6 +108,41 @@ def test_a_member_that_is_falsely_called_lost_shows_a_plain_release(ring):
     assert variance_of([shares[it] for it in "abcde"], answers, given_up(answers, "abcde")) == about(5 / 4)
     own = ring.call("f", roster, final=True)  # It has heard of no loss, and so does answer.
     assert (is_uniform([own]), is_uniform([*answers, own]), is_uniform(answers)) == (True, True, False)
+
+
+def test_a_restored_site_that_answers_for_two_groups_keeps_over_half_a_dose(tmp_path):
+    """The server's best linear estimate of a's sums from all that it can unmask, with z as its colluder."""
+    groups, names = ("bcde", "fghi"), "abcdefghiz"
+    wide = Study(
+        name="sums", data={"labels": STUDY.labels}, encoder={"kind": "vectors", "length": 96, "bound": 2}
+    )
+    ring = Ring(tmp_path / "ring", names, losses=4, study=wide)
+    ring.fold(1)
+    roster, folder, answers = ring.roster(names), ring.folder / "a", []
+    shares = {name: ring.answer(name, roster) for name in names}
+    known = ring.sites["z"].shares.remainders()[roster.digest].keys
+    shutil.copytree(folder, tmp_path / "copy")
+    for group, lost in groups, groups[::-1]:
+        ring.sites["a"].close()
+        shutil.copytree(tmp_path / "copy", folder, dirs_exist_ok=True)
+        answers.append([ring.call(name, roster, lost, final=True) for name in "a" + group])
+
+    def bare(some):
+        masks = given_up(answers[0] + answers[1], some) + [
+            (bytes.fromhex(known[it][0]), False) for it in some
+        ]
+        return masked(sum(shares[it].words for it in some), masks)
+
+    views = [own := bare("a"), *map(bare, groups)]
+    for given, group, lost in zip(answers, groups, groups[::-1], strict=True):
+        keys = (
+            derived(bytes.fromhex(known[it][1]), "second pass", digest_of(tuple(lost))) for it in "a" + group
+        )
+        views.append(own + bare(group) + masked(sum(it.words for it in given), [(it, False) for it in keys]))
+    covariance, signal = np.cov(in_sigmas(shares["a"], np.array(views))), np.array([1, 0, 0, 1, 1])
+    # Beside a's own third, there is its removable 2/3, or either group's 4/3 less what that group shows.
+    expected = 1 / 3 + 1 / (3 / 2 + 2 / (4 / 3 * 2 / 3))
+    assert 1 / (signal @ np.linalg.solve(covariance, signal)) == pytest.approx(expected, abs=0.06)
 
 
 def test_other_survivors_for_each_site_give_garbage(ring):

@@ -16,12 +16,13 @@ from dpvger.measure.job import held_model
 from dpvger.models.steps import mixed_in
 from dpvger.privacy.accounting import composed_mu, gaussian_mu
 from dpvger.privacy.budget import step_of
+from dpvger.secagg.messages import parse_masked
 from dpvger.studies.calendar import Timetable
 from dpvger.studies.records import joined
 from server.core.index import file_name
 from server.simulate.consortium import LocalGrid
 from sites.core.app import app
-from sites.core.site import Policy, Setup, Site
+from sites.core.site import Policy, Setup, Site, leave
 from sites.service import worker
 from tests.support import consortium
 from tests.support.hospital import Fits, pass_round, release_of
@@ -201,3 +202,11 @@ def test_a_site_counts_as_closing_from_a_little_before_a_fit_can_begin(ward_with
         ward.tick()
         found.append(ward.scheduler.closing)
     assert found == [False, True, True]
+
+
+def test_a_closing_site_sends_no_scores_that_it_has_come_to_refuse(ring):
+    ring = ring(dict.fromkeys("ab", OLD), every=3)
+    fold(ring, 1)
+    for site, scores in zip(ring.sites.values(), (False, True), strict=True):
+        leave(site.ledger, site.setup.policy.model_copy(update={"evaluation": scores}))
+        assert bool(parse_masked(site.ledger.release(1), "").header.binning) == scores
