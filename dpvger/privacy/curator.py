@@ -105,11 +105,12 @@ class Curator:
 
     def words(self, mechanisms: Sequence[Mechanism], sizes: Sequence[int]) -> Array:
         """More noise for a share that is paid for: so many words for each mechanism, on its grid."""
-        words = np.repeat([sigma / grid for sigma, grid in map(self._sigma_and_grid, mechanisms)], sizes)
+        words: Array = np.repeat([it / grid for it, grid in map(self._sigma_and_grid, mechanisms)], sizes)
         for start in range(0, len(words), CHUNK):
             chunk = words[start : start + CHUNK]
             chunk *= self._randomness.normal(len(chunk)).numpy()
-        return np.rint(words, out=words).astype("<i8")
+        np.rint(words, out=words)
+        return words.astype("<i8")
 
     def _sigma_and_grid(self, mechanism: Mechanism) -> tuple[float, float]:
         if self._part is None:

@@ -153,12 +153,12 @@ class Total(NamedTuple):
         return Total(own, {**self.members, header.site: (header, sent)})
 
     def corrected(self, answers: Iterable[Answer]) -> "Total":
-        """Answers that add up to more than noise are left out, and each member then counts a whole dose."""
+        """Answers that add up to anything but noise are left out: each member then counts a whole dose."""
         removed, members = np.zeros(self.words.shape, "<i4"), dict(self.members)
         for answer, correction in answers:
             header, sent = members[answer.site]
             if correction is None or correction.shape != removed.shape:
-                raise InputError(f"The answer of {answer.site} does not suit its share.")
+                return self
             removed += correction
             members[answer.site] = header, sent.model_copy(update={"part": header.part})
         cancel = np.abs(removed, dtype=float).max() < MOST_NOISE * math.sqrt(len(members))

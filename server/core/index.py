@@ -6,7 +6,7 @@ An `Index` changes nothing, so a server may be running in the folder. The `Libra
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -150,6 +150,14 @@ class PendingSum:
 
     def read_answer(self, site: str) -> Answer:
         return parse_answer(self.shelf.read(name := self.file(site, True)), str(self.shelf.folder / name))
+
+    def final_answers(self, group: Iterable[str]) -> Iterator[Answer]:
+        """One that was damaged on this disk has no words."""
+        for site in group:
+            try:
+                yield self.read_answer(site)
+            except InputError:
+                yield Answer(self.opening.answers[site])
 
     def save(self, opening: Opening) -> None:
         """The decisions are stored before they count."""

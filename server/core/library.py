@@ -258,15 +258,9 @@ class Library:
         if whole_turn or roster.name in self.totals:
             self._set_aside(pending)
         for group, final in () if barred or pending.spoiled else pending.opening.ready(now, lost_after):
-            start = pending.so_far if pending.so_far.members.keys() <= group else NOTHING
-            shares = map(pending.read, sorted(group - start.members.keys()))
-            answers = map(pending.read_answer, group if final else ())
-            try:
-                total = added(shares, answers, opening.masks_on(group) or (), self._seal_keys, start)
-                self._shelve(open_sum(self.study, total, opening.name_of(group)), roster.name)
-            except InputError as error:
-                pending.spoiled = True
-                self._warn(f"A sum is spoiled, and the server cannot tell by which member. {error!s:.300}")
+            # A full disk may have stopped the last attempt after the release was pooled.
+            if not any(self._has(site, opening.shares[site]) for site in group):
+                self._open(pending, opening, group, final)
             self._set_aside(pending)
         if barred or not (pending.opening.survivors or pending.contributions):
             del self.pending[roster.name]
@@ -274,13 +268,30 @@ class Library:
             self.shelf.remove(pending.place)
         self._note_openings()
 
+    def _open(self, pending: PendingSum, opening: Opening, group: frozenset[str], final: bool) -> None:
+        start = pending.so_far if pending.so_far.members.keys() <= group else NOTHING
+        shares, name = map(pending.read, sorted(group - start.members.keys())), opening.name_of(group)
+        answers = pending.final_answers(group if final else ())
+        try:
+            total = added(shares, answers, opening.masks_on(group) or (), self._seal_keys, start)
+            self._shelve(open_sum(self.study, total, name), pending.roster.name)
+        except InputError as error:
+            pending.spoiled = True
+            self._warn(f"A sum is spoiled, and the server cannot tell by which member. {error!s:.300}")
+        else:
+            if final and all(own.part == 1 for _, own in total.members.values()):
+                self._warn(f"{name} keeps each member's whole noise, as one's last answer was damaged.")
+
+    def _has(self, site: str, share: Contribution) -> bool:
+        return share.last in self.contributions.get(site, ())
+
     def _set_aside(self, pending: PendingSum) -> None:
         """Drops the shares that need no more opening. Once a sum is open, all its other members are lost."""
         opening = pending.opening
         done = {
             site
             for site, own in opening.shares.items()
-            if own.last in self.contributions.get(site, ()) or self.withdrawn.covers(site, own.last)
+            if self._has(site, own) or self.withdrawn.covers(site, own.last)
         }
         after = opening.without(done)
         if pending.roster.name in self.totals:

@@ -1,6 +1,9 @@
 """A member that is lost costs only its own records, and a plain site's rounds leave in folded releases."""
 
+import errno
 import shutil
+from contextlib import suppress
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -58,6 +61,24 @@ def step(ring, offline=""):
     ring.grid.offline = {ring.nodes[name] for name in offline}
     ring.exchange.advance_sums()
     ring.exchange.settle(0)
+
+
+@pytest.mark.parametrize("failing", range(1, 7))
+def test_a_full_disk_counts_no_share_twice(ring, failing):
+    step(ring)
+    save_approved(ring.folder / "a", {})  # Its share is then opened by itself.
+    write, calls = ring.library.shelf.write, count(1)
+
+    def full(name, data):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "full")
+        write(name, data)
+
+    ring.library.shelf.write = full
+    for _ in range(4):
+        with suppress(OSError):
+            ring.turn()
+    assert (sites_counted(ring), next(calls) > failing) == (6, True)
 
 
 def test_a_sum_with_every_member_has_the_least_noise_and_leaves_no_key(ring):

@@ -274,7 +274,8 @@ def test_a_spoiled_sum_is_reported_and_stays_out_of_the_model(ring):
     assert [each["missing"] for each in results_of(ring.library, [])["aggregation"]["unopened"]] == [[]]
 
 
-def test_answers_that_do_not_cancel_leave_the_sum_noisy_and_its_receipt_true(ring):
+@pytest.mark.parametrize("damage", ["reversed", "short", "on disk"])
+def test_a_damaged_answer_leaves_the_sum_noisy_and_its_receipt_true(ring, damage):
     ring.fold(1, 500)
     roster = ring.roster("abcd")
     for name in "abcd":
@@ -282,7 +283,13 @@ def test_answers_that_do_not_cancel_leave_the_sum_noisy_and_its_receipt_true(rin
         ring.library.add(name, pack_masked(share.header, share.words))
     for name in "abcd":
         answer = ring.call(name, roster, final=True)
-        ring.library.add(name, answer._replace(words=answer.words[:: 1 if name < "d" else -1]).to_bytes())
+        cut = (
+            {"reversed": slice(None, None, -1), "short": slice(1, None)}.get(damage) if name == "a" else None
+        )
+        ring.library.add(name, answer._replace(words=answer.words[cut or slice(None)]).to_bytes())
+        if (name, damage) == ("a", "on disk"):
+            next(ring.folder.rglob("a.answer")).write_bytes(b"")
+    assert ["whole noise" in each for each in ring.warnings] == [True]
     [header] = ring.library.totals.values()
     assert [each.part for each in header.sum.members.values()] == [1] * 4
     assert sum(each.count for each in header.labels.values()) == pytest.approx(2000, abs=300)
