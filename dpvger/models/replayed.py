@@ -190,13 +190,17 @@ class Replayed(ABC):
 
 
 class _Draws:
-    """`each` has the chances by label, draw and row. Each row gets their mean, and their mean curvature."""
+    """`each` has the chances by label, draw and row. Each row gets their mean, and their mean curvature.
+
+    That is a sum over pairs of labels, in which nothing cancels, so float32 is enough.
+    """
 
     def __init__(self, odds: Array) -> None:
-        self.each = each = odds / odds.sum(0)
-        self.chances = each.mean(1).T
-        apart = np.tensordot(each - self.chances.T[:, None], helmert(len(each)), (0, 1)).swapaxes(0, 1)
-        self.curvature = curvature_of(self.chances) - apart.mT @ apart / each.shape[1]
+        self.each, basis = np.divide(odds, odds.sum(0), out=odds), helmert(len(odds)).T
+        self.chances, (a, b) = odds.mean(1).T.astype(float), np.tril_indices(len(odds), -1)
+        both = np.vstack([np.einsum("dn,bdn->bn", own, odds[:at]) for at, own in enumerate(odds)])
+        apart = basis[a] - basis[b]
+        self.curvature = np.tensordot(both, apart[:, :, None] * apart[:, None] / odds.shape[1], (0, 0))
 
 
 class ReplayedClasses(Replayed):
@@ -206,7 +210,8 @@ class ReplayedClasses(Replayed):
         return self.constants(helmert(len(self.counts)) @ np.log(self.prevalence))
 
     def drawn(self, weights: Array) -> _Draws:
-        logs = np.tensordot(helmert(len(self.counts)), np.tensordot(weights, self.terms, (2, 1)), (0, 1))
+        each = np.tensordot(helmert(len(self.counts)), weights, (0, 1)).astype(np.float32)
+        logs = np.tensordot(each, self.terms.astype(np.float32), (2, 1))
         logs -= logs.max(0)
         return _Draws(np.exp(logs.clip(-LARGEST_GAP, out=logs), out=logs))
 
