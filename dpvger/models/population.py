@@ -19,7 +19,7 @@ from dpvger.studies.study import Study
 
 GROUPS = 16  # A number depends on other columns through so many ranges,
 EVENNESS = 0.7  # which are even in this power of the cells' shares, so that tails have ranges of their own.
-PARTICLES, LEAST_PARTICLES = 4096, 64  # The rows on which chances are fitted: in all, and of a label.
+PARTICLES, LEAST_PARTICLES = 4096, 64  # Rows that stand for a population: in all, and of a label.
 PARENTS, STEPS, SCALINGS = 64, 30, 5
 CHUNK_ROWS = 1 << 14
 LEAST_VARIANCE, LEAST_RIDGE, LEAST_KEPT = 1e-3, 3e-3, 0.03
@@ -94,10 +94,12 @@ class _Link:
 class Population:
     """The records behind a tally. Its arrays, and the labels of its rows, follow the order of `labels`.
 
-    `counts` are at least 1, and `count_noise` is the variance of their noise.
+    `counts` are at least 1, and `count_noise` is the variance of their noise. Chances are fitted on `size`
+    rows, and so many are replayed.
     """
 
-    def __init__(self, study: Study, tally: Tally) -> None:
+    def __init__(self, study: Study, tally: Tally, size: int = PARTICLES) -> None:
+        self.size = size
         self.labels, self.tally = [label for label in study.labels if label in tally.labels], tally
         counts, self.count_noise, _, paired = np.array([tally.labels[it][:4] for it in self.labels]).T
         self.counts, self._paired = np.maximum(counts, 1), np.maximum(paired, 1e-9)
@@ -106,6 +108,10 @@ class Population:
         self.columns = [_Column(each, self.prevalence) for each in histograms]
         self._widths = [each.axes.shape[1] for each in self.columns]
         self._spans = [slice(*ends) for ends in pairwise(np.cumsum([0, *self._widths]))]
+
+    def random(self) -> np.random.Generator:
+        """The same for the same tally. Small sets of rows differ, so that their errors average out."""
+        return np.random.default_rng(int(self.counts.sum() * 1e3) * (self.size < PARTICLES))
 
     def rows(self, size: int, random: np.random.Generator) -> tuple[Array, Array]:
         """Values and labels, in random order. Each label is as common as its count says."""
@@ -126,8 +132,8 @@ class Population:
 
     @cached_property
     def _links(self) -> list[_Link]:
-        (correlations, kept), random, links = self._correlations(), np.random.default_rng(0), []
-        sizes = np.maximum((self.prevalence * PARTICLES).astype(int), LEAST_PARTICLES)
+        (correlations, kept), random, links = self._correlations(), self.random(), []
+        sizes = np.maximum((self.prevalence * self.size).astype(int), LEAST_PARTICLES)
         labels = np.repeat(np.arange(len(sizes)), sizes)
         terms = np.zeros((len(kept), len(labels)), np.float32)
         for column, span in zip(self.columns, self._spans, strict=True):

@@ -236,11 +236,8 @@ def _settle(equations: list[_Equation]) -> None:
 
 def _equations(steps: Steps, listed: list[Step], rows: Replayed) -> list[_Equation]:
     """A site that placed its own steps did so for its own kind of patients, so those are replayed."""
-    study, common = rows.study, rows.common
-    tallies = {it.batch: it.tally for it in listed if not steps.uneven}
-    tallies = tallies if len(tallies) > 1 else {}
-    own = {at: replayed(study, Population(study, it), rows.blurred) for at, it in tallies.items() if it}
-    return [_Equation(it, own.get(it.batch, rows), common, steps.uneven) for it in listed]
+    own = {batch: replayed(rows.study, it, rows.blurred) for batch, it in steps.populations().items()}
+    return [_Equation(it, own.get(it.batch, rows), rows.common, steps.uneven) for it in listed]
 
 
 class Effects(NamedTuple):

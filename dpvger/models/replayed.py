@@ -28,7 +28,7 @@ from dpvger.models.population import Population
 from dpvger.models.steps import GROUP, Step, design_of, mixed_in, terms_of
 from dpvger.studies.study import Study
 
-ROWS, WIDE = 4096, 40
+WIDE = 40  # Terms of one column, over which sparse products are the quicker.
 SIGNAL = 1.0  # The variance of the logits that the prior expects, before any evidence, in `units`.
 TIME_SIGNAL = 2.0  # That of a weight of time.
 TRIM = 2.5  # Deviations of noise, within which a tail could be invented.
@@ -77,14 +77,14 @@ class Replayed(ABC):
     moving = False
 
     def __init__(self, study: Study, population: Population, blurred: bool = True) -> None:
-        random, blocks = np.random.default_rng(0), blocks_of(study).values()
+        random, blocks = population.random(), blocks_of(study).values()
         noise = np.sqrt(population.count_noise)
         self.study, self.population, self.blurred = study, population, blurred
         self.family = family_of(study, len(population.labels))
         self.counts = np.maximum(population.counts, noise)
         self.places = [study.labels.index(label) for label in population.labels]
         self.prevalence, self.noise = self.counts / self.counts.sum(), (noise / self.counts.sum()) ** 2
-        self.labels = np.arange(len(noise)).repeat(ROWS // max(len(noise), 2))
+        self.labels = np.arange(len(noise)).repeat(population.size // max(len(noise), 2))
         self.shares = (self.prevalence / np.bincount(self.labels))[self.labels]
         values = population.draw(self.labels, random)
         hidden = np.minimum(noise * np.sqrt(len(blocks) / 5) / self.counts, 0.5)
