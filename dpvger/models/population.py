@@ -20,6 +20,7 @@ from dpvger.studies.study import Study
 GROUPS = 16  # A number depends on other columns through so many ranges,
 EVENNESS = 0.7  # which are even in this power of the cells' shares, so that tails have ranges of their own.
 PARTICLES, LEAST_PARTICLES = 4096, 64  # Rows that stand for a population: in all, and of a label.
+CROWDS = 6, 12, 48  # Numbers of peers, over each of which their rows are halved.
 PARENTS, STEPS, SCALINGS = 64, 30, 5
 CHUNK_ROWS = 1 << 14
 LEAST_VARIANCE, LEAST_RIDGE, LEAST_KEPT = 1e-3, 3e-3, 0.03
@@ -35,11 +36,16 @@ class _Column:
     label's, and `noise` is that of each term's total.
     """
 
-    def __init__(self, histogram: Histogram, prevalence: Array) -> None:
+    def __init__(self, histogram: Histogram, prevalence: Array, like: "_Column | None") -> None:
         self.grid = grid = histogram.grid
         merged = histogram.merged()
-        self.shares = histogram.shares(merged.shares())
-        whole, groups = prevalence @ self.shares, np.arange(grid.size + 1)
+        guess = merged.shares()
+        if like and grid.column.values:  # The even prior would make a rare category several times as common.
+            guess = like.shares * merged.shares(like.whole[None]) / (like.whole + 1e-300) + 1e-300
+            guess /= guess.sum(1, keepdims=True)
+        self.shares = histogram.shares(guess)
+        self.whole = whole = prevalence @ self.shares
+        groups = np.arange(grid.size + 1)
         if not grid.column.values and np.count_nonzero(whole[:-1]) > GROUPS:
             sizes = whole[:-1] ** EVENNESS
             groups[:-1] = (sizes.cumsum() - sizes / 2) / sizes.sum() * GROUPS
@@ -95,17 +101,18 @@ class Population:
     """The records behind a tally. Its arrays, and the labels of its rows, follow the order of `labels`.
 
     `counts` are at least 1, and `count_noise` is the variance of their noise. Chances are fitted on `size`
-    rows, and so many are replayed.
+    rows, and so many are replayed. One of so many `peers` within a population `like` it leans on that one.
     """
 
-    def __init__(self, study: Study, tally: Tally, size: int = PARTICLES) -> None:
-        self.size = size
+    def __init__(self, study: Study, tally: Tally, like: "Population | None" = None, peers: int = 1) -> None:
+        self.size = PARTICLES >> sum(peers > most for most in CROWDS)
         self.labels, self.tally = [label for label in study.labels if label in tally.labels], tally
         counts, self.count_noise, _, paired = np.array([tally.labels[it][:4] for it in self.labels]).T
         self.counts, self._paired = np.maximum(counts, 1), np.maximum(paired, 1e-9)
         self.prevalence = self.counts / self.counts.sum()
         histograms = tally.histograms(grids_of(study.data), self.labels)
-        self.columns = [_Column(each, self.prevalence) for each in histograms]
+        others = like.columns if like and like.labels == self.labels else [None] * len(histograms)
+        self.columns = [_Column(own, self.prevalence, it) for own, it in zip(histograms, others, strict=True)]
         self._widths = [each.axes.shape[1] for each in self.columns]
         self._spans = [slice(*ends) for ends in pairwise(np.cumsum([0, *self._widths]))]
 

@@ -17,7 +17,7 @@ from dpvger.base.files import Array
 from dpvger.models.classifiers import Regression
 from dpvger.models.life_table import ReplayedTimes
 from dpvger.models.population import Population
-from dpvger.models.replayed import MISFIT, Replayed, ReplayedClasses
+from dpvger.models.replayed import MISFIT, Part, Replayed, ReplayedClasses
 from dpvger.models.replayed_numbers import ReplayedNumbers
 from dpvger.models.steps import CACHED, INFORMATION_SHARE, Probe, Step, Steps
 from dpvger.studies.schema import Survival
@@ -94,11 +94,13 @@ def _denoised(gaps: Array, noise: Array, diagonal: Array) -> tuple[Array, Array]
 class _Linear(NamedTuple):
     """An equation near given weights, and the covariances of its errors.
 
-    `sampling` is shared by the steps of one batch, `replay` by all steps, and `noise` by none.
+    `instrument` is the slope by replay alone. `sampling` is shared by the steps of one batch, `replay` by all
+    steps, and `noise` by none.
     """
 
     residual: Array
     slope: Array
+    instrument: Array
     sampling: Array
     noise: Array
     replay: Array
@@ -207,6 +209,7 @@ class _Equation:
         return _Linear(
             residual=self.score - expected - (np.kron(self.null, self.gap) if raw else self.excess) @ newton,
             slope=slope + self.excess @ gain,
+            instrument=slope,
             sampling=self.stretch @ sampling @ self.stretch.T,
             noise=noise + self.count_noise * np.outer(expected, expected),
             replay=replay,
@@ -234,12 +237,6 @@ def _settle(equations: list[_Equation]) -> None:
         each.settle(*found)
 
 
-def _equations(steps: Steps, listed: list[Step], rows: Replayed) -> list[_Equation]:
-    """A site that placed its own steps did so for its own kind of patients, so those are replayed."""
-    own = {batch: replayed(rows.study, it, rows.blurred) for batch, it in steps.populations().items()}
-    return [_Equation(it, own.get(it.batch, rows), rows.common, steps.uneven) for it in listed]
-
-
 class Effects(NamedTuple):
     """Weights that no prior has shrunk, as a row for each output, and their `covariance`."""
 
@@ -263,12 +260,17 @@ class Posterior:
     def __init__(self, steps: Steps, rows: Replayed) -> None:
         self.rows, self.mean = rows, rows.start()
         self._common = _kron(np.diag(rows.units), rows.common)
-        self._steps, equations = steps, _equations(steps, steps.listed(), rows)
+        # A site that placed its own steps did so for its own kind of patients, so those are replayed.
+        tallies = {it.batch: it.tally for it in steps.listed() if not steps.uneven}
+        own = {at: it for at, it in tallies.items() if it and len(tallies) > 1}
+        self._own = {at: Population(rows.study, it, rows.population, len(own)) for at, it in own.items()}
+        self._steps = steps
+        equations = self._equations(steps.listed(), rows)
         kinds, self._quoted, usual = rows.prior()
         scales, self._prior = usual, np.where(kinds, usual[kinds], 1e4)
         self._root, pace, last = np.zeros((self.mean.size,) * 2), 1.0, 0 * self.mean
         for _ in range(ITERATIONS):
-            precision, target = self._quadratic(equations, self.mean)
+            precision, target, _ = self._quadratic(equations, self.mean)
             for _ in range(4):  # MacKay's updates of the prior.
                 best, root = _solved(precision, self._prior, target)
                 best, known = best.clip(-LARGEST, LARGEST), (1 - (root**2).sum(0) / self._prior).clip(0)
@@ -284,6 +286,10 @@ class Posterior:
             self.mean, last = self.mean + pace * change, change
             if pace * size < SETTLED:
                 break
+
+    def _equations(self, steps: list[Step], rows: Replayed) -> list[_Equation]:
+        own = {at: replayed(rows.study, it, rows.blurred) for at, it in self._own.items()}
+        return [_Equation(it, own.get(it.batch, rows), rows.common, self._steps.uneven) for it in steps]
 
     def draws(self, mean: Array) -> Array:
         """About `mean`, in pairs that mirror each other."""
@@ -309,8 +315,10 @@ class Posterior:
         size = float(np.sqrt(weights @ ((rows.design @ change.T / rows.units) ** 2).mean(1) / weights.sum()))
         return change / max(size, 1), size
 
-    def _quadratic(self, equations: list[_Equation], mean: Array, raw: bool = False) -> tuple[Array, Array]:
+    def _quadratic(self, equations: list[_Equation], mean: Array, raw: bool = False) -> Part:
         """The precision of the equations near `mean`, and its product with their solution.
+
+        With `raw`, instruments weigh the equations. The product's variance then differs, and comes third.
 
         Errors that steps share are each charged 1 / p times, for parts p that add up to 1. That bounds their
         sum however they are correlated, and the parts are those that make the bound least.
@@ -327,7 +335,7 @@ class Posterior:
                 _settle([each for each in equations if len(each.gap) == size])
         found = [each.near(drawn[each.rows], self._root, raw) for each in equations]
         sizes = np.array([((each.slope @ self._common) ** 2).sum() + 1e-100 for each in found])
-        sampling, noise, replay = np.array([[*map(np.trace, it[2:])] for it in found]).T / sizes + 1e-100
+        sampling, noise, replay = np.array([[*map(np.trace, it[3:])] for it in found]).T / sizes + 1e-100
         batches, own, every = np.array([each.step.batch for each in equations]), *np.ones((2, len(found)))
         for _ in range(40):
             says = 1 / (sampling / own + noise + replay / every)
@@ -336,40 +344,43 @@ class Posterior:
                 (own / np.bincount(batches, own)[batches]).clip(1e-6),
                 (every / every.sum()).clip(1e-6),
             )
-        parts = rows.margins(drawn[rows]) + [
-            (each.residual, each.slope, each.sampling / a + each.noise + each.replay / b)
+        parts = [(it, slope, slope, errors) for it, slope, errors in rows.margins(drawn[rows])] + [
+            (*each[:3], each.sampling / a + each.noise + each.replay / b)
             for each, a, b in zip(found, own, every, strict=True)
         ]
-        precision, gradient = 0 * self._root, 0 * mean.ravel()
-        for residual, slope, covariance in parts:
-            white = solve_triangular(_factor(covariance), np.c_[residual, slope], 0, True, check_finite=False)
-            products = white.T @ white
-            precision, gradient = precision + products[1:, 1:], gradient + products[0, 1:]
-        return precision, gradient + precision @ mean.ravel()
+        products = np.zeros((1 + (1 + raw) * mean.size,) * 2)
+        for *sides, errors in parts:
+            white = np.column_stack(sides[: 2 + raw])
+            white = solve_triangular(_factor(errors), white, lower=True, check_finite=False)
+            products += white.T @ white
+        gradient, slope, variance = np.hsplit(products[-mean.size :], [1, 1 + mean.size])
+        return slope, gradient[:, 0] + slope @ mean.ravel(), variance
 
     @cached_property
     def effects(self) -> Effects | None:
         """To be quoted: shrinking a confounder would make a harmless drug look harmful.
 
         None without a sound step. Equations are linearised under a prior that is loose, but not yet flat.
-        Only the last step takes the raw information: a second would multiply its noise by itself.
+        Only the last step takes the raw information: a second would multiply its noise by itself. So would
+        weighing that step by a slope that holds some of the noise, which pulls every effect to the probe.
         """
         if not (sound := [each for each in self._steps.listed() if each.sound]):
             return None
-        mean, equations = self.mean, _equations(self._steps, sound, self.rows.trimmed)
+        mean, equations = self.mean, self._equations(sound, self.rows.trimmed)
         least = FLAT * self.rows.units.repeat(mean.shape[1]) ** 2
         loose, flat = np.where(
             self._quoted, [4 * self._prior, np.maximum(10 * self._prior, least)], self._prior
         )
         for _ in range(ITERATIONS // 2):
-            precision, target = self._quadratic(equations, mean)
+            precision, target, _ = self._quadratic(equations, mean)
             change, size = self._damped(mean, _solved(precision, loose, target)[0])
             mean = mean + 0.7 * change
             if size < 5 * SETTLED:
                 break
-        precision, target = self._quadratic(equations, mean, raw=True)
-        best, root = _solved(precision, flat, target)
-        return Effects(best.reshape(mean.shape), root.T @ root)
+        precision, target, variance = self._quadratic(equations, mean, raw=True)
+        inverse = np.linalg.inv(precision + np.diag(1 / flat + 1e-10 * np.abs(precision.diagonal())))
+        covariance = inverse @ (variance + np.diag(1 / flat)) @ inverse.T
+        return Effects((inverse @ target).reshape(mean.shape), covariance)
 
     def probe(self, noise: float) -> Probe:
         """For releases that hold the variance `noise` for as many records as there have been.

@@ -17,7 +17,6 @@ from dpvger.base.files import Array, check_arrays
 from dpvger.encoders.choice import blocks_of, encoder_of
 from dpvger.models.families import Family, Seen, Terms, family_of
 from dpvger.models.marginals import Tally
-from dpvger.models.population import PARTICLES, Population
 from dpvger.release import Generator
 from dpvger.studies.study import Study
 
@@ -28,7 +27,6 @@ LARGEST_TERM = 16.0
 CACHED = 1 << 16  # Numbers that a processor keeps at hand.
 CONSTANT, TIME = 0.25, 0.15  # The 1 and the terms of time in the first probe, by a vector's usual length.
 INFORMATION_SHARE = 0.25  # Of the squared length of a usual record's statistics.
-CROWDS = 6, 12, 48  # Batches, over each of which their replayed rows are halved.
 UNCENTRED = 1.2  # About how much a clip at a vector's usual length inflates a discriminant's weights.
 ROUGH = "rough score"  # At a probe that a site chose by its own outcomes alone.
 # Each statistic, and its probe's array.
@@ -187,7 +185,6 @@ class Steps:
     def __init__(self, study: Study) -> None:
         self.study, self.uneven, self.noise = study, False, 0.0
         self._steps: dict[object, Step] = {}
-        self._populations: dict[int, Population] = {}
 
     def add(
         self,
@@ -272,16 +269,6 @@ class Steps:
             own = step.sound if self.uneven and step.probe.weights is None else key
             found[own] = found[own] + step if own in found else step
         return list(found.values())
-
-    def populations(self) -> dict[int, Population]:
-        """Of each batch that placed its own steps, unless it is the only one. They are kept for later fits."""
-        tallies = {it.batch: it.tally for it in self._steps.values() if not self.uneven}
-        own = {batch: tally for batch, tally in tallies.items() if tally and len(tallies) > 1}
-        size = PARTICLES >> sum(len(own) > most for most in CROWDS)
-        for batch, tally in own.items():
-            if batch not in self._populations or self._populations[batch].size != size:
-                self._populations[batch] = Population(self.study, tally, size)
-        return {batch: self._populations[batch] for batch in own}
 
     def young(self) -> Probe | None:
         """The latest probe that sites shared, until it has met a fifth of the records. So steps stay few."""

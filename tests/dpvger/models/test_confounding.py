@@ -1,39 +1,58 @@
-"""A harmless drug that the sick get, in a table so small that noise hides the correlations of columns."""
+"""Effects are not biased where noise hides the correlations of columns, or how rare a category is."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-import dpvger
-from benchmarks.effects import KINDS, Table
+from benchmarks.effects import KINDS, Kind, Table
+from dpvger.base.devices import CPU
 from dpvger.estimate.pool import Replay
 from dpvger.learning.explanation import explanation
+from dpvger.learning.settings import ClassifierSettings
+from dpvger.learning.training import train_model
 from dpvger.measure.table import Score
+from dpvger.models.steps import NAMES
 from tests.support.tallies import release_of
 
 
-def without_noise(study, records, round, probe):
-    """A release whose score and information are exact, though its receipt states their noise."""
-    release = release_of(study, records.values.T, records.labels, 0.8, round=round, probe=probe)
-    query, rows = Score(study, 2, probe), torch.tensor(np.c_[records.values, records.labels]).float()
-    exact = {query.name: query.exact(rows).numpy().astype("<f4")}
-    return replace(release, joint=replace(release.joint, arrays=release.joint.arrays | exact))
+def exact_scores(study, records, epsilon, round, probe=(), information=False):
+    """A release whose scores, and maybe `information`, are exact, though its receipt states their noise."""
+    release = release_of(study, records.values.T, records.labels, epsilon, round, round=round, probe=probe)
+    arrays, rows = dict(release.joint.arrays), torch.tensor(np.c_[records.values, records.labels]).float()
+    for name in NAMES.keys() & arrays.keys():
+        query = Score(study, 2, arrays.get(NAMES[name], ()))
+        size = query.size if information else query.probe.shape[0]
+        arrays[name] = np.r_[query.exact(rows)[:size], arrays[name][size:]].astype("<f4")
+    return replace(release, joint=replace(release.joint, arrays=arrays))
 
 
-def excess(seed):
-    """The drug's log odds ratio, less that of a fit to all the records."""
-    table, made, probe = Table(KINDS["small"], seed), [], ()
-    replay, arrivals = Replay(table.study), table.arrivals
-    for round in range(1, 5):
-        made.append(without_noise(table.study, arrivals.records.take(arrivals.rounds == round), round, probe))
-        replay.add(made[-1])
-        probe = replay.cohort.probe()
-    points = table.ratios(explanation(dpvger.train(made), replay))
-    *_, value, _, _, pooled, _ = next(it for it in points if it[0] == ("drug", "1"))
+def excess(table, replay, key):
+    """A log odds ratio, less that of a fit to all the records."""
+    points = table.ratios(explanation(train_model(replay, ClassifierSettings(), 0, CPU), replay))
+    *_, value, _, _, pooled, _ = next(it for it in points if it[0] == key)
     return value - pooled
 
 
 def test_a_small_table_adjusts_for_correlations_that_noise_hides():
-    """The denoised information alone leaves 0.27. Replay and the nearly flat prior leave the rest."""
-    assert abs(np.mean([excess(seed) for seed in range(4)])) < 0.2
+    """The denoised information alone leaves 0.27."""
+    found = []
+    for table in (Table(KINDS["small"], seed) for seed in range(4)):
+        replay, arrivals = Replay(table.study), table.arrivals
+        for round in range(1, 5):
+            records, probe = (
+                arrivals.records.take(arrivals.rounds == round),
+                round > 1 and replay.cohort.probe(),
+            )
+            replay.add(exact_scores(table.study, records, 0.8, round, probe or (), information=True))
+        found.append(excess(table, replay, ("drug", "1")))
+    assert abs(np.mean(found)) < 0.2
+
+
+def test_a_rare_category_keeps_its_effect_when_many_sites_place_their_own_steps():
+    """Each site's histogram and information hardly show it. Taken as they are, they cost it 0.53 of 2.5."""
+    table = Table(Kind(columns=5, rows=36_000, outcome=0.3, sites=12, rounds=1, every=None), 0)
+    replay, arrivals = Replay(table.study), table.arrivals
+    for at in range(12):
+        replay.add(exact_scores(table.study, arrivals.records.take(arrivals.sites == at), 1, 1 + at))
+    assert abs(excess(table, replay, ("grade", "d"))) < 0.3
