@@ -61,6 +61,7 @@ class GradientsSettings(EncoderKind):
 
 class ColourSettings(EncoderKind):
     code = "dpvger.encoders.colour:Colour"
+    pooled = True
 
     kind: Literal["colour"] = "colour"
 
@@ -140,6 +141,7 @@ class PretrainedSettings(BackboneSettings):
     """The whole model's output, projected on fixed random axes."""
 
     code = "dpvger.encoders.backbone:Backbone"
+    pooled = True
 
     kind: Literal["pretrained"] = "pretrained"
 
@@ -166,10 +168,11 @@ class FrozenSettings(BlocksSettings):
     """
 
     code = "dpvger.encoders.backbone:Frozen"
+    pooled = True
 
     kind: Literal["frozen"] = "frozen"
     grid: int = Field(default=3, ge=1, le=8)
-    features: Literal["both", "grid"] = Field(default="grid", exclude_if=lambda given: given == "grid")
+    features: Literal["both", "grid"] = Field(default="both", exclude_if=lambda given: given == "grid")
 
     @model_validator(mode="before")
     @classmethod

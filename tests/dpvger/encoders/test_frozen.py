@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import yaml
 from rich.console import Console
 
 import dpvger
@@ -12,7 +13,10 @@ from dpvger.base import console
 from dpvger.base.devices import CPU
 from dpvger.encoders import backbone
 from dpvger.encoders.choice import encoder_of
+from dpvger.federation.study_file import load_study
+from server.operate.new_server import create_study
 from tests.support import toy
+from tests.support.rig import STUDY
 
 transformers = pytest.importorskip("transformers")
 
@@ -63,6 +67,28 @@ def test_a_vector_depends_on_its_own_image_alone_and_keeps_its_meaning(folder, n
     assert (encoder(folder / name, blocks=3).encode(images(1), CPU) - together[0]).norm() > 0.01
 
 
+def test_by_default_colour_comes_first_and_is_as_long_as_the_backbone(folder):
+    both = encoder(folder / "resnet", features="both").encode(images(40), CPU)
+    data = {"labels": [0, 1], "image": {"height": 8, "width": 8}}
+    colour = encoder_of(dpvger.Study(name="x", data=data, encoder="colour")).encode(images(40), CPU)
+    torch.testing.assert_close(both[:, :-12] * 2**0.5, colour)
+    torch.testing.assert_close(both.norm(dim=1), torch.ones(40))
+    assert both[0, -3:].tolist() == pytest.approx([-0.259, -0.016, 0.110], abs=0.005)
+
+
+def test_a_new_study_has_both_kinds_of_feature_and_an_earlier_one_keeps_its_grid(tmp_path):
+    keys = STUDY | {
+        "encoder": "frozen",
+        "data": {"labels": [0, 1], "id": "file", "image": {"height": 8, "width": 8}},
+    }
+    (earlier := tmp_path / "earlier.yaml").write_text(yaml.safe_dump(keys))
+    create_study(new := tmp_path / "new.yaml", keys)
+    assert [load_study(it).encoder.features for it in (earlier, new)] == ["grid", "both"]
+    assert load_study(earlier).digest[:16] == "bfca15ea21e9a9e6"  # As before there was `features`.
+    for study in load_study(earlier).study, load_study(new).study:
+        assert dpvger.Study.model_validate_json(study.model_dump_json()) == study
+
+
 def test_the_reduction_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
     rows = torch.randn(60, 30, generator=torch.Generator().manual_seed(0)).double()
     usual, eigh = backbone._reduction(rows, 10), torch.linalg.eigh
@@ -80,7 +106,7 @@ def test_large_scans_go_in_batches_with_a_bar_on_a_terminal(folder, monkeypatch,
     monkeypatch.setattr(
         console, "err", Console(file=said, force_terminal=True, force_interactive=True, _environ={})
     )
-    monkeypatch.setattr(coder, "_encode", lambda chunk: batches.append(chunk.shape) or 0)
+    monkeypatch.setattr(coder, "_encode", lambda chunk: batches.append(chunk.shape) or torch.ones(1, 12))
     with console.working("Predicting"):
         coder.encode(images(40, 600), CPU)
     assert batches == [(32, 1, 16, 16), (8, 1, 16, 16)]
