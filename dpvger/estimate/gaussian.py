@@ -200,8 +200,11 @@ class Estimate:
     def probe(self) -> tuple[float, ...]:
         """The clip, and then the centre, for small plain batches of scans. See `dpvger.measure.pooled`.
 
-        Unit vectors lie as far from their mean as its length leaves room for. That length errs low.
+        Unit vectors lie as far from their mean as its length leaves room for. That length errs low. There
+        is none until all labels have come, as a new one could lie far outside the clip.
         """
+        if len(self.strata) < len(self._pool.study.labels):
+            return ()
         mean = by_precision(means := self.noisy()[0])
         square, stretch = float(mean.value @ mean.value), 1 / sum(1 / each.stretch for each in means)
         length = max(square - len(mean.value) * mean.noise, 0) / math.sqrt(square or 1)

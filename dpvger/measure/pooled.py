@@ -24,7 +24,6 @@ from dpvger.studies.study import Study
 
 TIERS = {  # By the least size of the whole batch: see `size_of`.
     0: Shares(),
-    7: Shares(centre=0.23, radius=0.02),
     10: Shares(centre=0.12, radius=0.02, joint=0.24),
     40: Shares(centre=0.04, radius=0.01, joint=0.35),
 }
@@ -56,9 +55,9 @@ def fit(
 ) -> tuple[dict[str, Generator], Generator | None]:
     """Each label's generator from its unit vectors and its curator, and any joint statistics.
 
-    The pilot counts pick the shares. A small batch has only sums, about the `probe` if there is one. A
-    middling one finds one centre and clip for its labels' sums, and then the scatter of all vectors about
-    the means that those give.
+    The pilot counts pick the shares. A middling batch finds one centre and clip for its labels' sums, and
+    then the scatter of all vectors about the means that those give. Any other is measured label by label: a
+    small one about the `probe`, if there is one.
     """
 
     def measure(curator: Curator, vectors: Tensor, query: Query, share: float) -> Measurement:
@@ -68,8 +67,8 @@ def fit(
     shares = _shares(sum(pilot for pilot, _ in counts.values()), len(counts), task.study, task.budget)
     every = torch.cat([vectors for vectors, _ in batches.values()])
     given = _probed(probe, every) if shares and not shares.joint else None
-    if given or not shares or not shares.centre:
-        alone = partial(gaussian.fit_counted, shares=Shares() if given else shares, ball=given)
+    if not shares or not shares.joint:
+        alone = partial(gaussian.fit_counted, ball=given)
         return {it: alone(own, task, curator, *counts[it]) for it, (own, curator) in batches.items()}, None
 
     joint = joint_curator()
@@ -92,8 +91,6 @@ def fit(
         shift *= ball.clip / max(float(shift.norm()), ball.clip)
         between += float(shift @ shift) * sizes[label] / total
         residuals.append(vectors - (centre + shift.to(centre)).to(vectors))
-    if not shares.joint:
-        return generators, Generator(0, {}, {}, joint.mechanisms)
     within = Ball(origin, math.sqrt(max(ball.clip**2 - between, ball.clip**2 / 4)))
     scatter = measure(joint, torch.cat(residuals), Moment(within, SCATTER), shares.joint)
     return generators, Generator(0, {SCATTER: scatter.value.astype("<f4")}, {}, joint.mechanisms)

@@ -41,7 +41,7 @@ def vectors(count, seed=0):
 
 
 def fitted(records, site="a", epsilon=1, **keys):
-    plan = Plan(**OWN, site=site, budget={"epsilon": epsilon, "delta": 1e-6}, **keys)
+    plan = Plan(**OWN | keys, site=site, budget={"epsilon": epsilon, "delta": 1e-6})
     return plan, fit_batch(FitJob(plan, records), CPU, encode=lambda values, _: torch.tensor(values))
 
 
@@ -75,7 +75,6 @@ def accuracy(*releases):
     ("count", "joint", "own"),
     [
         (0, [], ["sum"]),
-        (230, ["joint centre", "joint radius"], ["sum"]),
         (1000, ["joint centre", "joint radius", "scatter"], ["sum"]),
         (3000, ["joint centre", "joint radius", "scatter"], ["sum"]),
         (6000, [], ["centre", "radius", "sum", "moment"]),
@@ -121,6 +120,10 @@ def test_a_small_batch_takes_its_centre_and_clip_from_the_model():
     assert clip < 0.6
     assert near.arrays["centre"].tolist() == centre
     assert "centre" not in far.arrays
+
+
+def test_there_is_no_probe_until_all_labels_have_come():
+    assert dpvger.train([plain(vectors(1500), labels=STUDY.labels[1:])]).probe == ()
 
 
 def test_sites_score_the_model_and_measure_at_its_probe_within_their_budget(tmp_path):
