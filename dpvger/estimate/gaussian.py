@@ -22,6 +22,7 @@ from dpvger.estimate.moments import (
     sharpened,
     weight_of,
 )
+from dpvger.estimate.summaries import has_come
 from dpvger.measure.gaussian import (
     COUNT_SHARE,
     FURTHER,
@@ -198,19 +199,24 @@ class Estimate:
         return by_precision(found) if len(found) > 1 else next(iter(found), None)
 
     def probe(self) -> tuple[float, ...]:
-        """The clip, and then the centre, for small plain batches of scans. See `dpvger.measure.pooled`.
+        """A centre for small plain batches of scans, and then a clip for each of the study's labels.
 
-        Unit vectors lie as far from their mean as its length leaves room for. That length errs low. There
-        is none until all labels have come, as a new one could lie far outside the clip.
+        Unit vectors lie as far from their mean as its length leaves room for. That length errs low. A label
+        that lies further out than most has a wider clip, and one that has yet to come could lie anywhere.
         """
-        if len(self.strata) < len(self._pool.study.labels):
-            return ()
         mean = by_precision(means := self.noisy()[0])
         square, stretch = float(mean.value @ mean.value), 1 / sum(1 / each.stretch for each in means)
         length = max(square - len(mean.value) * mean.noise, 0) / math.sqrt(square or 1)
         length = min(length * max(1 - math.sqrt(stretch), 0), LONGEST_CENTRE)
         centre = torch.nn.functional.normalize(mean.value, dim=0) * length
-        return math.sqrt(1 - length**2), *centre.float().tolist()
+        apart = [max(float((it.value - centre).square().sum()) - len(centre) * it.noise, 0) for it in means]
+        usual = np.average(apart, weights=[1 / each.noise for each in means])
+        clips = {
+            label: min(math.sqrt(1 - length**2 + max(own - usual, 0)), 1)
+            for label, own in zip(self.strata, apart, strict=True)
+            if has_come(*self.counts[label])
+        }
+        return *centre.float().tolist(), *(clips.get(label, 1.0) for label in self._pool.study.labels)
 
     @cached_property
     def gaussians(self) -> dict[str, Gaussian]:

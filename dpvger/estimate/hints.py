@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dpvger.base.files import Array
-from dpvger.estimate.summaries import MOST_SIGMA
+from dpvger.estimate.summaries import MOST_SIGMA, has_come
 from dpvger.measure.gaussian import SMALLEST_CLIP, clip_norm, recipe_of
 from dpvger.release import MAX_COUNT, Generator
 from dpvger.secagg.messages import Hint
@@ -63,12 +63,17 @@ class _Seen(NamedTuple):
 
 
 class _Known(NamedTuple):
-    """A label's `centre` and `clip` so far, and its `first` round. `squares` is its pooled count, squared."""
+    """A label's `centre` and `clip` so far, and its `first` round. `squares` is its pooled count, squared.
+
+    `records` is its whole count, whose variance is `noise`.
+    """
 
     centre: Array
     clip: float
     first: int
     squares: float = 0
+    records: float = 0
+    noise: float = 0
 
 
 class Hinter:
@@ -91,7 +96,7 @@ class Hinter:
             known, self._hints = dict[str, _Known](), {}
             for round, own in sorted(self._seen.items()):
                 known |= self._learned(known, round, _by_centre(sorted(own.items())))
-                found = _hints(known, round, self._pooling)
+                found = _hints(known, round, self._pooling, self._bound)
                 if any(_is_behind(self._hints.get(label), hint) for label, hint in found.items()):
                     self._hints = found
         return self._hints
@@ -117,7 +122,9 @@ class Hinter:
             centre = old.centre + common + _shrunk(shift - common, precision)
             centre *= min(1, 0.999 * self._bound / max(float(np.linalg.norm(centre)), 1e-30))
             count = max(sum(each.records for each in own), 0) ** 2 / sum(each.releases for each in own)
-            found[label] = _Known(centre, self._clip(centre, old.clip, own), old.first, old.squares + count)
+            whole = old.records + sum(it.records for it in own), old.noise + sum(it.count_noise for it in own)
+            clip = self._clip(centre, old.clip, own)
+            found[label] = _Known(centre, clip, old.first, old.squares + count, *whole)
         return found
 
     def _clip(self, centre: Array, before: float, seen: list[_Seen]) -> float:
@@ -154,9 +161,11 @@ def _shrunk(shift: Array, precision: float) -> Array:
     return shift * (1 - noise / max(float(shift @ shift), noise))
 
 
-def _hints(known: dict[str, _Known], round: int, pooling: int) -> dict[str, Hint]:
+def _hints(known: dict[str, _Known], round: int, pooling: int, bound: float) -> dict[str, Hint]:
     """A count decides on a second moment, and `lay_out` expects it to grow by `pooling`. Less of that is
     left with every round. No label counts as more than the average, as the model pools their moments.
+
+    A label that has yet to come could lie anywhere, and a clip about the others would pull its mean to them.
     """
     counts = {
         it: math.sqrt(own.squares / min(round - own.first + 1, pooling**2)) for it, own in known.items()
@@ -168,6 +177,8 @@ def _hints(known: dict[str, _Known], round: int, pooling: int) -> dict[str, Hint
             clip=own.clip,
             count=int(min(counts[label], most)),
         )
+        if has_come(own.records, own.noise)
+        else Hint(centre=(), clip=bound, count=int(min(counts[label], most)))
         for label, own in sorted(known.items())
     }
 

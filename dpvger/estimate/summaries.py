@@ -23,6 +23,11 @@ class Count(NamedTuple):
     noise: float
 
 
+def has_come(count: float, noise: float) -> bool:
+    """Whether a label's count, with this variance, shows enough records to say where its vectors lie."""
+    return count > 3 * math.sqrt(noise)
+
+
 def count_of(generator: Generator | Entry) -> Count:
     """It shows no noise for an outside generator that names no mechanism `count`."""
     measured = generator.measurements.get("count")

@@ -243,19 +243,19 @@ def counted(vectors: Tensor, task: Task, curator: Curator) -> tuple[int, int]:
 def fit_counted(
     vectors: Tensor, task: Task, curator: Curator, pilot: int, count: int, ball: Ball | None = None
 ) -> Generator:
-    """A given `ball` has just a sum. Otherwise the pilot count picks the shares.
+    """The pilot count picks the shares.
 
     A large batch first finds a rough centre and radius, so that its sum and second moment are of tightly
-    clipped residuals. A small one works about the origin.
+    clipped residuals. A small one works in the given `ball`, or about the origin.
     """
 
     def measure(query: Query, share: float) -> Measurement:
         return curator.measure(query, vectors, query.priced(task.budget, share))
 
     origin = vectors.new_zeros(vectors.shape[1], dtype=torch.float64)
-    shares = Shares() if ball else recipe_of(task.study).shares(pilot, len(origin), task.budget)
+    shares = recipe_of(task.study).shares(pilot, len(origin), task.budget)
     arrays = {"centre": ball.centre.cpu().numpy()} if ball else {}
-    ball = ball or Ball(origin, clip_norm(task.study))
+    ball = ball if ball and not shares.centre else Ball(origin, clip_norm(task.study))
     if shares.centre:
         divisor, bound = max((pilot + count) / 2, 1), ball.clip
         centre = shrunk(measure(Sum(Ball(origin, bound), "centre"), shares.centre), divisor).to(origin)

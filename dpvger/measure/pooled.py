@@ -7,7 +7,7 @@ shares of mu^2 of the joint statistics and of one label sum to one on every path
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,9 +25,11 @@ from dpvger.studies.study import Study
 TIERS = {  # By the least size of the whole batch: see `size_of`.
     0: Shares(),
     10: Shares(centre=0.12, radius=0.02, joint=0.24),
-    40: Shares(centre=0.04, radius=0.01, joint=0.35),
+    25: Shares(centre=0.05, radius=0.01, joint=0.35),
 }
 OWN = 20  # The mean size of a label from which each does better with a covariance of its own.
+DOMINANT = 0.8  # With more of the records, a label has little to gain, and its centre is not the others'.
+OWN_RADIUS = 0.02  # Of mu^2. It shows if a label lies far from the rest.
 LOOSE = 0.95  # A probe with a wider clip knows next to nothing.
 TIGHT = 0.5  # The clip that these sizes suppose. A moment's noise grows with its square.
 UNHINTED = Shares(joint=0.4)  # About the origin, a moment has far more noise.
@@ -40,11 +42,13 @@ def _shares(count: float, labels: int, study: Study, budget: Budget) -> Shares |
     return None if size >= OWN * labels else TIERS[max(least for least in TIERS if least <= size)]
 
 
-def _probed(probe: Sequence[float], vectors: Tensor) -> Ball | None:
-    """From a model's probe, which is a clip and then a centre. Any is safe: noise follows the clip."""
-    if len(probe) != 1 + vectors.shape[1] or not math.hypot(*probe[1:]) <= 1 or not probe[0] <= LOOSE:
-        return None
-    return Ball(gaussian.centre_of(probe[1:], vectors), max(probe[0], SMALLEST_CLIP))
+def _probed(probe: Sequence[float], study: Study, vectors: Tensor) -> dict[str, Ball]:
+    """From a probe, which is a centre and then each label's clip. Any is safe: noise follows the clip."""
+    size = vectors.shape[1]
+    if len(probe) != size + len(study.labels) or not math.hypot(*probe[:size]) <= 1:
+        return {}
+    centre, clips = gaussian.centre_of(probe[:size], vectors), zip(study.labels, probe[size:], strict=True)
+    return {label: Ball(centre, max(clip, SMALLEST_CLIP)) for label, clip in clips if clip <= LOOSE}
 
 
 def fit(
@@ -57,7 +61,7 @@ def fit(
 
     The pilot counts pick the shares. A middling batch finds one centre and clip for its labels' sums, and
     then the scatter of all vectors about the means that those give. Any other is measured label by label: a
-    small one about the `probe`, if there is one.
+    small label about the `probe`, if there is one.
     """
 
     def measure(curator: Curator, vectors: Tensor, query: Query, share: float) -> Measurement:
@@ -66,32 +70,38 @@ def fit(
     counts = {it: gaussian.counted(vectors, task, curator) for it, (vectors, curator) in batches.items()}
     shares = _shares(sum(pilot for pilot, _ in counts.values()), len(counts), task.study, task.budget)
     every = torch.cat([vectors for vectors, _ in batches.values()])
-    given = _probed(probe, every) if shares and not shares.joint else None
-    if not shares or not shares.joint:
-        alone = partial(gaussian.fit_counted, ball=given)
-        return {it: alone(own, task, curator, *counts[it]) for it, (own, curator) in batches.items()}, None
-
-    joint = joint_curator()
     sizes = {label: max(sum(both) / 2, 1) for label, both in counts.items()}
-    total = sum(sizes.values())
+    if not shares or not shares.joint or max(sizes.values()) > DOMINANT * sum(sizes.values()):
+        given = _probed(probe, task.study, every)
+        return {
+            label: gaussian.fit_counted(vectors, task, curator, *counts[label], given.get(label))
+            for label, (vectors, curator) in batches.items()
+        }, None
+
+    joint, total = joint_curator(), sum(sizes.values())
     origin = every.new_zeros(every.shape[1], dtype=torch.float64)
     rough = measure(joint, every, Sum(Ball(origin, 1), "joint centre"), shares.centre)
     centre = shrunk(rough, total).to(origin)
     radius = measure(joint, every, Radius(Ball(centre, 1), "joint radius"), shares.radius)
     # It errs high, as too tight a clip costs more than too loose a one.
     clip = max(radius.value.item() + radius.sigma, 4 * radius.sigma) / total
-    ball = Ball(centre, min(max(clip, SMALLEST_CLIP), 1))
+    clip, spent = min(max(clip, SMALLEST_CLIP), 1), replace(shares, radius=shares.radius + OWN_RADIUS)
 
     generators, residuals, between = {}, [], 0.0
     for label, (vectors, curator) in batches.items():
-        found = {it.name: measure(curator, vectors, it, share) for it, share in planned(ball, shares)}
+        # The joint clip would pull a far label's mean towards the centre.
+        own = measure(curator, vectors, Radius(Ball(centre, 1)), OWN_RADIUS)
+        ball = Ball(
+            centre, min(max((own.value.item() - own.sigma / 2) / max(sizes[label], 2 * own.sigma), clip), 1)
+        )
+        found = {it.name: measure(curator, vectors, it, share) for it, share in planned(ball, spent)}
         arrays = {"centre": centre.cpu().numpy()} | {name: each.value for name, each in found.items()}
         generators[label] = gaussian.generator(*counts[label], arrays)
         shift = shrunk(found["sum"], sizes[label])
         shift *= ball.clip / max(float(shift.norm()), ball.clip)
         between += float(shift @ shift) * sizes[label] / total
         residuals.append(vectors - (centre + shift.to(centre)).to(vectors))
-    within = Ball(origin, math.sqrt(max(ball.clip**2 - between, ball.clip**2 / 4)))
+    within = Ball(origin, math.sqrt(max(clip**2 - between, clip**2 / 4)))
     scatter = measure(joint, torch.cat(residuals), Moment(within, SCATTER), shares.joint)
     return generators, Generator(0, {SCATTER: scatter.value.astype("<f4")}, {}, joint.mechanisms)
 

@@ -118,7 +118,7 @@ class Case:
         own = {"site": "audit", "round": 1 + self.seed, "seed": self.seed, "evaluation": self.evaluation}
         if self.probe and study.data.image:
             size = encoder_of(study).dimension
-            own["probe"] = [1e-300, *[-0.99 / size**0.5] * size]
+            own["probe"] = [-0.99 / size**0.5] * size + [1e-300] * len(study.labels)
         elif self.probe:
             size = 1 + mixed_in(study).sum() + family_of(study).outputs * len(mixed_in(study))
             own["probe"] = PROBES[self.probe](np.random.default_rng(0).normal(size=size)).tolist()

@@ -8,6 +8,7 @@ import torch
 
 import dpvger
 from dpvger.base.devices import CPU
+from dpvger.estimate.hints import Hinter
 from dpvger.estimate.pool import Replay
 from dpvger.measure.batch import fit_batch
 from dpvger.measure.job import FitJob, Plan
@@ -75,8 +76,8 @@ def accuracy(*releases):
     ("count", "joint", "own"),
     [
         (0, [], ["sum"]),
-        (1000, ["joint centre", "joint radius", "scatter"], ["sum"]),
-        (3000, ["joint centre", "joint radius", "scatter"], ["sum"]),
+        (1000, ["joint centre", "joint radius", "scatter"], ["radius", "sum"]),
+        (3000, ["joint centre", "joint radius", "scatter"], ["radius", "sum"]),
         (6000, [], ["centre", "radius", "sum", "moment"]),
     ],
 )
@@ -105,6 +106,11 @@ def test_the_shared_covariance_is_that_within_labels(fold, monkeypatch):
     assert np.linalg.norm(np.cov(records.values.T) - true) > 0.25 * np.linalg.norm(true)
 
 
+def test_a_label_with_nearly_all_the_records_is_measured_by_itself():
+    records = vectors(6000)
+    assert not plain(records.take((records.labels == 0) | (np.arange(6000) < 60))).joint
+
+
 def test_a_middling_batch_gains_on_labels_that_are_measured_apart(monkeypatch):
     together = accuracy(plain(vectors(1500)))
     monkeypatch.setattr(ColourSettings, "pooled", False)
@@ -113,8 +119,8 @@ def test_a_middling_batch_gains_on_labels_that_are_measured_apart(monkeypatch):
 
 def test_a_small_batch_takes_its_centre_and_clip_from_the_model():
     records, model = vectors(120), dpvger.train([plain(vectors(1500, 2))])
-    clip, *centre = model.probe
-    assert clip == pytest.approx(np.linalg.norm(records.values - centre, axis=1).mean(), abs=0.05)
+    centre, clip = list(model.probe[:SIZE]), model.probe[SIZE]
+    assert 0.95 < clip / np.linalg.norm(records.values[records.labels == 0] - centre, axis=1).mean() < 1.25
     near, far = (plain(records, probe=it).generators["a"] for it in (model.probe, model.probe[1:]))
     assert near.measurements["sum"].sigma == pytest.approx(clip * far.measurements["sum"].sigma)
     assert clip < 0.6
@@ -122,8 +128,22 @@ def test_a_small_batch_takes_its_centre_and_clip_from_the_model():
     assert "centre" not in far.arrays
 
 
-def test_there_is_no_probe_until_all_labels_have_come():
-    assert dpvger.train([plain(vectors(1500), labels=STUDY.labels[1:])]).probe == ()
+@pytest.mark.parametrize("way", ["at once", "by a probe", "by hints"])
+def test_the_mean_of_a_far_label_that_comes_late_is_not_pulled_to_the_others(way):
+    records = vectors(6000 if way == "by hints" else 1800)
+    far, early = records.labels == 0, records.take(records.labels > 0)
+    records.values[far, :15] *= -1
+    if way == "by hints":
+        (hinter := Hinter(STUDY)).add(1, "sum", summed(early, Fold(part=1)).generators)
+        release = summed(records, Fold(part=1, hints=hinter.hints))
+    elif way == "by a probe":
+        probe = dpvger.train([plain(early)]).probe
+        release = plain(records.take(slice(600)), probe=probe)
+    else:
+        release = plain(records)
+    true, others = records.values[far].mean(0), early.values.mean(0)
+    found = pool_of(release).estimate.noisy()[0][0].value.numpy()
+    assert (found - others) @ (true - others) / np.square(true - others).sum() > 0.85
 
 
 def test_sites_score_the_model_and_measure_at_its_probe_within_their_budget(tmp_path):
@@ -166,7 +186,7 @@ def test_a_scatter_that_its_records_could_not_give_is_noticed():
 
 
 def test_no_record_moves_a_joint_statistic_too_far():
-    [case] = (replace(it, counts=(60,)) for it in all_cases() if it.name == "gaussian, colour")
+    [case] = (replace(it, counts=(40, 90)) for it in all_cases() if it.name == "gaussian, colour")
     [fold] = fold_cases([case])
     assert fold.term.layout.joint
     assert [it.passed for each in (case, fold) for it in audit_case(each, 0, ["replay"])] == [True, True]
