@@ -119,7 +119,7 @@ def send_shares(config: SiteConfig) -> None:
     """Before the site closes. It gives a running client a few polls in which to deliver them."""
     before, deadline = undelivered(config), time.monotonic() + 10 + 8 * config.poll
     with suppress(InputError), open_ledger(config) as ledger:
-        leave(ledger, config.policy)
+        leave(ledger, config.settings)
     while before and is_held(config.folder / CLIENT_LOCK) and time.monotonic() < deadline:
         time.sleep(config.poll)
         before = undelivered(config)
