@@ -31,7 +31,8 @@ RIDGE = 0.05  # Of a step's mean information, where replay's is inverted.
 LARGEST = 1e4  # Of a weight. Only a false release asks for more.
 ALONG = 0.3  # The part of a response's unknown that may lie along any one whitened term.
 ITERATIONS, SETTLED = 16, 0.01
-GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None]  # A mixture's variances, for a correlation's miss.
+GAPS = np.r_[0, np.geomspace(1e-4, 1, 7)][:, None]  # A mixture's variances, for a correlation's miss,
+GAP_SHARES = 1 / (1 + GAPS[:, 0] / 0.036)  # and first shares, which give the variance of `CORRELATIONS`.
 
 
 def replayed(study: Study, population: Population, blurred: bool = True) -> Replayed:
@@ -77,7 +78,7 @@ def _denoised(gaps: Array, noise: Array, diagonal: Array) -> tuple[Array, Array]
         inverse = 1 / (GAPS * scale + noise)
         return np.sqrt(inverse) * np.exp((gap**2 / 2 * (inverse[-1] - inverse)).clip(-100)), inverse
 
-    shares, (some, _) = np.ones(len(GAPS)), likelihood(*entries[:, :: 1 + gaps.size // 20_000])
+    shares, (some, _) = GAP_SHARES, likelihood(*entries[:, :: 1 + gaps.size // 20_000])
     for _ in range(30):
         shares = shares * (some @ (1 / (shares @ some))) + 0.5
     parts = []
