@@ -9,6 +9,7 @@ The estimator's constants were chosen on the real tables, and on seeds under 100
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -21,10 +22,12 @@ from benchmarks.results import record
 from dpvger import Study
 from dpvger.base import console
 from dpvger.base.devices import CPU
+from dpvger.base.files import Array
 from dpvger.learning.explanation import explanation
 from dpvger.learning.training import train_model
+from dpvger.models.model import Model
 from dpvger.models.outcome_scores import kaplan_meier, outcome_scores
-from dpvger.models.scores import Z, auc
+from dpvger.models.scores import Json, Z, auc
 from dpvger.models.steps import terms_of
 from dpvger.studies.records import Records
 from server.scenarios.arrivals import Arrivals
@@ -39,6 +42,7 @@ NUMBERS = {  # A column, its value for a standard normal score, and that score f
     "skewed": ({"min": 0, "max": 1500}, lambda z: 120 * np.exp(0.6 * z), lambda x: (x - 144) / 95),
 }
 TEST_ROWS = 20_000
+Drawn = tuple[Array, Json, Records]
 
 
 @dataclass(frozen=True)
@@ -147,18 +151,18 @@ class Table:
         self.arrivals, self.risks = Arrivals(records, sites, rounds).take(train), risks[~train]
         self._expected = risks[train]
 
-    def draw(self, values, odds, sites, random):
+    def draw(self, values: Array, odds: Array, sites: Array, random: np.random.Generator) -> Drawn:
         """Each record's true risk, the study's keys for the outcome, and the records."""
         risks = expit(odds + brentq(lambda it: expit(odds + it).mean() - self.kind.outcome, -20, 20))
         keys = {"label": "outcome", "labels": ["no", "yes"]}
         return risks, keys, Records(values, np.int64(random.random(len(odds)) < risks))
 
-    def effects(self, explained, terms):
+    def effects(self, explained: Json, terms: Array) -> tuple[Json, Array, Array, Array]:
         """Those explained; the weights and covariance of a fit to all records; and the best weights."""
         pooled, (best, _) = logistic(terms, self.arrivals.records.labels), logistic(terms, self._expected)
         return explained["odds_ratios"]["yes"], *pooled, best
 
-    def judged(self, model, explained):
+    def judged(self, model: Model, explained: Json) -> dict[str, float]:
         values, truth = self.test.values, self.test.labels
         risks = model.predict_values(values).probabilities[:, 1].clip(1e-9, 1 - 1e-9)
         low, high = model.ends(values, np.ones(len(values), int)).T
@@ -175,14 +179,14 @@ class Table:
             "loss": np.divide(*losses),
         }
 
-    def fitted(self):
+    def fitted(self) -> tuple[Model, Json]:
         """The model, and what `explain` says of it. The noise is seeded."""
         stream = Stream(self.study, self.arrivals, self.test, np.full(TEST_ROWS, -1), None)
         replay = Trial(self.scenario, stream, reproducible=True).play().replay
         model = train_model(replay, self.scenario.classifier, 0, CPU)
         return model, explanation(model, replay)
 
-    def ratios(self, explained):
+    def ratios(self, explained: Json) -> Iterator[tuple]:
         """For each point: its column and place, and on the log scale its truth, that of the best curve
         of the encoder's terms, its value and ends, and the value and half-width of a fit to all the records.
         """
@@ -209,7 +213,7 @@ class Table:
 class Times(Table):
     """The parts are of a log hazard, whose baseline is Weibull's. The first flag is the curves' group."""
 
-    def draw(self, values, odds, sites, random):
+    def draw(self, values: Array, odds: Array, sites: Array, random: np.random.Generator) -> Drawn:
         kind = self.kind
         level = brentq(lambda it: -np.expm1(-np.exp(odds + it)).mean() - kind.outcome, -20, 20)
         self._hazards, self._groups = np.exp(odds + level), values[:, 3]
@@ -218,12 +222,12 @@ class Times(Table):
         records = Records(values, np.zeros(len(odds), int), outcomes=self._lives(random))
         return -np.expm1(-self._hazards), {"outcome": keys}, records
 
-    def _lives(self, random):
+    def _lives(self, random: np.random.Generator) -> Array:
         times = random.exponential(1 / self._hazards) ** (1 / self.kind.shape)
         ends = random.exponential(1 / self._leaving).clip(max=1)
         return np.float32([1000 * np.minimum(times, ends), times < ends]).T
 
-    def effects(self, explained, terms):
+    def effects(self, explained: Json, terms: Array) -> tuple[Json, Array, Array, Array]:
         """The fits are Poisson regressions that know the baseline."""
         times, events = self.arrivals.records.outcomes.T.astype(float)
         exposure = (times / 1000) ** self.kind.shape * self._hazards.mean()
@@ -235,7 +239,7 @@ class Times(Table):
             logistic(terms, expected, link=link)[0],
         )
 
-    def judged(self, model, explained):
+    def judged(self, model: Model, explained: Json) -> dict[str, float]:
         """Bands aim at the curve that Kaplan-Meier's estimate tends to."""
         forecast, random = model.forecast(self.test.values), np.random.default_rng(0)
         lives, groups, inside = (
@@ -259,7 +263,7 @@ class Numbers(Table):
 
     scaled = staticmethod(np.array)
 
-    def draw(self, values, odds, sites, random):
+    def draw(self, values: Array, odds: Array, sites: Array, random: np.random.Generator) -> Drawn:
         errors, means = 2 * random.normal(size=len(odds)), 10 + odds
         if self.kind.errors == "skewed":
             errors = (
@@ -272,25 +276,25 @@ class Numbers(Table):
         outcomes = np.float32(means + errors).clip(0, 60)[:, None]
         return means, {"outcome": keys}, Records(values, np.zeros(len(odds), int), outcomes=outcomes)
 
-    def effects(self, explained, terms):
+    def effects(self, explained: Json, terms: Array) -> tuple[Json, Array, Array, Array]:
         """The fit is least squares, with White's variance."""
         solver = np.linalg.solve(terms.T @ terms + 1e-3 * np.eye(terms.shape[1]), terms.T)
         weights = solver @ (numbers := self.arrivals.records.outcomes[:, 0])
         covariance = solver * (numbers - terms @ weights) ** 2 @ solver.T
         return explained["effects"], weights, covariance, solver @ self._expected
 
-    def judged(self, model, explained):
+    def judged(self, model: Model, explained: Json) -> dict[str, float]:
         forecast, truth = model.forecast(self.test.values), self.test.outcomes
         found = outcome_scores(self.study.data.outcome, forecast.value, truth, detail=False)
         covered = np.mean((forecast.low <= truth[:, 0]) & (truth[:, 0] <= forecast.high))
         return {"risks covered": covered, "slope": found["calibration_slope"]}
 
 
-def _logit(logs):
+def _logit(logs: Array) -> tuple[Array, Array]:
     return (risks := expit(logs)), risks * (1 - risks)
 
 
-def logistic(terms, truth, ridge=1e-3, link=_logit):
+def logistic(terms: Array, truth: Array, ridge: float = 1e-3, link: Callable = _logit) -> tuple[Array, Array]:
     """The weights by Newton's method, and their covariance. A `link` gives each mean and its slope."""
     weights = np.zeros(terms.shape[1])
     for _ in range(25):
@@ -303,7 +307,7 @@ def logistic(terms, truth, ridge=1e-3, link=_logit):
     return weights, covariance
 
 
-def study(kind: Kind, seeds) -> dict[str, float | None]:
+def study(kind: Kind, seeds: Iterable[int]) -> dict[str, float | None]:
     """Coverage is of the best curve. Widths, and the RMS distance `apart`, are in the pooled fit's."""
     points, runs = defaultdict(list), defaultdict(list)
     for seed in seeds:

@@ -19,6 +19,7 @@ from benchmarks.results import record
 from dpvger import Study
 from dpvger.base import console
 from dpvger.base.devices import CPU
+from dpvger.base.files import Array
 from dpvger.data.reading import as_records
 from dpvger.errors import InputError, suggest
 from dpvger.learning.explanation import explanation
@@ -31,7 +32,7 @@ from server.scenarios.sources import Stream
 from server.simulate.trial import replay_of
 
 
-def _columns(flags: str = "", **given) -> dict:
+def _columns(flags: str = "", **given: tuple | list) -> dict:
     """A number has its bounds and then any scale, and a category a list of values."""
     keys = ("min", "max", "scale")
     found = {
@@ -93,7 +94,7 @@ class Table:
         self.held = self.random.random(len(records)) < 0.25
         self.train, self.test = records.take(~self.held), records.take(self.held)
 
-    def score(self, values) -> float:
+    def score(self, values: Array) -> float:
         found = outcome_scores(self.outcome, np.asarray(values), self.test.outcomes, detail=False)
         return found["c_index" if "c_index" in found else "r2"]
 
@@ -127,7 +128,7 @@ class Table:
             abs(a["value"] - b.value) for a, b in zip(*curves, strict=True)
         )
 
-    def lines(self):
+    def lines(self) -> list[Array]:
         """For training and test: positions between the bounds, with the median for a blank; and dummies."""
         values, parts = np.r_[self.train.values, self.test.values], []
         for column, cells in zip(self.study.data.columns.values(), values.T[..., None], strict=True):

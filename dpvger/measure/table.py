@@ -144,12 +144,9 @@ def label_queries(study: Study) -> Priced:
     spare = 0 if len(study.data.columns) > 1 else PAIRS_SHARE
     shares = _share(study, COUNT_SHARE), _share(study, HISTOGRAM_SHARE + spare)
     queries: Priced = list(zip((Count("count"), Histogram(study)), shares, strict=True))
-    family = family_of(study)
-    return (
-        queries
-        if isinstance(family, Classes)
-        else [*queries, (Outcomes(study, family), _outcome_share(study))]
-    )
+    if isinstance(family := family_of(study), Classes):
+        return queries
+    return [*queries, (Outcomes(study, family), _outcome_share(study))]
 
 
 def joint_queries(study: Study, labels: int, probe: Sequence[float] | Array) -> Priced:

@@ -136,10 +136,10 @@ class Family(ABC):
 
 
 def chances_of(logits: Array) -> Array:
-    """Each label's probability, from contrasts along the last axis."""
-    logs = csr_array(helmert(logits.shape[-1] + 1).T) @ logits.T.reshape(logits.shape[-1], -1)
+    """Each label's probability, from each row's contrasts."""
+    logs = csr_array(helmert(logits.shape[1] + 1).T) @ logits.T
     odds = np.exp((logs - logs.max(0)).clip(-LARGEST_GAP))
-    chances: Array = (odds / sum(odds)).reshape(len(odds), *logits.T.shape[1:]).T
+    chances: Array = (odds / sum(odds)).T
     return chances
 
 

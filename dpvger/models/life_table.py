@@ -36,10 +36,8 @@ class LifeTable:
         """That of all records, and each group's. Least squares makes them agree, and with the count."""
         [(count, count_noise, *_)], size = tally.labels.values(), 2 * PERIODS + 1
         rows, scales = np.reshape(tally.outcomes, (-1, size)), family.scales
-        cells, noise = (
-            (rows / scales[:, None]).ravel(),
-            np.diag(tally.outcome_noise / scales.repeat(size) ** 2),
-        )
+        cells = (rows / scales[:, None]).ravel()
+        noise = np.diag(tally.outcome_noise / scales.repeat(size) ** 2)
         sums = np.kron(np.r_[1, -np.ones(len(rows) - 1)], np.eye(size))[: size * (len(rows) > 1)]
         known = np.vstack([np.arange(len(cells)) < size, sums])
         first = np.arange(len(known)) == 0
@@ -71,11 +69,8 @@ class LifeTable:
         """Of each whole period. The log hazard is taken for a random walk with heavy-tailed steps."""
         events = np.maximum(self.cells[:PERIODS].sum(), np.sqrt(self.noise[:PERIODS, :PERIODS].sum()) / 2)
         level = np.log(np.clip(events / (self.at_risk @ self.widths), 1e-9 / self.widths.sum(), None))
-        logs, steps, variances = (
-            np.full(PERIODS, level),
-            np.diff(np.eye(PERIODS), axis=0),
-            np.ones(PERIODS - 1),
-        )
+        logs, variances = np.full(PERIODS, level), np.ones(PERIODS - 1)
+        steps = np.diff(np.eye(PERIODS), axis=0)
         for _ in range(STEPS):
             hazards = np.minimum(np.exp(logs) * self.widths, 5)
             (miss, noise), slope = self.miss(-np.expm1(-hazards)), self.at_risk * hazards * np.exp(-hazards)
@@ -109,9 +104,8 @@ class LifeTable:
         uneven = np.exp(UNEVEN * leaving * random.normal(size=(DRAWS, PERIODS)))
         at_risk = cells @ AT_RISK.T
         left = 1 - (cells[:, :PERIODS] * uneven / at_risk.clip(1e-3)).clip(-1, 1)
-        hopeful = np.where(
-            at_risk < np.sqrt((AT_RISK @ covariance * AT_RISK).sum(1)), 1, left
-        )  # Maybe no one.
+        maybe_none = at_risk < np.sqrt((AT_RISK @ covariance * AT_RISK).sum(1))
+        hopeful = np.where(maybe_none, 1, left)
         low, high = (
             np.quantile(it.cumprod(1), at, axis=0).clip(0, 1) for it, at in ((left, 0.025), (hopeful, 0.975))
         )

@@ -52,10 +52,8 @@ class Tally:
             entries = weight * histogram.value.astype(float)
             found.labels[label] = np.r_[weight * generator.count, noises, paired, entries]
             if own := generator.measurements.get("outcome"):
-                found.outcomes, found.outcome_noise = (
-                    weight * own.value.astype(float),
-                    (weight * own.sigma) ** 2,
-                )
+                found.outcomes = weight * own.value.astype(float)
+                found.outcome_noise = (weight * own.sigma) ** 2
         if pairs:
             found.pairs, found.pair_noise = shared * pairs.value.astype(float), (shared * pairs.sigma) ** 2
         return found

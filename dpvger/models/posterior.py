@@ -43,8 +43,7 @@ def replayed(study: Study, population: Population, blurred: bool = True) -> Repl
 
 def _power(values: Array, vectors: Array, exponent: float) -> Array:
     """Of a matrix with these eigenvalues and vectors. A negative value counts as 0."""
-    half = vectors * values.clip(0) ** (exponent / 2)
-    found: Array = half @ half.T
+    found: Array = (half := vectors * values.clip(0) ** (exponent / 2)) @ half.T
     return found
 
 
@@ -122,10 +121,8 @@ class _Equation:
         self.null = np.eye(len(mix) // seen.curvature.shape[1])
         if step.probe.weights is None:
             mix, self.fitted, self.null = rows.null(step)
-        self.score, self.noise = (
-            (mix @ step.score).ravel(),
-            np.kron(mix * step.score_noise @ mix.T, np.eye(len(common))),
-        )
+        self.score = (mix @ step.score).ravel()
+        self.noise = np.kron(mix * step.score_noise @ mix.T, np.eye(len(common)))
         self.curvature = seen.curvature * self.null
         self.gap_noise = step.information_noise * (1 + np.eye(len(step.information))) / 2
         blocks, unwhitening = np.eye(seen.curvature.shape[1]), lapack.dtrtri(step.probe.whitening)[0]
@@ -147,7 +144,7 @@ class _Equation:
         count = max(count, np.sqrt(variance), 1)
         self.count, self.count_noise, self.replayed = count, variance / count**2, count * unit
         gap: Array = step.information - self.replayed
-        self.gap, self.mass = gap, count * self.weights @ _traces(self.measured)
+        self.gap, self.mass = gap, count * self.weights @ np.einsum("naa->n", self.measured)
         return gap
 
     def settle(self, pooled: Array, doubt: Array) -> None:
@@ -191,9 +188,8 @@ class _Equation:
         replay = terms.gram(bent[:, :, None] * bent[:, None])
         if unknown is not None:
             along = ALONG**2 * self.count * weights * self.kept[:, None] * unknown**2
-            replay += np.outer(*[terms.sums(unknown * weights)] * 2) + terms.gram(
-                along[:, None] * np.eye(outputs)
-            )
+            replay += np.outer(*[terms.sums(unknown * weights)] * 2)
+            replay += terms.gram(along[:, None] * np.eye(outputs))
         # An error in the information counts by the length of that step.
         blocks, side = np.eye(len(self.null)), len(self.gap)
         ways = np.column_stack([newton * (not raw), gain @ root] if root.any() else [newton * (not raw)])
@@ -217,21 +213,14 @@ class _Equation:
         )
 
 
-def _traces(matrices: Array) -> Array:
-    traces: Array = np.einsum("...aa->...", matrices)
-    return traces
-
-
 def _settle(equations: list[_Equation]) -> None:
     """One step's information is too noisy to show what replay misses, but all steps miss much the same."""
-    total = precision = np.zeros(equations[0].gap.shape)
+    total, precision = np.zeros((2, *equations[0].gap.shape))
     for each in equations:
         lengths = (each.back**2).sum(1)
         weight = each.mass**2 / np.outer(lengths, lengths) / each.gap_noise
-        total, precision = (
-            total + weight * (each.back @ each.gap @ each.back.T) / each.mass,
-            precision + weight,
-        )
+        total += weight * (each.back @ each.gap @ each.back.T) / each.mass
+        precision += weight
     diagonal = np.sum([(each.back @ each.replayed @ each.back.T).diagonal() for each in equations], 0)
     found = _denoised(total / precision, 1 / precision, diagonal / sum(each.mass for each in equations))
     for each in equations:
@@ -302,10 +291,8 @@ class Posterior:
     def regression(self, counts: Array) -> Regression:
         """`counts` are those of the model's labels."""
         weights = self.rows.stored(self.draws(self.mean), counts)
-        centre, regression = (
-            self.rows.centre[: weights.shape[1]],
-            Regression((weights.shape[1] - 1, weights.shape[2]), ()),
-        )
+        size, labels = weights.shape[1:]
+        centre, regression = self.rows.centre[:size], Regression((size - 1, labels), ())
         regression.centre, regression.weights = (torch.tensor(it).float() for it in (centre[1:], weights))
         return regression
 
@@ -319,8 +306,7 @@ class Posterior:
     def _quadratic(self, equations: list[_Equation], mean: Array, raw: bool = False) -> Part:
         """The precision of the equations near `mean`, and its product with their solution.
 
-        With `raw`, instruments weigh the equations. The product's variance then differs, and comes third.
-
+        With `raw`, instruments weigh the equations, and that product's variance comes third.
         Errors that steps share are each charged 1 / p times, for parts p that add up to 1. That bounds their
         sum however they are correlated, and the parts are those that make the bound least.
         """
@@ -341,10 +327,8 @@ class Posterior:
         for _ in range(40):
             says = 1 / (sampling / own + noise + replay / every)
             own, every = says * np.sqrt(sampling), says * np.sqrt(replay)
-            own, every = (
-                (own / np.bincount(batches, own)[batches]).clip(1e-6),
-                (every / every.sum()).clip(1e-6),
-            )
+            own = (own / np.bincount(batches, own)[batches]).clip(1e-6)
+            every = (every / every.sum()).clip(1e-6)
         parts = [(it, slope, slope, errors) for it, slope, errors in rows.margins(drawn[rows])] + [
             (*each[:3], each.sampling / a + each.noise + each.replay / b)
             for each, a, b in zip(found, own, every, strict=True)
@@ -369,9 +353,8 @@ class Posterior:
             return None
         mean, equations = self.mean, self._equations(sound, self.rows.trimmed)
         least = FLAT * self.rows.units.repeat(mean.shape[1]) ** 2
-        loose, flat = np.where(
-            self._quoted, [4 * self._prior, np.maximum(10 * self._prior, least)], self._prior
-        )
+        priors = 4 * self._prior, np.maximum(10 * self._prior, least)
+        loose, flat = np.where(self._quoted, priors, self._prior)
         for _ in range(ITERATIONS // 2):
             precision, target, _ = self._quadratic(equations, mean)
             change, size = self._damped(mean, _solved(precision, loose, target)[0])

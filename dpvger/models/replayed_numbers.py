@@ -8,13 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from dpvger.base.files import Array
-from dpvger.models.families import (
-    LEAST_CUT,
-    SQUARES,
-    Numbers,
-    Seen,
-    Terms,
-)
+from dpvger.models.families import LEAST_CUT, SQUARES, Numbers, Seen, Terms
 from dpvger.models.marginals import USUAL_SPREAD, Tally
 from dpvger.models.replayed import MISFIT, Part, Replayed, Response
 from dpvger.models.steps import Step
@@ -52,9 +46,8 @@ def _moments(family: Numbers, tally: Tally, count: float) -> _Moments:
     variation = math.sqrt(variance) / max(min(mean, 1 - mean), 1e-3)
     skewness = (abs(totals[2]) - 3 * math.sqrt(noises[2])) / count / variance**1.5
     skewness = max(skewness, abs(1 - 2 * mean) * (3 * variation + variation**3))
-    return _Moments(
-        mean, variance, totals[:2] / count, noises[:2] / count**2, TAIL + SKEWED_TAIL * min(skewness, 3) ** 2
-    )
+    tail = TAIL + SKEWED_TAIL * min(skewness, 3) ** 2
+    return _Moments(mean, variance, totals[:2] / count, noises[:2] / count**2, tail)
 
 
 class ReplayedNumbers(Replayed):
@@ -118,14 +111,8 @@ class ReplayedNumbers(Replayed):
         variances = (square - mean**2) * hidden, SQUARES**2 * square * np.minimum(4 * square, 1 - square)
         slope, variance = (np.column_stack(it).clip(0)[:, None] * np.eye(2) for it in (slopes, variances))
         reach = (np.abs(ends).min(0) / math.sqrt(hidden)).clip(1)
-        lost = (
-            2
-            * self.moments.tail
-            * deviation
-            * math.sqrt(hidden)
-            / reach**2
-            * (cuts < np.maximum(centres, 1 - centres))
-        )
+        biting = cuts < np.maximum(centres, 1 - centres)
+        lost = 2 * self.moments.tail * deviation * math.sqrt(hidden) / reach**2 * biting
         return Response(np.c_[mean, SQUARES * square], slope, variance, np.c_[lost, 0 * lost])
 
     def margins(self, drawn: Array) -> list[Part]:

@@ -238,11 +238,8 @@ class Steps:
         sums, noises = np.zeros((len(counts), len(scales))), np.zeros(len(counts))
         second, second_noise = np.zeros(first.whitening.shape), 0.0
         for label, own in generators.items():
-            at, total, moment = (
-                self.study.labels.index(label),
-                own.measurements["sum"],
-                own.measurements["moment"],
-            )
+            at = self.study.labels.index(label)
+            total, moment = own.measurements["sum"], own.measurements["moment"]
             centre = np.r_[1.0, own.arrays.get("centre", 0 * total.value)]
             sums[at], noises[at] = own.count * centre + np.r_[0, total.value], total.sigma**2
             second += np.outer(sums[at], centre) + np.outer(centre, np.r_[0, total.value])
