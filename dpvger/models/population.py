@@ -43,9 +43,9 @@ class _Column:
         if like and grid.column.values:  # The even prior would make a rare category several times as common.
             guess = like.shares * merged.shares(like.whole[None]) / (like.whole + 1e-300) + 1e-300
             guess /= guess.sum(1, keepdims=True)
-        self.shares = histogram.shares(guess)
-        self.whole = whole = prevalence @ self.shares
-        groups = np.arange(grid.size + 1)
+        self.shares: Array = histogram.shares(guess)
+        self.whole: Array = prevalence @ self.shares
+        whole, groups = self.whole, np.arange(grid.size + 1)
         if not grid.column.values and np.count_nonzero(whole[:-1]) > GROUPS:
             sizes = whole[:-1] ** EVENNESS
             groups[:-1] = (sizes.cumsum() - sizes / 2) / sizes.sum() * GROUPS
@@ -105,14 +105,16 @@ class Population:
     """
 
     def __init__(self, study: Study, tally: Tally, like: "Population | None" = None, peers: int = 1) -> None:
-        self.size = PARTICLES >> sum(peers > most for most in CROWDS)
-        self.labels, self.tally = [label for label in study.labels if label in tally.labels], tally
+        self.tally, self.size = tally, PARTICLES >> sum(peers > most for most in CROWDS)
+        self.labels: list[str] = [label for label in study.labels if label in tally.labels]
         counts, self.count_noise, _, paired = np.array([tally.labels[it][:4] for it in self.labels]).T
         self.counts, self._paired = np.maximum(counts, 1), np.maximum(paired, 1e-9)
         self.prevalence = self.counts / self.counts.sum()
         histograms = tally.histograms(grids_of(study.data), self.labels)
         others = like.columns if like and like.labels == self.labels else [None] * len(histograms)
-        self.columns = [_Column(own, self.prevalence, it) for own, it in zip(histograms, others, strict=True)]
+        self.columns: list[_Column] = [
+            _Column(own, self.prevalence, it) for own, it in zip(histograms, others, strict=True)
+        ]
         self._widths = [each.axes.shape[1] for each in self.columns]
         self._spans = [slice(*ends) for ends in pairwise(np.cumsum([0, *self._widths]))]
 

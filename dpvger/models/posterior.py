@@ -94,13 +94,13 @@ def _denoised(gaps: Array, noise: Array, diagonal: Array) -> tuple[Array, Array]
 class _Linear(NamedTuple):
     """An equation near given weights, and the covariances of its errors.
 
-    `instrument` is the slope by replay alone. `sampling` is shared by the steps of one batch, `replay` by all
+    `replayed` is the slope by replay alone. `sampling` is shared by the steps of one batch, `replay` by all
     steps, and `noise` by none.
     """
 
     residual: Array
     slope: Array
-    instrument: Array
+    replayed: Array
     sampling: Array
     noise: Array
     replay: Array
@@ -206,7 +206,7 @@ class _Equation:
         return _Linear(
             residual=self.score - expected - (np.kron(self.null, self.gap) if raw else self.excess) @ newton,
             slope=slope + self.excess @ gain,
-            instrument=slope,
+            replayed=slope,
             sampling=self.stretch @ sampling @ self.stretch.T,
             noise=noise + self.count_noise * np.outer(expected, expected),
             replay=replay,
@@ -306,7 +306,8 @@ class Posterior:
     def _quadratic(self, equations: list[_Equation], mean: Array, raw: bool = False) -> Part:
         """The precision of the equations near `mean`, and its product with their solution.
 
-        With `raw`, instruments weigh the equations, and that product's variance comes third.
+        With `raw`, instruments weigh the equations, and that product's variance comes third. Noise in a slope
+        pulls effects to the probe. Through `mean` it pushes them away, as far as its step has leverage.
         Errors that steps share are each charged 1 / p times, for parts p that add up to 1. That bounds their
         sum however they are correlated, and the parts are those that make the bound least.
         """
@@ -329,10 +330,10 @@ class Posterior:
             own, every = says * np.sqrt(sampling), says * np.sqrt(replay)
             own = (own / np.bincount(batches, own)[batches]).clip(1e-6)
             every = (every / every.sum()).clip(1e-6)
-        parts = [(it, slope, slope, errors) for it, slope, errors in rows.margins(drawn[rows])] + [
-            (*each[:3], each.sampling / a + each.noise + each.replay / b)
-            for each, a, b in zip(found, own, every, strict=True)
-        ]
+        parts = [(miss, slope, slope, errors) for miss, slope, errors in rows.margins(drawn[rows])]
+        for it, a, b, leverage in zip(found, own, every, says / says.sum(), strict=True):
+            instrument = it.replayed + leverage * (it.slope - it.replayed) if raw else it.slope
+            parts.append((*it[:2], instrument, it.sampling / a + it.noise + it.replay / b))
         products = np.zeros((1 + (1 + raw) * mean.size,) * 2)
         for *sides, errors in parts:
             white = np.column_stack(sides[: 2 + raw])
@@ -346,8 +347,7 @@ class Posterior:
         """To be quoted: shrinking a confounder would make a harmless drug look harmful.
 
         None without a sound step. Equations are linearised under a prior that is loose, but not yet flat.
-        Only the last step takes the raw information: a second would multiply its noise by itself. So would
-        weighing that step by a slope that holds some of the noise, which pulls every effect to the probe.
+        Only the last step takes the raw information: a second would multiply its noise by itself.
         """
         if not (sound := [each for each in self._steps.listed() if each.sound]):
             return None
