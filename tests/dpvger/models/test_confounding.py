@@ -16,9 +16,9 @@ from dpvger.models.steps import NAMES
 from tests.support.tallies import release_of
 
 
-def exact_scores(study, records, epsilon, round, probe=(), information=False):
+def exact_scores(study, records, epsilon, information, **given):
     """A release whose scores, and maybe `information`, are exact, though its receipt states their noise."""
-    release = release_of(study, records.values.T, records.labels, epsilon, round, round=round, probe=probe)
+    release = release_of(study, records.values.T, records.labels, epsilon, **given)
     arrays, rows = dict(release.joint.arrays), torch.tensor(np.c_[records.values, records.labels]).float()
     for name in NAMES.keys() & arrays.keys():
         query = Score(study, 2, arrays.get(NAMES[name], ()))
@@ -35,16 +35,14 @@ def excess(table, replay, key):
 
 
 def test_a_small_table_adjusts_for_correlations_that_noise_hides():
-    """The denoised information alone leaves 0.27."""
+    """The denoised information alone leaves 0.27. Replay and the nearly flat prior leave the rest."""
     found = []
     for table in (Table(KINDS["small"], seed) for seed in range(4)):
-        replay, arrivals = Replay(table.study), table.arrivals
+        replay, arrivals, probe = Replay(table.study), table.arrivals, ()
         for round in range(1, 5):
-            records, probe = (
-                arrivals.records.take(arrivals.rounds == round),
-                round > 1 and replay.cohort.probe(),
-            )
-            replay.add(exact_scores(table.study, records, 0.8, round, probe or (), information=True))
+            records = arrivals.records.take(arrivals.rounds == round)
+            replay.add(exact_scores(table.study, records, 0.8, True, round=round, probe=probe))
+            probe = replay.cohort.probe()
         found.append(excess(table, replay, ("drug", "1")))
     assert abs(np.mean(found)) < 0.2
 
@@ -54,5 +52,6 @@ def test_a_rare_category_keeps_its_effect_when_many_sites_place_their_own_steps(
     table = Table(Kind(columns=5, rows=36_000, outcome=0.3, sites=12, rounds=1, every=None), 0)
     replay, arrivals = Replay(table.study), table.arrivals
     for at in range(12):
-        replay.add(exact_scores(table.study, arrivals.records.take(arrivals.sites == at), 1, 1 + at))
+        records = arrivals.records.take(arrivals.sites == at)
+        replay.add(exact_scores(table.study, records, 1, False, round=1 + at, seed=1 + at))
     assert abs(excess(table, replay, ("grade", "d"))) < 0.3
