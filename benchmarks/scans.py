@@ -13,7 +13,9 @@ import shutil
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager, redirect_stdout
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -26,6 +28,7 @@ import numpy as np
 import torch
 import yaml
 from PIL import Image
+from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.measure import measure
@@ -34,16 +37,20 @@ from benchmarks.trials import Setting, Trial
 from dpvger import Study
 from dpvger.base import console
 from dpvger.base.devices import CPU
+from dpvger.base.files import Array
 from dpvger.base.machine import own_folder
 from dpvger.data.reading import read_records, read_unlabelled
 from dpvger.data.reference import write_reference
 from dpvger.encoders import reference as whitened
+from dpvger.encoders.base import Encoder
 from dpvger.encoders.choice import encoder_of
 from dpvger.encoders.images import synthetic_scans
 from dpvger.federation import credentials
 from dpvger.models.model import Prediction
 from dpvger.models.scores import brier, scores
 from dpvger.privacy.accounting import gaussian_mu
+from dpvger.studies.encoder_settings import EncoderKind, ReferenceSettings
+from dpvger.studies.schema import ImageShape
 from server.operate.new_server import create_study
 from server.scenarios.sources import Stream
 from sites.core.ledger import Ledger
@@ -62,18 +69,25 @@ SETTINGS = {
     "x-rays-frozen": Setting("pneumonia", 0.96, ONE | {"encoder": "frozen"}, "auc"),
     "x-rays-gradients": Setting("pneumonia", 0, ONE, "auc"),
     "x-rays-colour": Setting("pneumonia", 0, ONE | {"encoder": "colour"}, "auc"),
-    "fashion": Setting("fashion_mnist", 0.89, ONE),
-    "fashion-frozen": Setting("fashion_mnist", 0.89, ONE | {"encoder": "frozen"}),
 }
 SCHEDULE = {"rounds": 24, "sites": 20, "aggregation": {"kind": "secure", "colluders": 1}}
-REFERENCE = {  # The features that are whitened on public images, whether sites are summed, and the target.
-    "both": ("both", False, 0.92),
-    "colour": ("colour", False, 0),
-    "none": (None, False, 0),
-    "both-sum": ("both", True, 0.89),
+PLAIN = {"rounds": 4, "sites": 3}
+REFERENCE = {  # The encoder or the features that are whitened on public images, the sites, and the target.
+    "both": ({"features": "both"}, ONE, 0.92),
+    "colour": ({"features": "colour"}, ONE, 0),
+    "frozen": ("frozen", ONE, 0),
+    "none": ("colour", ONE, 0),
+    "both-sum": ({"features": "both"}, SCHEDULE, 0.89),
+    "frozen-sum": ("frozen", SCHEDULE, 0),
+    "none-sum": ("colour", SCHEDULE, 0),
+    "frozen-plain": ("frozen", PLAIN, 0),
+    "none-plain": ("colour", PLAIN, 0),
 }
+VECTORS: defaultdict[EncoderKind, dict[int, Tensor]] = defaultdict(dict)
 DESCENT = {"steps": (30, 100), "rate times steps": (15, 50, 150, 500), "clip": (0.03, 0.1, 0.5)}
 BIAS = 0.2
+Part = tuple[Tensor, Tensor]
+"""Vectors and their labels."""
 NOISY = {  # The scenario, the encoder, the number of records, and the share of labels that are not shuffled.
     "x-rays-none": ("pneumonia", "colour", 600, 0),
     "x-rays-weak": ("pneumonia", "colour", 600, 0.4),
@@ -86,12 +100,12 @@ NOISY = {  # The scenario, the encoder, the number of records, and the share of 
 
 
 @contextmanager
-def remembering(encoder):
+def remembering(encoder: EncoderKind) -> Iterator[None]:
     """Encodes each image once for all runs. A vector depends on its own image alone."""
-    kind, known = resolve_name(encoder.code), {}
+    kind, known = resolve_name(encoder.code), VECTORS[encoder]
     encode = kind.encode
 
-    def remembered(self, values, device):
+    def remembered(self: Encoder, values: Array, device: torch.device) -> Tensor:
         keys = [hash(image.tobytes()) for image in values]
         if new := [row for row, key in enumerate(keys) if key not in known]:
             known.update(zip((keys[row] for row in new), encode(self, values[new], device), strict=True))
@@ -134,7 +148,7 @@ def blood_data(folder: Path) -> dict:
     return {"source": str(folder), "labels": sorted(each.name for each in (folder / "train").iterdir())}
 
 
-def descent(vectors, labels, steps: int, rate: float, clip: float) -> torch.Tensor:
+def descent(vectors: Tensor, labels: Tensor, steps: int, rate: float, clip: float) -> Tensor:
     """Logistic regression by private full-batch descent with momentum, at (1, 1e-6), with its bias last."""
     inputs, targets = functional.pad(vectors, (0, 1), value=BIAS), functional.one_hot(labels)
     weights, speed = torch.zeros(2, inputs.shape[1], targets.shape[1])
@@ -147,10 +161,10 @@ def descent(vectors, labels, steps: int, rate: float, clip: float) -> torch.Tens
     return weights
 
 
-def tuned_descent(labels: tuple[str, ...], train, tuning, test, runs: int) -> list[float]:
+def tuned_descent(labels: tuple[str, ...], train: Part, tuning: Part, test: Part, runs: int) -> list[float]:
     """Its accuracy and ECE. It has all records in one place, and its tuning is not charged to its budget."""
 
-    def scored(part, runs, *keys):
+    def scored(part: Part, runs: int, *keys: float) -> list[float]:
         inputs, found = functional.pad(part[0], (0, 1), value=BIAS), []
         for _ in range(runs):
             prediction = Prediction(labels, (inputs @ descent(*train, *keys)).softmax(1).numpy())
@@ -164,20 +178,29 @@ def tuned_descent(labels: tuple[str, ...], train, tuning, test, runs: int) -> li
 
 
 def descents(stream: Stream, folder: Path, runs: int) -> None:
-    """On the features, each kind centred and scaled by the public images; then on the whitened vectors."""
+    """On the features, each kind centred and scaled by the public images; then on the whitened vectors.
+
+    The vectors of `frozen` are centred on the public images.
+    """
     study, encoder = stream.study, encoder_of(stream.study)
     parts = stream.arrivals.records, read_records(folder / "validation", study.data).records, stream.test
+    images = read_unlabelled(folder / "public", study.data).records.values
 
-    def kinds(values):
+    def kinds(values: Array) -> list[Tensor]:
+        if study.encoder.kind == "frozen":
+            return [encoder.encode(values, CPU)]
         [(_, found)] = whitened.features_of(study.encoder, study.data.image_shape, values, CPU)
         return found
 
-    def features(values):
+    def features(values: Array) -> Tensor:
         pairs = zip(kinds(values), public, strict=True)
         return functional.normalize(torch.cat([(a - b.mean(0)) / b.var(0).sum().sqrt() for a, b in pairs], 1))
 
-    public = kinds(read_unlabelled(folder / "public", study.data).records.values)
-    for key, encode in ("descent", features), ("descent-whitened", partial(encoder.encode, device=CPU)):
+    public, ways = (
+        kinds(images),
+        {"descent": features, "descent-whitened": partial(encoder.encode, device=CPU)},
+    )
+    for key, encode in ({"descent-frozen": features} if study.encoder.kind == "frozen" else ways).items():
         given = ((encode(each.values), torch.tensor(each.labels).long()) for each in parts)
         show(key, *tuned_descent(study.labels, *given, runs))
 
@@ -187,11 +210,13 @@ def show(key: str, accuracy: float, error: float, target: float = 0) -> None:
     console.show(f"{key}: {accuracy:.4f}, ECE {error:.3f}. Target {target or 'none'}.")
 
 
-def remembering_features():
+def remembering_features() -> AbstractContextManager:
     """So that the backbone sees each image once, whatever the dimension. All come in one batch."""
     known, features_of = {}, whitened.features_of
 
-    def remembered(settings, shape, values, device):
+    def remembered(
+        settings: ReferenceSettings, shape: ImageShape, values: Array, device: torch.device
+    ) -> Iterator[tuple]:
         keys = [(settings.features, hash(image.tobytes())) for image in values]
         new = [row for row, key in enumerate(keys) if key not in known]
         for rows, kinds in features_of(settings, shape, values[new], device):
@@ -210,19 +235,28 @@ def reference(runs: int = 5) -> None:
         (public := folder / "public").mkdir()
         for file in sorted((folder / "validation").glob("*/*"))[::2]:
             shutil.copy(file, public)
-        for key, (features, summed, target) in REFERENCE.items():
-            encoder = pinned(folder, features, 4 if summed else 1) if features else {"encoder": "colour"}
-            keys = {"data": blood_data(folder), **encoder, **(SCHEDULE if summed else ONE)}
-            trial = Trial(Setting("blood_cells", target, keys))
+        few = {}
+        for key, (kind, sites, target) in REFERENCE.items():
+            named = isinstance(kind, str)
+            encoder = (
+                {"encoder": kind} if named else pinned(folder, **kind, releases=1 if sites is ONE else 4)
+            )
+            trial = Trial(Setting("blood_cells", target, {"data": blood_data(folder), **encoder, **sites}))
             with remembering(trial.scenario.encoder):
                 found = [trial.run(seed) for seed in range(runs)]
-            show(key, *(np.mean([each[it] for each in found]) for it in ("accuracy", "ece")), target)
-            if key == "both":
-                descents(timed := trial.stream, folder, runs)
-    start = time.process_time()
-    encoder_of(timed.study).encode(timed.test.values[:320], CPU)
-    record("reference-speed", "128", taken := (time.process_time() - start) / 0.32)
-    console.show(f"Encoding: {taken:.1f} ms of CPU an image. Target 12.")
+                show(key, *(np.mean([each[it] for each in found]) for it in ("accuracy", "ece")), target)
+                if key in ("both", "frozen"):
+                    descents(trial.stream, folder, runs)
+                    few[trial.stream.study.encoder.kind] = (
+                        trial.stream.study,
+                        trial.stream.test.values[:320].copy(),
+                    )
+    for kind, (study, images) in few.items():
+        encoder_of(study).encode(images[:1], CPU)
+        start = time.process_time()
+        encoder_of(study).encode(images, CPU)
+        record("reference-speed", kind, taken := (time.process_time() - start) / 0.32)
+        console.show(f"Encoding by {kind}: {taken:.1f} ms of CPU an image. Target 12.")
 
 
 def noise(runs: int = 5) -> None:
