@@ -26,6 +26,7 @@ HEADLINES = [
     [("schedules", "blood", it) for it in ("Summed, default", "Summed, every round", "One site, once")],
     [("scans", "blood", "Score")],
     [("reference", key, "Accuracy") for key in ("both", "descent", "descent-whitened")],
+    [("reference", "frozen", "Accuracy")],
     [("scans", "x-rays-frozen", "Score")],
     *(
         [
