@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -17,7 +17,8 @@ from dpvger.base.console import say, show, show_table, working
 from dpvger.base.devices import pick_device
 from dpvger.base.disk import PARTIAL, exclusive, remove_partial_files
 from dpvger.errors import InputError
-from dpvger.studies.study import first_difference
+from dpvger.studies.encoder_settings import FrozenSettings
+from dpvger.studies.study import Study, first_difference
 from server.core.app import server_app
 from server.core.library import Library
 from server.core.results import FILE as RESULTS_FILE
@@ -70,6 +71,8 @@ def identity_of(scenario: Scenario, stream: Stream, reproducible: bool) -> Json:
     if records.ids is not None:
         digest.update("\n".join(records.ids.tolist()).encode())
     settings = scenario.model_dump(mode="json", exclude_defaults=True, exclude=free)
+    if isinstance(encoder := scenario.encoder, FrozenSettings) and encoder.features != "grid":
+        settings["encoder.features"] = encoder.features  # A dump leaves out either value.
     return {**settings, "--reproducible": reproducible, "records": digest.hexdigest()}
 
 
@@ -77,7 +80,7 @@ def identity_of(scenario: Scenario, stream: Stream, reproducible: bool) -> Json:
 class RunFolder:
     """`rounds` holds the scores. If the server has `heard` one more, the sites may be in the next.
 
-    A run stays in `format` 2 if it began when `release_every` was 1 by default.
+    A run stays in `format` 2 if it began when `release_every` was 1 by default, and `frozen` had only a grid.
     """
 
     path: Path
@@ -85,6 +88,19 @@ class RunFolder:
     rounds: list[Json]
     heard: int = 0
     format: int = FORMAT
+
+    def as_begun(self, scenario: Scenario, stream: Stream) -> tuple[Scenario, Stream]:
+        """With the defaults that the run began with."""
+        changes: dict[str, Any] = {}
+        if scenario.aggregation:
+            changes["aggregation"] = scenario.aggregation.as_begun(self.identity["aggregation"])
+        if self.format < FORMAT:
+            sites = (it.model_copy(update={"release_every": it.batch_rounds}) for it in scenario.sites)
+            changes["sites"] = tuple(sites)
+            if isinstance(scenario.encoder, FrozenSettings):
+                changes["encoder"] = grid = stream.study.encoder.model_copy(update={"features": "grid"})
+                stream = replace(stream, study=Study(**{**dict(stream.study), "encoder": grid}))
+        return scenario.model_copy(update=changes), stream
 
     def save(self) -> None:
         stored = {
@@ -146,7 +162,7 @@ def _stored(path: Path, identity: Json) -> RunFolder:
         identity = {**identity, "aggregation": {"every": 1, **identity["aggregation"]}}
     if version < FORMAT:
         sites = [dict(it for it in site.items() if it != ("release_every", 1)) for site in identity["sites"]]
-        identity = {**identity, "sites": sites}
+        identity = {key: it for key, it in identity.items() if key != "encoder.features"} | {"sites": sites}
     if key := first_difference(identity, known):
         other = "on other data" if key == "records" else f"of a scenario that differs in `{key}`"
         raise InputError(
@@ -168,12 +184,7 @@ def simulate(
 ) -> Json:
     """Writes the run's folder and returns its results. By default, sites run in this process."""
     with open_run(out, identity_of(scenario, stream, reproducible)) as run:
-        if scenario.aggregation:
-            summing = scenario.aggregation.as_begun(run.identity["aggregation"])
-            scenario = scenario.model_copy(update={"aggregation": summing})
-        if run.format < FORMAT:
-            sites = (it.model_copy(update={"release_every": it.batch_rounds}) for it in scenario.sites)
-            scenario = scenario.model_copy(update={"sites": tuple(sites)})
+        scenario, stream = run.as_begun(scenario, stream)
         finished = len(run.rounds) == len(scenario.rounds)
         if finished:
             say(f"{out} already holds this run, finished. For a run with fresh noise, choose another --out.")

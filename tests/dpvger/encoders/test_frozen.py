@@ -1,5 +1,6 @@
 import hashlib
 import io
+import json
 import shutil
 
 import numpy as np
@@ -16,6 +17,7 @@ from dpvger.encoders.choice import encoder_of
 from dpvger.federation.study_file import load_study
 from server.operate.new_server import create_study
 from tests.support import toy
+from tests.support.commands import run_here
 from tests.support.rig import STUDY
 
 transformers = pytest.importorskip("transformers")
@@ -87,6 +89,21 @@ def test_a_new_study_has_both_kinds_of_feature_and_an_earlier_one_keeps_its_grid
     assert load_study(earlier).digest[:16] == "bfca15ea21e9a9e6"  # As before there was `features`.
     for study in load_study(earlier).study, load_study(new).study:
         assert dpvger.Study.model_validate_json(study.model_dump_json()) == study
+
+
+def test_a_run_that_began_before_there_were_features_keeps_its_grid(folder, tmp_path, capsys):
+    def simulate(**keys):
+        settings = {"kind": "frozen", **keys_of(folder / "resnet"), "blocks": 2, "dimension": 12, **keys}
+        path = toy.scenario(tmp_path, encoder=settings, rounds=1, sites=1)
+        return run_here("dpvger", "simulate", path, "--backend=local", "--out", tmp_path / "run")
+
+    assert (simulate(features="grid"), simulate()) == (0, 2)
+    assert "differs in `encoder.features`" in capsys.readouterr().err
+    stored = json.loads((file := tmp_path / "run/run.json").read_text())
+    file.write_text(json.dumps({**stored, "format": 2}))
+    assert simulate() == 0
+    assert [path.suffix for path in (tmp_path / "run/releases").iterdir()] == [".safetensors"]
+    assert dpvger.load_model(tmp_path / "run").study.encoder.features == "grid"
 
 
 def test_the_reduction_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
