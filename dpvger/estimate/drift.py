@@ -22,6 +22,7 @@ WINDOWS = (1, 2, 4)
 COLUMN_LEVEL, PREVALENCE_LEVEL, SCORE_LEVEL = 0.0006, 0.0002, 0.0004
 COLUMN_SLACK = 0.04  # In deviations of a record. A change so small is of no interest.
 SCORE_SLACK = 0.01  # Each round scores another model.
+RIVAL = 40  # A change may also date from a window whose p-value is within this factor of the best one's.
 SURE = 5.0  # A share's error is close to Gaussian if its divisor is so many deviations of its noise.
 ALIKE = 0.8  # Sums are compared if they have this share of their sites in common.
 DEVIATIONS = 4.5  # Beyond the case mix, of an implausible mean.
@@ -114,7 +115,8 @@ def moves(points: Sequence[Point], spans: dict[str, slice], slack: Array, level:
                     found.append((first, Move(rounds[end - 1], since, what, change, at, p_value)))
             if found:
                 starts[what], move = min(found, key=lambda pair: pair[1].p_value)
-                yield move
+                likely = [it.since for _, it in found if it.p_value <= RIVAL * move.p_value]
+                yield move._replace(since=range(likely[-1].start, likely[0].stop))
 
 
 def _test(before: Array, after: Array, slack: Array, level: float) -> tuple[float, Array, list[int]] | None:

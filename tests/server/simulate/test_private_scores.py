@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -108,7 +109,7 @@ def test_a_reproducible_trial_scores_the_models_that_a_simulation_does(tmp_path)
 
 @pytest.mark.parametrize("aggregation", [None, {"kind": "secure", "colluders": 1}])
 def test_scores_and_the_alarm_come_with_each_share_of_the_default_schedule(tmp_path, aggregation):
-    """The ages change in the last round of a share of two."""
+    """The ages change in the last round of a share of two. Round 2 is empty, so it may be then, too."""
     rounds = [{"values": [value]} for value in (1, 0, 2, 3)]
     path = write(tmp_path, rounds=rounds, aggregation=aggregation, sites=["a", "b"], half_life=None)
     scenario = load_scenario(path)
@@ -118,7 +119,9 @@ def test_scores_and_the_alarm_come_with_each_share_of_the_default_schedule(tmp_p
     assert (last["round"], last["sites"]) == (4, ["a", "b"])
     assert last["records"] == pytest.approx(0.8 * 6000, rel=0.06)
     assert last["auc"]["low"] < 0.76 < last["auc"]["high"]
-    assert [(it["round"], it["since"]) for it in found["drift"] if it["what"] == "age"] == [(4, 3)]
+    [alarm] = (it for it in found["drift"] if it["what"] == "age")
+    assert alarm["round"] == 4
+    assert re.search("in rounds [23] to 4", alarm["text"])
 
 
 def test_a_trial_s_generators_get_what_a_simulation_s_do(tmp_path):
