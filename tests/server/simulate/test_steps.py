@@ -52,7 +52,7 @@ class Cluster(LocalBackend):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(simulation, "MOST_FLUSHED", 0)
-    monkeypatch.setattr(simulation.report, "write_report", lambda *given: None)
+    monkeypatch.setattr(simulation, "write_report", lambda *given: None)
 
 
 def run(study, out, backend=None):
