@@ -95,4 +95,4 @@ def unwatched_fit_has_no_noise(patch):
             super().release(mechanism, exact)
             return exact
 
-    patch.setattr(fitting.fit_batch, "__defaults__", (Quiet,))
+    patch.setattr(fitting.fit_batch, "__defaults__", (Quiet, None))
