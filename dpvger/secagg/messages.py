@@ -296,14 +296,20 @@ class MaskedShare:
         return Contribution(first=header.first, last=header.last, part=header.part, sha256=self.sha256)
 
 
+def _within_limit(data: bytes, source: str) -> bytes:
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{source}: is over the limit of {MAX_BYTES >> 20} MiB. Use a smaller encoder.")
+    return data
+
+
 def pack_masked(header: MaskedHeader, words: Array) -> bytes:
-    return files.pack(KIND, FORMAT, header.terms.digest, header.model_dump(mode="json"), {"words": words})
+    """A site must not destroy its share for bytes that no server would take."""
+    data = files.pack(KIND, FORMAT, header.terms.digest, header.model_dump(mode="json"), {"words": words})
+    return _within_limit(data, "the new share")
 
 
 def parse_masked(data: bytes, source: str) -> MaskedShare:
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{source}: is over the limit of {MAX_BYTES >> 20} MiB. Use a smaller encoder.")
-    contents = files.unpack(data, KIND, FORMAT, source)
+    contents = files.unpack(_within_limit(data, source), KIND, FORMAT, source)
     header = validated(MaskedHeader, contents.header, source)
     words = contents.arrays.get("words")
     if words is None or (words.dtype.str, words.shape) != ("<i8", (header.terms.layout.size,)):

@@ -295,6 +295,15 @@ def test_a_damaged_answer_leaves_the_sum_noisy_and_its_receipt_true(ring, damage
     assert sum(each.count for each in header.labels.values()) == pytest.approx(2000, abs=300)
 
 
+def test_a_share_too_large_to_send_is_kept(ring, monkeypatch):
+    ring.fold(1)
+    roster = ring.roster("abcd")
+    with monkeypatch.context() as patch:
+        patch.setattr("dpvger.secagg.messages.MAX_BYTES", 1000)
+        assert (ring.answer("a", roster), ring.sites["a"].ledger.outgoing()) == (None, [])
+    assert ring.answer("a", roster).header.last == 1
+
+
 def test_the_server_takes_no_total_or_foreign_share_from_a_site(ring):
     ring.fold(1)
     ring.turn()
